@@ -1,0 +1,26 @@
+"""Every test runs on four CPU devices, offline, with implicit rank promotion as an error."""
+
+import os
+from pathlib import Path
+
+os.environ["JAX_PLATFORMS"] = "cpu"
+os.environ["HF_HUB_OFFLINE"] = "1"
+
+import hypothesis
+import jax
+import pytest
+
+jax.config.update("jax_num_cpu_devices", 4)
+jax.config.update("jax_numpy_rank_promotion", "raise")
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    """Imagery that may not be redistributed, so it is not in the repository."""
+    folder = Path(os.environ.get("QUAKECD_TEST_DATA", Path(__file__).parent.parent / "shared" / "data"))
+    if not folder.is_dir():
+        pytest.skip("no real imagery: set QUAKECD_TEST_DATA to its folder")
+    return folder

@@ -1,0 +1,9 @@
+"""The QUAKE-CD mask language as batched array operations. Needs only jax and numpy."""
+
+from quakecd.codec.alphabet import TOKENS, Status
+from quakecd.codec.automaton import Automaton
+from quakecd.codec.codec import Codec
+from quakecd.codec.reward import leaf_reward, mask_reward
+from quakecd.codec.vocabulary import Vocabulary
+
+__all__ = ["TOKENS", "Automaton", "Codec", "Status", "Vocabulary", "leaf_reward", "mask_reward"]

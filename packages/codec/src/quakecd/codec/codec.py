@@ -1,0 +1,154 @@
+"""One dialect of the mask language at one mask size."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+import numbers
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from quakecd.codec import text as text_form
+from quakecd.codec.alphabet import TILE
+from quakecd.codec.arrays import as_sequences, over_batch
+from quakecd.codec.decoder import decode_leaves
+from quakecd.codec.encoder import encode_leaves
+
+if TYPE_CHECKING:
+    from jaxtyping import Array, ArrayLike, Bool, Int
+
+LEAF_SIDES = (1, 2, 4, 8, 16, 32)
+
+
+@dataclasses.dataclass(frozen=True)
+class Codec:
+    """Turns masks into quadtree symbols and back. The defaults are the paper's language.
+
+    Attributes:
+        height, width: The size of a mask in pixels; multiples of 32.
+        leaf: The side of the smallest block that can be described.
+        compact: A node just above the leaves has no child symbols, since its bits say it all.
+        runs: Equal neighbours in a row are written once, with a count. Counts are always read.
+        min_cover: The share of a leaf's pixels that sets it. At 0, any one pixel does.
+
+    >>> codec = Codec(32, 128)
+    >>> mask = np.zeros((32, 128), bool)
+    >>> mask[:8, :8] = True
+    >>> codec.to_text(codec.encode(mask))
+    '<seg><Q1000><Q1000><FG>|<BG>*3</seg>'
+    """
+
+    height: int
+    width: int
+    leaf: int = 8
+    compact: bool = False
+    runs: bool = True
+    min_cover: float = 0.0
+
+    def __post_init__(self) -> None:
+        for name, side in (("height", self.height), ("width", self.width)):
+            if not isinstance(side, numbers.Integral) or side <= 0 or side % TILE:
+                raise ValueError(f"{name} must be a positive multiple of {TILE}, not {side!r}")
+        if not isinstance(self.leaf, numbers.Integral) or self.leaf not in LEAF_SIDES:
+            raise ValueError(f"leaf must be one of {', '.join(map(str, LEAF_SIDES))}, not {self.leaf!r}")
+        for name, switch in (("compact", self.compact), ("runs", self.runs)):
+            if not isinstance(switch, bool):
+                raise ValueError(f"{name} must be True or False, not {switch!r}")
+        if not isinstance(self.min_cover, numbers.Real) or not 0 <= self.min_cover <= 1:
+            raise ValueError(f"min_cover must be between 0 and 1, not {self.min_cover!r}")
+
+    @property
+    def rows(self) -> int:
+        """Tiles from top to bottom."""
+        return int(self.height) // TILE
+
+    @property
+    def columns(self) -> int:
+        """Tiles from left to right."""
+        return int(self.width) // TILE
+
+    @property
+    def depth(self) -> int:
+        """How many times a tile can be split."""
+        return int(math.log2(TILE / self.leaf))
+
+    @property
+    def max_length(self) -> int:
+        """A bound on the length of any encoded mask. Real masks are far shorter."""
+        levels = max(self.depth + 1 - self.compact, 1)
+        return self.rows * self.columns * ((4**levels - 1) // 3 + 1) + 1
+
+    def encode(self, masks: Bool[ArrayLike, "*batch height width"]) -> Int[Array, "*batch max_length"]:
+        """The canonical spelling of each mask, padded with 0."""
+        return _encode(self, self.leaves(masks))
+
+    def decode(
+        self, symbols: Int[ArrayLike, "*batch length"]
+    ) -> tuple[Bool[Array, "*batch height width"], Int[Array, "*batch"]]:
+        """The mask and the `Status` of each sequence. No sequence, however broken, raises."""
+        leaves, status = decode_leaves(self, as_sequences(symbols, "symbols"))
+        return _to_pixels(self, leaves), status
+
+    def leaf_counts(self, masks: Bool[ArrayLike, "*batch height width"]) -> Int[Array, "*batch leaf_rows leaf_columns"]:
+        """How many pixels of each leaf are set."""
+        array = masks if isinstance(masks, jax.Array) else np.asarray(masks)
+        if array.shape[-2:] != (self.height, self.width) or array.dtype != bool:
+            raise ValueError(
+                f"masks must be bool[..., {self.height}, {self.width}], not {array.dtype}{list(array.shape)}"
+            )
+        return _count(self, array)
+
+    def leaves(self, masks: Bool[ArrayLike, "*batch height width"]) -> Bool[Array, "*batch leaf_rows leaf_columns"]:
+        """Which leaves are foreground: all that `encode` keeps of a mask."""
+        return self.leaf_counts(masks) >= max(1, math.ceil(self.min_cover * self.leaf**2))
+
+    def to_text(self, symbols: Int[ArrayLike, "length"]) -> str:
+        """One sequence as text."""
+        sequence = np.asarray(as_sequences(symbols, "symbols"))
+        if sequence.ndim != 1:
+            raise ValueError(f"to_text takes one sequence of shape [length], not {list(sequence.shape)}")
+        return text_form.spell(sequence)
+
+    def from_text(self, text: str | Sequence[str]) -> Int[np.ndarray, "*batch length"]:
+        """The symbols of a text, or a padded batch for several. What lies outside the wrapper is dropped."""
+        if isinstance(text, str):
+            return self.from_text([text])[0]
+        sequences = [text_form.read(one) for one in text]
+        batch = np.zeros((len(sequences), max(map(len, sequences), default=0)), np.int32)
+        for row, sequence in zip(batch, sequences, strict=True):
+            row[: len(sequence)] = sequence
+        return batch
+
+
+@functools.partial(jax.jit, static_argnames="codec")
+def _encode(codec: Codec, leaves: Bool[Array, "*batch leaf_rows leaf_columns"]) -> Int[Array, "*batch max_length"]:
+    return over_batch(functools.partial(encode_leaves, codec), leaves.ndim - 2)(leaves)
+
+
+@functools.partial(jax.jit, static_argnames="codec")
+def _count(codec: Codec, masks: Bool[Array, "*batch height width"]) -> Int[Array, "*batch leaf_rows leaf_columns"]:
+    def count(mask: Bool[Array, "height width"]) -> Int[Array, "leaf_rows leaf_columns"]:
+        strips = mask.reshape(-1, codec.leaf, codec.width)
+        by_column = _add_up(strips, 1, jnp.uint8)
+        if codec.leaf in (4, 8):  # The bytes of a word add up without a carry, by one multiplication.
+            words = jax.lax.bitcast_convert_type(by_column.reshape(len(strips), -1, codec.leaf // 4, 4), jnp.uint32)
+            return (_add_up(words, 2, jnp.uint32) * 0x01010101 >> 24).astype(jnp.int32)
+        return _add_up(by_column.reshape(len(strips), -1, codec.leaf), 2, jnp.int32)
+
+    return over_batch(count, masks.ndim - 2)(masks)
+
+
+def _add_up(array: Array, axis: int, dtype: type) -> Array:
+    """A sum over a short axis, written out: XLA fuses this into one pass, and a reduction is three times slower."""
+    terms = (jax.lax.index_in_dim(array, index, axis, keepdims=False) for index in range(array.shape[axis]))
+    return functools.reduce(jnp.add, (term.astype(dtype) for term in terms))
+
+
+@functools.partial(jax.jit, static_argnames="codec")
+def _to_pixels(codec: Codec, leaves: Bool[Array, "*batch leaf_rows leaf_columns"]) -> Bool[Array, "*batch h w"]:
+    return over_batch(lambda grid: grid.repeat(codec.leaf, 0).repeat(codec.leaf, 1), leaves.ndim - 2)(leaves)
