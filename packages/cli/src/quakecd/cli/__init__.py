@@ -1,0 +1,1 @@
+"""The `quakecd` command: arguments in, text out."""

@@ -1,0 +1,1 @@
+"""Pixels in and out: rasters, labels, data sets and generated scenes. Internal."""

@@ -1,0 +1,57 @@
+"""Mask files to quadtree text, and back."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from quakecd.codec import Codec, Status
+from quakecd.codec.alphabet import TILE
+from quakecd.data.errors import InputError
+from quakecd.data.files import staged
+from quakecd.data.labels import read_label
+from quakecd.data.rasters import mask_driver, require_readable_size, write_mask
+from quakecd.data.tiling import cut
+
+_MEANINGS = {
+    Status.VALID: "the mask is as written",
+    Status.DEPTH_OVERFLOW: "a leaf was split, and has been filled; check --leaf",
+    Status.DIMENSION_MISMATCH: "the rows were cropped or padded; check --size",
+    Status.GRAMMAR_FAILURE: "the text does not parse, so the mask is all nodata; check --leaf and --compact",
+    Status.TRUNCATED: "the text has no </seg>, so the mask is all nodata",
+}
+
+
+def codec_for(shape: tuple[int, ...], leaf: int, compact: bool, min_cover: float = 0.0) -> Codec:
+    """The codec of the least size that holds `shape`."""
+    height, width = (side + -side % TILE for side in shape)
+    try:
+        return Codec(height, width, leaf, compact, min_cover=min_cover)
+    except ValueError as error:
+        raise InputError(f"{error}.") from error
+
+
+def encode_file(
+    path: Path, leaf: int, compact: bool, min_cover: float, change_values: Sequence[int] = ()
+) -> dict[str, Any]:
+    mask = read_label(path, change_values).change
+    codec = codec_for(mask.shape, leaf, compact, min_cover)
+    symbols = np.asarray(codec.encode(cut(mask, (slice(0, codec.height), slice(0, codec.width)))))
+    size = "x".join(map(str, mask.shape))
+    return {"text": codec.to_text(symbols), "tokens": int(np.count_nonzero(symbols)), "size": size}
+
+
+def decode_file(path: Path, shape: tuple[int, int], output: Path, leaf: int, compact: bool) -> dict[str, Any]:
+    require_readable_size(shape, "--size")
+    mask_driver(output)
+    codec = codec_for(shape, leaf, compact)
+    try:
+        text = path.read_text(encoding="utf-8")
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path} is not UTF-8 text. Give a file that `quakecd encode` wrote.") from error
+    mask, verdict = codec.decode(codec.from_text(text))
+    status = Status(int(verdict))
+    with staged(output) as target:
+        write_mask(target, np.asarray(mask)[: shape[0], : shape[1]], np.full(shape, status < Status.GRAMMAR_FAILURE))
+    return {"output": str(output), "status": status.name, "meaning": _MEANINGS[status]}

@@ -1,0 +1,1 @@
+"""Metrics, oracles and whole scenes. It takes any predictor as a callable, and knows no model. Internal."""

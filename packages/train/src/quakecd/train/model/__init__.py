@@ -1,0 +1,1 @@
+"""Qwen3-VL in Flax NNX. It knows nothing of masks."""

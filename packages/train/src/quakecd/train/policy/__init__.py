@@ -1,0 +1,1 @@
+"""The model speaking the mask language: its prompt, sampling, scoring, and the `Detector`."""

@@ -1,0 +1,87 @@
+"""A trained policy as a function from image pairs to masks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import jax
+import numpy as np
+
+from quakecd.data.errors import InputError
+from quakecd.eval.windows import Detection, Windows, detect_scene
+from quakecd.train.model.hub import locate
+from quakecd.train.policy.bundle import Bundle
+from quakecd.train.policy.policy import Pairs, Policy
+from quakecd.train.policy.sampler import sample
+from quakecd.train.policy.settings import Decoding
+from quakecd.train.sharding import MeshShape, batch_sharding, shards
+
+if TYPE_CHECKING:
+    from jax.sharding import Mesh
+    from jaxtyping import Array, Bool, Int, UInt8
+
+WINDOWS_PER_DEVICE = 16
+
+
+class Detector:
+    """Finds change with a trained model, by greedy decoding, on all the devices of this host.
+
+    detection = Detector.load("run")(before, after)
+    """
+
+    def __init__(self, predictor: Predictor) -> None:
+        self._predictor = predictor
+
+    @classmethod
+    def load(cls, model: str | Path) -> Detector:
+        """`model` is a run folder, or an exported model's folder or name on the Hugging Face Hub."""
+        mesh = MeshShape().build()
+        policy = Bundle.load(locate(model), mesh).policy
+        return cls(Predictor(policy, policy.settings.decoding, mesh))
+
+    def __call__(
+        self, before: UInt8[np.ndarray, "height width 3"], after: UInt8[np.ndarray, "height width 3"]
+    ) -> Detection:
+        """The change between two co-registered RGB images of any size. They are cut into windows, never resized."""
+        before, after = np.asarray(before), np.asarray(after)
+        dtypes = {before.dtype.name, after.dtype.name}
+        if before.shape != after.shape or before.shape[2:] != (3,) or dtypes != {"uint8"} or not before.size:
+            raise InputError(
+                "Both images must be uint8[height, width, 3] of one size, "
+                f"not {before.dtype}{list(before.shape)} and {after.dtype}{list(after.shape)}."
+            )
+        return detect_scene(self._predictor, before, after, self._predictor.window)
+
+
+class Predictor:
+    """A policy's greedy masks for windows."""
+
+    def __init__(self, policy: Policy, decoding: Decoding, mesh: Mesh) -> None:
+        self.policy, self.decoding, self.mesh = policy, decoding, mesh
+        self.window = policy.settings.dialect.window
+
+    def __call__(self, pairs: UInt8[np.ndarray, "windows 2 side side 3"]) -> Windows:
+        return Windows(*in_batches(lambda batch: _detect(self.policy, batch, self.decoding), pairs, self.mesh))
+
+
+def in_batches(function: Callable[[Pairs], Any], pairs: UInt8[np.ndarray, "windows 2 side side 3"], mesh: Mesh) -> Any:
+    """Runs a compiled function over any number of windows, in batches of a fixed size."""
+    devices = shards("batch", mesh)
+    size = devices * (1 if len(pairs) <= devices else WINDOWS_PER_DEVICE)  # One window does not pay for a whole batch.
+    results = []
+    with jax.set_mesh(mesh):
+        for start in range(0, len(pairs), size):
+            batch = pairs.take(range(start, start + size), axis=0, mode="clip")
+            results.append(function(jax.device_put(batch, batch_sharding(mesh))))
+    return jax.tree.map(lambda *parts: np.concatenate(parts)[: len(pairs)], *jax.device_get(results))
+
+
+@jax.jit(static_argnames="decoding")
+def _detect(
+    policy: Policy, pairs: Pairs, decoding: Decoding
+) -> tuple[Bool[Array, "batch side side"], Int[Array, "batch"]]:
+    phases = policy.phases(pairs.shape[2], decoding)
+    ids = sample(policy, policy.read(pairs), phases).ids[:, 0]
+    return phases.codec.decode(policy.tokens.vocabulary.to_symbols(ids))

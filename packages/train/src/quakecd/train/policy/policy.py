@@ -1,0 +1,110 @@
+"""The policy: Qwen3-VL, given a pair of images and the fixed prompt, with the tile options around it."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jaxtyping import Array, Float, Int, UInt8
+
+from quakecd.codec.alphabet import TILE
+from quakecd.train.model.decoder import Hidden, Positions, Prefix
+from quakecd.train.model.layers import Linear
+from quakecd.train.model.qwen import Qwen3VL
+from quakecd.train.model.vision import Sight
+from quakecd.train.policy.phases import Phases
+from quakecd.train.policy.settings import Decoding, PolicySettings
+from quakecd.train.policy.tokens import Tokens
+
+type Pairs = UInt8[Array, "batch 2 side side 3"]
+
+
+class Context(NamedTuple):
+    """A batch of prompts, read up to their last token, which is the first input of each answer."""
+
+    prefix: Prefix
+    sight: Sight
+    feed: Float[Array, "batch tiles width"] | None
+    start: Int[Array, ""]
+    """The position of that last token."""
+    origin: Int[Array, ""]
+    """The position of the second image's first tile."""
+
+    @property
+    def columns(self) -> int:
+        return self.sight.tokens.shape[3]
+
+
+class LeafHead(nnx.Module):
+    """Teaches a small vision tower to see change. Predictions never come from it."""
+
+    def __init__(self, width: int, leaves_per_side: int, rngs: nnx.Rngs) -> None:
+        self.hidden = Linear(2 * width, width, ("embed", "mlp"), rngs)
+        self.output = Linear(width, leaves_per_side**2, ("mlp", None), rngs)
+        self.side = leaves_per_side
+
+    def __call__(self, sight: Sight) -> Float[Array, "batch leaf_rows leaf_columns"]:
+        logits = self.output(jax.nn.gelu(self.hidden(both_dates(sight)))).astype(jnp.float32)
+        batch, rows, columns, _ = logits.shape
+        by_tile = logits.reshape(batch, rows, columns, self.side, self.side)
+        return by_tile.swapaxes(2, 3).reshape(batch, rows * self.side, -1)
+
+
+class Policy(nnx.Module):
+    def __init__(self, model: Qwen3VL, tokens: Tokens, settings: PolicySettings, rngs: nnx.Rngs) -> None:
+        self.model, self.tokens, self.settings = model, tokens, settings
+        width = model.config.text.hidden_size
+        self.leaf_head = LeafHead(width, TILE // settings.dialect.leaf, rngs) if settings.tiles.head else None
+        self.tile_feed = Linear(2 * width, width, ("embed", "mlp"), rngs, bias=False) if settings.tiles.feed else None
+
+    def read(self, pairs: Pairs) -> Context:
+        """One vision pass and one prefill for each pair, however many answers follow."""
+        sight = self.model.see(pairs)
+        batch, _, rows, columns, _ = sight.tokens.shape
+        prompt = self.tokens.prompt(rows * columns)[:-1]
+        ids = jnp.broadcast_to(prompt, (batch, len(prompt)))
+        _, prefix, positions = self.model.prefill(ids, jnp.ones_like(ids, bool), sight)
+        feed = jax.lax.collapse(self.tile_feed(both_dates(sight)), 1, 3) if self.tile_feed else None
+        time = positions[0, :, 0]
+        return Context(
+            prefix, sight, feed, start=time[-1] + 1, origin=time[np.flatnonzero(prompt == self.tokens.image)[-1]]
+        )
+
+    def phases(self, side: int, decoding: Decoding) -> Phases:
+        return Phases(self.tokens, self.settings.dialect.codec(side), decoding)
+
+    def inputs(
+        self,
+        context: Context,
+        previous: Int[Array, "batch group length"],
+        index: Int[Array, "length"],
+        tile: Int[Array, "batch group length"],
+    ) -> tuple[Hidden, Positions]:
+        """The decoder's inputs for predicting token `index` of an answer, which follows `previous` and is on `tile`."""
+        x = self.model.embed(previous)
+        if context.feed is not None:
+            x += jnp.einsum("bglt,btd->bgld", jax.nn.one_hot(tile, context.feed.shape[1], dtype=x.dtype), context.feed)
+        time = row = column = jnp.broadcast_to(context.start + index, previous.shape)
+        if self.settings.tiles.positions:
+            row, column = (jnp.where(tile >= 0, context.origin + at, time) for at in divmod(tile, context.columns))
+        return x, jnp.stack([time, row, column], axis=-1)
+
+    def log_probs(
+        self, context: Context, answers: Int[Array, "batch group length"], phases: Phases, temperature: float = 1.0
+    ) -> Float[Array, "batch group length"]:
+        """What the sampler would give each token of these answers; 0 for padding."""
+        progress = phases.follow(answers)
+        previous = jnp.roll(answers, 1, axis=-1).at[..., 0].set(self.tokens.template[-1])
+        inputs = self.inputs(context, previous, jnp.arange(answers.shape[-1]), phases.tile(progress))
+        log_probs = self.model.log_probs(
+            self.model.extend(context.prefix, *inputs),
+            answers,
+            lambda logits, allowed: phases.restrict(logits / temperature, allowed),
+            phases.allowed(progress),
+        )
+        return jnp.where(answers == self.tokens.pad, 0, log_probs)
+
+
+def both_dates(sight: Sight) -> Float[Array, "batch rows columns 2*width"]:
+    return jnp.concatenate(jnp.unstack(sight.tokens, axis=1), axis=-1)

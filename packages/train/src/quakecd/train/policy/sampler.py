@@ -1,0 +1,60 @@
+"""Generation, as one compiled loop."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from quakecd.train.model.decoder import Cache
+from quakecd.train.policy.phases import DONE, Phases, Progress
+from quakecd.train.policy.policy import Context, Policy
+from quakecd.train.sharding import constrain
+
+
+class Answers(NamedTuple):
+    ids: Int[Array, "batch group length"]
+    """Padded after the end token."""
+    log_probs: Float[Array, "batch group length"]
+    """Under the distribution that was sampled, temperature and grammar included; 0 for padding."""
+
+
+class _Loop(NamedTuple):
+    answers: Answers
+    previous: Int[Array, "batch group"]
+    progress: Progress
+    cache: Cache
+
+
+def sample(
+    policy: Policy,
+    context: Context,
+    phases: Phases,
+    *,
+    key: PRNGKeyArray | None = None,
+    group: int = 1,
+    temperature: float = 1.0,
+) -> Answers:
+    """`group` answers to each prompt, or the greedy answer if there is no `key`. No top-k, top-p or penalty applies."""
+
+    def write_token(loop: _Loop) -> _Loop:
+        index = loop.cache.filled
+        inputs = policy.inputs(context, loop.previous[..., None], index[None], phases.tile(loop.progress)[..., None])
+        hidden, cache = policy.model.step(context.prefix, loop.cache, *inputs)
+        logits = phases.restrict(policy.model.logits(hidden[:, :, 0]) / temperature, phases.allowed(loop.progress))
+        token = logits.argmax(-1) if key is None else jax.random.categorical(jax.random.fold_in(key, index), logits)
+        log_prob = jnp.take_along_axis(jax.nn.log_softmax(logits), token[..., None], axis=-1)[..., 0]
+        answers = Answers(
+            loop.answers.ids.at[..., index].set(token), loop.answers.log_probs.at[..., index].set(log_prob)
+        )
+        return _Loop(answers, token, phases.step(loop.progress, token), cache)
+
+    shape = (len(context.prefix.valid), group)
+    empty = constrain(jnp.full((*shape, phases.length), policy.tokens.pad, jnp.int32), "batch")
+    start = _Loop(
+        answers=Answers(empty, jnp.zeros_like(empty, jnp.float32)),
+        previous=jnp.full(shape, policy.tokens.template[-1], jnp.int32),
+        progress=phases.start(shape),
+        cache=Cache.after(context.prefix, group, phases.length),
+    )
+    return jax.lax.while_loop(lambda loop: (loop.progress.phase != DONE).any(), write_token, start).answers

@@ -1,0 +1,67 @@
+"""What must be known of a policy, beyond its weights, to use it."""
+
+import dataclasses
+
+from quakecd.codec import Automaton, Codec
+
+INSTRUCTION = "These two images show one place, before and after. Find what changed, and give the change mask."
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Dialect:
+    """The options of `Codec`, and the side of the square windows that scenes are cut into."""
+
+    window: int = 256
+    leaf: int = 8
+    compact: bool = False
+    runs: bool = True
+    min_cover: float = 0.0
+
+    def __post_init__(self) -> None:
+        self.codec()
+
+    def codec(self, side: int | None = None) -> Codec:
+        side = side or self.window
+        return Codec(side, side, self.leaf, self.compact, self.runs, self.min_cover)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TileOptions:
+    """Our extensions that tie mask tokens to their tiles. A small model needs all three; the paper has none."""
+
+    positions: bool = False
+    """A mask token's M-RoPE row and column are those of the tile being written."""
+    feed: bool = False
+    """A linear map of that tile's two visual tokens is added to the mask token's embedding."""
+    head: bool = False
+    """A head, used only in training, predicts a tile's leaves from its two visual tokens."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Decoding:
+    constrained: bool = True
+    """Hold the answer to the grammar."""
+    trace_budget: int = 0
+    """The most tokens between <think> and </think>. At 0 the answer has no trace."""
+    mask_budget: int = 512
+    """The most tokens from <seg> through </seg>."""
+
+    def __post_init__(self) -> None:
+        if self.trace_budget < 0:
+            raise ValueError("trace_budget must be 0 or more")
+
+    def require_room(self, codec: Codec) -> None:
+        shortest = Automaton(codec).shortest
+        if self.mask_budget < shortest:
+            raise ValueError(f"decoding.mask_budget must be at least {shortest}, the length of an empty mask")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class PolicySettings:
+    instruction: str = INSTRUCTION
+    dialect: Dialect = Dialect()
+    tiles: TileOptions = TileOptions()
+    decoding: Decoding = Decoding()
+
+    def __post_init__(self) -> None:
+        self.decoding.require_room(self.dialect.codec())

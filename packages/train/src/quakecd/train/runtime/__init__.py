@@ -1,0 +1,1 @@
+"""Batches, updates, logs, and the one loop that every stage runs in."""

@@ -1,0 +1,1 @@
+"""The kinds of stage. Each gives the loop its step."""

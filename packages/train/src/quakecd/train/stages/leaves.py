@@ -1,0 +1,48 @@
+"""Training the vision tower through the leaf head alone."""
+
+import dataclasses
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
+
+from quakecd.train.model.vision import Sight
+from quakecd.train.policy.policy import Policy
+from quakecd.train.policy.settings import PolicySettings
+from quakecd.train.runtime.stage import Batch, Part, Stage, Step
+from quakecd.train.runtime.update import Frozen, Learner, Metrics, update
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Leaves(Stage):
+    kind: Literal["leaves"] = "leaves"
+    trains: tuple[Part, ...] = ("vision",)
+
+    def check(self, policy: PolicySettings) -> None:
+        super().check(policy)
+        if not policy.tiles.head or self.trains != ("vision",):
+            raise ValueError(
+                "it needs tiles.head=true, and trains only the vision tower. Set its steps to 0 to skip it"
+            )
+
+    def decoding(self, policy: PolicySettings) -> None:
+        return None
+
+    def step(self, optimizer: optax.GradientTransformation) -> Step:
+        def loss(policy: Policy, batch: Batch) -> tuple[Array, Metrics]:
+            return leaf_losses(policy, policy.model.see(batch.pairs), batch.masks).sum() / self.batch, {}
+
+        @jax.jit(donate_argnames="learner")
+        def step(learner: Learner, frozen: Frozen, batch: Batch, key: PRNGKeyArray) -> tuple[Learner, Metrics]:
+            return update(loss, learner, frozen, batch, optimizer, self.microbatches)
+
+        return step
+
+
+def leaf_losses(policy: Policy, sight: Sight, masks: Bool[Array, "batch side side"]) -> Float[Array, "batch"]:
+    """The head's mean cross-entropy against the leaves that the answer must spell."""
+    assert policy.leaf_head is not None
+    leaves = policy.settings.dialect.codec(masks.shape[-1]).leaves(masks)
+    return optax.sigmoid_binary_cross_entropy(policy.leaf_head(sight), leaves.astype(jnp.float32)).mean((1, 2))
