@@ -1,0 +1,94 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from typer.testing import CliRunner
+
+from quakecd.cli.main import app
+from quakecd.data.generated import write_scenes
+from quakecd.data.labels import read_label
+from quakecd.data.rasters import write_mask
+
+
+def run(command):
+    return CliRunner().invoke(app, command, catch_exceptions=False)
+
+
+@pytest.fixture(autouse=True)
+def mask(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    mask = np.zeros((45, 70), bool)
+    mask[3:30, 60:] = mask[44, 0] = True
+    write_mask(Path("mask.png"), mask)
+    return mask
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+def test_encode_pads_and_decode_crops(mask, encoding):
+    Path("mask.txt").write_text(run("encode mask.png --leaf 1 --compact").stdout, encoding, newline="\r\n")
+    result = run("decode mask.txt --size 45x70 -o back.png --leaf 1 --compact --json")
+    assert json.loads(result.stdout)["status"] == "VALID"
+    np.testing.assert_array_equal(read_label(Path("back.png")).change, mask)
+
+
+def test_text_that_does_not_parse_decodes_to_nodata():
+    Path("mask.txt").write_text("<seg><FG>")
+    assert run("decode mask.txt --size 32x32 -o back.png").stdout.startswith("TRUNCATED")
+    assert not read_label(Path("back.png")).known.any()
+
+
+def test_the_oracle_is_the_score_of_a_round_trip():
+    Path("mask.txt").write_text(run("encode mask.png --min-cover 0.5").stdout)
+    run("decode mask.txt --size 45x70 -o back.png")
+    scores = json.loads(run("score back.png mask.png --json").stdout)["accumulated"]
+    assert json.loads(run("oracle mask.png --min-cover 0.5 --json").stdout)["accumulated"] == scores
+    assert 0.5 < scores["f1"] < 1
+    assert f"{100 * scores['f1']:.2f}" in run("score back.png mask.png").stdout
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("encode [red]no.png", "[red]no.png cannot be read"),
+        ("encode mask.png --leaf 3", "1, 2, 4, 8, 16, 32"),
+        ("decode mask.png --size 32x32 -o out.png", "not UTF-8"),
+        ("decode no.txt --size 32x32 -o out.png", "no.txt"),
+        ("decode no.txt --size 32 -o out.png", "as in 256x256"),
+        ("decode no.txt --size 99999x99999 -o out.png", "over the limit"),
+        ("decode no.txt --size 32x32 -o out.jpg", "lossless"),
+        ("score mask.png data/train/label", "all be files, or all be folders"),
+        ("score mask.png data/train/label/00000.png", "45 x 70"),
+        ("score data/train/A data/train/label", "what means change is unclear"),
+        ("oracle nowhere", "nowhere does not exist"),
+        ("predict mask.png mask.png -o out.png --model nowhere", "nowhere is not a folder"),
+        ("predict mask.png mask.png -o out.png --model data", "config.json cannot be read"),
+        ("predict mask.png mask.png -o mask.png --model data", "mask.png already exists"),
+        ("train nanno --data data -o run", "nano, paper, qwen-2b-lora"),
+        ("train nano --data data/train -o run", "{train,val}/{A,B,label}"),
+        ("train nano --data data -o data", "data already exists"),
+        ("train nano --data data -o run stages.masks.batch=6", "a multiple of 4"),
+        ("train nano --data data -o run --init data", "config.json cannot be read"),
+        ("export data -o out", "config.json cannot be read"),
+    ],
+)
+def test_bad_input_exits_2_with_its_cause_and_leaves_nothing(command, message):
+    write_scenes(Path("data/train"), 1, seed=0, side=64)
+    result = run(command)
+    assert (result.exit_code, result.stdout) == (2, "")
+    assert message in result.stderr
+    assert sorted(path.name for path in Path().iterdir()) == ["data", "mask.png"]
+
+
+def test_help_does_not_import_jax():
+    result = subprocess.run(
+        [sys.executable, "-X", "importtime", "-c", "from quakecd.cli.main import app; app(['train', '--help'])"],
+        capture_output=True,
+        text=True,
+        check=True,
+    )
+    assert "--data" in result.stdout
+    assert "typer" in result.stderr
+    assert "jax" not in result.stderr

@@ -1,0 +1,72 @@
+import re
+from pathlib import Path
+
+import pytest
+
+from quakecd.data.errors import InputError
+from quakecd.train.pipeline.recipe import BUILT_IN, _keys, load_recipe
+from quakecd.train.policy.settings import Dialect, TileOptions
+from quakecd.train.sharding import MeshShape
+
+
+@pytest.mark.parametrize("name", ["nano", "paper", "qwen-2b-lora"])
+def test_a_resolved_recipe_reads_back_the_same_as_windows_saves_it(name, tmp_path):
+    recipe = load_recipe(name)
+    recipe.check()
+    (tmp_path / "mine.toml").write_text(recipe.to_toml(), encoding="utf-8-sig", newline="\r\n")
+    assert load_recipe(tmp_path / "mine.toml") == recipe
+    assert list(load_recipe(tmp_path / "mine.toml").stages) == list(recipe.stages)
+
+
+@pytest.mark.parametrize("name", ["paper", "qwen-2b-lora"])
+def test_each_value_is_marked_as_the_papers_or_ours(name):
+    lines = re.findall(r"^(?!format)\w+ = .*", (BUILT_IN / f"{name}.toml").read_text(), re.MULTILINE)
+    assert len(lines) > 20
+    assert [line for line in lines if not re.search(r" # (paper|ours)\b", line)] == []
+
+
+def test_the_paper_recipe_has_every_extension_off():
+    recipe = load_recipe("paper")
+    assert (recipe.dialect, recipe.tiles, recipe.decoding.constrained) == (Dialect(), TileOptions(), False)
+
+
+def test_overrides_are_toml_or_plain_text():
+    recipe = load_recipe("nano", ["stages.grpo.steps=0", "stages.masks.trains=['decoder']", "compute.dtype=bfloat16"])
+    assert "grpo" not in recipe.active_stages
+    assert (recipe.stages["masks"].trains, recipe.compute.dtype) == (("decoder",), "bfloat16")
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        (
+            "stages.masks.lerning_rate=1",
+            r"stages.masks.lerning_rate: no such key; did you mean stages.NAME.learning_rate",
+        ),
+        ("leaf=4", "did you mean dialect.leaf"),
+        ("stages.sft.steps=1", "stages are leaves"),
+        ("dialect.leaf=5", "1, 2, 4, 8, 16, 32"),
+        ("stages.masks.batch=0", "stages.masks.batch: .*greater than or equal to 1"),
+        ("stages.masks.learning_rate=nan", "finite"),
+        ("stages.masks.crop=512", "at most dialect.window"),
+        ("tiles.head=false", "stages.leaves: it needs tiles.head"),
+        ("decoding.mask_budget=100", "at least 129"),
+        ("seed", "not key=value"),
+        ("format.x=1", "format is a value"),
+        ("format=2", "format"),
+    ],
+)
+def test_a_mistake_names_its_key(override, message):
+    with pytest.raises(InputError, match=message):
+        load_recipe("nano", [override]).check()
+
+
+@pytest.mark.parametrize("shape", [{"data": 3}, {"fsdp": 3}, {"fsdp": -1}, {"tensor": 0}])
+def test_a_mesh_must_use_the_devices_exactly(shape):
+    with pytest.raises(InputError, match="4 device"):
+        MeshShape(**shape).build()
+
+
+def test_the_manual_explains_every_key():
+    manual = (Path(__file__).parents[3] / "docs" / "recipes.md").read_text()
+    assert [key for key in _keys() if not re.search(rf"[`\[]{key.removeprefix('stages.NAME.')}[`\].]", manual)] == []

@@ -1,0 +1,112 @@
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import toys
+from quakecd.codec import Status
+from quakecd.train.policy.sampler import sample
+from quakecd.train.policy.settings import Decoding, TileOptions
+
+TEMPERATURE = 1.7
+DECODINGS = {
+    "held": Decoding(mask_budget=20),
+    "held, with a trace": Decoding(mask_budget=9, trace_budget=6),
+    "free": Decoding(constrained=False, mask_budget=30),
+    "free, with a trace": Decoding(constrained=False, mask_budget=20, trace_budget=6),
+}
+
+
+@functools.cache
+def sampled(name):
+    policy = toys.policy(DECODINGS[name], TileOptions() if name == "free" else toys.ALL_TILE_OPTIONS)
+    phases = policy.phases(toys.SIDE, DECODINGS[name])
+
+    @jax.jit
+    def run(policy, pairs):
+        context = policy.read(pairs)
+        answers = sample(policy, context, phases, key=jax.random.key(0), group=64, temperature=TEMPERATURE)
+        return answers, policy.log_probs(context, answers.ids, phases, TEMPERATURE)
+
+    answers, recomputed = jax.device_get(run(policy, toys.batch(2).pairs))
+    return phases, answers, recomputed
+
+
+@pytest.mark.parametrize("name", DECODINGS)
+def test_the_trainer_recomputes_the_samplers_own_log_probabilities(name):
+    _, answers, recomputed = sampled(name)
+    assert answers.log_probs.min() < -1
+    np.testing.assert_allclose(recomputed, answers.log_probs, atol=2e-5)
+
+
+@pytest.mark.parametrize("name", ["held", "held, with a trace"])
+def test_held_to_the_grammar_every_answer_is_valid_within_its_budget(name):
+    phases, answers, _ = sampled(name)
+    tokens, ids = phases.tokens, answers.ids.reshape(128, -1)
+    assert (phases.codec.decode(tokens.vocabulary.to_symbols(ids))[1] == Status.VALID).all()
+    lengths = (ids != tokens.pad).sum(-1)
+    assert (ids[np.arange(128), lengths - 1] == tokens.end).all()
+    mask_lengths = lengths - 1 - (ids == tokens.new[0]).argmax(-1)
+    assert mask_lengths.max() == DECODINGS[name].mask_budget
+
+
+def test_a_trace_cannot_use_up_the_masks_budget():
+    phases, answers, _ = sampled("held, with a trace")
+    ids = answers.ids.reshape(128, -1)
+    assert (ids[:, 0] == phases.tokens.think).all()
+    closed_at = (ids == phases.tokens.end_think).argmax(-1)
+    assert closed_at.min() >= 1
+    assert closed_at.max() == 7
+    assert (ids[np.arange(128), closed_at + 1] == phases.tokens.new[0]).all()
+
+
+@pytest.mark.parametrize("name", ["free", "free, with a trace"])
+def test_a_free_sampler_never_says_a_placeholder_or_a_spare_row(name):
+    phases, answers, _ = sampled(name)
+    said = set(answers.ids.ravel().tolist()) - {phases.tokens.pad}
+    assert len(said) > 250
+    assert phases.tokens.image in phases.tokens.banned
+    assert not said & set(phases.tokens.banned)
+    assert max(said) < phases.tokens.used
+    assert (np.diff((answers.ids == phases.tokens.pad).astype(int)) >= 0).all()
+
+
+def test_scoring_bans_what_sampling_bans():
+    policy = toys.policy()
+    phases, tokens = policy.phases(toys.SIDE, DECODINGS["free"]), policy.tokens
+    answers = jnp.arange(tokens.used + toys.SPARE_ROWS)[None, :, None]
+    chances = np.exp(
+        jax.jit(lambda policy: policy.log_probs(policy.read(toys.batch(1).pairs), answers, phases))(policy)
+    )
+    chances = np.where(answers == tokens.pad, 0, chances).ravel()
+    assert chances.sum() == pytest.approx(1, abs=1e-5)
+    assert set(np.flatnonzero(chances == 0)) == {*tokens.banned, *range(tokens.used, len(chances))}
+
+
+def test_greedy_is_the_limit_of_a_low_temperature():
+    policy = toys.policy()
+    phases = policy.phases(toys.SIDE, DECODINGS["held"])
+
+    @jax.jit
+    def run(policy):
+        context = policy.read(toys.batch(2).pairs)
+        return sample(policy, context, phases), sample(policy, context, phases, key=jax.random.key(1), temperature=1e-5)
+
+    greedy, cold = run(policy)
+    np.testing.assert_array_equal(greedy.ids, cold.ids)
+
+
+def test_tile_options_tie_an_input_to_its_tile_in_the_second_image():
+    policy = toys.policy()
+    context = jax.jit(lambda policy: policy.read(toys.batch(1).pairs))(policy)
+    previous = jnp.full((1, 1, 3), policy.tokens.new[2])
+    x, positions = policy.inputs(context, previous, jnp.arange(3), jnp.array([[[-1, 1, 2]]]))
+    prompt = policy.tokens.prompt(4)
+    origin = np.flatnonzero(prompt == policy.tokens.image)[4] - 2  # The first image's 4 tokens take 2 positions.
+    start = len(prompt) - 1 - 4
+    assert positions[0, 0].tolist() == [[start] * 3, [start + 1, origin, origin + 1], [start + 2, origin + 1, origin]]
+    np.testing.assert_allclose(
+        (x - policy.model.embed(previous))[0, 0], [np.zeros(32), *context.feed[0, 1:3]], atol=1e-6
+    )

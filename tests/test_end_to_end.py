@@ -1,0 +1,113 @@
+"""A toy goes through SFT and GRPO on four devices, by the commands that a user would type."""
+
+import json
+import shutil
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from typer.testing import CliRunner
+
+from quakecd.cli.main import app
+from quakecd.data.generated import write_scenes
+from quakecd.data.labels import read_label
+from quakecd.data.rasters import read_image
+from quakecd.train import Detector, train
+from quakecd.train.pipeline.recipe import load_recipe
+from quakecd.train.policy.bundle import Bundle
+from quakecd.train.sharding import MeshShape
+from quakecd.train.stages.grpo import Grpo
+
+RECIPE = Path(__file__).with_name("toy.toml")
+
+
+def quakecd(*arguments):
+    return CliRunner().invoke(app, [*map(str, arguments), "--json"], catch_exceptions=False)
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("data")
+    for seed, (split, count, side) in enumerate([("train", 40, 256), ("val", 4, 256), ("test", 3, 300)]):
+        write_scenes(folder / split, count, seed, side)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def run(data, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("runs")
+    assert jax.device_count() == 4
+    result = quakecd("train", RECIPE, "--data", data, "-o", folder / "first")
+    assert list(json.loads(result.stdout)["stages"]) == ["masks", "grpo"]
+    return (folder / "first").rename(folder / "moved")
+
+
+def test_it_finds_the_change_in_scenes_that_it_never_saw(data, run, tmp_path):
+    test = data / "test"
+    predicted = json.loads(quakecd("predict", test / "A", test / "B", "-o", tmp_path / "masks", "--model", run).stdout)
+    assert predicted["windows"]["VALID"] == 3 * 25
+    scores = json.loads(quakecd("score", tmp_path / "masks", test / "label").stdout)
+    assert scores["accumulated"]["f1"] > 0.6  # Calling every pixel changed scores about 0.15.
+
+    detector = Detector.load(run)
+    before, after = (read_image(test / date / "00000.png").pixels for date in "AB")
+    change = detector(before, after).change
+    np.testing.assert_array_equal(change, read_label(tmp_path / "masks" / "00000.png").change)
+    assert detector(after, after).change.sum() < 0.25 * change.sum()
+    with pytest.raises(ValueError, match=r"uint8\[height, width, 3\]"):
+        detector(before, after / 255)
+
+
+def test_sft_lowers_the_loss_and_grpo_raises_the_reward(data, run, tmp_path):
+    log = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+    losses = [record["token_loss"] for record in log if "token_loss" in record]
+    assert losses[-1] < losses[0] / 5
+
+    shutil.copytree(run, tmp_path / "sft")
+    shutil.rmtree(tmp_path / "sft" / "checkpoints" / "2")
+    from quakecd.data.datasets import read_splits
+    from quakecd.train.runtime.stage import Batch
+
+    tiles, mesh = read_splits(data, 64)[1], MeshShape().build()
+    reward = jax.jit(
+        lambda policy: Grpo(batch=64, learning_rate=1).roll_out(
+            policy, policy, Batch(tiles.pairs, tiles.change), jax.random.key(0)
+        )[1]["reward"]
+    )
+    before, after = (reward(Bundle.load(folder, mesh).policy) for folder in (tmp_path / "sft", run))
+    print(before, after, log[-1])
+    assert after > before + 0.01
+
+
+def test_a_tuned_model_keeps_its_dialect_and_its_skill_under_another_recipe(data, run, tmp_path):
+    overrides = ["stages.grpo.steps=0", "stages.masks.steps=1", "stages.masks.microbatches=1", "compute.remat=false"]
+    result = train("qwen-2b-lora", data, tmp_path / "again", init=run, overrides=[*overrides, "lora.rank=2"])
+    assert load_recipe(tmp_path / "again" / "recipe.toml").dialect == load_recipe(RECIPE).dialect
+    assert (tmp_path / "again" / "tokenizer.json").read_text() == (run / "tokenizer.json").read_text()
+    assert result["stages"]["masks"]["f1"] > 0.6
+
+
+def test_export_refuses_tile_options_and_says_why(run, tmp_path):
+    result = quakecd("export", run, "-o", tmp_path / "out")
+    assert result.exit_code == 2
+    assert "tiles.positions and tiles.feed. transformers cannot run" in result.stderr
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_run_from_a_later_format_or_with_a_damaged_checkpoint_is_refused(run, tmp_path):
+    copy = shutil.copytree(run, tmp_path / "copy")
+    for file in (copy / "checkpoints").rglob("*.ocdbt"):
+        file.write_bytes(b"")
+    with pytest.raises(ValueError, match="is damaged"):
+        Detector.load(copy)
+    (copy / "quakecd.json").write_text('{"format": 2}')
+    with pytest.raises(ValueError, match="has format 2"):
+        Detector.load(copy)
+
+
+def test_divergence_stops_the_run_before_it_is_saved(data, tmp_path):
+    overrides = ["stages.masks.learning_rate=1e30", "stages.masks.steps=9", "mesh.data=4", "mesh.fsdp=1"]
+    with pytest.raises(ValueError, match=r"diverged at step \d of stage masks"):
+        train(RECIPE, data, tmp_path / "run", overrides=overrides)
+    assert not list((tmp_path / "run" / "checkpoints").iterdir())

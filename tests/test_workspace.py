@@ -1,0 +1,52 @@
+import re
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+import quakecd.codec
+import quakecd.train
+
+ROOT = Path(__file__).parents[1]
+
+
+def project(folder):
+    return tomllib.loads((folder / "pyproject.toml").read_text())["project"]
+
+
+def requirements(folder):
+    return {re.match(r"[\w-]+", line)[0] for line in project(folder)["dependencies"]}
+
+
+def test_the_wheel_needs_exactly_what_its_members_do():
+    members = list((ROOT / "packages").iterdir())
+    needed = {name for member in members for name in requirements(member) if not name.startswith("quakecd")}
+    assert needed == requirements(ROOT)
+    assert {project(member)["version"] for member in members} == {project(ROOT)["version"]}
+
+
+def test_the_codec_needs_only_jax_and_numpy():
+    assert requirements(ROOT / "packages" / "codec") == {"jax", "numpy"}
+    script = "import sys; sys.modules.update(jaxtyping=None, flax=None, rasterio=None); import quakecd.codec"
+    assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0
+
+
+def test_the_model_and_the_steps_import_without_grain_or_rasterio():
+    script = (
+        "import sys; sys.modules.update(grain=None, rasterio=None);"
+        "import quakecd.train.stages.sft, quakecd.train.stages.grpo; from quakecd.train import Detector"
+    )
+    assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0
+
+
+def test_the_public_names():
+    assert quakecd.codec.__all__ == [
+        "TOKENS",
+        "Automaton",
+        "Codec",
+        "Status",
+        "Vocabulary",
+        "leaf_reward",
+        "mask_reward",
+    ]
+    assert quakecd.train.__all__ == ["Detector", "train"]
