@@ -12,7 +12,7 @@ import toys
 from quakecd.train.model.config import Compute
 from quakecd.train.model.lora import Lora, add_adapters, merge_adapters
 from quakecd.train.policy.settings import Decoding
-from quakecd.train.runtime.optimizer import build_optimizer, trained
+from quakecd.train.runtime.optimizer import build_optimizer, split
 from quakecd.train.runtime.update import Frozen, Learner
 from quakecd.train.sharding import MeshShape, create_sharded
 from quakecd.train.stages.grpo import Grpo, group_advantages
@@ -24,7 +24,7 @@ KEY = jax.random.key(0)
 def take_steps(stage, policy, batch, optimizer=None, steps=1):
     """The policy after some steps, and the metrics of each."""
     optimizer = optimizer or build_optimizer(stage, 100)
-    graph, weights, rest = nnx.split(policy, trained(stage.trains, adapters=policy.model.has_adapters), ...)
+    graph, weights, rest = split(policy, stage.trains)
     frozen, step, history = Frozen(graph, rest, stage.reference(weights)), stage.step(optimizer), []
     learner = Learner(jax.tree.map(jnp.copy, weights), jax.jit(optimizer.init)(weights))
     for _ in range(steps):

@@ -35,7 +35,7 @@ def _model(tied, seed):
     config = Scratch(vision_layers=1, vision_width=16, text_layers=1, text_width=32, head_dim=16)
     config = config.config(tokenizer().get_vocab()) | {"tie_word_embeddings": tied}
     config["text_config"]["vocab_size"] += SPARE_ROWS
-    return jax.jit(lambda seed: Qwen3VL(Config.from_dict(config), Compute(), nnx.Rngs(seed)))(seed)
+    return jax.jit(lambda key: Qwen3VL(Config.from_dict(config), Compute(), nnx.Rngs(key)))(jax.random.key(seed))
 
 
 def policy(decoding=Decoding(), tiles=ALL_TILE_OPTIONS, tied=True, seed=0):  # noqa: B008

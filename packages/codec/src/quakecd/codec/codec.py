@@ -143,7 +143,7 @@ def _count(codec: Codec, masks: Bool[Array, "*batch height width"]) -> Int[Array
     return over_batch(count, masks.ndim - 2)(masks)
 
 
-def _add_up(array: Array, axis: int, dtype: type) -> Array:
+def _add_up(array: Array, axis: int, dtype: jax.typing.DTypeLike) -> Array:
     """A sum over a short axis, written out: XLA fuses this into one pass, and a reduction is three times slower."""
     terms = (jax.lax.index_in_dim(array, index, axis, keepdims=False) for index in range(array.shape[axis]))
     return functools.reduce(jnp.add, (term.astype(dtype) for term in terms))

@@ -112,6 +112,8 @@ def read_image(path: Path) -> Image:
                 f"{path} has {len(bands)} band(s) of {bands.dtype}, and only 8-bit grey or RGB is read. "
                 "Convert it, as in: gdal_translate -b 3 -b 2 -b 1 -ot Byte -scale IN OUT.tif"
             )
+        if (bits := raster.tags(1, "IMAGE_STRUCTURE").get("NBITS")) and raster.colorinterp[0] != ColorInterp.palette:
+            bands *= 255 // (2 ** int(bits) - 1)
         georeference = {"crs": raster.crs, "transform": raster.transform} if raster.crs else {}
         pixels = np.broadcast_to(bands.transpose(1, 2, 0), (*raster.shape, 3))
         return Image(pixels, raster.dataset_mask() > 0, georeference)

@@ -114,7 +114,7 @@ def _fused(
     if not jax.sharding.get_abstract_mesh().empty:  # The compiler cannot partition a kernel by itself.
         spec = partition(keys.shape, ("batch", None, "heads", None))
         in_specs = (spec, spec, spec, partition(valid.shape, ("batch", None)))
-        run = jax.shard_map(run, in_specs=in_specs, out_specs=spec, check_vma=False)  # type: ignore[assignment]
+        run = jax.shard_map(run, in_specs=in_specs, out_specs=spec, check_vma=False)
     mixed = run(*map(pad, (jax.lax.collapse(queries, 1, 3), keys, values, valid)))
     return mixed[:, : group * count].reshape(queries.shape)
 

@@ -84,7 +84,9 @@ class LayerNorm(nnx.Module):
         self.bias = nnx.Param(jnp.zeros(width))
 
     def __call__(self, x: Float[Array, "*batch width"]) -> Float[Array, "*batch width"]:
-        exact = jax.nn.standardize(x.astype(jnp.float32), epsilon=1e-6, algorithm="stable")
+        exact = x.astype(jnp.float32)
+        exact -= exact.mean(-1, keepdims=True)
+        exact *= jax.lax.rsqrt(jnp.square(exact).mean(-1, keepdims=True) + 1e-6)
         return (exact * like(self.weight[...], exact) + like(self.bias[...], exact)).astype(x.dtype)
 
 

@@ -39,4 +39,4 @@ def merge_adapters(model: Qwen3VL) -> None:
             weight += adapter.scale * jnp.matmul(adapter.up[...], adapter.down[...], precision="highest")
         else:
             weight = weight.at[jnp.array(adapter.ids)].add(adapter.delta[...])
-        module.weight, module.adapter = module.weight.replace(weight), None
+        module.weight, module.adapter = nnx.Param(weight, axes=module.weight.axes), None

@@ -80,7 +80,7 @@ def save_model(model: Qwen3VL, folder: Path, dtype: str, shard_bytes: int = SHAR
             shards[-1][name] = functools.partial(weight.__getitem__, layer if tensors.stacked else ...)
             total, filled = total + size, filled + size
 
-    weight_map = {}
+    weight_map: dict[str, str] = {}
     for number, shard in enumerate(shards, 1):
         file = SINGLE if len(shards) == 1 else f"model-{number:05}-of-{len(shards):05}.safetensors"
         arrays = {name: np.ascontiguousarray(fetch().astype(dtype)) for name, fetch in shard.items()}
@@ -102,7 +102,7 @@ def _open(file: Path) -> Iterator[Any]:
 
 def _tensor_files(folder: Path) -> dict[str, Path]:
     names = set(read_json(folder / INDEX).get("weight_map", {}).values()) if (folder / INDEX).exists() else {SINGLE}
-    files = {}
+    files: dict[str, Path] = {}
     for name in sorted(names):
         with _open(folder / name) as opened:
             files |= dict.fromkeys(opened.keys(), folder / name)

@@ -5,7 +5,6 @@ import math
 from pathlib import Path
 
 import jax
-from flax import nnx
 from jax.sharding import Mesh
 
 from quakecd.data.datasets import Tiles
@@ -15,7 +14,7 @@ from quakecd.train.policy.policy import Policy
 from quakecd.train.runtime.augment import Augment, jitter_colours
 from quakecd.train.runtime.batches import Batches
 from quakecd.train.runtime.monitor import Monitor, console
-from quakecd.train.runtime.optimizer import build_optimizer, trained
+from quakecd.train.runtime.optimizer import build_optimizer, split
 from quakecd.train.runtime.stage import Stage
 from quakecd.train.runtime.update import Frozen, Learner, Metrics
 from quakecd.train.runtime.validation import validate
@@ -44,7 +43,7 @@ def run_stage(run: Run, policy: Policy, name: str, number: int, stage: Stage) ->
     steps = len(batches)
     optimizer = build_optimizer(stage, steps)
     step_function = stage.step(optimizer)
-    graph, weights, rest = nnx.split(policy, trained(stage.trains, adapters=policy.model.has_adapters), ...)
+    graph, weights, rest = split(policy, stage.trains)
     learner = Learner(weights, create_sharded(optimizer.init, run.mesh, weights))
     frozen = Frozen(graph, rest, stage.reference(weights))
     stage_key = jax.random.fold_in(jax.random.key(run.seed), number)

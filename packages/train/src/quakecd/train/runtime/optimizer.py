@@ -8,6 +8,7 @@ import optax
 from flax import nnx
 from optax.contrib import MuonDimensionNumbers
 
+from quakecd.train.policy.policy import Policy
 from quakecd.train.runtime.stage import Part, Stage
 
 
@@ -20,6 +21,12 @@ def trained(parts: Collection[Part], *, adapters: bool) -> nnx.filterlib.Predica
         return "decoder" in parts and (not adapters or "adapter" in path or "tile_feed" in path)
 
     return is_trained
+
+
+def split(policy: Policy, parts: Collection[Part]) -> tuple[nnx.GraphDef, nnx.State, nnx.State]:
+    """A policy's structure, the weights of those parts, and the rest."""
+    weights, rest = nnx.state(policy, trained(parts, adapters=policy.model.has_adapters), ...)
+    return nnx.graphdef(policy), weights, rest
 
 
 def build_optimizer(stage: Stage, steps: int) -> optax.GradientTransformation:

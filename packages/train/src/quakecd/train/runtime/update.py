@@ -66,6 +66,6 @@ def update(
     microbatches: int,
 ) -> tuple[Learner, Metrics]:
     gradient, metrics = gradients(loss, learner.weights, frozen, examples, microbatches)
-    changes, state = optimizer.update(gradient, learner.optimizer_state, learner.weights)  # type: ignore[arg-type]
-    weights: Any = optax.apply_updates(learner.weights, changes)  # type: ignore[arg-type]
+    changes, state = optimizer.update(gradient, learner.optimizer_state, learner.weights)
+    weights: Any = optax.apply_updates(learner.weights, changes)
     return Learner(weights, state), {**metrics, "gradient_norm": optax.tree.norm(gradient)}

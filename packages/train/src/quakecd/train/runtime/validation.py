@@ -14,7 +14,7 @@ from quakecd.train.policy.settings import Decoding
 
 
 def validate(policy: Policy, decoding: Decoding | None, tiles: Tiles, limit: int, mesh: Mesh) -> dict[str, float]:
-    """Accumulated scores of generated masks, on at most `limit` evenly spread tiles. With no decoding, the head's F1."""
+    """Accumulated scores of generated masks, on at most `limit` evenly spread tiles. With no decoding, the head's."""
     chosen = np.unique(np.linspace(0, len(tiles) - 1, limit).astype(int))
     pairs, change, known = tiles.pairs[chosen], tiles.change[chosen], tiles.known[chosen]
     if decoding is None:

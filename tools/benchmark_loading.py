@@ -1,0 +1,68 @@
+"""Peak memory of loading a random checkpoint of the full 2B size in bfloat16, which then predicts one pair.
+
+    uv run tools/benchmark_loading.py FOLDER     # writes 4.3 GB there, the first time
+"""
+
+import dataclasses
+import re
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from quakecd.codec import Status
+from quakecd.data.generated import generate_scene
+from quakecd.train import Detector
+from quakecd.train.model.config import Compute, Config
+from quakecd.train.model.hub import write_json
+from quakecd.train.model.weights import abstract_model, save_model
+from quakecd.train.policy.bundle import MANIFEST, Manifest
+from quakecd.train.policy.settings import Decoding, PolicySettings
+from quakecd.train.policy.tokens import add_mask_tokens, load_tokenizer
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "packages" / "train" / "tests"))
+import toys
+
+
+def write_checkpoint(folder: Path) -> None:
+    toys.write_real_tokenizer(folder)
+    tokenizer = load_tokenizer(folder)
+    add_mask_tokens(tokenizer)
+    tokenizer.save_pretrained(folder)
+    write_json(folder / "config.json", toys.real_config("2B"))
+    settings = PolicySettings(decoding=Decoding(mask_budget=64))
+    write_json(folder / MANIFEST, dataclasses.asdict(Manifest(policy=settings, dtype="bfloat16")))
+    rng, shapes = np.random.default_rng(0), abstract_model(Config.from_dict(toys.real_config("2B")), Compute())
+    model = jax.tree.map(lambda like: (rng.standard_normal(like.shape, np.float32) / 50).astype(jnp.bfloat16), shapes)
+    save_model(model, folder, "bfloat16")
+
+
+def peak_bytes() -> int:
+    """Linux's high-water mark. Unlike `getrusage`, it does not count the parent process."""
+    return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+
+
+def measure(folder: Path) -> None:
+    size, start = sum(file.stat().st_size for file in folder.glob("*.safetensors")), time.monotonic()
+
+    def report(what: str) -> None:
+        peak = peak_bytes()
+        print(f"{what} by {time.monotonic() - start:.0f} s; peak {peak / 1e9:.2f} GB, {peak / size:.2f} x the weights")
+
+    detector = Detector.load(folder)
+    report(f"{size / 1e9:.2f} GB loaded")
+    detection = detector(*generate_scene(np.random.default_rng(0))[:2])
+    report(f"one pair predicted, {Status(detection.status.item()).name},")
+
+
+if __name__ == "__main__":
+    folder = Path(sys.argv[1])
+    if folder.exists():
+        measure(folder)
+    else:
+        write_checkpoint(folder)
+        subprocess.run([sys.executable, *sys.argv], check=True)  # A new process, whose peak is the load's alone.
