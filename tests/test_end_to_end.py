@@ -10,12 +10,14 @@ import pytest
 from typer.testing import CliRunner
 
 from quakecd.cli.main import app
+from quakecd.data.corpus.building import build_corpus
 from quakecd.data.generated import write_scenes
 from quakecd.data.labels import read_label
 from quakecd.data.rasters import read_image
 from quakecd.train import Detector, train
 from quakecd.train.pipeline.recipe import load_recipe
 from quakecd.train.policy.bundle import Bundle
+from quakecd.train.runtime.stage import Batch
 from quakecd.train.sharding import MeshShape
 from quakecd.train.stages.grpo import Grpo
 
@@ -66,26 +68,40 @@ def test_sft_lowers_the_loss_and_grpo_raises_the_reward(data, run, tmp_path):
 
     shutil.copytree(run, tmp_path / "sft")
     shutil.rmtree(tmp_path / "sft" / "checkpoints" / "2")
-    from quakecd.data.datasets import read_splits
-    from quakecd.train.runtime.stage import Batch
-
-    tiles, mesh = read_splits(data, 64)[1], MeshShape().build()
-    reward = jax.jit(
-        lambda policy: Grpo(batch=64, learning_rate=1).roll_out(
-            policy, policy, Batch(tiles.pairs, tiles.change), jax.random.key(0)
-        )[1]["reward"]
-    )
+    corpus, mesh = build_corpus([data], tmp_path / "corpus", side=64), MeshShape().build()
+    pairs, masks, _ = map(np.stack, zip(*(corpus.tile(e) for e in corpus.entries if e.split == "val"), strict=True))
+    batch, stage = Batch(pairs, masks, None, None), Grpo(batch=64, learning_rate=1)
+    reward = jax.jit(lambda policy: stage.roll_out(policy, policy, batch, jax.random.key(0))[1]["reward"])
     before, after = (reward(Bundle.load(folder, mesh).policy) for folder in (tmp_path / "sft", run))
-    print(before, after, log[-1])
     assert after > before + 0.01
 
 
 def test_a_tuned_model_keeps_its_dialect_and_its_skill_under_another_recipe(data, run, tmp_path):
-    overrides = ["stages.grpo.steps=0", "stages.masks.steps=1", "stages.masks.microbatches=1", "compute.remat=false"]
+    overrides = [
+        "stages.grpo.steps=0",
+        "stages.traces.steps=0",
+        "stages.masks.steps=1",
+        "stages.masks.microbatches=1",
+        "compute.remat=false",
+    ]
     result = train("qwen-2b-lora", data, tmp_path / "again", init=run, overrides=[*overrides, "lora.rank=2"])
     assert load_recipe(tmp_path / "again" / "recipe.toml").dialect == load_recipe(RECIPE).dialect
     assert (tmp_path / "again" / "tokenizer.json").read_text() == (run / "tokenizer.json").read_text()
     assert result["stages"]["masks"]["f1"] > 0.6
+
+
+def test_a_second_stage_teaches_the_trace_and_predict_returns_it(data, run, tmp_path):
+    stage = [f"stages.masks.{key}" for key in ("target=trace_and_mask", "steps=150", "expects_teacher=true")]
+    overrides = [*stage, "stages.grpo.steps=0", "decoding.trace_budget=200", "mesh.data=4", "mesh.fsdp=1"]
+    result = quakecd("train", RECIPE, "--data", data, "-o", tmp_path / "run", "--init", run, *overrides)
+    assert "training traces are the template's" in result.stderr
+    test = data / "test"
+    quakecd(
+        "predict", test / "A/00000.png", test / "B/00000.png", "-o", tmp_path / "x.png", "--model", tmp_path / "run"
+    )
+    windows = [json.loads(line) for line in (tmp_path / "x.traces.jsonl").read_text().splitlines()]
+    assert [window["status"] for window in windows] == ["VALID"] * 25
+    assert all(window["trace"].startswith(("Overall the later image", "As a whole, the second")) for window in windows)
 
 
 def test_export_refuses_tile_options_and_says_why(run, tmp_path):

@@ -16,7 +16,7 @@ from quakecd.train.pipeline.start import starting_policy
 from quakecd.train.policy.tokens import load_tokenizer
 from quakecd.train.sharding import MeshShape
 
-SMALL = ["dialect.window=32", "stages.grpo.group=2"] + [
+SMALL = ["dialect.window=32", "stages.grpo.group=2", "stages.traces.steps=0"] + [
     f"stages.{stage}.{setting}"
     for stage in ("masks", "grpo")
     for setting in ("steps=2", "batch=4", "microbatches=1", "learning_rate=0.01")
@@ -29,7 +29,7 @@ TABLES = ("model.language_model.embed_tokens.weight", "lm_head.weight")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("pretrained")
     toys.write_pretrained(folder / "base", tied=False)
-    write_scenes(folder / "data" / "train", 2, seed=0, side=64)
+    write_scenes(folder / "data" / "train", 3, seed=0, side=64)
     train("qwen-2b-lora", folder / "data", folder / "run", init=folder / "base", overrides=SMALL)
     export(folder / "run", folder / "exported")
     return folder
@@ -60,7 +60,7 @@ def test_an_export_carries_its_tokenizer_prompt_and_dialect(folder):
 
 def test_new_rows_are_initialised_once_and_masters_are_float32(folder):
     recipe = load_recipe("paper", [*SMALL, "stages.masks.trains=['decoder']"])
-    model = starting_policy(recipe, folder / "exported", MeshShape(data=1, fsdp=4).build()).policy.model
+    model = starting_policy(recipe, folder / "exported", MeshShape(data=1, fsdp=4).build(), []).policy.model
     tuned = load_file(folder / "exported" / "model.safetensors")
     np.testing.assert_array_equal(model.lm_head.weight[...], tuned["lm_head.weight"].astype(np.float32))
     assert {weight.dtype.name for weight in jax.tree.leaves(model.language_model)} == {"float32"}

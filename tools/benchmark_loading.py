@@ -1,6 +1,6 @@
 """Peak memory of loading a random checkpoint of the full 2B size in bfloat16, which then predicts one pair.
 
-    uv run tools/benchmark_loading.py FOLDER     # writes 4.3 GB there, the first time
+uv run tools/benchmark_loading.py FOLDER     # writes 4.3 GB there, the first time
 """
 
 import dataclasses

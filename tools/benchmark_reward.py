@@ -15,7 +15,7 @@ import numpy as np
 
 from quakecd.codec import Codec, leaf_reward, mask_reward
 from quakecd.data.labels import read_label
-from quakecd.data.rasters import find_rasters
+from quakecd.data.sources import find_labels
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "packages" / "codec" / "tests"))
 import plain_codec
@@ -46,7 +46,7 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=9)
     arguments = parser.parse_args()
 
-    paths = find_rasters(arguments.folder, recursive=True)
+    paths = find_labels(arguments.folder)
     chosen = np.random.default_rng(0).choice(len(paths), arguments.answers, replace=len(paths) < arguments.answers)
     masks = np.stack([read_label(paths[index]).change for index in chosen])
     codec = Codec(*masks.shape[1:])

@@ -1,6 +1,6 @@
 """Trains a tiny checkpoint with the real tokenizer, fully and with LoRA, and has transformers run each export.
 
-    uv run tools/reference/check_export.py TORCH_PYTHON
+uv run tools/reference/check_export.py TORCH_PYTHON
 """
 
 import subprocess
@@ -11,6 +11,7 @@ from pathlib import Path
 import jax
 import numpy as np
 
+from quakecd.data.generated import write_scenes
 from quakecd.data.rasters import write_image, write_mask
 from quakecd.train import Detector, train
 from quakecd.train.pipeline.export import export
@@ -25,6 +26,7 @@ COMMON = ["compute.dtype=float32", "compute.remat=false", "decoding.constrained=
 COMMON += ["augment.turns=false", "augment.jitter=0", "stages.grpo.steps=1", "stages.grpo.group=2"]
 COMMON += ["stages.masks.order=shuffled", "stages.masks.steps=150", "stages.masks.validate_every=150"]
 COMMON += [f"stages.{stage}.{key}" for stage in ("masks", "grpo") for key in ("batch=2", "microbatches=1")]
+COMMON += ["stages.traces.steps=0", "stages.masks.subset=all"]
 RUNS = {  # The recipe, whether the head is tied, and what differs.
     "full": ("paper", False, ["stages.masks.learning_rate=6e-3"]),
     "lora": ("qwen-2b-lora", True, ["stages.masks.learning_rate=4e-3", "lora.rank=16", "lora.alpha=32"]),
@@ -61,6 +63,7 @@ def main(torch_python: str) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         data = Path(scratch) / "data"
         pairs, labels = write_data(data / "train")
+        write_scenes(data / "val", 1, seed=0)
         for name, (recipe, tied, overrides) in RUNS.items():
             folder = Path(scratch) / name
             toys.write_pretrained(folder / "base", tied, width=64)

@@ -67,7 +67,14 @@ def test_the_oracle_is_the_score_of_a_round_trip():
         ("predict mask.png mask.png -o out.png --model data", "config.json cannot be read"),
         ("predict mask.png mask.png -o mask.png --model data", "mask.png already exists"),
         ("train nanno --data data -o run", "nano, paper, qwen-2b-lora"),
-        ("train nano --data data/train -o run", "{train,val}/{A,B,label}"),
+        ("train nano --data data/train/A -o run", "no known layout"),
+        ("train nano --data data -o run", "no training tile in the subset 'rl'"),
+        ("corpus nowhere -o out", "nowhere does not exist"),
+        ("corpus mask.png -o out", "not a folder, a whole zip file or a .csv"),
+        ("corpus data -o data", "data already exists"),
+        ("corpus -o data", "data is not a corpus"),
+        ("corpus --before mask.png -o out", "all of --before, --after and --labels"),
+        ("corpus data -o out --dry-run", "both --teacher and --teacher-url"),
         ("train nano --data data -o data", "data already exists"),
         ("train nano --data data -o run stages.masks.batch=6", "a multiple of 4"),
         ("train nano --data data -o run --init data", "config.json cannot be read"),
@@ -80,6 +87,21 @@ def test_bad_input_exits_2_with_its_cause_and_leaves_nothing(command, message):
     assert (result.exit_code, result.stdout) == (2, "")
     assert message in result.stderr
     assert sorted(path.name for path in Path().iterdir()) == ["data", "mask.png"]
+
+
+def test_a_corpus_is_built_checked_by_hand_and_corrected():
+    write_scenes(Path("<b>data"), 5, seed=0)
+    built = json.loads(run("corpus <b>data -o corpus --export-traces traces.jsonl --json").stdout)
+    assert (built["tiles"], built["rl"], built["traces"]) == ({"train": 4, "val": 1, "test": 0}, 1, {"template": 5})
+
+    line = json.loads(Path("traces.jsonl").read_text().splitlines()[0])
+    Path("fixed.jsonl").write_text(json.dumps(line | {"trace": "Nothing changed. <script>alert(1)</script>"}))
+    result = run("corpus -o corpus --import-traces fixed.jsonl --teacher any --teacher-url http://127.0.0.1 --dry-run")
+    assert "1 imported, 4 template. Flagged: 1." in result.stdout
+    assert "would get 5 request(s)" in result.stdout
+    card = Path("corpus/card.html").read_text()
+    assert "&lt;script&gt;alert(1)" in card
+    assert not [markup for markup in ("<script", "<b>", "http") if markup in card]
 
 
 def test_help_does_not_import_jax():

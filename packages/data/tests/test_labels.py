@@ -4,7 +4,7 @@ import rasterio
 from PIL import Image
 
 from quakecd.data.errors import InputError
-from quakecd.data.labels import read_label
+from quakecd.data.labels import LabelSet, read_label
 from quakecd.data.rasters import write_mask
 
 MASK = np.zeros((40, 56), bool)
@@ -58,6 +58,12 @@ def test_every_spelling_gives_the_same_mask(name, tmp_path):
     assert label.known.all()
 
 
+@pytest.mark.parametrize("quality", [30, 70, 95])
+def test_an_empty_jpeg_is_empty_whatever_its_black_became(quality, tmp_path):
+    Image.fromarray(ONES * 0).save(tmp_path / "label.jpg", quality=quality)
+    assert not read_label(tmp_path / "label.jpg").change.any()
+
+
 def test_a_stray_grey_pixel_in_an_empty_label_is_no_change(tmp_path):
     with_stray(ONES * 0, 9).save(tmp_path / "label.png")
     assert not read_label(tmp_path / "label.png").change.any()
@@ -86,3 +92,10 @@ def test_a_background_tagged_as_nodata_is_still_no_change(tmp_path):
     with rasterio.open(tmp_path / "label.tif", "w", height=40, width=56, count=1, dtype="uint8", nodata=0) as raster:
         raster.write(ONES, 1)
     assert read_label(tmp_path / "label.tif").known.all()
+
+
+@pytest.mark.parametrize(("sibling", "expected"), [(ONES, True), (ONES + 1, False)])
+def test_a_label_of_all_ones_follows_the_rest_of_its_set(sibling, expected, tmp_path):
+    Image.fromarray(np.ones_like(ONES)).save(tmp_path / "1.png")
+    Image.fromarray(sibling).save(tmp_path / "2.png")
+    assert (LabelSet(sorted(tmp_path.iterdir())).read(tmp_path / "1.png").change == expected).all()

@@ -3,10 +3,9 @@ import pytest
 import rasterio
 from PIL import Image
 
-from quakecd.data.datasets import read_splits
 from quakecd.data.errors import InputError
 from quakecd.data.files import staged
-from quakecd.data.generated import generate_scene, write_scenes
+from quakecd.data.generated import generate_scene
 from quakecd.data.rasters import match_by_name, read_image, read_pair
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (64, 48, 3), np.uint8)
@@ -90,15 +89,6 @@ def test_staged_output_appears_whole_or_not_at_all(tmp_path):
     assert (tmp_path / "deep" / "out.txt").read_text() == "result"
     with pytest.raises(InputError, match="already exists"):
         write(fails=False)
-
-
-def test_scenes_are_cut_to_tiles_and_test_never_stands_in_for_validation(tmp_path):
-    write_scenes(tmp_path / "train", 1, seed=3, side=100)
-    write_scenes(tmp_path / "test", 1, seed=4, side=64)
-    tiles, validation = read_splits(tmp_path, 64)
-    scene = generate_scene(np.random.default_rng([3, 0]), 100)
-    assert (len(tiles), tiles.known.sum(), tiles.change.sum(), validation) == (4, 100**2, scene.change.sum(), None)
-    np.testing.assert_array_equal(tiles.pairs[1, 1, :, :36], scene.after[:64, 64:])
 
 
 def test_generated_buildings_appear_and_vanish_where_the_label_says():

@@ -1,4 +1,4 @@
-import zipfile
+import json
 
 import numpy as np
 import pytest
@@ -7,16 +7,16 @@ import rasterio
 from quakecd.codec import Codec, Status
 from quakecd.data.errors import InputError
 from quakecd.data.labels import Label, read_label
-from quakecd.data.rasters import find_rasters, write_image, write_mask
+from quakecd.data.rasters import write_image, write_mask
 from quakecd.eval.folders import predict_files
 from quakecd.eval.metrics import Counts, summarise
-from quakecd.eval.oracle import oracle
+from quakecd.eval.oracle import oracle, oracle_of_files
 from quakecd.eval.scoring import score_files
 from quakecd.eval.windows import Windows, detect_scene
 
 
 def differences(pairs):
-    return Windows((pairs[:, 0] != pairs[:, 1]).any(-1), np.zeros(len(pairs), int))
+    return Windows((pairs[:, 0] != pairs[:, 1]).any(-1), np.zeros(len(pairs), int), [""] * len(pairs))
 
 
 def detect(before, after):
@@ -47,13 +47,16 @@ def test_every_pixel_of_any_size_is_predicted_in_its_place(shape):
 
 def test_a_failed_window_is_nodata_in_the_map_and_no_change_in_the_score(tmp_path):
     def second_fails(pairs):
-        return Windows(np.arange(2)[:, None, None] == np.zeros((32, 32)), np.array([Status.VALID, Status.TRUNCATED]))
+        masks = np.arange(2)[:, None, None] == np.zeros((32, 32))
+        return Windows(masks, np.array([Status.VALID, Status.TRUNCATED]), ["All new.", 'Cut "off\n'])
 
     write_image(tmp_path / "image.png", np.ones((32, 64, 3), np.uint8))
     write_mask(tmp_path / "label.png", np.ones((32, 64), bool))
     paths = [tmp_path / name for name in ("image.png", "image.png", "mask.png")]
     result = predict_files(lambda: lambda *pair: detect_scene(second_fails, *pair, 32), *paths)
     assert result["windows"]["TRUNCATED"] == 1
+    second = json.loads((tmp_path / "mask.traces.jsonl").read_text().splitlines()[1])
+    assert second == {"top": 0, "left": 32, "status": "TRUNCATED", "trace": 'Cut "off\n'}
     assert read_label(tmp_path / "mask.png").known.mean() == 0.5
     assert score_files(tmp_path / "mask.png", tmp_path / "label.png")["accumulated"]["recall"] == 0.5
 
@@ -98,9 +101,6 @@ def test_published_predictions_get_their_known_scores(real_data, method, expecte
     assert [round(100 * scores[name], 2) for name in ("precision", "recall", "f1")] == expected
 
 
-def test_the_oracle_of_six_thousand_real_masks(real_data, tmp_path):
-    for archive in real_data.glob("predictions/cgnet-*.zip"):
-        with zipfile.ZipFile(archive) as opened:
-            opened.extractall(tmp_path)
-    scores = oracle(map(read_label, find_rasters(tmp_path, recursive=True)), Codec(256, 256))["accumulated"]
+def test_the_oracle_of_six_thousand_real_masks(real_data):
+    scores = oracle_of_files(sorted(real_data.glob("predictions/cgnet-*.zip")), Codec(256, 256))["accumulated"]
     assert [round(100 * scores[name], 2) for name in ("precision", "recall", "f1")] == [84.22, 100, 91.43]

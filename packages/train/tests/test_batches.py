@@ -1,76 +1,127 @@
-import jax
+import dataclasses
+
 import numpy as np
 import pytest
 
-from quakecd.codec import Codec
-from quakecd.data.datasets import read_splits
+from quakecd.data.corpus.building import build_corpus
 from quakecd.data.rasters import write_image, write_mask
-from quakecd.train.runtime.augment import Augment, jitter_colours
+from quakecd.data.tiling import Tile
+from quakecd.data.traces.template import measure
+from quakecd.train.policy.settings import Decoding, Dialect, PolicySettings
+from quakecd.train.runtime.augment import Augment
 from quakecd.train.runtime.batches import Batches
 from quakecd.train.sharding import MeshShape
+from quakecd.train.stages.grpo import Grpo
 from quakecd.train.stages.sft import Sft
+
+WHITE = np.array([255, 254, 253], np.uint8)
+TRACED = {"target": "trace_and_mask"}
 
 
 @pytest.fixture(scope="module")
-def tiles(tmp_path_factory):
+def corpus(tmp_path_factory):
     """In tile n the earlier date is n all over, and the later one is white on n squares of change."""
     folder = tmp_path_factory.mktemp("data")
-    for name in ("A", "B", "label"):
-        (folder / "train" / name).mkdir(parents=True)
-    for index in range(8):
+    for index in range(9):
+        split = folder / "source" / ("val" if index == 8 else "train")
+        for name in ("A", "B", "label"):
+            (split / name).mkdir(parents=True, exist_ok=True)
         mask = np.zeros((128, 128), bool)
         for square in range(index):
-            mask[3 + 16 * square : 7 + 16 * square, 40 + 9 * square : 43 + 9 * square] = True
-        write_image(folder / f"train/A/{index}.png", np.full((128, 128, 3), index, np.uint8))
-        write_image(folder / f"train/B/{index}.png", mask[..., None] * np.uint8([255, 254, 253]))
-        write_mask(folder / f"train/label/{index}.png", mask)
-    return read_splits(folder, 128)[0]
+            mask[1 + 16 * square : 7 + 16 * square, 25 + 8 * square : 30 + 8 * square] = True
+        write_image(split / f"A/{index}.png", np.full((128, 128, 3), index, np.uint8))
+        write_image(split / f"B/{index}.png", mask[..., None] * WHITE)
+        write_mask(split / f"label/{index}.png", mask)
+    return build_corpus([folder / "source"], folder / "corpus", side=128)
 
 
-def batches(tiles, seed=(0, 1), **stage):
-    stage = Sft(**{"batch": 8, "steps": 20, "learning_rate": 1} | stage)
-    return Batches(tiles=tiles, stage=stage, augment=Augment(turns=True), codec=Codec(128, 128), seed=seed)
+def batches(corpus, seed=(0, 1), origin="template", kind=Sft, **stage):
+    return Batches(
+        corpus=corpus,
+        traces={id: dataclasses.replace(trace, origin=origin) for id, trace in corpus.read_traces().items()},
+        tokenize=lambda text: list(text.encode()),
+        stage=kind(**{"batch": 8, "steps": 20, "learning_rate": 1} | stage),
+        augment=Augment(turns=True),
+        policy=PolicySettings(dialect=Dialect(window=128), decoding=Decoding(trace_budget=400)),
+        seed=seed,
+    )
 
 
-def test_a_batch_depends_only_on_seed_stage_and_step(tiles):
-    whole = batches(tiles, crop=64).at(7)
-    np.testing.assert_array_equal(batches(tiles, crop=64).at(7, slice(4, 8)).pairs, whole.pairs[4:])
-    np.testing.assert_array_equal(list(batches(tiles, crop=64).on(MeshShape().build()))[7].pairs, whole.pairs)
-    for other in (
-        batches(tiles, crop=64).at(8),
-        batches(tiles, (0, 2), crop=64).at(7),
-        batches(tiles, (1, 1), crop=64).at(7),
-    ):
+def numbers(batch):
+    return batch.pairs[:, 0, 0, 0, 0].tolist()
+
+
+def texts(batch):
+    return [bytes(ids[ids >= 0].tolist()).decode() for ids in batch.traces]
+
+
+def test_a_batch_depends_only_on_seed_stage_and_step(corpus):
+    def made(seed=(0, 1)):
+        return batches(corpus, seed, crop=64, **TRACED)
+
+    whole = made().at(7)
+    np.testing.assert_equal(tuple(made().at(7, slice(4, 8))), tuple(array[4:] for array in whole))
+    np.testing.assert_array_equal(list(made().on(MeshShape().build()))[7].pairs, whole.pairs)
+    for other in (made().at(8), made((0, 2)).at(7), made((1, 1)).at(7)):
         assert not np.array_equal(other.pairs, whole.pairs)
 
 
-def test_an_epoch_holds_each_tile_once(tiles):
-    assert sorted(batches(tiles).at(3).pairs[:, 0, 0, 0, 0]) == list(range(8))
-    assert len(batches(tiles, steps=None, epochs=2.5, batch=4)) == 5
+def test_an_epoch_holds_each_tile_once_and_the_rl_subset_is_held_out_of_sft(corpus):
+    sft, rl = numbers(batches(corpus, batch=6).at(3)), numbers(batches(corpus, kind=Grpo, batch=2).at(3))
+    assert sorted(sft + rl) == list(range(8))
+    assert len(batches(corpus, steps=None, epochs=2.5, batch=4, subset="all")) == 5
 
 
-def test_crops_and_turns_move_the_mask_with_the_images(tiles):
+def test_crops_and_turns_move_the_mask_with_the_images(corpus):
     for step in range(20):
-        pairs, masks = batches(tiles, crop=32, focus=1).at(step)
-        assert masks.any((1, 2)).all()
-        np.testing.assert_array_equal(pairs[:, 1], masks[..., None] * np.uint8([255, 254, 253]))
+        batch = batches(corpus, crop=32, focus=1).at(step)
+        assert batch.masks.any((1, 2)).all()
+        np.testing.assert_array_equal(batch.pairs[:, 1], batch.masks[..., None] * WHITE)
 
 
-def test_turns_reach_all_eight_orientations(tiles):
-    rng = np.random.default_rng(0)
-    views = (Augment(turns=True).view(rng, tiles.pairs[3], tiles.change[3], 128, on_change=False) for _ in range(99))
-    assert len({mask.tobytes() for _, mask in views}) == 8
+def test_turns_reach_all_eight_orientations(corpus):
+    rng, tile = np.random.default_rng(0), corpus.tile(corpus.entries[3])
+    assert len({Augment(turns=True).view(rng, tile, 128, on_change=False).change.tobytes() for _ in range(99)}) == 8
 
 
-def test_shortest_first(tiles):
-    ordered = batches(tiles, order="shortest_first", batch=2, steps=4)
-    assert [index for step in range(4) for index in ordered.at(step).pairs[:, 0, 0, 0, 0]] == list(range(8))
+def test_shortest_first(corpus):
+    ordered = batches(corpus, order="shortest_first", batch=2, steps=4, subset="all")
+    assert [number for step in range(4) for number in numbers(ordered.at(step))] == list(range(8))
 
 
 def test_jitter_treats_each_date_by_itself_and_moves_nothing():
-    pairs = np.full((4, 2, 8, 8, 3), 100, np.uint8)
-    pairs[:, :, 2, 5] = 200
-    jittered = np.asarray(jitter_colours(pairs, jax.random.key(0), 0.2))
-    assert len({tuple(colour) for colour in jittered[:, :, 0, 0].reshape(8, 3)}) == 8
-    assert (jittered.sum(-1).reshape(8, 64).argmax(-1) == 21).all()
-    np.testing.assert_array_equal(jitter_colours(pairs, jax.random.key(0), 0.0), pairs)
+    pair, mask = np.full((2, 8, 8, 3), 100, np.uint8), np.zeros((8, 8), bool)
+    pair[:, 2, 5] = 200
+    jittered = Augment(jitter=0.2).view(np.random.default_rng(0), Tile(pair, mask, ~mask), 8, on_change=False).pair
+    assert len(np.unique(jittered[:, 0, 0])) > 3
+    assert jittered.sum(-1).reshape(2, 64).argmax(-1).tolist() == [21, 21]
+
+
+def test_a_template_trace_is_rewritten_for_the_view(corpus):
+    batch = batches(corpus, batch=64, subset="all", **TRACED).at(0)
+    seen = set()
+    for number, pair, mask, text in zip(numbers(batch), batch.pairs, batch.masks, texts(batch), strict=True):
+        if number == 1:
+            rows, columns = np.nonzero(mask)
+            corner = f"{'upper' if rows[0] < 64 else 'lower'} {'left' if columns[0] < 64 else 'right'}"
+            height, width = measure(Tile(pair, mask, np.ones_like(mask))).largest
+            assert f"at the {corner}." in text
+            assert f"{width} pixels across and {height} down" in text
+            seen.add(corner)
+    assert len(seen) > 1
+
+
+def test_nothing_is_flipped_or_cropped_under_a_fixed_trace(corpus):
+    batch, stored = batches(corpus, origin="imported", subset="all", **TRACED).at(0), corpus.read_traces()
+    for number, mask, text in zip(numbers(batch), batch.masks, texts(batch), strict=True):
+        np.testing.assert_array_equal(mask, corpus.tile(corpus.entries[number]).change)
+        assert text == stored[corpus.entries[number].id].trace
+    assert texts(batches(corpus, origin="imported", crop=64, **TRACED).at(0)) == [""] * 8
+
+
+def test_traces_are_dropped_and_swapped_in_their_shares(corpus):
+    batch = batches(corpus, batch=400, trace_dropout=0.2, trace_swap=0.5, **TRACED).at(0)
+    dropped = np.array(texts(batch)) == ""
+    assert dropped.mean() == pytest.approx(0.2, abs=0.06)
+    assert batch.own_trace.mean() == pytest.approx(0.3, abs=0.06)
+    assert not (dropped & batch.own_trace).any()

@@ -47,7 +47,7 @@ def test_overrides_are_toml_or_plain_text():
         ("stages.sft.steps=1", "stages are leaves"),
         ("dialect.leaf=5", "1, 2, 4, 8, 16, 32"),
         ("stages.masks.batch=0", "stages.masks.batch: .*greater than or equal to 1"),
-        ("stages.masks.learning_rate=nan", "finite"),
+        ("stages.masks.learning_rate=inf", "finite"),
         ("stages.masks.crop=512", "at most dialect.window"),
         ("tiles.head=false", "stages.leaves: it needs tiles.head"),
         ("decoding.mask_budget=100", "at least 129"),

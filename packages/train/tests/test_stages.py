@@ -58,9 +58,27 @@ def test_an_answer_over_the_budget_is_left_out_and_counted_not_cut():
     stage = Sft(batch=8, learning_rate=1)
     phases = stage.phases(policy, toys.SIDE)
     lengths = np.count_nonzero(phases.codec.encode(batch.masks), axis=-1)
-    written = np.sum(write_answers(phases, batch) != policy.tokens.pad, axis=-1)
+    written = np.sum(write_answers(phases, batch).ids != policy.tokens.pad, axis=-1)
     np.testing.assert_array_equal(written, np.where(lengths <= 20, lengths + 1, 0))
-    assert 0 < take_steps(stage, policy, batch)[1][0]["over_budget"] == (lengths > 20).sum() < 8
+    assert 0 < take_steps(stage, policy, batch)[1][0]["masks_over_budget"] == (lengths > 20).sum() < 8
+
+
+def test_an_answer_is_its_trace_then_its_mask_and_only_its_own_trace_is_taught():
+    policy, stage = toys.policy(Decoding(trace_budget=3)), Sft(batch=4, learning_rate=1, target="trace_and_mask")
+    traces = np.array([[64, 65, 66, -1], [64, -1, -1, -1], [-1, -1, -1, -1], [64, 65, 66, 67]])
+    batch = toys.batch(4)._replace(traces=traces, own_trace=np.array([True, False, False, True]))
+    batch.masks[:] = False
+    ids, taught = jax.device_get(write_answers(stage.phases(policy, toys.SIDE), batch))
+    rest = "<BG>*2\n<BG>*2</seg><|im_end|>"
+    assert [toys.tokenizer().decode(row[row != policy.tokens.pad]) for row in ids] == [
+        f"{trace}<seg>{rest}" for trace in ("<think>abc</think>", "<think>a</think>", "", "")
+    ]
+    assert [toys.tokenizer().decode(row[chosen]) for row, chosen in zip(ids, taught, strict=True)] == [
+        start + rest for start in ("<think>abc</think><seg>", "<seg>", "", "")
+    ]
+    [metrics] = take_steps(stage, policy, batch)[1]
+    assert metrics["traces_over_budget"] == 1
+    assert metrics["loss"] < 10
 
 
 @pytest.mark.parametrize("tied", [True, False])
@@ -79,7 +97,7 @@ def test_lora_trains_the_19_rows_and_no_frozen_weight_even_with_decay(tied):
 
     logits = jax.jit(lambda policy: policy.log_probs(policy.read(batch.pairs), answers, phases))
     phases = stage.phases(policy, toys.SIDE)
-    answers = write_answers(phases, batch)[:, None]
+    answers = write_answers(phases, batch).ids[:, None]
     adapted = logits(tuned)
     merge_adapters(tuned.model)
     assert_close(logits(tuned), adapted, 1e-4)
@@ -108,7 +126,7 @@ def test_logits_exist_for_one_chunk_of_the_answer_at_a_time():
     policy = toys.policy()
     policy.model.compute = Compute(logit_chunk=20)
     phases, batch = policy.phases(toys.SIDE, Decoding()), toys.batch(4)
-    answers, vocabulary = write_answers(phases, batch)[:, None], policy.model.config.text.vocab_size
+    answers, vocabulary = write_answers(phases, batch).ids[:, None], policy.model.config.text.vocab_size
     gradient = jax.grad(lambda policy: policy.log_probs(policy.read(batch.pairs), answers, phases).sum())
     program = jax.jit(gradient).lower(policy).as_text()
     assert f"<4x1x5x{vocabulary}xf32>" in program

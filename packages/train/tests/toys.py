@@ -48,7 +48,8 @@ def batch(size, seed=0):
     """Random images, with masks from empty to intricate."""
     rng = np.random.default_rng(seed)
     leaves = rng.random((size, SIDE // 8, SIDE // 8)) < np.linspace(0, 0.6, size)[:, None, None] ** 2
-    return Batch(rng.integers(0, 256, (size, 2, SIDE, SIDE, 3), np.uint8), leaves.repeat(8, 1).repeat(8, 2))
+    pairs = rng.integers(0, 256, (size, 2, SIDE, SIDE, 3), np.uint8)
+    return Batch(pairs, leaves.repeat(8, 1).repeat(8, 2), np.zeros((size, 0), np.int32), np.zeros(size, bool))
 
 
 def real_config(size):

@@ -2,13 +2,14 @@
 
 import re
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
 
 from quakecd.cli import output
 from quakecd.data.errors import InputError
+from quakecd.data.work import with_progress
 
 app = typer.Typer(
     help="Show what changed between two satellite or aerial images.",
@@ -28,9 +29,69 @@ ChangeValues = Annotated[
 
 
 @app.command()
+def corpus(
+    folder: Annotated[Path, Option("--output", "-o", help="The corpus. With no source, an existing one to update.")],
+    sources: Annotated[list[Path] | None, Argument(help="Data sets: folders, zip files or CSV manifests.")] = None,
+    before: Annotated[Path | None, Option(help="The earlier image of one huge pair.")] = None,
+    after: Annotated[Path | None, Option(help="Its later image.")] = None,
+    labels: Annotated[Path | None, Option(help="Its change, as a raster or polygons in any CRS.")] = None,
+    labelled: Annotated[Path | None, Option(help="The area where those labels are complete.")] = None,
+    change_values: ChangeValues = None,
+    skip_bad: Annotated[bool, Option("--skip-bad", help="Go on without the files that cannot be used.")] = False,
+    keep_leaks: Annotated[bool, Option("--keep-leaks", help="Report leaks, but keep the sources' splits.")] = False,
+    seed: Annotated[int, Option(min=0, help="For the RL subset, new validation splits and wording.")] = 0,
+    teacher: Annotated[str | None, Option(help="A vision model to write the traces. Key: OPENAI_API_KEY.")] = None,
+    teacher_url: Annotated[str | None, Option(help="Its OpenAI-compatible endpoint.")] = None,
+    concurrency: Annotated[int, Option(min=1, max=256, help="Requests to the teacher at once.")] = 8,
+    dry_run: Annotated[bool, Option("--dry-run", help="Count the teacher's requests, and send none.")] = False,
+    import_traces: Annotated[Path | None, Option(help="Take traces from this JSONL file.")] = None,
+    export_traces: Annotated[Path | None, Option(help="Write the traces to this JSONL file.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Build a corpus of tiles, masks and traces, with its data card."""
+    from quakecd.data.corpus.building import build_corpus
+    from quakecd.data.corpus.storage import Corpus
+    from quakecd.data.mosaic import Mosaic
+    from quakecd.data.traces import exchange
+    from quakecd.eval.card import write_card
+
+    with output.clear_errors():
+        mosaic = Mosaic(before, after, labels, labelled) if before and after and labels else None
+        if not mosaic and (before or after or labels or labelled):
+            raise InputError("One huge pair needs all of --before, --after and --labels.")
+        if (teacher or teacher_url or dry_run) and not (teacher and teacher_url):
+            raise InputError("A teacher, and a dry run of one, needs both --teacher and --teacher-url.")
+        if sources or mosaic:
+            built = build_corpus(
+                sources or (),
+                folder,
+                mosaic=mosaic,
+                seed=seed,
+                change_values=change_values or (),
+                skip_bad=skip_bad,
+                keep_leaks=keep_leaks,
+                track=with_progress,
+            )
+        else:
+            built = Corpus(folder)
+        result: dict[str, Any] = {}
+        if import_traces:
+            result["imported"] = exchange.import_traces(built, import_traces)
+        if teacher and teacher_url:
+            from quakecd.data.traces.teacher import Teacher
+
+            asked = Teacher(model=teacher, url=teacher_url, concurrency=concurrency)
+            result["teacher"] = asked.count_requests(built) if dry_run else asked.teach(built, with_progress)
+        result |= write_card(built)
+        if export_traces:
+            exchange.export_traces(built, export_traces)
+    output.show(result, as_json, output.describe_corpus)
+
+
+@app.command()
 def train(
     recipe: Annotated[str, Argument(help="nano, qwen-2b-lora, paper, or a TOML file.")],
-    data: Annotated[Path, Option(help="A folder of {train,val}/{A,B,label}.")],
+    data: Annotated[Path, Option(help="A corpus, or a data set's folder, zip file or CSV manifest.")],
     run: Annotated[Path, Option("--output", "-o", help="The run folder to write.")],
     overrides: Annotated[list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Recipe keys to change.")] = None,
     init: Annotated[str | None, Option(help="Start from this run, Hugging Face folder or Hub name.")] = None,
@@ -53,12 +114,12 @@ def predict(
     model: Annotated[str, Option(help="A run folder, or an exported model's folder or Hub name.")],
     as_json: AsJson = False,
 ) -> None:
-    """Write change masks: 255 for change, 0 for none."""
+    """Write change masks: 255 for change, 0 for none. Beside each go its windows' traces."""
     from quakecd.eval.folders import predict_files
     from quakecd.train import Detector
 
     with output.clear_errors():
-        result = predict_files(lambda: Detector.load(model), before, after, masks, output.track)
+        result = predict_files(lambda: Detector.load(model), before, after, masks, with_progress)
     output.show(result, as_json, output.describe_prediction)
 
 
@@ -79,7 +140,7 @@ def score(
 
 @app.command()
 def oracle(
-    labels: Annotated[list[Path], Argument(help="Labels, or folders to search for them recursively.")],
+    labels: Annotated[list[Path], Argument(help="Labels, or folders and zip files to search for them.")],
     leaf: Leaf = 8,
     compact: Compact = False,
     min_cover: MinCover = 0.0,
@@ -87,15 +148,13 @@ def oracle(
     as_json: AsJson = False,
 ) -> None:
     """Score labels against their own round trip: the best that a model could do in a dialect."""
-    from quakecd.data.labels import read_label
-    from quakecd.data.rasters import find_rasters
     from quakecd.data.spelling import codec_for
-    from quakecd.eval.oracle import WINDOW, oracle
+    from quakecd.data.tiling import WINDOW
+    from quakecd.eval.oracle import oracle_of_files
 
     with output.clear_errors():
         codec = codec_for((WINDOW, WINDOW), leaf, compact, min_cover)
-        paths = {path.resolve(): path for given in labels for path in find_rasters(given, recursive=True)}
-        result = oracle((read_label(path, change_values or ()) for path in output.track([*paths.values()])), codec)
+        result = oracle_of_files(labels, codec, change_values or (), with_progress)
     output.show(result, as_json, output.describe_scores)
 
 

@@ -2,12 +2,10 @@
 
 import contextlib
 import json
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import typer
-from rich import progress
-from rich.console import Console
 
 from quakecd.data.errors import InputError
 
@@ -25,11 +23,6 @@ def clear_errors() -> Iterator[None]:
         raise typer.Exit(2) from error
 
 
-def track[Item](items: Sequence[Item]) -> Iterable[Item]:
-    console = Console(stderr=True)
-    return progress.track(items, description="", console=console, transient=True, disable=not console.is_terminal)
-
-
 def show(result: dict[str, Any], as_json: bool, describe: Callable[[dict[str, Any]], str]) -> None:
     typer.echo(json.dumps(result) if as_json else describe(result))
 
@@ -44,6 +37,27 @@ def describe_scores(scores: dict[str, Any]) -> str:
     if tokens := scores.get("tokens_per_window"):
         lines.append(f"{tokens['mean']:.0f} tokens a window on average, {tokens['max']} at most.")
     return "\n".join([*lines, f"{scores['images']} image(s), in percent: {scores['protocol']}."])
+
+
+def describe_corpus(result: dict[str, Any]) -> str:
+    def counts(of: dict[str, int]) -> str:
+        return ", ".join(f"{count} {name}" for name, count in of.items()) or "none"
+
+    lines = [
+        f"Tiles: {counts(result['tiles'])}. The RL subset is {result['rl']} of the training tiles.",
+        f"Dropped: {counts(result['dropped'])}. Leaks found: {result['leaks']}. Files skipped: {result['skipped']}.",
+        f"Traces: {counts(result['traces'])}. Flagged: {result['flagged']}.",
+    ]
+    if "imported" in result:
+        lines.append(f"The import changed {result['imported']} tile(s).")
+    if "requests" in (teacher := result.get("teacher", {})):
+        lines.append(f"The teacher would get {teacher['requests']} request(s); {teacher['cached']} are cached.")
+    elif teacher:
+        lines.append(
+            f"The teacher's replies: {teacher['accepted']} accepted. Rejected: {counts(teacher['rejected'])}. "
+            f"Failed, and asked again on a rerun: {teacher['failed']}."
+        )
+    return "\n".join([*lines, f"The data card is {result['card']}."])
 
 
 def describe_run(result: dict[str, Any]) -> str:

@@ -2,6 +2,7 @@
 
 import contextlib
 import tempfile
+import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -14,13 +15,28 @@ def require_unused(path: Path) -> None:
         raise InputError(f"{path} already exists. Remove it, or choose another output.")
 
 
+def nearest_folder(path: Path) -> Path:
+    """The closest folder above `path` that exists."""
+    return next(parent for parent in path.resolve().parents if parent.exists())
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yields where to write a file of our own, which takes the place of `path` if no error comes."""
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
+    try:
+        yield partial
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
 @contextlib.contextmanager
 def staged(path: Path) -> Iterator[Path]:
     """Yields where to write a file or a folder, which moves to `path` if no error comes."""
     require_unused(path)
     path = path.resolve()
-    nearest = next(parent for parent in path.parents if parent.exists())
-    with tempfile.TemporaryDirectory(dir=nearest, prefix=".partial-") as scratch:
+    with tempfile.TemporaryDirectory(dir=nearest_folder(path), prefix=".partial-") as scratch:
         yield Path(scratch) / path.name
         path.parent.mkdir(parents=True, exist_ok=True)
         for written in Path(scratch).iterdir():  # A raster may come with a sidecar file.

@@ -7,9 +7,9 @@ import numpy as np
 from jaxtyping import Bool, Float, UInt8
 from scipy import ndimage
 
-from quakecd.data.datasets import FOLDERS
 from quakecd.data.rasters import write_image, write_mask
 
+FOLDERS = ("A", "B", "label")
 GROUNDS = np.array([(70, 100, 55), (45, 75, 45), (125, 115, 80), (105, 90, 65)], float)
 ROOFS = np.array([(205, 205, 210), (190, 95, 70), (150, 160, 180), (225, 210, 185)], float)
 PIXELS_PER_BUILDING = 4096

@@ -1,18 +1,20 @@
 """Finding, reading and writing rasters."""
 
+import base64
 import contextlib
 import dataclasses
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import numpy as np
 import rasterio
-from jaxtyping import Bool, UInt8
-from rasterio.enums import ColorInterp
+from jaxtyping import Bool, Shaped, UInt8
+from rasterio.enums import ColorInterp, MaskFlags
 from rasterio.errors import NotGeoreferencedWarning, RasterioError
+from rasterio.windows import Window
 
 from quakecd.data.errors import InputError, listing
 
@@ -22,6 +24,13 @@ NO_ANSWER = 127
 """The nodata value of a written mask."""
 MAX_PIXELS = 2**28
 """Rasters are read whole, so their size is limited: 16,384 pixels square."""
+
+_GDAL_OPTIONS = {
+    "GDAL_PNG_WHOLE_IMAGE_OPTIM": False,  # With this, or without the next, a cut-off file is read without complaint.
+    "GDAL_ERROR_ON_LIBJPEG_WARNING": True,
+    "GDAL_DISABLE_READDIR_ON_OPEN": "TRUE",  # Or each of a folder's thousands of files would list all the others.
+    "GDAL_CACHEMAX": 2**26,
+}
 
 warnings.filterwarnings("ignore", category=NotGeoreferencedWarning)  # Most data sets are plain pictures.
 
@@ -36,19 +45,18 @@ class Image:
     """The `crs` and the `transform`, if the file has them."""
 
 
-def find_rasters(path: Path, *, recursive: bool = False) -> list[Path]:
-    """The file itself, or the rasters in a folder, less hidden ones."""
+def is_raster(name: str) -> bool:
+    """By its extension. A hidden file, or one in a hidden folder, is not."""
+    return PurePosixPath(name).suffix.lower() in SUFFIXES and "/." not in f"/{name}"
+
+
+def find_rasters(path: Path) -> list[Path]:
+    """The file itself, or the rasters in a folder."""
     if path.is_file():
         return [path]
     if not path.is_dir():
         raise InputError(f"{path} does not exist. Check the path.")
-    found = sorted(
-        file
-        for file in path.glob("**/*" if recursive else "*")
-        if file.suffix.lower() in SUFFIXES
-        and file.is_file()
-        and not any(part.startswith(".") for part in file.relative_to(path).parts)
-    )
+    found = sorted(file for file in path.iterdir() if is_raster(file.name) and file.is_file())
     if not found:
         raise InputError(f"{path} holds no images. Give a folder of {', '.join(sorted(SUFFIXES))} files.")
     return found
@@ -77,13 +85,12 @@ def match_by_name(*paths: Path) -> list[tuple[Path, ...]]:
 
 
 @contextlib.contextmanager
-def open_raster(path: Path) -> Iterator[rasterio.DatasetReader]:
-    """Opens a raster. A failure, then or while it is read, is an `InputError`."""
+def open_raster(path: Path, *, whole: bool = True) -> Iterator[rasterio.DatasetReader]:
+    """Opens a raster, to be read `whole` or by windows. A failure, then or while it is read, is an `InputError`."""
     try:
-        # GDAL's fast path for PNG reads a cut-off file without complaint, and so does libjpeg by default.
-        strict = rasterio.Env(GDAL_PNG_WHOLE_IMAGE_OPTIM=False, GDAL_ERROR_ON_LIBJPEG_WARNING=True)
-        with strict, rasterio.open(path) as raster:
-            require_readable_size(raster.shape, path)
+        with rasterio.Env(**_GDAL_OPTIONS), rasterio.open(path) as raster:
+            if whole:
+                require_readable_size(raster.shape, path)
             yield raster
     except RasterioError as error:
         cause = error.__cause__ or error
@@ -95,41 +102,59 @@ def require_readable_size(shape: tuple[int, int], name: object) -> None:
         raise InputError(f"{name} is {shape[0]} x {shape[1]}, over the limit of {MAX_PIXELS:,} pixels. Cut it up.")
 
 
-def read_colours(raster: rasterio.DatasetReader) -> np.ndarray:
-    """The bands that are not alpha, as [bands, height, width], with a palette applied."""
+def read_colours(raster: rasterio.DatasetReader, **part: Any) -> Shaped[np.ndarray, "bands height width"]:
+    """The bands that are not alpha, with a palette applied. `part` is rasterio's `window` or `out_shape`."""
     if raster.colorinterp[0] == ColorInterp.palette:
         palette = np.array([colour[:3] for _, colour in sorted(raster.colormap(1).items())], np.uint8)
-        return palette.T[:, raster.read(1)]
-    return raster.read([band for band, kind in enumerate(raster.colorinterp, 1) if kind != ColorInterp.alpha])
+        return palette.T[:, raster.read(1, **part)]
+    return raster.read([band for band, kind in enumerate(raster.colorinterp, 1) if kind != ColorInterp.alpha], **part)
+
+
+def read_validity(raster: rasterio.DatasetReader, **part: Any) -> Bool[np.ndarray, "height width"]:
+    """Where any band has a value, by nodata, alpha or a mask band."""
+    per_band = raster.mask_flag_enums[0] == [MaskFlags.nodata]
+    return raster.read_masks(raster.indexes if per_band else [1], **part).any(0)
+
+
+def georeference(raster: rasterio.DatasetReader) -> dict[str, Any]:
+    return {"crs": raster.crs, "transform": raster.transform} if raster.crs else {}
+
+
+def image_in(raster: rasterio.DatasetReader, window: Window | None = None) -> Image:
+    """An 8-bit grey or colour image, or a window of it."""
+    bands = read_colours(raster, window=window)
+    if bands.dtype != np.uint8 or len(bands) not in (1, 3):
+        raise InputError(
+            f"{raster.name} has {len(bands)} band(s) of {bands.dtype}, and only 8-bit grey or RGB is read. "
+            "Convert it, as in: gdal_translate -b 3 -b 2 -b 1 -ot Byte -scale IN OUT.tif"
+        )
+    if (bits := raster.tags(1, "IMAGE_STRUCTURE").get("NBITS")) and raster.colorinterp[0] != ColorInterp.palette:
+        bands *= 255 // (2 ** int(bits) - 1)
+    pixels = np.stack([*bands] * (3 // len(bands)), axis=-1)
+    return Image(pixels, read_validity(raster, window=window), georeference(raster))
 
 
 def read_image(path: Path) -> Image:
-    """An 8-bit grey or colour image."""
     with open_raster(path) as raster:
-        bands = read_colours(raster)
-        if bands.dtype != np.uint8 or len(bands) not in (1, 3):
-            raise InputError(
-                f"{path} has {len(bands)} band(s) of {bands.dtype}, and only 8-bit grey or RGB is read. "
-                "Convert it, as in: gdal_translate -b 3 -b 2 -b 1 -ot Byte -scale IN OUT.tif"
-            )
-        if (bits := raster.tags(1, "IMAGE_STRUCTURE").get("NBITS")) and raster.colorinterp[0] != ColorInterp.palette:
-            bands *= 255 // (2 ** int(bits) - 1)
-        georeference = {"crs": raster.crs, "transform": raster.transform} if raster.crs else {}
-        pixels = np.broadcast_to(bands.transpose(1, 2, 0), (*raster.shape, 3))
-        return Image(pixels, raster.dataset_mask() > 0, georeference)
+        return image_in(raster)
 
 
 def read_pair(before: Path, after: Path) -> tuple[Image, Image]:
     """Two dates that lie on the same grid."""
     first, second = read_image(before), read_image(after)
     require_same_size((before, after), (first.valid.shape, second.valid.shape))
-    if first.georeference and second.georeference:
-        in_pixels = ~first.georeference["transform"] @ second.georeference["transform"]
-        corners = [(0, 0), (first.valid.shape[1], 0), (0, first.valid.shape[0])]
-        drift = np.abs(np.array([in_pixels @ corner for corner in corners]) - corners).max()
-        if first.georeference["crs"] != second.georeference["crs"] or drift > 0.5:
-            raise InputError(f"{before} and {after} lie on different grids. Align them first, as with gdalwarp.")
+    require_same_grid((before, after), (first.georeference, second.georeference), first.valid.shape)
     return first, second
+
+
+def require_same_grid(paths: Sequence[Path], places: Sequence[dict[str, Any]], shape: tuple[int, ...]) -> None:
+    """Two georeferences, if both are there, must agree to half a pixel."""
+    if all(places):
+        in_pixels = ~places[0]["transform"] @ places[1]["transform"]
+        corners = [(0, 0), (shape[1], 0), (0, shape[0])]
+        drift = np.abs(np.array([in_pixels @ corner for corner in corners]) - corners).max()
+        if places[0]["crs"] != places[1]["crs"] or drift > 0.5:
+            raise InputError(f"{paths[0]} and {paths[1]} lie on different grids. Align them first, as with gdalwarp.")
 
 
 def require_same_size(paths: Sequence[Path], shapes: Sequence[tuple[int, ...]]) -> None:
@@ -164,7 +189,14 @@ def write_image(path: Path, pixels: UInt8[np.ndarray, "height width 3"]) -> None
     _write(path, pixels.transpose(2, 0, 1), {})
 
 
-def _write(path: Path, bands: UInt8[np.ndarray, "bands height width"], profile: dict[str, Any]) -> None:
+def png_url(pixels: UInt8[np.ndarray, "height width 3"]) -> str:
+    """The image as a data URL."""
+    with rasterio.MemoryFile(ext=".png") as file:
+        _write(file.name, pixels.transpose(2, 0, 1), {"driver": "PNG"})
+        return "data:image/png;base64," + base64.b64encode(file.read()).decode()
+
+
+def _write(path: Path | str, bands: UInt8[np.ndarray, "bands height width"], profile: dict[str, Any]) -> None:
     count, height, width = bands.shape
     with rasterio.open(path, "w", count=count, height=height, width=width, dtype="uint8", **profile) as raster:
         raster.write(bands)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +17,7 @@ WINDOWS_AT_ONCE = 256
 class Windows(NamedTuple):
     masks: Bool[np.ndarray, "windows side side"]
     status: Int[np.ndarray, "windows"]
+    traces: Sequence[str]
 
 
 type Predict = Callable[[UInt8[np.ndarray, "windows 2 side side 3"]], Windows]
@@ -29,6 +30,10 @@ class Detection:
     """False in a window whose answer could not be parsed. `change` is false there too."""
     status: Int[np.ndarray, "rows columns"]
     """The `Status` of each window's answer."""
+    traces: list[list[str]]
+    """Each window's reasoning, by row and column. Empty if the model writes none."""
+    window: int
+    """The side of a window in pixels."""
 
 
 def detect_scene(
@@ -36,11 +41,16 @@ def detect_scene(
 ) -> Detection:
     """Windows that cross the right or bottom edge are padded with black, and their answers cropped."""
     shape = before.shape[:2]
-    change, answered, statuses = np.zeros(shape, bool), np.zeros(shape, bool), []
+    change, answered, statuses, traces = np.zeros(shape, bool), np.zeros(shape, bool), [], []
     for windows in itertools.batched(grid(shape, side), WINDOWS_AT_ONCE):
         pairs = np.array([[cut(date, window) for date in (before, after)] for window in windows])
-        for window, mask, status in zip(windows, *predict(pairs), strict=True):
+        for window, mask, status, trace in zip(windows, *predict(pairs), strict=True):
             height, width = change[window].shape
             change[window], answered[window] = mask[:height, :width], status < Status.GRAMMAR_FAILURE
             statuses.append(status)
-    return Detection(change=change, answered=answered, status=np.reshape(statuses, (-(-shape[0] // side), -1)))
+            traces.append(trace)
+    columns = -(-shape[1] // side)
+    by_row = [list(row) for row in itertools.batched(traces, columns)]
+    return Detection(
+        change=change, answered=answered, status=np.reshape(statuses, (-1, columns)), traces=by_row, window=side
+    )

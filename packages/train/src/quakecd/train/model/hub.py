@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from quakecd.data.errors import InputError
+from quakecd.data.files import replacing
 from quakecd.train.model.config import Config
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
@@ -46,7 +47,8 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:
-    path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+    with replacing(path) as partial:
+        partial.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
 
 
 def read_config(folder: Path) -> Config:

@@ -66,8 +66,6 @@ class Recipe:
             raise InputError(f"{error}.") from error
         if not self.active_stages:
             raise InputError("The recipe has no stage to run. Give one more than 0 steps.")
-        if self.decoding.trace_budget:
-            raise InputError("No stage teaches a trace, so the model could not write one. Set decoding.trace_budget=0.")
         for name, stage in self.active_stages.items():
             try:
                 stage.check(policy)

@@ -18,7 +18,7 @@ class Scratch:
     text_layers: Count = 2
     text_width: Count = 128
     head_dim: Count = 32
-    tokenizer_size: Count = 320
+    tokenizer_size: Count = 512
 
     def __post_init__(self) -> None:
         if self.head_dim % 8 or self.vision_width % self.head_dim or self.text_width % (2 * self.head_dim):

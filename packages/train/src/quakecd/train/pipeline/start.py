@@ -1,6 +1,7 @@
 """The policy that a run starts from: random, pretrained, or already tuned."""
 
 import dataclasses
+from collections.abc import Sequence
 from pathlib import Path
 
 import jax
@@ -23,30 +24,34 @@ from quakecd.train.sharding import create_sharded
 
 
 def inherit(recipe: Recipe, base: Path) -> Recipe:
-    """A tuned model keeps its prompt, its dialect and its tile options, and at least its mask budget."""
+    """A tuned model keeps its prompt, its dialect and its tile options."""
+    read_config(base)  # A wrong folder is refused now, before the data is read.
     if (manifest := Manifest.read(base)) is None:
         return recipe
     tuned = manifest.policy
-    budget = max(recipe.decoding.mask_budget, tuned.decoding.mask_budget) if tuned.dialect != recipe.dialect else None
-    decoding = dataclasses.replace(recipe.decoding, mask_budget=budget or recipe.decoding.mask_budget)
+    decoding = recipe.decoding
+    if tuned.dialect != recipe.dialect:  # The recipe's budget was meant for masks of another length.
+        decoding = dataclasses.replace(decoding, mask_budget=max(decoding.mask_budget, tuned.decoding.mask_budget))
     return dataclasses.replace(
         recipe, instruction=tuned.instruction, dialect=tuned.dialect, tiles=tuned.tiles, decoding=decoding
     )
 
 
-def starting_policy(recipe: Recipe, base: Path | None, mesh: Mesh) -> Bundle:
+def starting_policy(recipe: Recipe, base: Path | None, mesh: Mesh, traces: Sequence[str]) -> Bundle:
     """Weights that some stage trains are float32; the others are held in the dtype of the computation."""
+    tuned = Manifest.read(base) if base else None
     if base is None:
-        bundle = _from_scratch(recipe, mesh)
-    elif Manifest.read(base):
+        bundle = _from_scratch(recipe, mesh, traces)
+    elif tuned:
         bundle = Bundle.load(base, mesh, recipe.compute)
     else:
         bundle = _from_pretrained(recipe, base, mesh)
+    knows_traces = tuned is not None and tuned.policy.decoding.trace_budget > 0
     parts = {part for stage in recipe.active_stages.values() for part in stage.trains}
     is_trained = trained(parts, adapters=recipe.lora.rank > 0)
 
     def prepare(policy: Policy) -> Policy:
-        policy.settings = recipe.policy
+        policy.settings = recipe.policy if knows_traces else recipe.policy.with_trace_budget(0)
         merge_adapters(policy.model)
         if recipe.lora.rank:
             add_adapters(policy.model, recipe.lora, policy.tokens.new, nnx.Rngs(recipe.seed))
@@ -57,10 +62,10 @@ def starting_policy(recipe: Recipe, base: Path | None, mesh: Mesh) -> Bundle:
     return dataclasses.replace(bundle, policy=create_sharded(prepare, mesh, bundle.policy), lora=recipe.lora)
 
 
-def _from_scratch(recipe: Recipe, mesh: Mesh) -> Bundle:
+def _from_scratch(recipe: Recipe, mesh: Mesh, traces: Sequence[str]) -> Bundle:
     if recipe.scratch is None:
         raise InputError("The recipe names no model. Give it a `base` or a [scratch] table, or pass --init.")
-    tokenizer = train_tokenizer([recipe.instruction], recipe.scratch.tokenizer_size)
+    tokenizer = train_tokenizer([recipe.instruction] * max(1, len(traces)) + [*traces], recipe.scratch.tokenizer_size)
     config, tokens = recipe.scratch.config(tokenizer.get_vocab()), Tokens.of(tokenizer, recipe.instruction)
 
     def create() -> Policy:

@@ -99,10 +99,16 @@ class Bundle:
             policy = Policy(load_model(folder, compute, mesh), tokens, manifest.policy, nnx.Rngs(0))
         return cls(policy, tokenizer, read_json(folder / "config.json"), manifest.lora)
 
-    def describe(self, folder: Path) -> None:
-        """Writes everything but the weights."""
+    def tokenize(self, text: str) -> list[int]:
+        return self.tokenizer.encode(text, add_special_tokens=False)
+
+    def write_manifest(self, folder: Path) -> None:
         manifest = Manifest(policy=self.policy.settings, dtype=self.policy.model.compute.dtype, lora=self.lora)
         write_json(folder / MANIFEST, dataclasses.asdict(manifest))
+
+    def describe(self, folder: Path) -> None:
+        """Writes everything but the weights."""
+        self.write_manifest(folder)
         write_json(folder / "config.json", self.config)
         self.tokenizer.save_pretrained(folder)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,7 +16,6 @@ from quakecd.train.model.hub import locate
 from quakecd.train.policy.bundle import Bundle
 from quakecd.train.policy.policy import Pairs, Policy
 from quakecd.train.policy.sampler import sample
-from quakecd.train.policy.settings import Decoding
 from quakecd.train.sharding import MeshShape, batch_sharding, shards
 
 if TYPE_CHECKING:
@@ -38,8 +38,7 @@ class Detector:
     def load(cls, model: str | Path) -> Detector:
         """`model` is a run folder, or an exported model's folder or name on the Hugging Face Hub."""
         mesh = MeshShape().build()
-        policy = Bundle.load(locate(model), mesh).policy
-        return cls(Predictor(policy, policy.settings.decoding, mesh))
+        return cls(Predictor(Bundle.load(locate(model), mesh), mesh))
 
     def __call__(
         self, before: UInt8[np.ndarray, "height width 3"], after: UInt8[np.ndarray, "height width 3"]
@@ -56,14 +55,22 @@ class Detector:
 
 
 class Predictor:
-    """A policy's greedy masks for windows."""
+    """A policy's greedy answers for windows."""
 
-    def __init__(self, policy: Policy, decoding: Decoding, mesh: Mesh) -> None:
-        self.policy, self.decoding, self.mesh = policy, decoding, mesh
-        self.window = policy.settings.dialect.window
+    def __init__(self, bundle: Bundle, mesh: Mesh) -> None:
+        self._bundle, self._mesh = bundle, mesh
+        self.window = bundle.policy.settings.dialect.window
 
     def __call__(self, pairs: UInt8[np.ndarray, "windows 2 side side 3"]) -> Windows:
-        return Windows(*in_batches(lambda batch: _detect(self.policy, batch, self.decoding), pairs, self.mesh))
+        masks, status, answers = in_batches(lambda batch: _detect(self._bundle.policy, batch), pairs, self._mesh)
+        return Windows(masks, status, [self._trace(answer) for answer in answers.tolist()])
+
+    def _trace(self, answer: list[int]) -> str:
+        """The text before the mask, without its tags."""
+        tokens = self._bundle.policy.tokens
+        ends = (tokens.end_think, tokens.new[0], tokens.end, tokens.pad)
+        ids = [token for token in itertools.takewhile(lambda token: token not in ends, answer) if token != tokens.think]
+        return str(self._bundle.tokenizer.decode(ids)).strip()
 
 
 def in_batches(function: Callable[[Pairs], Any], pairs: UInt8[np.ndarray, "windows 2 side side 3"], mesh: Mesh) -> Any:
@@ -78,10 +85,10 @@ def in_batches(function: Callable[[Pairs], Any], pairs: UInt8[np.ndarray, "windo
     return jax.tree.map(lambda *parts: np.concatenate(parts)[: len(pairs)], *jax.device_get(results))
 
 
-@jax.jit(static_argnames="decoding")
+@jax.jit
 def _detect(
-    policy: Policy, pairs: Pairs, decoding: Decoding
-) -> tuple[Bool[Array, "batch side side"], Int[Array, "batch"]]:
-    phases = policy.phases(pairs.shape[2], decoding)
+    policy: Policy, pairs: Pairs
+) -> tuple[Bool[Array, "batch side side"], Int[Array, "batch"], Int[Array, "batch length"]]:
+    phases = policy.phases(pairs.shape[2], policy.settings.decoding)
     ids = sample(policy, policy.read(pairs), phases).ids[:, 0]
-    return phases.codec.decode(policy.tokens.vocabulary.to_symbols(ids))
+    return *phases.codec.decode(policy.tokens.vocabulary.to_symbols(ids)), ids

@@ -65,3 +65,6 @@ class PolicySettings:
 
     def __post_init__(self) -> None:
         self.decoding.require_room(self.dialect.codec())
+
+    def with_trace_budget(self, budget: int) -> "PolicySettings":
+        return dataclasses.replace(self, decoding=dataclasses.replace(self.decoding, trace_budget=budget))

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import grain
 import jax
@@ -11,36 +11,33 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Int
 
-from quakecd.codec import Codec
-from quakecd.data.datasets import Tiles
+from quakecd.data.corpus.storage import Corpus, Entry, Trace
+from quakecd.data.tiling import Tile
+from quakecd.data.traces import template
+from quakecd.train.policy.settings import PolicySettings
 from quakecd.train.runtime.augment import Augment
-from quakecd.train.runtime.stage import Batch, Stage
+from quakecd.train.runtime.stage import NO_TOKEN, Batch, Stage, Tracing
 from quakecd.train.sharding import batch_sharding
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Batches:
-    tiles: Tiles
+    corpus: Corpus
+    traces: Mapping[str, Trace]
+    tokenize: Callable[[str], list[int]]
     stage: Stage
     augment: Augment
-    codec: Codec
+    policy: PolicySettings
     seed: tuple[int, int]
     """The run's seed and the stage's number."""
 
     def __len__(self) -> int:
-        return self.stage.step_count(len(self.tiles))
+        return self.stage.step_count(len(self._entries))
 
     def at(self, step: int, rows: slice = slice(None)) -> Batch:
         """Some rows of the global batch, on the host."""
-        views = []
-        for row in range(self.stage.batch)[rows]:
-            index, focused = self._plan[step * self.stage.batch + row]
-            rng = np.random.default_rng([*self.seed, step, row])
-            crop = self.stage.crop or self.codec.height
-            views.append(
-                self.augment.view(rng, self.tiles.pairs[index], self.tiles.change[index], crop, on_change=focused)
-            )
-        return Batch(*map(np.stack, zip(*views, strict=True)))  # type: ignore[arg-type]
+        examples = [self._example(step * self.stage.batch + row) for row in range(self.stage.batch)[rows]]
+        return Batch._make(map(np.stack, zip(*examples, strict=True)))
 
     def on(self, mesh: Mesh) -> Iterator[Batch]:
         """Every batch in turn, read ahead in a thread."""
@@ -52,6 +49,37 @@ class Batches:
         for batch in steps.to_iter_dataset(grain.ReadOptions(num_threads=1, prefetch_buffer_size=4)):
             yield jax.make_array_from_process_local_data(sharding, batch)
 
+    def _example(self, number: int) -> tuple[np.ndarray | bool, ...]:
+        index, focused = self._plan[number]
+        rng, entry = np.random.default_rng([*self.seed, number]), self._entries[index]
+        tile, crop = self.corpus.tile(entry), self.stage.crop or self.corpus.side
+        if (tracing := self.stage.tracing()) is None:
+            return *self.augment.view(rng, tile, crop, on_change=focused)[:2], np.zeros(0, np.int32), False
+
+        tile, text, is_own = self._traced_view(rng, entry, tile, tracing, on_change=focused)
+        # One slot past the budget shows the step that a trace is too long, so that it is counted and never cut.
+        slots = self.policy.decoding.trace_budget + 1
+        ids = self.tokenize(text)[:slots] if text else []
+        return tile.pair, tile.change, np.array(ids + [NO_TOKEN] * (slots - len(ids)), np.int32), is_own
+
+    def _traced_view(
+        self, rng: np.random.Generator, entry: Entry, tile: Tile, tracing: Tracing, *, on_change: bool
+    ) -> tuple[Tile, str, bool]:
+        """A view of the tile, the trace to put before its mask, and whether that trace is about it."""
+        draw, stored, crop = rng.random(), self.traces[entry.id], self.stage.crop or self.corpus.side
+        is_own = draw >= tracing.dropout + tracing.swap
+        if is_own and stored.origin != template.ORIGIN and crop == self.corpus.side:
+            return tile, stored.trace, True  # Its words cannot follow a flip or a change of colour.
+        view = self.augment.view(rng, tile, crop, on_change=on_change)
+        if is_own and stored.origin == template.ORIGIN:
+            return view, template.describe(template.measure(view), rng), True
+        stranger = self._entries[int(rng.integers(len(self._entries)))]
+        return view, self.traces[stranger.id].trace if draw < tracing.swap else "", False
+
+    @functools.cached_property
+    def _entries(self) -> Sequence[Entry]:
+        return self.corpus.training(self.stage.subset)
+
     @functools.cached_property
     def _plan(self) -> Int[np.ndarray, "examples 2"]:
         """For each example of the stage, its tile, and whether its crop must hold change."""
@@ -60,7 +88,8 @@ class Batches:
         def epochs(indices: Int[np.ndarray, "tiles"]) -> Int[np.ndarray, "examples"]:
             return np.concatenate([rng.permutation(indices) for _ in range(-(-count // len(indices)))])[:count]
 
-        chosen, changed = epochs(np.arange(len(self.tiles))), np.flatnonzero(self.tiles.has_change)
+        chosen = epochs(np.arange(len(self._entries)))
+        changed = np.flatnonzero([entry.changed for entry in self._entries])
         focused = (rng.random(count) < self.stage.focus) & (len(changed) > 0)
         if focused.any():
             chosen = np.where(focused, epochs(changed), chosen)
@@ -70,7 +99,6 @@ class Batches:
         return plan
 
     def _lengths(self) -> Int[np.ndarray, "tiles"]:
-        chunks = itertools.batched(self.tiles.change, 256)
-        return np.concatenate(
-            [np.count_nonzero(np.asarray(self.codec.encode(np.stack(masks))), -1) for masks in chunks]
-        )
+        codec, masks = self.policy.dialect.codec(), (self.corpus.tile(entry).change for entry in self._entries)
+        encoded = (np.asarray(codec.encode(np.stack(chunk))) for chunk in itertools.batched(masks, 256))
+        return np.concatenate([np.count_nonzero(symbols, axis=-1) for symbols in encoded])

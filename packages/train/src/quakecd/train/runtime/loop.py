@@ -1,17 +1,19 @@
 """The one training loop."""
 
+import collections
 import dataclasses
 import math
+from collections.abc import Mapping
 from pathlib import Path
 
 import jax
 from jax.sharding import Mesh
 
-from quakecd.data.datasets import Tiles
+from quakecd.data.corpus.storage import Corpus, Trace
 from quakecd.data.errors import InputError
 from quakecd.train.policy import checkpoints
-from quakecd.train.policy.policy import Policy
-from quakecd.train.runtime.augment import Augment, jitter_colours
+from quakecd.train.policy.bundle import Bundle
+from quakecd.train.runtime.augment import Augment
 from quakecd.train.runtime.batches import Batches
 from quakecd.train.runtime.monitor import Monitor, console
 from quakecd.train.runtime.optimizer import build_optimizer, split
@@ -29,16 +31,25 @@ class Run:
     mesh: Mesh
     seed: int
     augment: Augment
-    training: Tiles
-    validation: Tiles | None
-    validation_limit: int
+    corpus: Corpus
+    traces: Mapping[str, Trace]
+    trace_budget: int
+    validation_tiles: int
 
 
-def run_stage(run: Run, policy: Policy, name: str, number: int, stage: Stage) -> tuple[Policy, dict[str, float]]:
-    """Trains through one stage, using up `policy`. Gives the new policy and its last validation scores."""
-    settings = policy.settings
+def run_stage(run: Run, bundle: Bundle, name: str, number: int, stage: Stage) -> tuple[Bundle, dict[str, float]]:
+    """Trains through one stage, using up the policy. Gives the new one and its last validation scores."""
+    policy = bundle.policy
+    writes_trace = stage.writes_trace(before=policy.settings.decoding.trace_budget > 0)
+    policy.settings = policy.settings.with_trace_budget(run.trace_budget if writes_trace else 0)
     batches = Batches(
-        tiles=run.training, stage=stage, augment=run.augment, codec=settings.dialect.codec(), seed=(run.seed, number)
+        corpus=run.corpus,
+        traces=run.traces,
+        tokenize=bundle.tokenize,
+        stage=stage,
+        augment=run.augment,
+        policy=policy.settings,
+        seed=(run.seed, number),
     )
     steps = len(batches)
     optimizer = build_optimizer(stage, steps)
@@ -47,15 +58,12 @@ def run_stage(run: Run, policy: Policy, name: str, number: int, stage: Stage) ->
     learner = Learner(weights, create_sharded(optimizer.init, run.mesh, weights))
     frozen = Frozen(graph, rest, stage.reference(weights))
     stage_key = jax.random.fold_in(jax.random.key(run.seed), number)
-    scores: dict[str, float] = {}
-    left_out = 0.0
+    totals: collections.Counter[str] = collections.Counter()
 
     with jax.set_mesh(run.mesh), Monitor(run.folder, name, steps, stage.batch) as monitor:
         unread: list[tuple[int, Metrics]] = []
         for step, batch in enumerate(batches.on(run.mesh), 1):
-            colour_key, step_key = _keys(stage_key, step)
-            batch = batch._replace(pairs=jitter_colours(batch.pairs, colour_key, run.augment.jitter))
-            learner, metrics = step_function(learner, frozen, batch, step_key)
+            learner, metrics = step_function(learner, frozen, batch, jax.random.fold_in(stage_key, step))
             unread.append((step, metrics))
 
             pauses = step == steps or step % (stage.validate_every or steps) == 0
@@ -64,21 +72,17 @@ def run_stage(run: Run, policy: Policy, name: str, number: int, stage: Stage) ->
                 values = {key: float(value) for key, value in jax.device_get(metrics).items()}
                 _require_finite(values, name, done)
                 monitor.stepped(done, values)
-                left_out += values.get("over_budget", 0)
+                totals.update(values)
             if pauses:
-                policy = frozen.policy(learner.weights)
-                checkpoints.save(run.folder, policy, number, step)
-                if run.validation:
-                    scores = validate(policy, stage.decoding(settings), run.validation, run.validation_limit, run.mesh)
+                bundle = dataclasses.replace(bundle, policy=frozen.policy(learner.weights))
+                checkpoints.save(run.folder, bundle.policy, number, step)
+                bundle.write_manifest(run.folder)
+                if scores := validate(bundle, run.corpus, run.validation_tiles, run.mesh, head=stage.validates_head):
                     monitor.validated(step, scores)
-    if left_out:
-        console.print(f"{name}: {left_out:.0f} examples were left out, as longer than decoding.mask_budget. Raise it.")
-    return policy, scores | {"steps": steps, "seconds": round(monitor.seconds, 1)}
-
-
-@jax.jit
-def _keys(stage_key: jax.Array, step: int) -> tuple[jax.Array, ...]:
-    return tuple(jax.random.split(jax.random.fold_in(stage_key, step)))
+    for part in ("trace", "mask"):
+        if count := totals[f"{part}s_over_budget"]:
+            console.print(f"warning: {name} left out {count:.0f} {part}s for being longer than decoding.{part}_budget.")
+    return bundle, scores | {"steps": steps, "seconds": round(monitor.seconds, 1)}
 
 
 def _require_finite(metrics: dict[str, float], name: str, step: int) -> None:

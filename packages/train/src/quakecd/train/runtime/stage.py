@@ -3,16 +3,18 @@
 import abc
 import dataclasses
 from collections.abc import Callable
-from typing import Annotated, Literal, NamedTuple
+from typing import Annotated, ClassVar, Literal, NamedTuple
 
 import optax
 from flax import nnx
-from jaxtyping import Array, Bool, PRNGKeyArray, UInt8
+from jaxtyping import Array, Bool, Int, PRNGKeyArray, UInt8
 from pydantic import Field
 
 from quakecd.codec.alphabet import TILE
-from quakecd.train.policy.settings import Decoding, PolicySettings
+from quakecd.train.policy.settings import PolicySettings
 from quakecd.train.runtime.update import Frozen, Learner, Metrics
+
+NO_TOKEN = -1
 
 type Share = Annotated[float, Field(ge=0, le=1)]
 type Positive = Annotated[float, Field(gt=0)]
@@ -24,6 +26,18 @@ type Part = Literal["vision", "decoder"]
 class Batch(NamedTuple):
     pairs: UInt8[Array, "batch 2 side side 3"]
     masks: Bool[Array, "batch side side"]
+    traces: Int[Array, "batch slots"]
+    """Token ids, then NO_TOKEN. There is one slot more than the trace's budget, or none in a stage without traces."""
+    own_trace: Bool[Array, "batch"]
+    """Whether the trace is about this pair, and so is to be learned."""
+
+
+class Tracing(NamedTuple):
+    """How a stage that teaches traces wants them."""
+
+    dropout: float
+    swap: float
+    expects_teacher: bool
 
 
 type Step = Callable[[Learner, Frozen, Batch, PRNGKeyArray], tuple[Learner, Metrics]]
@@ -33,6 +47,10 @@ type Step = Callable[[Learner, Frozen, Batch, PRNGKeyArray], tuple[Learner, Metr
 class Stage(abc.ABC):
     """`docs/recipes.md` explains each key."""
 
+    validates_head: ClassVar[bool] = False
+    """Whether validation scores the leaf head, in place of generated masks."""
+
+    subset: Literal["sft", "rl", "all"] = "sft"
     steps: Annotated[int, Field(ge=0, strict=True)] | None = None
     epochs: Positive = 1.0
     batch: Count
@@ -58,9 +76,13 @@ class Stage(abc.ABC):
         if self.crop and self.crop > policy.dialect.window:
             raise ValueError(f"crop must be at most dialect.window, {policy.dialect.window}")
 
-    def decoding(self, policy: PolicySettings) -> Decoding | None:
-        """How the policy answers in validation; None if this stage does not teach it to."""
-        return policy.decoding
+    def tracing(self) -> Tracing | None:
+        """None if the stage's batches need no traces."""
+        return None
+
+    def writes_trace(self, before: bool) -> bool:
+        """Whether the policy opens its answer with a trace in and after this stage."""
+        return before
 
     def reference(self, weights: nnx.State) -> nnx.State | None:
         """What the step needs kept of the trained weights as they were at the start."""

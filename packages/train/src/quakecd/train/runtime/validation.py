@@ -6,21 +6,23 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Bool
 
 from quakecd.codec import Status
-from quakecd.data.datasets import Tiles
+from quakecd.data.corpus.storage import Corpus
+from quakecd.data.tiling import spread
 from quakecd.eval.metrics import Counts, summarise
+from quakecd.train.policy.bundle import Bundle
 from quakecd.train.policy.detector import Predictor, in_batches
 from quakecd.train.policy.policy import Pairs, Policy
-from quakecd.train.policy.settings import Decoding
 
 
-def validate(policy: Policy, decoding: Decoding | None, tiles: Tiles, limit: int, mesh: Mesh) -> dict[str, float]:
-    """Accumulated scores of generated masks, on at most `limit` evenly spread tiles. With no decoding, the head's."""
-    chosen = np.unique(np.linspace(0, len(tiles) - 1, limit).astype(int))
-    pairs, change, known = tiles.pairs[chosen], tiles.change[chosen], tiles.known[chosen]
-    if decoding is None:
-        masks = in_batches(lambda pairs: _head_masks(policy, pairs), pairs, mesh)
+def validate(bundle: Bundle, corpus: Corpus, limit: int, mesh: Mesh, *, head: bool) -> dict[str, float]:
+    """Accumulated scores of generated masks, or the `head`'s F1, on at most `limit` evenly spread tiles."""
+    if not (entries := spread([entry for entry in corpus.entries if entry.split == "val"], limit)):
+        return {}
+    pairs, change, known = map(np.stack, zip(*map(corpus.tile, entries), strict=True))
+    if head:
+        masks = in_batches(lambda pairs: _head_masks(bundle.policy, pairs), pairs, mesh)
         return {"head_f1": summarise(map(Counts.of, masks, change, known))["accumulated"]["f1"]}
-    masks, status = Predictor(policy, decoding, mesh)(pairs)
+    masks, status, _ = Predictor(bundle, mesh)(pairs)
     return summarise(map(Counts.of, masks, change, known))["accumulated"] | {
         "valid_share": float(np.mean(status == Status.VALID)),
         "predicted_change": float(masks[known].mean()),  # Beside the truth, this shows a collapse to background.

@@ -28,6 +28,7 @@ class Rollouts(NamedTuple):
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Grpo(Stage):
     kind: Literal["grpo"] = "grpo"
+    subset: Literal["sft", "rl", "all"] = "rl"
     group: Annotated[int, Field(ge=2)] = 8
     temperature: Positive = 1.0
     ratio_clip: Positive = 0.2

@@ -1,7 +1,7 @@
 """Training the vision tower through the leaf head alone."""
 
 import dataclasses
-from typing import Literal
+from typing import ClassVar, Literal
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,8 @@ from quakecd.train.runtime.update import Frozen, Learner, Metrics, update
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Leaves(Stage):
+    validates_head: ClassVar[bool] = True
+
     kind: Literal["leaves"] = "leaves"
     trains: tuple[Part, ...] = ("vision",)
 
@@ -26,9 +28,6 @@ class Leaves(Stage):
             raise ValueError(
                 "it needs tiles.head=true, and trains only the vision tower. Set its steps to 0 to skip it"
             )
-
-    def decoding(self, policy: PolicySettings) -> None:
-        return None
 
     def step(self, optimizer: optax.GradientTransformation) -> Step:
         def loss(policy: Policy, batch: Batch) -> tuple[Array, Metrics]:

@@ -6,20 +6,27 @@ from typing import Literal, NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from quakecd.train.policy.phases import Phases
-from quakecd.train.policy.policy import Policy
-from quakecd.train.policy.settings import Decoding, PolicySettings
-from quakecd.train.runtime.stage import Batch, Stage, Step, Weight
+from quakecd.train.policy.policy import Pairs, Policy
+from quakecd.train.policy.settings import PolicySettings
+from quakecd.train.runtime.stage import NO_TOKEN, Batch, Share, Stage, Step, Tracing, Weight
 from quakecd.train.runtime.update import Frozen, Learner, Metrics, update
 from quakecd.train.stages.leaves import leaf_losses
 
 BUCKETS = 4
 
 
+class Written(NamedTuple):
+    ids: Int[Array, "batch length"]
+    taught: Bool[Array, "batch length"]
+    """The tokens that enter the loss."""
+
+
 class Examples(NamedTuple):
-    batch: Batch
+    pairs: Pairs
+    masks: Bool[Array, "batch side side"]
     answers: Int[Array, "batch length"]
     weights: Float[Array, "batch length"]
     """Each token's share of the whole batch's loss."""
@@ -28,22 +35,33 @@ class Examples(NamedTuple):
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Sft(Stage):
     kind: Literal["sft"] = "sft"
+    target: Literal["mask", "trace_and_mask"] = "mask"
+    trace_dropout: Share = 0.0
+    trace_swap: Share = 0.0
+    expects_teacher: bool = False
     leaf_weight: Weight = 0.0
 
     def check(self, policy: PolicySettings) -> None:
         super().check(policy)
         if self.leaf_weight and not policy.tiles.head:
             raise ValueError("leaf_weight needs tiles.head=true")
+        if self.tracing() and not policy.decoding.trace_budget:
+            raise ValueError("its target has a trace, so decoding.trace_budget must be above 0")
+        if self.trace_dropout + self.trace_swap >= 1:
+            raise ValueError("trace_dropout and trace_swap must add up to less than 1, or no trace is learned")
 
-    def decoding(self, policy: PolicySettings) -> Decoding:
-        return dataclasses.replace(policy.decoding, trace_budget=0)
+    def tracing(self) -> Tracing | None:
+        return None if self.target == "mask" else Tracing(self.trace_dropout, self.trace_swap, self.expects_teacher)
+
+    def writes_trace(self, before: bool) -> bool:
+        return self.tracing() is not None
 
     def phases(self, policy: Policy, side: int) -> Phases:
         """The loss is over all that a free sampler could say, so the model learns the grammar too."""
-        return policy.phases(side, dataclasses.replace(self.decoding(policy.settings), constrained=False))
+        return policy.phases(side, dataclasses.replace(policy.settings.decoding, constrained=False))
 
     def loss(self, policy: Policy, examples: Examples) -> tuple[Array, Metrics]:
-        pairs, masks = examples.batch
+        pairs, masks = examples.pairs, examples.masks
         context = policy.read(pairs)
         log_probs = policy.log_probs(context, examples.answers[:, None], self.phases(policy, masks.shape[-1]))
         token_loss = -(log_probs[:, 0] * examples.weights).sum()
@@ -54,34 +72,51 @@ class Sft(Stage):
 
     def step(self, optimizer: optax.GradientTransformation) -> Step:
         @jax.jit
-        def write(weights: Learner, frozen: Frozen, batch: Batch) -> tuple[Array, Array]:
-            phases = self.phases(frozen.policy(weights.weights), batch.masks.shape[-1])
-            answers = write_answers(phases, batch)
-            return answers, bucket(phases, (answers != phases.tokens.pad).sum(-1).max())
+        def write(learner: Learner, frozen: Frozen, batch: Batch) -> tuple[Written, Array, Metrics]:
+            phases = self.phases(frozen.policy(learner.weights), batch.masks.shape[-1])
+            written = write_answers(phases, batch)
+            lengths = (written.ids != phases.tokens.pad).sum(-1)
+            metrics = {"answer_length": lengths.mean(), "masks_over_budget": (lengths == 0).sum()}
+            metrics["traces_over_budget"] = (batch.own_trace & (batch.traces[:, -1:] != NO_TOKEN).all(-1)).sum()
+            return written, bucket(phases, lengths.max()), metrics
 
         @jax.jit(static_argnames="length", donate_argnames="learner")
         def learn(
-            learner: Learner, frozen: Frozen, batch: Batch, answers: Array, length: int
+            learner: Learner, frozen: Frozen, batch: Batch, written: Written, length: int
         ) -> tuple[Learner, Metrics]:
-            spoken = answers[:, :length] != frozen.policy(learner.weights).tokens.pad
-            examples = Examples(batch, answers[:, :length], spoken / jnp.maximum(spoken.sum(), 1))
-            learner, metrics = update(self.loss, learner, frozen, examples, optimizer, self.microbatches)
-            return learner, metrics | {"over_budget": (~spoken[:, 0]).sum(), "answer_length": spoken.sum(-1).mean()}
+            ids, taught = (array[:, :length] for array in written)
+            examples = Examples(batch.pairs, batch.masks, ids, taught / jnp.maximum(taught.sum(), 1))
+            return update(self.loss, learner, frozen, examples, optimizer, self.microbatches)
 
         def step(learner: Learner, frozen: Frozen, batch: Batch, key: PRNGKeyArray) -> tuple[Learner, Metrics]:
-            answers, length = write(learner, frozen, batch)  # The length is the global batch's, so all hosts agree.
-            return learn(learner, frozen, batch, answers, int(length))
+            written, length, seen = write(learner, frozen, batch)  # The length is the global batch's: all hosts agree.
+            learner, metrics = learn(learner, frozen, batch, written, int(length))
+            return learner, metrics | seen
 
         return step
 
 
-def write_answers(phases: Phases, batch: Batch) -> Int[Array, "batch length"]:
-    """Each mask's ids and the end token. An answer over the budget is all padding: none is ever cut."""
-    symbols = phases.codec.encode(batch.masks)
-    lengths = (symbols != 0).sum(-1, keepdims=True)
-    ids = phases.tokens.vocabulary.to_ids(jnp.pad(symbols, [(0, 0), (0, 1)])[:, : phases.length])
-    ids = jnp.where(jnp.arange(phases.length)[None] == lengths, phases.tokens.end, ids)
-    return jnp.where(lengths <= phases.mask_budget, ids, phases.tokens.pad)
+def write_answers(phases: Phases, batch: Batch) -> Written:
+    """Nothing is ever cut: a trace over its budget is left out, and a mask over its budget leaves no answer."""
+    tokens, symbols = phases.tokens, phases.codec.encode(batch.masks)
+
+    def column(token: int) -> Int[Array, "batch 1"]:
+        return jnp.full((len(symbols), 1), token)
+
+    ids = jnp.concatenate([tokens.vocabulary.to_ids(symbols[:, : phases.mask_budget]), column(tokens.end)], axis=1)
+    taught = ids != tokens.pad
+    if phases.decoding.trace_budget:
+        has_trace = (batch.traces[:, :1] != NO_TOKEN) & (batch.traces[:, -1:] == NO_TOKEN)
+        trace = jnp.concatenate([column(tokens.think), batch.traces[:, :-1], column(tokens.end_think)], axis=1)
+        trace = jnp.where(has_trace & (trace != NO_TOKEN), trace, tokens.pad)
+        # A stranger's trace is only read. And the model is never taught to open with <seg>, skipping the trace.
+        taught = jnp.concatenate([(trace != tokens.pad) & batch.own_trace[:, None], has_trace, taught[:, 1:]], axis=1)
+        ids = jnp.concatenate([trace, ids], axis=1)
+
+    packed = jnp.argsort(ids == tokens.pad, axis=1, stable=True)
+    ids, taught = (jnp.take_along_axis(array, packed, axis=1) for array in (ids, taught))
+    fits = (symbols != 0).sum(-1, keepdims=True) <= phases.mask_budget
+    return Written(jnp.where(fits, ids, tokens.pad), taught & fits)
 
 
 def bucket(phases: Phases, length: Int[Array, ""]) -> Int[Array, ""]:

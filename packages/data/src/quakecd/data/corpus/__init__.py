@@ -1,0 +1,1 @@
+"""A QUAKE-CoT corpus: how it is built, curated, stored and read."""

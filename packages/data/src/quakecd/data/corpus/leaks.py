@@ -1,0 +1,91 @@
+"""Finding the same ground in two splits, by content.
+
+An image's landmarks are its strongest blobs. Each is described by which of 36 points around it are brighter than their
+surroundings, in the orientation that gives the least number. That survives compression, flips, quarter turns and any
+crop. Two images share ground if several different landmarks match under one and the same displacement.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+from jaxtyping import Bool, Float, Shaped, UInt8
+from scipy import ndimage
+
+from quakecd.data.tiling import Tile
+
+LANDMARKS_PER_IMAGE = 32
+MARGIN = 24
+"""How far a landmark's description reaches, blur included."""
+LEAST_CONTRAST = 1.0
+MOST_REPEATS = 16
+"""A description that is commoner than this is a texture, not a place."""
+VOTES = 3
+SLACK = 2
+
+LANDMARK = np.dtype([("key", np.int64), ("place", np.int16, 2), ("turn", np.int8)])
+type Landmarks = Shaped[np.ndarray, "landmarks"]
+
+_TURNS = np.array([np.diag([down, right])[::swap] for swap in (1, -1) for down in (1, -1) for right in (1, -1)])
+_POINTS = np.einsum("tij,jp->tip", _TURNS, np.mgrid[-15:16:6, -15:16:6].reshape(2, -1))
+
+
+def landmarks(tile: Tile) -> Landmarks:
+    """Those of both dates."""
+    # Every edge of missing ground looks the same.
+    clear = tile.known if tile.known.all() else ndimage.minimum_filter(tile.known, 2 * MARGIN + 1)
+    return np.concatenate([_describe(_blobs(image), clear) for image in tile.pair])
+
+
+def _blobs(image: UInt8[np.ndarray, "side side 3"]) -> Float[np.ndarray, "side side"]:
+    grey = (image[..., 0].astype(np.float32) + image[..., 1] + image[..., 2]) / 3
+    fine = ndimage.uniform_filter(grey, 5)
+    return fine - ndimage.uniform_filter(fine, 13)
+
+
+def _describe(blobs: Float[np.ndarray, "side side"], clear: Bool[np.ndarray, "side side"]) -> Landmarks:
+    strength, side = abs(blobs), len(blobs)
+
+    def inner[T: np.ndarray](array: T, down: int = 0, right: int = 0) -> np.ndarray:
+        return array[MARGIN + down : side - MARGIN + down, MARGIN + right : side - MARGIN + right]
+
+    peaks = inner(clear) & (inner(strength) > LEAST_CONTRAST)
+    for down, right in np.ndindex(5, 5):
+        peaks &= inner(strength) >= inner(strength, down - 2, right - 2)
+    strongest = np.argsort(-inner(strength)[peaks], kind="stable")[:LANDMARKS_PER_IMAGE]
+    places = np.argwhere(peaks)[strongest] + MARGIN
+
+    around = places[:, None, :, None] + _POINTS
+    keys = (blobs[around[:, :, 0], around[:, :, 1]] > 0) @ (1 << np.arange(_POINTS.shape[-1]))
+    found = np.empty(len(places), LANDMARK)
+    found["key"], found["place"], found["turn"] = keys.min(-1), places, keys.argmin(-1)
+    return found
+
+
+class Index:
+    """The landmarks of held-out tiles."""
+
+    def __init__(self, tiles: Sequence[tuple[str, int, int, Landmarks]]) -> None:
+        """Each tile comes as its scene, its top, its left and its landmarks."""
+        self._scenes, scenes = np.unique([scene for scene, *_ in tiles], return_inverse=True)
+        corners = np.array([(top, left) for _, top, left, _ in tiles], np.int32).reshape(-1, 2)
+        found = np.concatenate([np.empty(0, LANDMARK), *(marks for *_, marks in tiles)])
+        owner = np.repeat(np.arange(len(tiles)), [len(marks) for *_, marks in tiles]).astype(int)
+        order = np.argsort(found["key"], kind="stable")
+        self._keys, self._turns, self._scene = found["key"][order], found["turn"][order], scenes[owner[order]]
+        self._places = (found["place"] + corners[owner])[order]
+
+    def find(self, query: Landmarks) -> str | None:
+        """A scene that shows the same ground, if there is one."""
+        starts, stops = (np.searchsorted(self._keys, query["key"], side) for side in ("left", "right"))
+        counts = np.where(stops - starts > MOST_REPEATS, 0, stops - starts)
+        if np.count_nonzero(counts) < VOTES:
+            return None
+        ours = query.repeat(counts)
+        theirs = np.concatenate([np.arange(start, start + count) for start, count in zip(starts, counts, strict=True)])
+        turns = _TURNS[self._turns[theirs]] @ _TURNS[ours["turn"]].swapaxes(1, 2)
+        shifts = self._places[theirs] - np.einsum("mij,mj->mi", turns, ours["place"])
+        for scene, turn, shift in zip(self._scene[theirs], turns, shifts, strict=True):
+            agree = (self._scene[theirs] == scene) & (turns == turn).all((1, 2)) & (abs(shifts - shift) <= SLACK).all(1)
+            if len(set(ours["key"][agree])) >= VOTES:
+                return str(self._scenes[scene])
+        return None

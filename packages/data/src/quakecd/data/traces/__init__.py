@@ -1,0 +1,1 @@
+"""Reasoning traces: from a template, from a teacher model, or imported."""

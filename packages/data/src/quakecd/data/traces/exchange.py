@@ -1,0 +1,69 @@
+"""Traces out to JSONL for people to check, and back in."""
+
+import dataclasses
+from pathlib import Path
+
+import pydantic
+
+from quakecd.data.corpus.storage import TRACES, Corpus, write_lines
+from quakecd.data.errors import InputError, listing
+from quakecd.data.files import staged
+from quakecd.data.traces.checks import contradiction, unusable
+
+ORIGIN = "imported"
+
+
+class _Line(pydantic.BaseModel):
+    id: str
+    trace: str
+    negative: str | None = None
+
+
+def export_traces(corpus: Corpus, path: Path) -> None:
+    with staged(path) as target:
+        write_lines(target, corpus.read_traces().values())
+
+
+def import_traces(corpus: Corpus, path: Path) -> int:
+    """Takes each trace and negative that differs from the corpus's, all or none. Gives how many tiles changed."""
+    traces, entries = corpus.read_traces(), {entry.id: entry for entry in corpus.entries}
+    lines, updated = _read(path, set(entries)), 0
+    for line in lines:
+        old = new = traces[line.id]
+        if (text := line.trace.strip()) != old.trace:
+            new = dataclasses.replace(
+                new, trace=text, origin=ORIGIN, flag=contradiction(text, entries[line.id].changed > 0)
+            )
+        if line.negative is not None and line.negative.strip() != old.negative:
+            new = dataclasses.replace(new, negative=line.negative.strip(), negative_origin=ORIGIN)
+        traces[line.id] = new
+        updated += new != old
+    write_lines(corpus.folder / TRACES, traces.values())
+    return updated
+
+
+def _read(path: Path, ids: set[str]) -> list[_Line]:
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+    lines: dict[str, _Line] = {}
+    faults = []
+    for number, content in enumerate(text.split("\n"), 1):
+        if not content.strip():
+            continue
+        try:
+            line = _Line.model_validate_json(content)
+        except pydantic.ValidationError as error:
+            first = error.errors()[0]
+            faults.append(f"line {number}: {' '.join(map(str, (*first['loc'], first['msg'])))}")
+            continue
+        if line.id not in ids:
+            faults.append(f"line {number}: the corpus has no tile {line.id!r}")
+        elif lines.setdefault(line.id, line) != line:
+            faults.append(f"line {number}: {line.id!r} already has another trace")
+        elif reason := unusable(line.trace) or (line.negative is not None and unusable(line.negative)):
+            faults.append(f"line {number}: its text is refused: {reason}")
+    if faults:
+        raise InputError(f'Nothing was imported. {path} needs one {{"id", "trace"}} object a line:{listing(faults)}')
+    return list(lines.values())

@@ -1,0 +1,132 @@
+"""Traces that are true by construction: facts are measured from the pixels and the mask, then put into words.
+
+Pixels cannot say what a thing is, so no object is ever named.
+"""
+
+import dataclasses
+import hashlib
+
+import numpy as np
+from jaxtyping import Bool, Float, UInt8
+from scipy import ndimage
+
+from quakecd.data.corpus.storage import Entry, Trace
+from quakecd.data.tiling import Tile
+
+ORIGIN = "template"
+PLACES = ("upper left", "top", "upper right", "left", "centre", "right", "lower left", "bottom", "lower right")
+NUMBERS = ("no", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
+HUES = ("red", "green", "blue")
+NOTICEABLE = 8
+"""In grey levels of 255."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Facts:
+    light: int
+    """Whether the whole later image is darker (-1), much the same (0) or brighter (1)."""
+    regions: int = 0
+    places: tuple[int, ...] = ()
+    """The fewest ninths of the image that hold two thirds of the change, fullest first."""
+    percent: int = 0
+    largest: tuple[int, int] = (0, 0)
+    """The height and the width of the region with most pixels."""
+    tone: int = 0
+    """As `light`, for the changed pixels."""
+    hue: int | None = None
+    """The colour that the changed pixels moved toward."""
+
+
+def measure(tile: Tile) -> Facts:
+    light = _direction(_colour_shift(tile.pair, tile.known).mean())
+    components, regions = ndimage.label(tile.change, np.ones((3, 3)))
+    if not regions:
+        return Facts(light=light)
+    rows, columns = np.nonzero(tile.change)
+    ninths = np.bincount(3 * rows // len(tile.change) * 3 + 3 * columns // len(tile.change), minlength=9)
+    fullest = np.argsort(-ninths, kind="stable")
+    needed = np.searchsorted(3 * np.cumsum(ninths[fullest]), 2 * len(rows)) + 1
+    box = ndimage.find_objects(components)[np.bincount(components[rows, columns]).argmax() - 1]
+    shift = _colour_shift(tile.pair, tile.change)
+    return Facts(
+        light=light,
+        regions=regions,
+        places=tuple(fullest[:needed].tolist()),
+        percent=round(100 * len(rows) / int(tile.known.sum())),
+        largest=(box[0].stop - box[0].start, box[1].stop - box[1].start),
+        tone=_direction(shift.mean()),
+        hue=int(shift.argmax()) if shift.max() - shift.mean() > NOTICEABLE else None,
+    )
+
+
+def describe(facts: Facts, rng: np.random.Generator) -> str:
+    """From the whole scene, to where, how many and how large, to how the pixels differ."""
+
+    def either(*wordings: str) -> str:
+        return wordings[rng.integers(len(wordings))]
+
+    light = ("darker than", "about as bright as", "brighter than")[facts.light + 1]
+    steps = [
+        either(
+            f"Overall the later image is {light} the earlier one.", f"As a whole, the second date is {light} the first."
+        )
+    ]
+    lead = either("Comparing them place by place,", "Going over the ground part by part,", "Looking closer,")
+    if not facts.regions:
+        steps.append(f"{lead} {either('no part needs marking', 'I find no region to mark')}.")
+        steps.append(either("So there is no change to report.", "I conclude that no relevant change took place."))
+        return " ".join(steps)
+
+    names = [f"the {PLACES[place]}" for place in facts.places]
+    where = "over much of the scene" if len(names) > 3 else "mainly at " + " and ".join(names)
+    steps.append(f"{lead} {either('the ground changed', 'I find change')} {where}.")
+    count = NUMBERS[facts.regions] if facts.regions < len(NUMBERS) else str(facts.regions)
+    share = f"about {facts.percent}%" if facts.percent else "under 1%"
+    regions, which = (f"{count} regions", "the largest") if facts.regions > 1 else ("one region", "it")
+    extent = f"{which} spans {facts.largest[1]} pixels across and {facts.largest[0]} down"
+    steps.append(f"{either('It forms', 'I count')} {regions}, covering {share} of the area; {extent}.")
+    tone = ("darker", "about as bright", "brighter")[facts.tone + 1]
+    hue = "" if facts.hue is None else f", with a shift toward {HUES[facts.hue]}"
+    steps.append(
+        either(f"On average those pixels are {tone} afterwards{hue}.", f"Later, that ground is {tone} on average{hue}.")
+    )
+    return " ".join(steps)
+
+
+def contradict(facts: Facts, side: int, rng: np.random.Generator) -> Facts:
+    """Plausible facts that are false of this pair: change denied, invented, or moved and miscounted."""
+    if facts.regions and rng.random() < 1 / 3:
+        return Facts(light=facts.light)
+    elsewhere = rng.permutation([place for place in range(9) if place not in facts.places])
+    regions = int(rng.choice([count for count in range(1, max(9, 2 * facts.regions)) if count != facts.regions]))
+    height, width = rng.integers(side // 16, side // 4, 2).tolist()
+    return Facts(
+        light=facts.light,
+        regions=regions,
+        places=tuple(elsewhere[: min(len(facts.places) or rng.integers(1, 4), 3, regions)].tolist()),
+        percent=min(round(50 * regions * height * width / side**2), 60),
+        largest=(height, width),
+        tone=-facts.tone or int(rng.choice([-1, 1])),
+        hue=facts.hue,
+    )
+
+
+def template_trace(entry: Entry, tile: Tile, seed: int) -> Trace:
+    """A tile's trace, and its hard negative if it is in the RL subset."""
+    rng, facts = np.random.default_rng([seed, *hashlib.sha256(entry.id.encode()).digest()[:8]]), measure(tile)
+    trace = Trace(id=entry.id, trace=describe(facts, rng), origin=ORIGIN)
+    if not entry.rl:
+        return trace
+    negative = describe(contradict(facts, len(tile.change), rng), rng)
+    return dataclasses.replace(trace, negative=negative, negative_origin=ORIGIN)
+
+
+def _colour_shift(
+    pair: UInt8[np.ndarray, "2 side side 3"], where: Bool[np.ndarray, "side side"]
+) -> Float[np.ndarray, "3"]:
+    before, after = where.ravel().astype(np.float32) @ pair.reshape(2, -1, 3).astype(np.float32)
+    return (after - before) / max(np.count_nonzero(where), 1)
+
+
+def _direction(shift: float) -> int:
+    return int(shift > NOTICEABLE) - int(shift < -NOTICEABLE)

@@ -1,0 +1,181 @@
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pyogrio
+import pytest
+import rasterio
+import shapely
+from rasterio import warp
+
+from quakecd.data.corpus.building import build_corpus
+from quakecd.data.errors import InputError
+from quakecd.data.generated import write_scenes
+from quakecd.data.mosaic import Mosaic
+from quakecd.data.sources import find_labels, find_scenes
+
+LAYOUTS = {
+    "levir": "{split}/{folder}/{name}.png",
+    "sysu": "SYSU/{split}/{sysu}/{name}.PNG",
+    "cdd": "Real/subset/{split}/{cdd}/{name}.png",
+    "by role": "{folder}/{split}/{name}.png",
+    "bit": "{folder}/{name}.png",
+}
+SPLITS = ["train", "train", "val", "test"]
+
+
+@pytest.fixture(autouse=True)
+def flat(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_scenes(Path("flat"), 4, seed=0, side=32)
+
+
+def lay_out(pattern):
+    for index, split in enumerate(SPLITS):
+        for names in zip(("A", "B", "label"), ("time1", "Time2", "label"), ("A", "B", "OUT"), strict=True):
+            inner = pattern.format(split=split, name=index, **dict(zip(("folder", "sysu", "cdd"), names, strict=True)))
+            target = Path("source", inner)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(f"flat/{names[0]}/{index:05}.png", target)
+            for stray in (".DS_Store", "Thumbs.db", f"._{target.name}", "x.png.aux.xml"):
+                target.with_name(stray).touch()
+
+
+def content(*paths):
+    found = find_scenes([Path(path) for path in paths])
+    assert found.faults == []
+    return sorted((scene.split, next(scene.tiles(32)).tile.to_bytes()) for scene in found.scenes)
+
+
+def expected():
+    tiles = [next(scene.tiles(32)).tile.to_bytes() for scene in find_scenes([Path("flat")]).scenes]
+    return sorted(zip(SPLITS, tiles, strict=True))
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_every_layout_gives_the_same_scenes_as_a_folder_and_as_a_zip(layout):
+    lay_out(LAYOUTS[layout])
+    if layout == "bit":
+        Path("source/list").mkdir()
+        for split, text in {
+            "train": "\ufeff0.png\r\n1.PNG\r\n\r\n",
+            "val": "2",
+            "test": " 3.png\n",
+            "demo": "0",
+        }.items():
+            Path(f"source/list/{split}.txt").write_bytes(text.encode())
+    assert content("source") == content(shutil.make_archive("download", "zip", ".", "source")) == expected()
+    assert len(find_labels(Path("source"))) == len(find_labels(Path("download.zip"))) == 4
+
+
+def test_splits_that_are_downloaded_apart_are_one_source():
+    lay_out(LAYOUTS["levir"])
+    parts = [shutil.make_archive(split, "zip", f"source/{split}") for split in ("train", "val", "test")]
+    assert content(*parts) == expected()
+    assert len({scene.source for scene in find_scenes([Path(part) for part in parts]).scenes}) == 1
+
+
+@pytest.mark.parametrize(("separator", "slash"), [(",", "/"), (";", "\\"), ("\t", "/"), (", ", "/")])
+def test_a_manifest_as_spreadsheets_save_it(separator, slash):
+    rows = [["Split", "note", "Before", "AFTER ", "label"]]
+    rows += [
+        [split.title(), "", *(f"{f}{slash}{n:05}.png" for f in ("A", "B", "label"))] for n, split in enumerate(SPLITS)
+    ]
+    text = "\n".join(map(separator.join, [*rows, [""] * 5]))
+    Path("flat/pairs.csv").write_text(text, "utf-8-sig", newline="\r\n")
+    assert content("flat/pairs.csv") == expected()
+
+
+def test_a_manifest_without_its_columns_says_so():
+    Path("pairs.csv").write_text("My pairs\nbefore,after,label\n")
+    with pytest.raises(InputError, match="first line must name"):
+        content("pairs.csv")
+
+
+def test_bad_files_are_listed_together_before_any_work_or_else_skipped():
+    write_scenes(Path("bad"), 6, seed=0, side=64)
+    Path("bad/B/00000.png").unlink()
+    Path("bad/A/00001.png").write_bytes(Path("bad/A/00001.png").read_bytes()[:-500])
+    shutil.copy("flat/label/00000.png", "bad/label/00002.png")
+    shutil.copy("bad/A/00003.png", "bad/label/00003.png")
+    with pytest.raises(
+        InputError, match=r"(?s)--skip-bad.*00000.*no after.*00001.*cannot be read.*00002.*32 x 32.*00003"
+    ):
+        build_corpus([Path("bad")], Path("corpus"))
+    assert not Path("corpus").exists()
+    corpus = build_corpus([Path("bad")], Path("corpus"), skip_bad=True)
+    assert ([entry.scene for entry in corpus.entries], len(corpus.manifest["skipped"])) == (["00004", "00005"], 4)
+
+
+GRID = {"crs": "EPSG:32633", "transform": rasterio.Affine(0.5, 0, 500_000, 0, -0.5, 5_000_000)}
+CHANGE = np.zeros((300, 420), bool)
+CHANGE[40:100, 100:160] = CHANGE[200:230, 10:50] = True
+
+
+def write_raster(name, bands, grid=GRID):
+    count, height, width = bands.shape
+    with rasterio.open(name, "w", "GTiff", width, height, count, dtype=bands.dtype, **grid) as raster:
+        raster.write(bands)
+    return Path(name)
+
+
+def write_polygons(name, boxes, crs):
+    """Each box is a top, a bottom, a left and a right, in pixels."""
+    boxes = [
+        shapely.box(*GRID["transform"] @ (left, bottom), *GRID["transform"] @ (right, top))
+        for top, bottom, left, right in boxes
+    ]
+    shapes = [shapely.from_geojson(json.dumps(warp.transform_geom(GRID["crs"], crs, box))) for box in boxes]
+    pyogrio.raw.write(name, shapely.to_wkb(shapes), [], [], geometry_type="Polygon", crs=crs)
+    return Path(name)
+
+
+def build_mosaic(labels, labelled=None):
+    """The corpus, and its masks of change and of known ground put together again."""
+    dates = np.random.default_rng(0).integers(1, 256, (2, 3, 300, 420), np.uint8)
+    mosaic = Mosaic(write_raster("before.tif", dates[0]), write_raster("after.tif", dates[1]), labels, labelled)
+    corpus = build_corpus([], Path("corpus"), mosaic=mosaic, side=32, keep_leaks=True)
+    masks = np.zeros((2, 320, 448), bool)
+    for entry in corpus.entries:
+        tile = corpus.tile(entry)
+        masks[:, entry.top : entry.top + 32, entry.left : entry.left + 32] = tile[1:]
+        np.testing.assert_array_equal(tile.pair.all((0, -1)), tile.known)
+    return corpus, *masks[:, :300, :420]
+
+
+@pytest.mark.parametrize("kind", ["raster", "plain raster", "geojson", "gpkg", "shp"])
+def test_one_huge_pair_with_labels_of_any_kind(kind):
+    if "raster" in kind:
+        labels = write_raster("labels.tif", CHANGE[None].astype(np.uint8) + 1, {} if "plain" in kind else GRID)
+    else:
+        crs = "EPSG:4326" if kind == "geojson" else "EPSG:3857"
+        labels = write_polygons(f"labels.{kind}", [(40, 100, 100, 160), (200, 230, 10, 50)], crs)
+    corpus, change, known = build_mosaic(labels)
+    noisy = len(corpus.manifest["dropped"])
+    np.testing.assert_array_equal(change, CHANGE & known)
+    assert known.sum() == CHANGE.size - noisy * 32**2
+    blocks = [{(e.top // 128, e.left // 128) for e in corpus.entries if e.split == split} for split in ("train", "val")]
+    assert (len(blocks[0]), len(blocks[1])) == (11, 1)
+
+
+def test_ground_outside_the_labelled_area_is_left_out():
+    labels = write_raster("labels.tif", CHANGE[None].astype(np.uint8))
+    _, change, known = build_mosaic(labels, write_polygons("area.geojson", [(0, 150, 0, 140)], "EPSG:4326"))
+    assert known[:150, :140].all()
+    assert (known.sum(), change.sum()) == (150 * 140, 60 * 40)
+
+
+def test_a_label_raster_in_another_crs_counts_only_where_it_lies():
+    # This CRS is the imagery's with another false easting. The labels are coarser, and cover the top half.
+    crs = "+proj=tmerc +lon_0=15 +k=0.9996 +x_0=0 +datum=WGS84"
+    grid = {"crs": crs, "transform": rasterio.Affine(1, 0, 0, 0, -1, 5_000_000)}
+    _, change, known = build_mosaic(write_raster("labels.tif", CHANGE[None, :150:2, ::2].astype(np.uint8), grid))
+    np.testing.assert_array_equal(change[:150], CHANGE[:150])
+    assert known[:150].all()
+    assert not known[150:].any()
+
+
+def test_polygons_that_lie_elsewhere_are_refused():
+    with pytest.raises(InputError, match=r"No polygon of far\.gpkg lies on before\.tif"):
+        build_mosaic(write_polygons("far.gpkg", [(9000, 9100, 0, 50)], "EPSG:4326"))
