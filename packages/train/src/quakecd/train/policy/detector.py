@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import jax
 import numpy as np
@@ -13,16 +12,15 @@ import numpy as np
 from quakecd.data.errors import InputError
 from quakecd.eval.windows import Detection, Windows, detect_scene
 from quakecd.train.model.hub import locate
+from quakecd.train.policy.batching import in_batches
 from quakecd.train.policy.bundle import Bundle
 from quakecd.train.policy.policy import Pairs, Policy
 from quakecd.train.policy.sampler import sample
-from quakecd.train.sharding import MeshShape, batch_sharding, shards
+from quakecd.train.sharding import MeshShape
 
 if TYPE_CHECKING:
     from jax.sharding import Mesh
     from jaxtyping import Array, Bool, Int, UInt8
-
-WINDOWS_PER_DEVICE = 16
 
 
 class Detector:
@@ -71,18 +69,6 @@ class Predictor:
         ends = (tokens.end_think, tokens.new[0], tokens.end, tokens.pad)
         ids = [token for token in itertools.takewhile(lambda token: token not in ends, answer) if token != tokens.think]
         return str(self._bundle.tokenizer.decode(ids)).strip()
-
-
-def in_batches(function: Callable[[Pairs], Any], pairs: UInt8[np.ndarray, "windows 2 side side 3"], mesh: Mesh) -> Any:
-    """Runs a compiled function over any number of windows, in batches of a fixed size."""
-    devices = shards("batch", mesh)
-    size = devices * (1 if len(pairs) <= devices else WINDOWS_PER_DEVICE)  # One window does not pay for a whole batch.
-    results = []
-    with jax.set_mesh(mesh):
-        for start in range(0, len(pairs), size):
-            batch = pairs.take(range(start, start + size), axis=0, mode="clip")
-            results.append(function(jax.device_put(batch, batch_sharding(mesh))))
-    return jax.tree.map(lambda *parts: np.concatenate(parts)[: len(pairs)], *jax.device_get(results))
 
 
 @jax.jit

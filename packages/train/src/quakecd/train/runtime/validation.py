@@ -9,8 +9,9 @@ from quakecd.codec import Status
 from quakecd.data.corpus.storage import Corpus
 from quakecd.data.tiling import spread
 from quakecd.eval.metrics import Counts, summarise
+from quakecd.train.policy.batching import in_batches
 from quakecd.train.policy.bundle import Bundle
-from quakecd.train.policy.detector import Predictor, in_batches
+from quakecd.train.policy.detector import Predictor
 from quakecd.train.policy.policy import Pairs, Policy
 
 

@@ -1,0 +1,94 @@
+"""The command that builds a corpus."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from quakecd.cli import output
+from quakecd.cli.options import AsJson, ChangeValues
+from quakecd.data.errors import InputError
+from quakecd.data.work import with_progress
+
+
+def corpus(
+    folder: Annotated[Path, Option("--output", "-o", help="The corpus. With no source, an existing one to update.")],
+    sources: Annotated[list[Path] | None, Argument(help="Data sets: folders, zip files or CSV manifests.")] = None,
+    before: Annotated[Path | None, Option(help="The earlier image of one huge pair.")] = None,
+    after: Annotated[Path | None, Option(help="Its later image.")] = None,
+    labels: Annotated[Path | None, Option(help="Its change, as a raster or polygons in any CRS.")] = None,
+    labelled: Annotated[Path | None, Option(help="The area where those labels are complete.")] = None,
+    change_values: ChangeValues = None,
+    skip_bad: Annotated[bool, Option("--skip-bad", help="Go on without the files that cannot be used.")] = False,
+    keep_leaks: Annotated[bool, Option("--keep-leaks", help="Report leaks, but keep the sources' splits.")] = False,
+    seed: Annotated[int, Option(min=0, help="For the RL subset, new validation splits and wording.")] = 0,
+    teacher: Annotated[str | None, Option(help="A vision model to write the traces. Key: OPENAI_API_KEY.")] = None,
+    teacher_url: Annotated[str | None, Option(help="Its OpenAI-compatible endpoint.")] = None,
+    concurrency: Annotated[int, Option(min=1, max=256, help="Requests to the teacher at once.")] = 8,
+    dry_run: Annotated[bool, Option("--dry-run", help="Count the teacher's requests, and send none.")] = False,
+    import_traces: Annotated[Path | None, Option(help="Take traces from this JSONL file.")] = None,
+    export_traces: Annotated[Path | None, Option(help="Write the traces to this JSONL file.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Build a corpus of tiles, masks and traces, with its data card."""
+    from quakecd.data.corpus.building import build_corpus
+    from quakecd.data.corpus.storage import Corpus
+    from quakecd.data.mosaic import Mosaic
+    from quakecd.data.traces import exchange
+    from quakecd.eval.card import write_card
+
+    with output.clear_errors():
+        mosaic = Mosaic(before, after, labels, labelled) if before and after and labels else None
+        if not mosaic and (before or after or labels or labelled):
+            raise InputError("One huge pair needs all of --before, --after and --labels.")
+        if (teacher or teacher_url or dry_run) and not (teacher and teacher_url):
+            raise InputError("A teacher, and a dry run of one, needs both --teacher and --teacher-url.")
+        if sources or mosaic:
+            built = build_corpus(
+                sources or (),
+                folder,
+                mosaic=mosaic,
+                seed=seed,
+                change_values=change_values or (),
+                skip_bad=skip_bad,
+                keep_leaks=keep_leaks,
+                track=with_progress,
+            )
+        else:
+            built = Corpus(folder)
+        result: dict[str, Any] = {}
+        if import_traces:
+            result["imported"] = exchange.import_traces(built, import_traces)
+        if teacher and teacher_url:
+            from quakecd.data.traces.teacher import Teacher
+
+            asked = Teacher(model=teacher, url=teacher_url, concurrency=concurrency)
+            result["teacher"] = asked.count_requests(built) if dry_run else asked.teach(built, with_progress)
+        result |= write_card(built)
+        if export_traces:
+            exchange.export_traces(built, export_traces)
+    output.show(result, as_json, _describe_corpus)
+
+
+def _describe_corpus(result: dict[str, Any]) -> str:
+    def counts(of: dict[str, int]) -> str:
+        return ", ".join(f"{count} {name}" for name, count in of.items()) or "none"
+
+    lines = [
+        f"Tiles: {counts(result['tiles'])}. The RL subset is {result['rl']} of the training tiles.",
+        f"Dropped: {counts(result['dropped'])}. Leaks found: {result['leaks']}. Files skipped: {result['skipped']}.",
+        f"Traces: {counts(result['traces'])}. Flagged: {result['flagged']}.",
+    ]
+    if "imported" in result:
+        lines.append(f"The import changed {result['imported']} tile(s).")
+    if "requests" in (teacher := result.get("teacher", {})):
+        lines.append(f"The teacher would get {teacher['requests']} request(s); {teacher['cached']} are cached.")
+    elif teacher:
+        lines.append(
+            f"The teacher's replies: {teacher['accepted']} accepted. Rejected: {counts(teacher['rejected'])}. "
+            f"Failed, and asked again on a rerun: {teacher['failed']}."
+        )
+    return "\n".join([*lines, f"The data card is {result['card']}."])
+
+
+COMMANDS = (corpus,)
