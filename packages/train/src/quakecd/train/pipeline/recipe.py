@@ -18,7 +18,7 @@ from quakecd.train.model.lora import Lora
 from quakecd.train.pipeline.scratch import Scratch
 from quakecd.train.policy.settings import INSTRUCTION, Decoding, Dialect, PolicySettings, TileOptions
 from quakecd.train.runtime.augment import Augment
-from quakecd.train.runtime.stage import Count
+from quakecd.train.runtime.stage import Count, Positive
 from quakecd.train.sharding import MeshShape
 from quakecd.train.stages.grpo import Grpo
 from quakecd.train.stages.leaves import Leaves
@@ -38,6 +38,7 @@ class Recipe:
     base: str | None = None
     scratch: Scratch | None = None
     instruction: str = INSTRUCTION
+    resolution: Positive | None = None
     validation_tiles: Count = 512
     dialect: Dialect = dataclasses.field(default_factory=Dialect)
     tiles: TileOptions = dataclasses.field(default_factory=TileOptions)
@@ -51,7 +52,11 @@ class Recipe:
     @property
     def policy(self) -> PolicySettings:
         return PolicySettings(
-            instruction=self.instruction, dialect=self.dialect, tiles=self.tiles, decoding=self.decoding
+            instruction=self.instruction,
+            dialect=self.dialect,
+            tiles=self.tiles,
+            decoding=self.decoding,
+            resolution=self.resolution,
         )
 
     @property

@@ -62,6 +62,8 @@ class PolicySettings:
     dialect: Dialect = Dialect()
     tiles: TileOptions = TileOptions()
     decoding: Decoding = Decoding()
+    resolution: float | None = None
+    """Metres a pixel in the training imagery, if known."""
 
     def __post_init__(self) -> None:
         self.decoding.require_room(self.dialect.codec())
