@@ -9,8 +9,8 @@ import jax
 import numpy as np
 from flax import nnx
 
+from quakecd.train.folders import write_json
 from quakecd.train.model.config import Compute, Config
-from quakecd.train.model.hub import write_json
 from quakecd.train.model.qwen import Qwen3VL
 from quakecd.train.model.weights import save_model
 from quakecd.train.pipeline.scratch import Scratch

@@ -40,12 +40,17 @@ def export(
 
 
 def _describe_run(result: dict[str, Any]) -> str:
-    lines = [f"{'stage':12}{'steps':>8}{'seconds':>9}  validation F1"]
+    lines = [f"{'stage':12}{'steps':>8}{'seconds':>9}  on validation"]
     for name, stage in result["stages"].items():
-        head = f"{100 * stage['head_f1']:.2f} (leaf head)" if "head_f1" in stage else "none"
-        score = f"{100 * stage['f1']:.2f}" if "f1" in stage else head
-        lines.append(f"{name:12}{stage['steps']:8}{stage['seconds']:9.0f}  {score}")
+        lines.append(f"{name:12}{stage['steps']:8}{stage['seconds']:9.0f}  {_outcome(stage)}")
     return "\n".join([*lines, f"The model is in {result['run']}."])
+
+
+def _outcome(stage: dict[str, Any]) -> str:
+    for key, title in (("f1", "F1"), ("head_f1", "leaf head's F1"), ("accuracy", "accuracy")):
+        if key in stage:
+            return f"{title} {100 * stage[key]:.2f}"
+    return f"(mined {stage['pairs']} training pairs)" if "pairs" in stage else "not scored"
 
 
 COMMANDS = (train, export)

@@ -6,11 +6,14 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from flax import nnx
+from jax.experimental import mesh_utils
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array
 
 from quakecd.data.errors import InputError
+from quakecd.train import hosts
 
 type Axes = Sequence[str | None]
 
@@ -33,16 +36,32 @@ class MeshShape:
     fsdp: int = 1
     tensor: int = 1
 
-    def build(self) -> Mesh:
-        sizes, devices = dataclasses.astuple(self), jax.device_count()
-        fixed = math.prod(size for size in sizes if size != -1)
-        shape = tuple(devices // max(fixed, 1) if size == -1 else size for size in sizes)
-        if min(shape) < 1 or math.prod(shape) != devices:
+    def sizes(self, devices: int) -> tuple[int, ...]:
+        asked = dataclasses.astuple(self)
+        fixed = math.prod(size for size in asked if size != -1)
+        sizes = tuple(devices // max(fixed, 1) if size == -1 else size for size in asked)
+        if min(sizes) < 1 or math.prod(sizes) != devices:
             raise InputError(
-                f"mesh.data x mesh.fsdp x mesh.tensor is {' x '.join(map(str, sizes))}, and must come to the "
+                f"mesh.data x mesh.fsdp x mesh.tensor is {' x '.join(map(str, asked))}, and must come to the "
                 f"{devices} device(s) here. Set one of them to -1 to take what is left."
             )
-        return jax.make_mesh(shape, MESH_AXES, (AxisType.Auto,) * 3)
+        return sizes
+
+    def build(self) -> Mesh:
+        """Over every device of every host."""
+        hosts.join()
+        return Mesh(arrange(jax.devices(), self.sizes(jax.device_count())), MESH_AXES, (AxisType.Auto,) * 3)
+
+
+def arrange(devices: Sequence[Any], sizes: tuple[int, ...]) -> np.ndarray:
+    """Only the data axis crosses TPU slices: it alone can bear the slow network between them."""
+    slices = len({getattr(device, "slice_index", 0) for device in devices if device.platform == "tpu"})
+    if slices < 2:
+        return mesh_utils.create_device_mesh(sizes, devices, allow_split_physical_axes=True)
+    if sizes[0] % slices:
+        raise InputError(f"mesh.data is {sizes[0]}, and must be a multiple of the {slices} TPU slices.")
+    within = (sizes[0] // slices, *sizes[1:])
+    return mesh_utils.create_hybrid_device_mesh(within, (slices, 1, 1), devices, allow_split_physical_axes=True)
 
 
 def shards(axis: str | None, mesh: Mesh | AbstractMesh | None = None) -> int:
@@ -76,6 +95,12 @@ def weight_shardings(tree: Any, mesh: Mesh | AbstractMesh) -> Any:
         return jax.tree.map(sharding, node)
 
     return jax.tree.map(place, tree, is_leaf=lambda node: isinstance(node, nnx.Variable))
+
+
+def constrain_weights[Tree](tree: Tree) -> Tree:
+    """Pins weights, their gradients or an optimiser state to their places on the current mesh, if there is one."""
+    mesh = jax.sharding.get_abstract_mesh()
+    return tree if mesh.empty else jax.lax.with_sharding_constraint(tree, weight_shardings(tree, mesh))
 
 
 def batch_sharding(mesh: Mesh) -> NamedSharding:

@@ -113,12 +113,22 @@ def contradict(facts: Facts, side: int, rng: np.random.Generator) -> Facts:
 
 def template_trace(entry: Entry, tile: Tile, seed: int) -> Trace:
     """A tile's trace, and its hard negative if it is in the RL subset."""
-    rng, facts = np.random.default_rng([seed, *hashlib.sha256(entry.id.encode()).digest()[:8]]), measure(tile)
+    rng, facts = _generator(entry, seed), measure(tile)
     trace = Trace(id=entry.id, trace=describe(facts, rng), origin=ORIGIN)
     if not entry.rl:
         return trace
     negative = describe(contradict(facts, len(tile.change), rng), rng)
     return dataclasses.replace(trace, negative=negative, negative_origin=ORIGIN)
+
+
+def negative_trace(entry: Entry, tile: Tile, seed: int) -> str:
+    """A hard negative for any tile."""
+    rng = _generator(entry, seed)
+    return describe(contradict(measure(tile), len(tile.change), rng), rng)
+
+
+def _generator(entry: Entry, seed: int) -> np.random.Generator:
+    return np.random.default_rng([seed, *hashlib.sha256(entry.id.encode()).digest()[:8]])
 
 
 def _colour_shift(

@@ -1,19 +1,18 @@
-"""Finding a Hugging Face checkpoint, and reading its JSON files."""
+"""Finding a Hugging Face checkpoint, and reading its configuration."""
 
-import json
 import re
-from pathlib import Path
-from typing import Any
+
+from etils.epath import Path, PathLike
 
 from quakecd.data.errors import InputError
-from quakecd.data.files import replacing
+from quakecd.train.folders import read_json
 from quakecd.train.model.config import Config
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _FILES = ["*.json", "*.jinja", "merges.txt"]
 
 
-def locate(model: str | Path) -> Path:
+def locate(model: PathLike) -> Path:
     """A folder as it is, or a Hub model's, downloaded once. The architecture is checked before any weight is."""
     path = Path(model).expanduser()
     if path.is_dir():
@@ -36,24 +35,9 @@ def locate(model: str | Path) -> Path:
         ) from error
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise InputError(f"{path} cannot be read ({error}). Is {path.parent} a whole model's folder?") from error
-    if not isinstance(content, dict):
-        raise InputError(f"{path} does not hold a JSON object. Restore it from the original.")
-    return content
-
-
-def write_json(path: Path, content: dict[str, Any]) -> None:
-    with replacing(path) as partial:
-        partial.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
-
-
-def read_config(folder: Path) -> Config:
-    content = read_json(folder / "config.json")
+def read_config(folder: PathLike) -> Config:
+    content = read_json(path := Path(folder) / "config.json")
     try:
         return Config.from_dict(content)
     except InputError as error:
-        raise InputError(f"{folder / 'config.json'}: {error}") from error
+        raise InputError(f"{path}: {error}") from error

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterator
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +18,9 @@ from flax import nnx
 from jax.sharding import Mesh
 
 from quakecd.data.errors import InputError, listing
+from quakecd.train.folders import read_json, write_json
 from quakecd.train.model.config import Compute, Config
-from quakecd.train.model.hub import read_config, read_json, write_json
+from quakecd.train.model.hub import read_config
 from quakecd.train.model.qwen import Qwen3VL
 from quakecd.train.sharding import weight_shardings
 
@@ -54,8 +56,9 @@ def named_weights(model: Qwen3VL) -> list[tuple[Tensors, nnx.Variable]]:
     return [(Tensors.of(path, weight), weight) for path, weight in nnx.to_flat_state(nnx.state(model))]
 
 
-def load_model(folder: Path, compute: Compute, mesh: Mesh) -> Qwen3VL:
+def load_model(checkpoint: PathLike[str], compute: Compute, mesh: Mesh) -> Qwen3VL:
     """Each device's part of each weight is read straight from its file, and keeps the dtype that it has there."""
+    folder = Path(checkpoint)
     model = abstract_model(read_config(folder), compute)
     weights, files = named_weights(model), _tensor_files(folder)
     _check({name: tensors.shape for tensors, _ in weights for name in tensors.names}, files, folder)

@@ -9,7 +9,8 @@ import jax
 
 from quakecd.data.errors import InputError
 from quakecd.data.files import require_unused, staged
-from quakecd.train.model.hub import locate, write_json
+from quakecd.train.folders import write_json
+from quakecd.train.model.hub import locate
 from quakecd.train.model.lora import Lora, merge_adapters
 from quakecd.train.model.qwen import Qwen3VL
 from quakecd.train.model.weights import save_model

@@ -5,6 +5,7 @@ import difflib
 import re
 import tomllib
 from collections.abc import Iterable, Iterator, Mapping
+from os import PathLike
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
 
@@ -18,14 +19,16 @@ from quakecd.train.model.lora import Lora
 from quakecd.train.pipeline.scratch import Scratch
 from quakecd.train.policy.settings import INSTRUCTION, Decoding, Dialect, PolicySettings, TileOptions
 from quakecd.train.runtime.augment import Augment
-from quakecd.train.runtime.stage import Count, Positive
+from quakecd.train.runtime.stage import Count, Positive, Weight
 from quakecd.train.sharding import MeshShape
 from quakecd.train.stages.grpo import Grpo
 from quakecd.train.stages.leaves import Leaves
+from quakecd.train.stages.preferences import Preferences
+from quakecd.train.stages.reward import Reward
 from quakecd.train.stages.sft import Sft
 
 BUILT_IN = Path(__file__).with_name("recipes")
-STAGES = Leaves | Sft | Grpo
+STAGES = Leaves | Sft | Preferences | Reward | Grpo
 
 
 @pydantic.with_config(pydantic.ConfigDict(extra="forbid", allow_inf_nan=False))
@@ -40,6 +43,7 @@ class Recipe:
     instruction: str = INSTRUCTION
     resolution: Positive | None = None
     validation_tiles: Count = 512
+    save_seconds: Weight = 600.0
     dialect: Dialect = dataclasses.field(default_factory=Dialect)
     tiles: TileOptions = dataclasses.field(default_factory=TileOptions)
     decoding: Decoding = dataclasses.field(default_factory=Decoding)
@@ -84,7 +88,7 @@ class Recipe:
 _VALIDATOR = pydantic.TypeAdapter(Recipe)
 
 
-def load_recipe(source: str | Path, overrides: Iterable[str] = ()) -> Recipe:
+def load_recipe(source: str | PathLike[str], overrides: Iterable[str] = ()) -> Recipe:
     """A built-in recipe by name, or a file, with each `key=value` applied."""
     built_in = {path.stem: path for path in sorted(BUILT_IN.glob("*.toml"))}
     path = built_in.get(str(source), Path(source))

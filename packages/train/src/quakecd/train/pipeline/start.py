@@ -1,70 +1,113 @@
-"""The policy that a run starts from: random, pretrained, or already tuned."""
+"""The models that a run starts from: random, pretrained, or already tuned."""
 
+import collections
 import dataclasses
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Collection, Sequence
 
 import jax
 import jax.numpy as jnp
+from etils.epath import Path
 from flax import nnx
 from jax.sharding import Mesh
 
 from quakecd.data.errors import InputError
+from quakecd.train.folders import read_json
 from quakecd.train.model.config import Config
-from quakecd.train.model.hub import read_config, read_json
+from quakecd.train.model.hub import locate, read_config
 from quakecd.train.model.lora import add_adapters, merge_adapters
 from quakecd.train.model.qwen import Qwen3VL
 from quakecd.train.model.weights import load_model
 from quakecd.train.pipeline.recipe import Recipe
+from quakecd.train.policy import runs
 from quakecd.train.policy.bundle import Bundle, Manifest, require_qwen_image_settings
 from quakecd.train.policy.policy import Policy
+from quakecd.train.policy.reward_model import RewardModel
 from quakecd.train.policy.tokens import Tokens, add_mask_tokens, load_tokenizer, train_tokenizer
+from quakecd.train.runtime.monitor import console
 from quakecd.train.runtime.optimizer import trained
+from quakecd.train.runtime.stage import Part, PolicyTraining
 from quakecd.train.sharding import create_sharded
+from quakecd.train.stages.reward import Reward
 
 
-def inherit(recipe: Recipe, base: Path) -> Recipe:
-    """A tuned model keeps its prompt, its dialect and its tile options."""
+def resolve(recipe: Recipe) -> tuple[Recipe, Path | None]:
+    """The recipe as it will run, and its base's folder. A tuned model keeps its prompt, dialect and tile options."""
+    if recipe.base is None:
+        return recipe, None
+    base = runs.policy_folder(locate(recipe.base))
     read_config(base)  # A wrong folder is refused now, before the data is read.
+    if (given := Path(recipe.base).expanduser()).is_dir():  # So that it is found again from any directory.
+        recipe = dataclasses.replace(recipe, base=str(given.resolve()))
     if (manifest := Manifest.read(base)) is None:
-        return recipe
-    tuned = manifest.policy
-    decoding = recipe.decoding
+        return recipe, base
+    tuned, decoding = manifest.policy, recipe.decoding
     if tuned.dialect != recipe.dialect:  # The recipe's budget was meant for masks of another length.
         decoding = dataclasses.replace(decoding, mask_budget=max(decoding.mask_budget, tuned.decoding.mask_budget))
-    return dataclasses.replace(
+    inherited = dataclasses.replace(
         recipe, instruction=tuned.instruction, dialect=tuned.dialect, tiles=tuned.tiles, decoding=decoding
     )
+    if inherited != recipe:
+        console.print(f"{recipe.base} is tuned, and keeps its instruction, dialect and tile options over the recipe's.")
+    return inherited, base
+
+
+def model_config(recipe: Recipe, base: Path | None) -> Config:
+    """From scratch, the vocabulary is not known until the tokenizer is trained, and is left empty."""
+    if base:
+        return read_config(base)
+    if recipe.scratch is None:
+        raise InputError("The recipe names no model. Give it a `base` or a [scratch] table, or pass --init.")
+    return Config.from_dict(recipe.scratch.config(collections.defaultdict(int)))
+
+
+def pretrained_base(recipe: Recipe) -> Path:
+    """The checkpoint that the first of a line of runs started from."""
+    assert recipe.base is not None
+    return locate(str(runs.first_base(recipe.base)))
 
 
 def starting_policy(recipe: Recipe, base: Path | None, mesh: Mesh, traces: Sequence[str]) -> Bundle:
-    """Weights that some stage trains are float32; the others are held in the dtype of the computation."""
+    bundle = _load(recipe, base, mesh) if base else _from_scratch(recipe, mesh, traces)
     tuned = Manifest.read(base) if base else None
-    if base is None:
-        bundle = _from_scratch(recipe, mesh, traces)
-    elif tuned:
-        bundle = Bundle.load(base, mesh, recipe.compute)
-    else:
-        bundle = _from_pretrained(recipe, base, mesh)
     knows_traces = tuned is not None and tuned.policy.decoding.trace_budget > 0
-    parts = {part for stage in recipe.active_stages.values() for part in stage.trains}
-    is_trained = trained(parts, adapters=recipe.lora.rank > 0)
+    stages = [stage for stage in recipe.active_stages.values() if isinstance(stage, PolicyTraining)]
 
     def prepare(policy: Policy) -> Policy:
         policy.settings = recipe.policy if knows_traces else recipe.policy.with_trace_budget(0)
-        merge_adapters(policy.model)
-        if recipe.lora.rank:
-            add_adapters(policy.model, recipe.lora, policy.tokens.new, nnx.Rngs(recipe.seed))
-        for path, weight in nnx.to_flat_state(nnx.state(policy)):
-            weight.set_value(weight[...].astype(jnp.float32 if is_trained(path, weight) else recipe.compute.dtype))
-        return policy
+        return make_trainable(policy, recipe, {part for stage in stages for part in stage.trains})
 
     return dataclasses.replace(bundle, policy=create_sharded(prepare, mesh, bundle.policy), lora=recipe.lora)
 
 
+def starting_reward_model(recipe: Recipe, stage: Reward, origin: Path, mesh: Mesh) -> Bundle:
+    bundle = _load(recipe, origin, mesh)
+
+    def prepare(policy: Policy) -> Policy:
+        model = RewardModel(policy.model, policy.tokens, recipe.policy, nnx.Rngs(recipe.seed))
+        return make_trainable(model, recipe, stage.trains)
+
+    return dataclasses.replace(bundle, policy=create_sharded(prepare, mesh, bundle.policy), lora=recipe.lora)
+
+
+def make_trainable(policy: Policy, recipe: Recipe, parts: Collection[Part]) -> Policy:
+    """With fresh adapters if the recipe has any. Trained weights are float32; the rest, the computation's dtype."""
+    merge_adapters(policy.model)
+    if recipe.lora.rank:
+        add_adapters(policy.model, recipe.lora, policy.tokens.new, nnx.Rngs(recipe.seed))
+    is_trained = trained(parts, adapters=recipe.lora.rank > 0)
+    for path, weight in nnx.to_flat_state(nnx.state(policy)):
+        weight.set_value(weight[...].astype(jnp.float32 if is_trained(path, weight) else recipe.compute.dtype))
+    return policy
+
+
+def _load(recipe: Recipe, folder: Path, mesh: Mesh) -> Bundle:
+    if Manifest.read(folder):
+        return Bundle.load(folder, mesh, recipe.compute)
+    return _from_pretrained(recipe, folder, mesh)
+
+
 def _from_scratch(recipe: Recipe, mesh: Mesh, traces: Sequence[str]) -> Bundle:
-    if recipe.scratch is None:
-        raise InputError("The recipe names no model. Give it a `base` or a [scratch] table, or pass --init.")
+    assert recipe.scratch is not None
     tokenizer = train_tokenizer([recipe.instruction] * max(1, len(traces)) + [*traces], recipe.scratch.tokenizer_size)
     config, tokens = recipe.scratch.config(tokenizer.get_vocab()), Tokens.of(tokenizer, recipe.instruction)
 

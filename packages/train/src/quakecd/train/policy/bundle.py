@@ -1,36 +1,38 @@
-"""A policy with its tokenizer and Hugging Face files, and the folders that store them.
+"""A policy or a reward model with its tokenizer and Hugging Face files, and the folders that store them.
 
-Every such folder holds `config.json`, the tokenizer, and `quakecd.json`. A run folder keeps its weights as checkpoints,
+Every such folder holds `config.json`, the tokenizer, and a manifest. A stage's folder keeps its weights as checkpoints,
 an exported one as safetensors.
 """
 
 from __future__ import annotations
 
 import dataclasses
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import jax
 import pydantic
+from etils.epath import Path, PathLike
 from flax import nnx
 
 from quakecd.data.errors import InputError
+from quakecd.train.folders import read_json, write_json
 from quakecd.train.model.config import FRAMES, MERGE, PATCH, Compute
-from quakecd.train.model.hub import read_config, read_json, write_json
+from quakecd.train.model.hub import read_config
 from quakecd.train.model.lora import Lora, add_adapters
 from quakecd.train.model.qwen import Qwen3VL
 from quakecd.train.model.weights import load_model
-from quakecd.train.policy import checkpoints
+from quakecd.train.policy import checkpoints, runs
 from quakecd.train.policy.policy import Policy
+from quakecd.train.policy.reward_model import RewardModel
 from quakecd.train.policy.settings import PolicySettings
-from quakecd.train.policy.tokens import Tokens, load_tokenizer
+from quakecd.train.policy.tokens import Tokens, load_tokenizer, save_tokenizer
 
 if TYPE_CHECKING:
     from jax.sharding import Mesh
     from transformers import PreTrainedTokenizerBase as Tokenizer
 
-MANIFEST = "quakecd.json"
 FORMAT = 1
+MANIFESTS = {Policy: runs.POLICY, RewardModel: runs.REWARD_MODEL}
 IMAGE_SETTINGS = {
     "patch_size": PATCH,
     "merge_size": MERGE,
@@ -42,7 +44,7 @@ IMAGE_SETTINGS = {
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Manifest:
-    """The content of `quakecd.json`."""
+    """The content of `quakecd.json`, or of a reward model's `reward.json`."""
 
     format: int = FORMAT
     policy: PolicySettings
@@ -51,9 +53,9 @@ class Manifest:
     lora: Lora = dataclasses.field(default_factory=Lora)
 
     @classmethod
-    def read(cls, folder: Path) -> Manifest | None:
+    def read(cls, model: PathLike, name: str = runs.POLICY) -> Manifest | None:
         """None for a model that was never taught the mask language."""
-        path = folder / MANIFEST
+        path = runs.policy_folder(model) / name
         if not path.exists():
             return None
         content = read_json(path)
@@ -74,12 +76,21 @@ class Bundle:
     lora: Lora
 
     @classmethod
-    def load(cls, folder: Path, mesh: Mesh, compute: Compute | None = None) -> Bundle:
-        """A trained policy, from a run folder or an exported one."""
-        config, manifest = read_config(folder), Manifest.read(folder)
+    def load(
+        cls,
+        model: PathLike,
+        mesh: Mesh,
+        compute: Compute | None = None,
+        *,
+        kind: type[Policy] = Policy,
+        dtype: str | None = None,
+    ) -> Bundle:
+        """From a run, one of its stages, or an export. A checkpoint's weights are cast to `dtype`, if one is given."""
+        folder = runs.policy_folder(model)
+        config, manifest = read_config(folder), Manifest.read(folder, MANIFESTS[kind])
         if manifest is None:
             raise InputError(
-                f"{folder} has no {MANIFEST}, so it was never taught the mask language. "
+                f"{folder} has no {MANIFESTS[kind]}, so it was never taught the mask language. "
                 f"Train it first: quakecd train RECIPE --init {folder}"
             )
         compute = compute or Compute(dtype=manifest.dtype)  # type: ignore[arg-type]
@@ -88,33 +99,30 @@ class Bundle:
 
         def create() -> Policy:
             rngs = nnx.Rngs(0)
-            model = Qwen3VL(config, compute, rngs)
+            backbone = Qwen3VL(config, compute, rngs)
             if manifest.lora.rank:
-                add_adapters(model, manifest.lora, tokens.new, rngs)
-            return Policy(model, tokens, manifest.policy, rngs)
+                add_adapters(backbone, manifest.lora, tokens.new, rngs)
+            return kind(backbone, tokens, manifest.policy, rngs)
 
-        if (folder / checkpoints.FOLDER).exists():
-            policy = checkpoints.restore(folder, jax.eval_shape(create), mesh)
+        if step := checkpoints.read_progress(folder).chosen:
+            policy = checkpoints.restore(folder, step, checkpoints.WEIGHTS, jax.eval_shape(create), mesh, dtype)
         else:
-            policy = Policy(load_model(folder, compute, mesh), tokens, manifest.policy, nnx.Rngs(0))
+            policy = kind(load_model(folder, compute, mesh), tokens, manifest.policy, nnx.Rngs(0))
         return cls(policy, tokenizer, read_json(folder / "config.json"), manifest.lora)
 
     def tokenize(self, text: str) -> list[int]:
         return self.tokenizer.encode(text, add_special_tokens=False)
 
-    def write_manifest(self, folder: Path) -> None:
-        manifest = Manifest(policy=self.policy.settings, dtype=self.policy.model.compute.dtype, lora=self.lora)
-        write_json(folder / MANIFEST, dataclasses.asdict(manifest))
-
-    def describe(self, folder: Path) -> None:
+    def describe(self, folder: PathLike) -> None:
         """Writes everything but the weights."""
-        self.write_manifest(folder)
-        write_json(folder / "config.json", self.config)
-        self.tokenizer.save_pretrained(folder)
+        manifest = Manifest(policy=self.policy.settings, dtype=self.policy.model.compute.dtype, lora=self.lora)
+        write_json(Path(folder) / "config.json", self.config)
+        save_tokenizer(self.tokenizer, folder)
+        write_json(Path(folder) / MANIFESTS[type(self.policy)], dataclasses.asdict(manifest))
 
 
-def require_qwen_image_settings(folder: Path) -> None:
-    path = folder / "preprocessor_config.json"
+def require_qwen_image_settings(folder: PathLike) -> None:
+    path = Path(folder) / "preprocessor_config.json"
     settings = read_json(path) if path.exists() else {}
     for key, supported in IMAGE_SETTINGS.items():
         if settings.get(key, supported) != supported:

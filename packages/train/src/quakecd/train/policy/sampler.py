@@ -17,6 +17,8 @@ class Answers(NamedTuple):
     """Padded after the end token."""
     log_probs: Float[Array, "batch group length"]
     """Under the distribution that was sampled, temperature and grammar included; 0 for padding."""
+    entropy: Float[Array, "batch group length"]
+    """Of that distribution."""
 
 
 class _Loop(NamedTuple):
@@ -43,16 +45,16 @@ def sample(
         hidden, cache = policy.model.step(context.prefix, loop.cache, *inputs)
         logits = phases.restrict(policy.model.logits(hidden[:, :, 0]) / temperature, phases.allowed(loop.progress))
         token = logits.argmax(-1) if key is None else jax.random.categorical(jax.random.fold_in(key, index), logits)
-        log_prob = jnp.take_along_axis(jax.nn.log_softmax(logits), token[..., None], axis=-1)[..., 0]
-        answers = Answers(
-            loop.answers.ids.at[..., index].set(token), loop.answers.log_probs.at[..., index].set(log_prob)
-        )
+        log_probs = jax.nn.log_softmax(logits)
+        chosen = jnp.take_along_axis(log_probs, token[..., None], axis=-1)[..., 0]
+        new = Answers(token, chosen, -(jnp.exp(log_probs) * log_probs).sum(-1))
+        answers = jax.tree.map(lambda whole, column: whole.at[..., index].set(column), loop.answers, new)
         return _Loop(answers, token, phases.step(loop.progress, token), cache)
 
     shape = (len(context.prefix.valid), group)
     empty = constrain(jnp.full((*shape, phases.length), policy.tokens.pad, jnp.int32), "batch")
     start = _Loop(
-        answers=Answers(empty, jnp.zeros_like(empty, jnp.float32)),
+        answers=Answers(empty, *[jnp.zeros_like(empty, jnp.float32)] * 2),
         previous=jnp.full(shape, policy.tokens.template[-1], jnp.int32),
         progress=phases.start(shape),
         cache=Cache.after(context.prefix, group, phases.length),

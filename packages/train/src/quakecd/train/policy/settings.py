@@ -50,6 +50,10 @@ class Decoding:
         if self.trace_budget < 0:
             raise ValueError("trace_budget must be 0 or more")
 
+    def held(self, constrained: bool | None) -> "Decoding":
+        """With a stage's own choice of `constrained`, if it makes one."""
+        return self if constrained is None else dataclasses.replace(self, constrained=constrained)
+
     def require_room(self, codec: Codec) -> None:
         shortest = Automaton(codec).shortest
         if self.mask_budget < shortest:

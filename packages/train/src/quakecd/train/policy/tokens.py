@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
+import tempfile
 from collections.abc import Iterable
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from etils.epath import Path, PathLike
 
 from quakecd.codec import TOKENS, Codec, Vocabulary
 from quakecd.data.errors import InputError
-from quakecd.train.model.hub import read_json
+from quakecd.train.folders import children, read_json, write_whole
 
 if TYPE_CHECKING:
     from jaxtyping import Int
@@ -20,6 +21,8 @@ if TYPE_CHECKING:
 PAD, START, END = "<|endoftext|>", "<|im_start|>", "<|im_end|>"
 VISION_START, IMAGE, VISION_END = "<|vision_start|>", "<|image_pad|>", "<|vision_end|>"
 THINK, END_THINK = "<think>", "</think>"
+NO_TOKEN = -1
+"""Fills the slots after a trace."""
 
 _SMALL_TEMPLATE = (
     "{% for message in messages %}<|im_start|>{{ message.role }}{{ '\\n' }}{% for part in message.content %}"
@@ -87,11 +90,14 @@ def conversation(instruction: str) -> list[dict[str, Any]]:
     return [{"role": "user", "content": [{"type": "image"}, {"type": "image"}, {"type": "text", "text": instruction}]}]
 
 
-def load_tokenizer(folder: Path) -> Tokenizer:
+def load_tokenizer(model: PathLike) -> Tokenizer:
     from transformers import AutoTokenizer  # Slow to import.
 
+    folder = Path(model)
     try:
-        tokenizer = AutoTokenizer.from_pretrained(folder)
+        with tempfile.TemporaryDirectory() as local:  # transformers cannot read a bucket.
+            _copy_text_files(folder, local)
+            tokenizer = AutoTokenizer.from_pretrained(local)
     except (OSError, ValueError) as error:
         raise InputError(f"The tokenizer in {folder} cannot be read ({error}). Restore its files.") from error
     if (folder / "chat_template.json").exists():  # The processor's template comes before the tokenizer's.
@@ -99,6 +105,12 @@ def load_tokenizer(folder: Path) -> Tokenizer:
     if not tokenizer.chat_template:
         raise InputError(f"{folder} has no chat template. Copy the tokenizer's files from the original checkpoint.")
     return tokenizer
+
+
+def save_tokenizer(tokenizer: Tokenizer, folder: PathLike) -> None:
+    with tempfile.TemporaryDirectory() as local:
+        tokenizer.save_pretrained(local)
+        _copy_text_files(local, folder)
 
 
 def add_mask_tokens(tokenizer: Tokenizer) -> None:
@@ -127,6 +139,12 @@ def train_tokenizer(texts: Iterable[str], size: int) -> Tokenizer:
     tokenizer.chat_template = _SMALL_TEMPLATE
     add_mask_tokens(tokenizer)
     return tokenizer
+
+
+def _copy_text_files(source: PathLike, target: PathLike) -> None:
+    for path in children(source):
+        if path.suffix in (".json", ".jinja", ".txt"):
+            write_whole(Path(target) / path.name, path.read_bytes())
 
 
 def _require_same_spelling(tokenizer: Tokenizer, vocabulary: Vocabulary) -> None:

@@ -1,12 +1,12 @@
-"""The global batch as a pure function of seed, stage and step. Each host reads only its own rows."""
+"""A stage's examples, each a pure function of seed, stage and its own number, augmentation included."""
 
 import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
 import grain
-import jax
 import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Int
@@ -14,40 +14,36 @@ from jaxtyping import Int
 from quakecd.data.corpus.storage import Corpus, Entry, Trace
 from quakecd.data.tiling import Tile
 from quakecd.data.traces import template
+from quakecd.train.policy.batching import Examples, global_batch
 from quakecd.train.policy.settings import PolicySettings
+from quakecd.train.policy.tokens import NO_TOKEN
 from quakecd.train.runtime.augment import Augment
-from quakecd.train.runtime.stage import NO_TOKEN, Batch, Stage, Tracing
-from quakecd.train.sharding import batch_sharding
+from quakecd.train.runtime.stage import Batch, PolicyTraining, Tracing
+
+
+def read_ahead(examples: Examples, size: int, start: int, mesh: Mesh) -> Iterator[Any]:
+    """Each global batch after the first `start`, read in a thread."""
+    firsts = grain.MapDataset.range(start * size, len(examples), size)
+    batches = firsts.map(lambda first: global_batch(examples, range(first, first + size), mesh))
+    yield from batches.to_iter_dataset(grain.ReadOptions(num_threads=1, prefetch_buffer_size=4))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Batches:
+class TileExamples:
     corpus: Corpus
     traces: Mapping[str, Trace]
     tokenize: Callable[[str], list[int]]
-    stage: Stage
+    stage: PolicyTraining
     augment: Augment
     policy: PolicySettings
     seed: tuple[int, int]
     """The run's seed and the stage's number."""
 
     def __len__(self) -> int:
-        return self.stage.step_count(len(self._entries))
+        return self.stage.step_count(len(self._entries)) * self.stage.batch
 
-    def at(self, step: int, rows: slice = slice(None)) -> Batch:
-        """Some rows of the global batch, on the host."""
-        examples = [self._example(step * self.stage.batch + row) for row in range(self.stage.batch)[rows]]
-        return Batch._make(map(np.stack, zip(*examples, strict=True)))
-
-    def on(self, mesh: Mesh) -> Iterator[Batch]:
-        """Every batch in turn, read ahead in a thread."""
-        sharding = batch_sharding(mesh)
-        local = sharding.addressable_devices_indices_map((self.stage.batch,)).values()
-        owned = [range(self.stage.batch)[index[0]] for index in local if index]
-        rows = slice(min(part.start for part in owned), max(part.stop for part in owned))
-        steps = grain.MapDataset.range(len(self)).map(lambda step: self.at(step, rows))
-        for batch in steps.to_iter_dataset(grain.ReadOptions(num_threads=1, prefetch_buffer_size=4)):
-            yield jax.make_array_from_process_local_data(sharding, batch)
+    def __getitem__(self, number: int) -> Batch:
+        return Batch._make(self._example(number))
 
     def _example(self, number: int) -> tuple[np.ndarray | bool, ...]:
         index, focused = self._plan[number]
@@ -83,7 +79,7 @@ class Batches:
     @functools.cached_property
     def _plan(self) -> Int[np.ndarray, "examples 2"]:
         """For each example of the stage, its tile, and whether its crop must hold change."""
-        rng, count = np.random.default_rng(self.seed), len(self) * self.stage.batch
+        rng, count = np.random.default_rng(self.seed), len(self)
 
         def epochs(indices: Int[np.ndarray, "tiles"]) -> Int[np.ndarray, "examples"]:
             return np.concatenate([rng.permutation(indices) for _ in range(-(-count // len(indices)))])[:count]

@@ -9,16 +9,18 @@ from flax import nnx
 from optax.contrib import MuonDimensionNumbers
 
 from quakecd.train.policy.policy import Policy
-from quakecd.train.runtime.stage import Part, Stage
+from quakecd.train.runtime.stage import Part, Training
+
+_TABLES = ("embed_tokens", "lm_head", "pos_embed", "score_head")
 
 
 def trained(parts: Collection[Part], *, adapters: bool) -> nnx.filterlib.Predicate:
-    """The leaf head goes with the tower and the tile feed with the decoder. Adapters stand in for the decoder."""
+    """The leaf head goes with the tower, and our other layers with the decoder. Adapters stand in for the decoder."""
 
     def is_trained(path: Any, weight: Any) -> bool:
         if "visual" in path or "leaf_head" in path:
             return "vision" in parts
-        return "decoder" in parts and (not adapters or "adapter" in path or "tile_feed" in path)
+        return "decoder" in parts and (not adapters or not {"adapter", "tile_feed", "score_head"}.isdisjoint(path))
 
     return is_trained
 
@@ -29,9 +31,9 @@ def split(policy: Policy, parts: Collection[Part]) -> tuple[nnx.GraphDef, nnx.St
     return nnx.graphdef(policy), weights, rest
 
 
-def build_optimizer(stage: Stage, steps: int) -> optax.GradientTransformation:
+def build_optimizer(stage: Training, steps: int) -> optax.GradientTransformation:
     """A linear warm-up and a cosine decay. Weight decay and Muon apply to matrices, not to tables, norms or biases."""
-    peak = stage.learning_rate
+    peak, steps = stage.learning_rate, steps * stage.updates_per_step
     warmup = int(stage.warmup * steps)
     rate = optax.warmup_cosine_decay_schedule(peak / (warmup + 1), peak, warmup, steps, peak * stage.final_rate)
 
@@ -53,7 +55,7 @@ def build_optimizer(stage: Stage, steps: int) -> optax.GradientTransformation:
 def _matrix_axes(weights: Any) -> Any:
     def axes(path: tuple[Any, ...], weight: Any) -> MuonDimensionNumbers | None:
         *_, module, name, _ = jax.tree_util.keystr(path, simple=True, separator=".").split(".")
-        if name in ("bias", "delta") or "norm" in module or module in ("embed_tokens", "lm_head", "pos_embed"):
+        if name in ("bias", "delta") or "norm" in module or module in _TABLES:
             return None
         if module == "patch_embed":
             return MuonDimensionNumbers(reduction_axis=(1, 2, 3, 4), output_axis=0)

@@ -1,26 +1,25 @@
-"""What every stage of a recipe has, and what it gives the loop."""
+"""What the stages of a recipe have in common, and what they give the loop. `docs/recipes.md` explains each key."""
 
 import abc
 import dataclasses
 from collections.abc import Callable
-from typing import Annotated, ClassVar, Literal, NamedTuple
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 import optax
-from flax import nnx
 from jaxtyping import Array, Bool, Int, PRNGKeyArray, UInt8
 from pydantic import Field
 
 from quakecd.codec.alphabet import TILE
 from quakecd.train.policy.settings import PolicySettings
 from quakecd.train.runtime.update import Frozen, Learner, Metrics
-
-NO_TOKEN = -1
+from quakecd.train.runtime.workload import Work, Workload
 
 type Share = Annotated[float, Field(ge=0, le=1)]
 type Positive = Annotated[float, Field(gt=0)]
 type Weight = Annotated[float, Field(ge=0)]
 type Count = Annotated[int, Field(ge=1, strict=True)]
 type Part = Literal["vision", "decoder"]
+type Step = Callable[[Learner, Frozen, Any, PRNGKeyArray], tuple[Learner, Metrics]]
 
 
 class Batch(NamedTuple):
@@ -40,24 +39,29 @@ class Tracing(NamedTuple):
     expects_teacher: bool
 
 
-type Step = Callable[[Learner, Frozen, Batch, PRNGKeyArray], tuple[Learner, Metrics]]
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Stage(abc.ABC):
+    steps: Annotated[int, Field(ge=0, strict=True)] | None = None
+    batch: Count
+
+    @abc.abstractmethod
+    def work(self, load: Workload, length: float) -> Work:
+        """What one example of a step costs, if answers have this mean length."""
+
+    @abc.abstractmethod
+    def check(self, policy: PolicySettings) -> None:
+        """Raises ValueError if the stage cannot run with such a policy."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Stage(abc.ABC):
-    """`docs/recipes.md` explains each key."""
+class Training(Stage):
+    """A stage that changes weights."""
 
-    validates_head: ClassVar[bool] = False
-    """Whether validation scores the leaf head, in place of generated masks."""
+    chooses_by: ClassVar[str] = "f1"
+    """The validation score that picks the best checkpoint."""
 
-    subset: Literal["sft", "rl", "all"] = "sft"
-    steps: Annotated[int, Field(ge=0, strict=True)] | None = None
     epochs: Positive = 1.0
-    batch: Count
     microbatches: Count = 1
-    crop: Annotated[int, Field(gt=0, multiple_of=TILE)] | None = None
-    focus: Share = 0.0
-    order: Literal["shuffled", "shortest_first"] = "shuffled"
     trains: Annotated[tuple[Part, ...], Field(min_length=1)] = ("vision", "decoder")
     optimizer: Literal["adamw", "muon"] = "adamw"
     learning_rate: Positive
@@ -66,13 +70,35 @@ class Stage(abc.ABC):
     weight_decay: Weight = 0.0
     max_gradient_norm: Positive = 1.0
     validate_every: Count | None = None
+    profile: tuple[Count, Count] | None = None
 
     @abc.abstractmethod
     def step(self, optimizer: optax.GradientTransformation) -> Step:
         """The function that the loop calls with each batch."""
 
+    @property
+    def updates_per_step(self) -> int:
+        return 1
+
+    @property
+    def keeps_reference(self) -> bool:
+        """Whether the step needs the trained weights as they were at the start."""
+        return False
+
+    def step_count(self, examples: int) -> int:
+        return max(1, round(self.epochs * examples / self.batch)) if self.steps is None else self.steps
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class PolicyTraining(Training):
+    """A stage that trains the policy on the corpus's tiles."""
+
+    subset: Literal["sft", "rl", "all"] = "sft"
+    crop: Annotated[int, Field(gt=0, multiple_of=TILE)] | None = None
+    focus: Share = 0.0
+    order: Literal["shuffled", "shortest_first"] = "shuffled"
+
     def check(self, policy: PolicySettings) -> None:
-        """Raises ValueError if the stage cannot train such a policy."""
         if self.crop and self.crop > policy.dialect.window:
             raise ValueError(f"crop must be at most dialect.window, {policy.dialect.window}")
 
@@ -83,10 +109,3 @@ class Stage(abc.ABC):
     def writes_trace(self, before: bool) -> bool:
         """Whether the policy opens its answer with a trace in and after this stage."""
         return before
-
-    def reference(self, weights: nnx.State) -> nnx.State | None:
-        """What the step needs kept of the trained weights as they were at the start."""
-        return None
-
-    def step_count(self, tiles: int) -> int:
-        return max(1, round(self.epochs * tiles / self.batch)) if self.steps is None else self.steps

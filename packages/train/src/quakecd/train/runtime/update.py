@@ -10,12 +10,14 @@ import optax
 from flax import nnx
 from jaxtyping import Array, Float
 
-from quakecd.train.policy.policy import Policy
-from quakecd.train.sharding import constrain
+from quakecd.train.policy.reward_model import RewardModel
+from quakecd.train.policy.rewards import RewardTerm
+from quakecd.train.sharding import constrain, constrain_weights
 
 type Metrics = dict[str, Float[Array, ""]]
-type Loss = Callable[[Policy, Any], tuple[Float[Array, ""], Metrics]]
-"""A loss and its metrics, each a sum over examples, so that any split of a batch adds up to the same."""
+type Loss = Callable[[Any, Any], tuple[Float[Array, ""], Metrics]]
+"""Of a model and examples. The loss and each metric is a sum over examples, so any split of a batch adds up alike."""
+type Gradient = Callable[[Any], tuple[nnx.State, Metrics]]
 
 
 class Learner(NamedTuple):
@@ -32,40 +34,41 @@ class Frozen(NamedTuple):
     rest: nnx.State
     reference: nnx.State | None = None
     """Earlier values of the trained weights. It shares `rest`, so under LoRA there is no second base model."""
+    reward_model: RewardModel | None = None
+    terms: tuple[RewardTerm, ...] = ()
 
-    def policy(self, weights: nnx.State | None) -> Policy:
+    def model(self, weights: nnx.State | None) -> Any:
         return nnx.merge(self.graph, weights, self.rest)
 
 
-def gradients(
-    loss: Loss, weights: nnx.State, frozen: Frozen, examples: Any, microbatches: int
-) -> tuple[nnx.State, Metrics]:
-    def of(examples: Any) -> tuple[nnx.State, Metrics]:
-        differentiate = jax.value_and_grad(lambda weights: loss(frozen.policy(weights), examples), has_aux=True)
-        (value, metrics), gradient = differentiate(weights)
-        return gradient, {"loss": value, **metrics}
+def gradient_of(loss: Loss, weights: nnx.State, frozen: Frozen) -> Gradient:
+    def gradient(examples: Any) -> tuple[nnx.State, Metrics]:
+        differentiate = jax.value_and_grad(lambda weights: loss(frozen.model(weights), examples), has_aux=True)
+        (value, metrics), slopes = differentiate(weights)
+        return constrain_weights(slopes), {"loss": value, **metrics}
 
+    return gradient
+
+
+def accumulate(gradient: Gradient, examples: Any, microbatches: int) -> tuple[nnx.State, Metrics]:
     if microbatches == 1:
-        return of(examples)
+        return gradient(examples)
 
     def split(array: Array) -> Array:
         # Every microbatch takes a part of each device's examples, so nothing moves between devices.
         return constrain(array.reshape(-1, microbatches, *array.shape[1:]).swapaxes(0, 1), None, "batch")
 
-    parts = jax.tree.map(split, examples)
-    zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(of, jax.tree.map(operator.itemgetter(0), parts)))
-    return jax.lax.scan(lambda total, part: (jax.tree.map(jnp.add, total, of(part)), None), zeros, parts)[0]
+    parts, once = jax.tree.map(split, examples), jax.jit(gradient)  # One trace serves the shapes and the loop.
+    zeros = jax.tree.map(jnp.zeros_like, once.eval_shape(jax.tree.map(operator.itemgetter(0), parts)))
+    return jax.lax.scan(lambda total, part: (jax.tree.map(jnp.add, total, once(part)), None), zeros, parts)[0]
 
 
 def update(
-    loss: Loss,
-    learner: Learner,
-    frozen: Frozen,
-    examples: Any,
-    optimizer: optax.GradientTransformation,
-    microbatches: int,
+    gradient: Gradient, learner: Learner, examples: Any, optimizer: optax.GradientTransformation, microbatches: int
 ) -> tuple[Learner, Metrics]:
-    gradient, metrics = gradients(loss, learner.weights, frozen, examples, microbatches)
-    changes, state = optimizer.update(gradient, learner.optimizer_state, learner.weights)
+    slopes, metrics = accumulate(gradient, examples, microbatches)
+    changes, state = optimizer.update(slopes, learner.optimizer_state, learner.weights)
     weights: Any = optax.apply_updates(learner.weights, changes)
-    return Learner(weights, state), {**metrics, "gradient_norm": optax.tree.norm(gradient)}
+    # The weights' norm shows an update that ruins them, before they can be saved.
+    norms = {"gradient_norm": optax.tree.norm(slopes), "weight_norm": optax.tree.norm(weights)}
+    return constrain_weights(Learner(weights, state)), metrics | norms

@@ -11,13 +11,14 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 from quakecd.train.model.vision import Sight
 from quakecd.train.policy.policy import Policy
 from quakecd.train.policy.settings import PolicySettings
-from quakecd.train.runtime.stage import Batch, Part, Stage, Step
-from quakecd.train.runtime.update import Frozen, Learner, Metrics, update
+from quakecd.train.runtime.stage import Batch, Part, PolicyTraining, Step
+from quakecd.train.runtime.update import Frozen, Learner, Metrics, gradient_of, update
+from quakecd.train.runtime.workload import Work, Workload
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Leaves(Stage):
-    validates_head: ClassVar[bool] = True
+class Leaves(PolicyTraining):
+    chooses_by: ClassVar[str] = "head_f1"
 
     kind: Literal["leaves"] = "leaves"
     trains: tuple[Part, ...] = ("vision",)
@@ -29,13 +30,16 @@ class Leaves(Stage):
                 "it needs tiles.head=true, and trains only the vision tower. Set its steps to 0 to skip it"
             )
 
+    def work(self, load: Workload, length: float) -> Work:
+        return Work(load.prompt - load.text_tokens, load.see(self.trains))
+
     def step(self, optimizer: optax.GradientTransformation) -> Step:
         def loss(policy: Policy, batch: Batch) -> tuple[Array, Metrics]:
             return leaf_losses(policy, policy.model.see(batch.pairs), batch.masks).sum() / self.batch, {}
 
         @jax.jit(donate_argnames="learner")
         def step(learner: Learner, frozen: Frozen, batch: Batch, key: PRNGKeyArray) -> tuple[Learner, Metrics]:
-            return update(loss, learner, frozen, batch, optimizer, self.microbatches)
+            return update(gradient_of(loss, learner.weights, frozen), learner, batch, optimizer, self.microbatches)
 
         return step
 

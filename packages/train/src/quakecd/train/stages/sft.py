@@ -11,8 +11,10 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 from quakecd.train.policy.phases import Phases
 from quakecd.train.policy.policy import Pairs, Policy
 from quakecd.train.policy.settings import PolicySettings
-from quakecd.train.runtime.stage import NO_TOKEN, Batch, Share, Stage, Step, Tracing, Weight
-from quakecd.train.runtime.update import Frozen, Learner, Metrics, update
+from quakecd.train.policy.tokens import NO_TOKEN
+from quakecd.train.runtime.stage import Batch, PolicyTraining, Share, Step, Tracing, Weight
+from quakecd.train.runtime.update import Frozen, Learner, Metrics, gradient_of, update
+from quakecd.train.runtime.workload import Work, Workload
 from quakecd.train.stages.leaves import leaf_losses
 
 BUCKETS = 4
@@ -33,7 +35,7 @@ class Examples(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Sft(Stage):
+class Sft(PolicyTraining):
     kind: Literal["sft"] = "sft"
     target: Literal["mask", "trace_and_mask"] = "mask"
     trace_dropout: Share = 0.0
@@ -56,9 +58,12 @@ class Sft(Stage):
     def writes_trace(self, before: bool) -> bool:
         return self.tracing() is not None
 
+    def work(self, load: Workload, length: float) -> Work:
+        return load.read(1, length, self.trains)
+
     def phases(self, policy: Policy, side: int) -> Phases:
         """The loss is over all that a free sampler could say, so the model learns the grammar too."""
-        return policy.phases(side, dataclasses.replace(policy.settings.decoding, constrained=False))
+        return policy.phases(side, policy.settings.decoding.held(False))
 
     def loss(self, policy: Policy, examples: Examples) -> tuple[Array, Metrics]:
         pairs, masks = examples.pairs, examples.masks
@@ -73,7 +78,7 @@ class Sft(Stage):
     def step(self, optimizer: optax.GradientTransformation) -> Step:
         @jax.jit
         def write(learner: Learner, frozen: Frozen, batch: Batch) -> tuple[Written, Array, Metrics]:
-            phases = self.phases(frozen.policy(learner.weights), batch.masks.shape[-1])
+            phases = self.phases(frozen.model(learner.weights), batch.masks.shape[-1])
             written = write_answers(phases, batch)
             lengths = (written.ids != phases.tokens.pad).sum(-1)
             metrics = {"answer_length": lengths.mean(), "masks_over_budget": (lengths == 0).sum()}
@@ -86,7 +91,8 @@ class Sft(Stage):
         ) -> tuple[Learner, Metrics]:
             ids, taught = (array[:, :length] for array in written)
             examples = Examples(batch.pairs, batch.masks, ids, taught / jnp.maximum(taught.sum(), 1))
-            return update(self.loss, learner, frozen, examples, optimizer, self.microbatches)
+            gradient = gradient_of(self.loss, learner.weights, frozen)
+            return update(gradient, learner, examples, optimizer, self.microbatches)
 
         def step(learner: Learner, frozen: Frozen, batch: Batch, key: PRNGKeyArray) -> tuple[Learner, Metrics]:
             written, length, seen = write(learner, frozen, batch)  # The length is the global batch's: all hosts agree.

@@ -1,0 +1,63 @@
+"""Many processes as one program. With a single process, nothing here costs anything."""
+
+import json
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jaxtyping import ArrayLike, Bool
+
+from quakecd.data.errors import InputError
+
+COORDINATOR, PROCESSES, PROCESS_ID = "QUAKECD_COORDINATOR", "QUAKECD_PROCESSES", "QUAKECD_PROCESS_ID"
+
+
+def join() -> None:
+    """Connects to the other processes, if the environment names a coordinator. It must precede any computation."""
+    coordinator = os.environ.get(COORDINATOR)
+    if not coordinator or jax.distributed.is_initialized():
+        return
+    if coordinator == "auto":
+        jax.distributed.initialize()
+        return
+    count, index = (os.environ.get(name, "") for name in (PROCESSES, PROCESS_ID))
+    if not (count.isdecimal() and index.isdecimal() and int(index) < int(count)):
+        raise InputError(f"With {COORDINATOR} set, {PROCESSES} must be a count, and {PROCESS_ID} a number below it.")
+    jax.distributed.initialize(coordinator, int(count), int(index), cluster_detection_method="deactivate")
+
+
+def is_lead() -> bool:
+    """Whether this is the one process that writes logs and small files."""
+    return jax.process_index() == 0
+
+
+def on_lead(action: Callable[[], Any]) -> Any:
+    """Runs `action` in the lead alone. Every process waits for it, and gets its JSON result or its error."""
+    if jax.process_count() == 1:
+        return action()
+    outcome = {}
+    try:
+        outcome["result"] = action() if is_lead() else None
+    except (InputError, OSError) as error:
+        outcome["error"] = str(error)
+    message = np.frombuffer(json.dumps(outcome).encode(), np.uint8)
+    with jax.set_mesh(None):
+        size = int(multihost_utils.broadcast_one_to_all(len(message)))
+        message = multihost_utils.broadcast_one_to_all(np.resize(message, size))
+    outcome = json.loads(message.astype(np.uint8).tobytes())
+    if "error" in outcome:
+        raise InputError(outcome["error"])
+    return outcome["result"]
+
+
+def on_any(flags: Sequence[bool], mesh: Mesh) -> Bool[ArrayLike, "flags"]:
+    """Which flags some process has raised. The answer is not waited for until it is read."""
+    local = np.array([flags])
+    if jax.process_count() == 1:
+        return local[0]
+    by_device = NamedSharding(mesh, PartitionSpec(mesh.axis_names))
+    return jax.make_array_from_callback((mesh.size, len(flags)), by_device, lambda _: local).any(0)
