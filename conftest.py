@@ -4,17 +4,30 @@ import os
 from pathlib import Path
 
 os.environ["JAX_PLATFORMS"] = "cpu"
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")  # Toys take longer to compile than to run.
 os.environ["HF_HUB_OFFLINE"] = "1"
 
 import hypothesis
 import jax
 import pytest
 
+GIVEN_CACHE = os.environ.get("JAX_COMPILATION_CACHE_DIR")
+
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
 hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def compiled_programs(tmp_path_factory):
+    """Many tests build the same programs. The workers, and the processes that they start, share them."""
+    folder = tmp_path_factory.getbasetemp()
+    default = str((folder.parent if "PYTEST_XDIST_WORKER" in os.environ else folder) / "compiled")
+    os.environ["JAX_COMPILATION_CACHE_DIR"] = GIVEN_CACHE or default
+    jax.config.update("jax_compilation_cache_dir", GIVEN_CACHE or default)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
 
 
 @pytest.fixture(autouse=True)

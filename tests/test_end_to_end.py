@@ -17,9 +17,8 @@ from quakecd.data.rasters import read_image
 from quakecd.train import Detector, train
 from quakecd.train.pipeline.recipe import load_recipe
 from quakecd.train.policy.bundle import Bundle
-from quakecd.train.runtime.stage import Batch
+from quakecd.train.runtime.validation import outcomes, tiles_of, validation_entries
 from quakecd.train.sharding import MeshShape
-from quakecd.train.stages.grpo import Grpo
 
 RECIPE = Path(__file__).with_name("toy.toml")
 
@@ -66,42 +65,26 @@ def test_sft_lowers_the_loss_and_grpo_raises_the_reward(data, run, tmp_path):
     losses = [record["token_loss"] for record in log if "token_loss" in record]
     assert losses[-1] < losses[0] / 5
 
-    shutil.copytree(run, tmp_path / "sft")
-    shutil.rmtree(tmp_path / "sft" / "checkpoints" / "2")
     corpus, mesh = build_corpus([data], tmp_path / "corpus", side=64), MeshShape().build()
-    pairs, masks, _ = map(np.stack, zip(*(corpus.tile(e) for e in corpus.entries if e.split == "val"), strict=True))
-    batch, stage = Batch(pairs, masks, None, None), Grpo(batch=64, learning_rate=1)
-    reward = jax.jit(lambda policy: stage.roll_out(policy, policy, batch, jax.random.key(0))[1]["reward"])
-    before, after = (reward(Bundle.load(folder, mesh).policy) for folder in (tmp_path / "sft", run))
+    tiles = tiles_of(corpus, validation_entries(corpus, 64) * 8)
+    policies = (Bundle.load(folder, mesh).policy for folder in (run / "stages" / "01-masks", run))
+    sampled = (outcomes(policy, tiles, mesh, policy.settings.decoding, jax.random.key(0)) for policy in policies)
+    before, after = (outcome.reward.mean() for outcome in sampled)
     assert after > before + 0.01
 
 
 def test_a_tuned_model_keeps_its_dialect_and_its_skill_under_another_recipe(data, run, tmp_path):
     overrides = [
-        "stages.grpo.steps=0",
-        "stages.traces.steps=0",
+        *(f"stages.{stage}.steps=0" for stage in ("traces", "preferences", "reward", "grpo")),
         "stages.masks.steps=1",
         "stages.masks.microbatches=1",
         "compute.remat=false",
     ]
     result = train("qwen-2b-lora", data, tmp_path / "again", init=run, overrides=[*overrides, "lora.rank=2"])
     assert load_recipe(tmp_path / "again" / "recipe.toml").dialect == load_recipe(RECIPE).dialect
-    assert (tmp_path / "again" / "tokenizer.json").read_text() == (run / "tokenizer.json").read_text()
+    ours, theirs = (folder / "stages" / "01-masks" / "tokenizer.json" for folder in (tmp_path / "again", run))
+    assert ours.read_text() == theirs.read_text()
     assert result["stages"]["masks"]["f1"] > 0.6
-
-
-def test_a_second_stage_teaches_the_trace_and_predict_returns_it(data, run, tmp_path):
-    stage = [f"stages.masks.{key}" for key in ("target=trace_and_mask", "steps=150", "expects_teacher=true")]
-    overrides = [*stage, "stages.grpo.steps=0", "decoding.trace_budget=200", "mesh.data=4", "mesh.fsdp=1"]
-    result = quakecd("train", RECIPE, "--data", data, "-o", tmp_path / "run", "--init", run, *overrides)
-    assert "training traces are the template's" in result.stderr
-    test = data / "test"
-    quakecd(
-        "predict", test / "A/00000.png", test / "B/00000.png", "-o", tmp_path / "x.png", "--model", tmp_path / "run"
-    )
-    windows = [json.loads(line) for line in (tmp_path / "x.traces.jsonl").read_text().splitlines()]
-    assert [window["status"] for window in windows] == ["VALID"] * 25
-    assert all(window["trace"].startswith(("Overall the later image", "As a whole, the second")) for window in windows)
 
 
 def test_export_refuses_tile_options_and_says_why(run, tmp_path):
@@ -113,17 +96,10 @@ def test_export_refuses_tile_options_and_says_why(run, tmp_path):
 
 def test_a_run_from_a_later_format_or_with_a_damaged_checkpoint_is_refused(run, tmp_path):
     copy = shutil.copytree(run, tmp_path / "copy")
-    for file in (copy / "checkpoints").rglob("*.ocdbt"):
+    for file in copy.rglob("*.ocdbt"):
         file.write_bytes(b"")
     with pytest.raises(ValueError, match="is damaged"):
         Detector.load(copy)
-    (copy / "quakecd.json").write_text('{"format": 2}')
+    (copy / "run.json").write_text('{"format": 2}')
     with pytest.raises(ValueError, match="has format 2"):
         Detector.load(copy)
-
-
-def test_divergence_stops_the_run_before_it_is_saved(data, tmp_path):
-    overrides = ["stages.masks.learning_rate=1e30", "stages.masks.steps=9", "mesh.data=4", "mesh.fsdp=1"]
-    with pytest.raises(ValueError, match=r"diverged at step \d of stage masks"):
-        train(RECIPE, data, tmp_path / "run", overrides=overrides)
-    assert not list((tmp_path / "run" / "checkpoints").iterdir())

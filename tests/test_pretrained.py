@@ -16,7 +16,9 @@ from quakecd.train.pipeline.start import starting_policy
 from quakecd.train.policy.tokens import load_tokenizer
 from quakecd.train.sharding import MeshShape
 
-SMALL = ["dialect.window=32", "stages.grpo.group=2", "stages.traces.steps=0"] + [
+SMALL = ["dialect.window=32", "stages.grpo.group=2", "stages.grpo.mu=0"]
+SMALL += [f"stages.{stage}.steps=0" for stage in ("traces", "preferences", "reward")]
+SMALL += [
     f"stages.{stage}.{setting}"
     for stage in ("masks", "grpo")
     for setting in ("steps=2", "batch=4", "microbatches=1", "learning_rate=0.01")

@@ -34,7 +34,8 @@ def test_the_codec_needs_only_jax_and_numpy():
 def test_the_model_and_the_steps_import_without_grain_or_rasterio():
     script = (
         "import sys; sys.modules.update(grain=None, rasterio=None);"
-        "import quakecd.train.stages.sft, quakecd.train.stages.grpo; from quakecd.train import Detector"
+        "import quakecd.train.stages.sft, quakecd.train.stages.grpo, quakecd.train.stages.reward;"
+        "from quakecd.train import Detector"
     )
     assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0
 
@@ -48,5 +49,6 @@ def test_the_public_names():
         "Vocabulary",
         "leaf_reward",
         "mask_reward",
+        "trl_reward",
     ]
-    assert quakecd.train.__all__ == ["Detector", "train"]
+    assert quakecd.train.__all__ == ["Detector", "RewardTerm", "Rollout", "train"]

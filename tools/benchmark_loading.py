@@ -17,8 +17,8 @@ import numpy as np
 from quakecd.codec import Status
 from quakecd.data.generated import generate_scene
 from quakecd.train import Detector
+from quakecd.train.folders import write_json
 from quakecd.train.model.config import Compute, Config
-from quakecd.train.model.hub import write_json
 from quakecd.train.model.weights import abstract_model, save_model
 from quakecd.train.policy.bundle import MANIFEST, Manifest
 from quakecd.train.policy.settings import Decoding, PolicySettings

@@ -26,7 +26,8 @@ COMMON = ["compute.dtype=float32", "compute.remat=false", "decoding.constrained=
 COMMON += ["augment.turns=false", "augment.jitter=0", "stages.grpo.steps=1", "stages.grpo.group=2"]
 COMMON += ["stages.masks.order=shuffled", "stages.masks.steps=150", "stages.masks.validate_every=150"]
 COMMON += [f"stages.{stage}.{key}" for stage in ("masks", "grpo") for key in ("batch=2", "microbatches=1")]
-COMMON += ["stages.traces.steps=0", "stages.masks.subset=all"]
+COMMON += [f"stages.{stage}.steps=0" for stage in ("traces", "preferences", "reward")]
+COMMON += ["stages.masks.subset=all", "stages.grpo.mu=0"]
 RUNS = {  # The recipe, whether the head is tied, and what differs.
     "full": ("paper", False, ["stages.masks.learning_rate=6e-3"]),
     "lora": ("qwen-2b-lora", True, ["stages.masks.learning_rate=4e-3", "lora.rank=16", "lora.alpha=32"]),

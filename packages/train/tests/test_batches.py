@@ -7,9 +7,10 @@ from quakecd.data.corpus.building import build_corpus
 from quakecd.data.rasters import write_image, write_mask
 from quakecd.data.tiling import Tile
 from quakecd.data.traces.template import measure
+from quakecd.train.policy.batching import in_batches, stacked
 from quakecd.train.policy.settings import Decoding, Dialect, PolicySettings
 from quakecd.train.runtime.augment import Augment
-from quakecd.train.runtime.batches import Batches
+from quakecd.train.runtime.batches import TileExamples, read_ahead
 from quakecd.train.sharding import MeshShape
 from quakecd.train.stages.grpo import Grpo
 from quakecd.train.stages.sft import Sft
@@ -36,7 +37,7 @@ def corpus(tmp_path_factory):
 
 
 def batches(corpus, seed=(0, 1), origin="template", kind=Sft, **stage):
-    return Batches(
+    return TileExamples(
         corpus=corpus,
         traces={id: dataclasses.replace(trace, origin=origin) for id, trace in corpus.read_traces().items()},
         tokenize=lambda text: list(text.encode()),
@@ -45,6 +46,10 @@ def batches(corpus, seed=(0, 1), origin="template", kind=Sft, **stage):
         policy=PolicySettings(dialect=Dialect(window=128), decoding=Decoding(trace_budget=400)),
         seed=seed,
     )
+
+
+def at(examples, step):
+    return stacked(examples, range(step * examples.stage.batch, (step + 1) * examples.stage.batch))
 
 
 def numbers(batch):
@@ -59,22 +64,23 @@ def test_a_batch_depends_only_on_seed_stage_and_step(corpus):
     def made(seed=(0, 1)):
         return batches(corpus, seed, crop=64, **TRACED)
 
-    whole = made().at(7)
-    np.testing.assert_equal(tuple(made().at(7, slice(4, 8))), tuple(array[4:] for array in whole))
-    np.testing.assert_array_equal(list(made().on(MeshShape().build()))[7].pairs, whole.pairs)
-    for other in (made().at(8), made((0, 2)).at(7), made((1, 1)).at(7)):
+    whole = at(made(), 7)
+    for mesh, start in ((MeshShape(), 0), (MeshShape(data=1, fsdp=2, tensor=2), 7)):
+        read = list(read_ahead(made(), 8, start, mesh.build()))
+        np.testing.assert_equal(tuple(map(np.asarray, read[7 - start])), tuple(whole))
+    for other in (at(made(), 8), at(made((0, 2)), 7), at(made((1, 1)), 7)):
         assert not np.array_equal(other.pairs, whole.pairs)
 
 
 def test_an_epoch_holds_each_tile_once_and_the_rl_subset_is_held_out_of_sft(corpus):
-    sft, rl = numbers(batches(corpus, batch=6).at(3)), numbers(batches(corpus, kind=Grpo, batch=2).at(3))
+    sft, rl = numbers(at(batches(corpus, batch=6), 3)), numbers(at(batches(corpus, kind=Grpo, batch=2), 3))
     assert sorted(sft + rl) == list(range(8))
-    assert len(batches(corpus, steps=None, epochs=2.5, batch=4, subset="all")) == 5
+    assert len(batches(corpus, steps=None, epochs=2.5, batch=4, subset="all")) == 20
 
 
 def test_crops_and_turns_move_the_mask_with_the_images(corpus):
     for step in range(20):
-        batch = batches(corpus, crop=32, focus=1).at(step)
+        batch = at(batches(corpus, crop=32, focus=1), step)
         assert batch.masks.any((1, 2)).all()
         np.testing.assert_array_equal(batch.pairs[:, 1], batch.masks[..., None] * WHITE)
 
@@ -86,7 +92,7 @@ def test_turns_reach_all_eight_orientations(corpus):
 
 def test_shortest_first(corpus):
     ordered = batches(corpus, order="shortest_first", batch=2, steps=4, subset="all")
-    assert [number for step in range(4) for number in numbers(ordered.at(step))] == list(range(8))
+    assert [number for step in range(4) for number in numbers(at(ordered, step))] == list(range(8))
 
 
 def test_jitter_treats_each_date_by_itself_and_moves_nothing():
@@ -98,7 +104,7 @@ def test_jitter_treats_each_date_by_itself_and_moves_nothing():
 
 
 def test_a_template_trace_is_rewritten_for_the_view(corpus):
-    batch = batches(corpus, batch=64, subset="all", **TRACED).at(0)
+    batch = at(batches(corpus, batch=64, subset="all", **TRACED), 0)
     seen = set()
     for number, pair, mask, text in zip(numbers(batch), batch.pairs, batch.masks, texts(batch), strict=True):
         if number == 1:
@@ -112,16 +118,21 @@ def test_a_template_trace_is_rewritten_for_the_view(corpus):
 
 
 def test_nothing_is_flipped_or_cropped_under_a_fixed_trace(corpus):
-    batch, stored = batches(corpus, origin="imported", subset="all", **TRACED).at(0), corpus.read_traces()
+    batch, stored = at(batches(corpus, origin="imported", subset="all", **TRACED), 0), corpus.read_traces()
     for number, mask, text in zip(numbers(batch), batch.masks, texts(batch), strict=True):
         np.testing.assert_array_equal(mask, corpus.tile(corpus.entries[number]).change)
         assert text == stored[corpus.entries[number].id].trace
-    assert texts(batches(corpus, origin="imported", crop=64, **TRACED).at(0)) == [""] * 8
+    assert texts(at(batches(corpus, origin="imported", crop=64, **TRACED), 0)) == [""] * 8
 
 
 def test_traces_are_dropped_and_swapped_in_their_shares(corpus):
-    batch = batches(corpus, batch=400, trace_dropout=0.2, trace_swap=0.5, **TRACED).at(0)
+    batch = at(batches(corpus, batch=400, trace_dropout=0.2, trace_swap=0.5, **TRACED), 0)
     dropped = np.array(texts(batch)) == ""
     assert dropped.mean() == pytest.approx(0.2, abs=0.06)
     assert batch.own_trace.mean() == pytest.approx(0.3, abs=0.06)
     assert not (dropped & batch.own_trace).any()
+
+
+@pytest.mark.parametrize("count", [1, 5, 65])
+def test_an_uneven_last_batch_counts_each_example_once(count):
+    assert in_batches(lambda batch: batch + 1, np.arange(count), MeshShape().build()).tolist() == [*range(1, count + 1)]

@@ -1,4 +1,5 @@
 import functools
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -7,6 +8,7 @@ import pytest
 
 import toys
 from quakecd.codec import Status
+from quakecd.train.policy import sampler
 from quakecd.train.policy.sampler import sample
 from quakecd.train.policy.settings import Decoding, TileOptions
 
@@ -30,7 +32,8 @@ def sampled(name):
         answers = sample(policy, context, phases, key=jax.random.key(0), group=64, temperature=TEMPERATURE)
         return answers, policy.log_probs(context, answers.ids, phases, TEMPERATURE)
 
-    answers, recomputed = jax.device_get(run(policy, toys.batch(2).pairs))
+    with mock.patch.object(sampler, "FIRST_CAPACITY", 8 if name == "free, with a trace" else 128):  # So that it grows.
+        answers, recomputed = jax.device_get(run(policy, toys.batch(2).pairs))
     return phases, answers, recomputed
 
 

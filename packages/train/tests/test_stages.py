@@ -1,5 +1,4 @@
 import dataclasses
-import functools
 
 import jax
 import jax.numpy as jnp
@@ -12,43 +11,15 @@ import toys
 from quakecd.train.model.config import Compute
 from quakecd.train.model.lora import Lora, add_adapters, merge_adapters
 from quakecd.train.policy.settings import Decoding
-from quakecd.train.runtime.optimizer import build_optimizer, split
-from quakecd.train.runtime.update import Frozen, Learner
-from quakecd.train.sharding import MeshShape, create_sharded
-from quakecd.train.stages.grpo import Grpo, group_advantages
+from quakecd.train.runtime.optimizer import build_optimizer
 from quakecd.train.stages.sft import Sft, write_answers
-
-KEY = jax.random.key(0)
-
-
-def take_steps(stage, policy, batch, optimizer=None, steps=1):
-    """The policy after some steps, and the metrics of each."""
-    optimizer = optimizer or build_optimizer(stage, 100)
-    graph, weights, rest = split(policy, stage.trains)
-    frozen, step, history = Frozen(graph, rest, stage.reference(weights)), stage.step(optimizer), []
-    learner = Learner(jax.tree.map(jnp.copy, weights), jax.jit(optimizer.init)(weights))
-    for _ in range(steps):
-        learner, metrics = step(learner, frozen, batch, KEY)
-        history.append(metrics)
-    return frozen.policy(learner.weights), history
+from toys import assert_close, changed, take_steps
 
 
-def assert_close(ours, theirs, atol):
-    jax.tree.map(functools.partial(np.testing.assert_allclose, atol=atol, equal_nan=False), ours, theirs)
-
-
-def changed(before, after):
-    pairs = zip(nnx.to_flat_state(nnx.state(before)), jax.tree.leaves(nnx.state(after)), strict=True)
-    return {".".join(map(str, path)) for (path, old), new in pairs if not np.array_equal(old[...], new)}
-
-
-def test_neither_accumulation_nor_the_mesh_changes_an_sft_step():
+def test_accumulation_does_not_change_an_sft_step():
     stage, batch = Sft(batch=8, learning_rate=1, leaf_weight=3), toys.batch(8)
     whole, [metrics] = take_steps(stage, toys.policy(), batch, optax.sgd(1))
-    mesh = MeshShape(data=1, fsdp=2, tensor=2).build()
-    sharded = create_sharded(lambda policy: policy, mesh, toys.policy())
-    with jax.set_mesh(mesh):
-        parts, [summed] = take_steps(dataclasses.replace(stage, microbatches=4), sharded, batch, optax.sgd(1))
+    parts, [summed] = take_steps(dataclasses.replace(stage, microbatches=4), toys.policy(), batch, optax.sgd(1))
     assert metrics["gradient_norm"] > 0.1
     assert_close((parts, summed), (whole, metrics), 1e-5)
 
@@ -132,60 +103,3 @@ def test_logits_exist_for_one_chunk_of_the_answer_at_a_time():
     assert f"<4x1x5x{vocabulary}xf32>" in program
     assert f"x{phases.length}x{vocabulary}x" not in program
     assert f"x4x1x5x{vocabulary}x" not in program
-
-
-def test_advantages_by_hand():
-    advantages = group_advantages(jnp.array([[0.0, 0.5, 1.0], [0.7, 0.7, 0.7]]))
-    np.testing.assert_allclose(advantages, [[-0.5 / 0.5001, 0, 0.5 / 0.5001], [0, 0, 0]], rtol=1e-6)
-
-
-def test_the_grpo_gradient_where_policy_old_policy_and_reference_all_differ():
-    stage, batch = Grpo(batch=2, group=4, learning_rate=1, temperature=1.3), toys.batch(3)
-    batch = jax.tree.map(lambda array: array[1:], batch)
-    old, reference, policy = (toys.policy(Decoding(mask_budget=30), seed=seed) for seed in range(3))
-    rollouts, _ = jax.jit(stage.roll_out)(old, reference, batch, KEY)
-    phases = stage.phases(policy, batch.pairs)
-
-    def log_probs(policy):
-        return policy.log_probs(policy.read(batch.pairs), rollouts.answers.ids, phases, 1.3)
-
-    # The derivative of the loss in each token's log-probability, worked out on paper.
-    now = np.asarray(jax.jit(log_probs)(policy))
-    ratio, advantage = np.exp(now - rollouts.answers.log_probs), np.asarray(rollouts.advantages)[..., None]
-    clipped = ((ratio > 1.2) & (advantage > 0)) | ((ratio < 0.8) & (advantage < 0))
-    slope = np.where(clipped, 0, -ratio * advantage) + 0.04 * (
-        1 - np.exp(np.asarray(jax.jit(log_probs)(reference)) - now)
-    )
-    spoken = np.asarray(rollouts.answers.ids != policy.tokens.pad)
-    slope *= spoken / spoken.sum(-1, keepdims=True) / 8
-    assert 0.1 < clipped[spoken].mean() < 0.9
-
-    expected = jax.jit(jax.grad(lambda policy: (log_probs(policy) * slope).sum()))(policy)
-    assert optax.tree.norm(expected) > 0.1
-    assert_close(jax.jit(jax.grad(lambda policy: stage.loss(policy, rollouts)[0]))(policy), expected, 1e-5)
-
-
-def test_kl_starts_at_zero_against_the_tuned_adapters_and_then_grows():
-    policy = toys.policy(Decoding(mask_budget=30))
-    add_adapters(policy.model, Lora(rank=2), policy.tokens.new, nnx.Rngs(0))
-    policy.model.language_model.embed_tokens.adapter.delta[...] = jax.random.normal(KEY, (19, 32)) / 4
-    stage = Grpo(batch=4, microbatches=2, group=4, learning_rate=1e-2, trains=("decoder",))
-    _, (first, second) = take_steps(stage, policy, toys.batch(4), steps=2)
-    assert first["kl"] < 1e-9
-    assert second["kl"] > 1e-5
-
-
-def test_groups_with_no_valid_answer_give_a_finite_update():
-    policy = toys.policy(Decoding(constrained=False, mask_budget=12))
-    after, [metrics] = take_steps(Grpo(batch=2, group=4, learning_rate=1e-2), policy, toys.batch(2))
-    assert (metrics["valid_share"], metrics["reward"], metrics["tied_groups"]) == (0, 0, 1)
-    assert all(np.isfinite(weight).all() for weight in jax.tree.leaves(after))
-
-
-def test_a_whole_grpo_step_lowers_with_no_callback():
-    stage, optimizer = Grpo(batch=2, learning_rate=1), optax.sgd(1)
-    graph, weights, rest = nnx.split(toys.policy(), nnx.Param, ...)
-    arguments = Learner(weights, optimizer.init(weights)), Frozen(graph, rest, weights), toys.batch(2), KEY
-    program = stage.step(optimizer).trace(*arguments).lower(lowering_platforms=("tpu",)).as_text()
-    assert "stablehlo.while" in program
-    assert "callback" not in program

@@ -14,7 +14,6 @@ from quakecd.train.model import weights
 from quakecd.train.model.config import Compute, Config
 from quakecd.train.model.hub import locate
 from quakecd.train.model.weights import abstract_model, load_model, named_weights, save_model
-from quakecd.train.policy import checkpoints
 from quakecd.train.policy.bundle import require_qwen_image_settings
 from quakecd.train.sharding import MeshShape
 
@@ -129,13 +128,3 @@ def test_a_hub_name_is_found_in_the_cache_and_otherwise_blames_the_network(tmp_p
     (repository / "refs").mkdir()
     (repository / "refs" / "main").write_text(commit)
     assert load(locate("someone/tiny")).config.tie_word_embeddings
-
-
-def test_a_checkpoint_opens_on_another_mesh_and_replaces_the_one_before(tmp_path):
-    policy = toys.policy()
-    checkpoints.save(tmp_path, toys.policy(seed=1), 1, 9)
-    checkpoints.save(tmp_path, policy, 1, 10)
-    assert [path.name for path in (tmp_path / "checkpoints" / "1").iterdir()] == ["10"]
-    restored = checkpoints.restore(tmp_path, jax.eval_shape(lambda: policy), MeshShape(data=1, fsdp=4).build())
-    jax.tree.map(np.testing.assert_array_equal, restored, policy)
-    assert restored.tile_feed.weight[...].addressable_shards[0].data.shape == (32, 16)

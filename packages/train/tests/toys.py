@@ -6,18 +6,22 @@ import tarfile
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
 from quakecd.train.folders import write_json
 from quakecd.train.model.config import Compute, Config
-from quakecd.train.model.qwen import Qwen3VL
-from quakecd.train.model.weights import save_model
+from quakecd.train.model.hub import CONFIGS
+from quakecd.train.model.weights import abstract_model, named_weights, save_model
 from quakecd.train.pipeline.scratch import Scratch
 from quakecd.train.policy.policy import Policy
+from quakecd.train.policy.reward_model import RewardModel
 from quakecd.train.policy.settings import INSTRUCTION, Decoding, Dialect, PolicySettings, TileOptions
 from quakecd.train.policy.tokens import Tokens, train_tokenizer
+from quakecd.train.runtime.optimizer import build_optimizer, split
 from quakecd.train.runtime.stage import Batch
+from quakecd.train.runtime.update import Frozen, Learner
 
 FIXTURES = Path(__file__).with_name("fixtures")
 SIDE = 64
@@ -32,16 +36,60 @@ def tokenizer():
 
 @functools.cache
 def _model(tied, seed):
-    config = Scratch(vision_layers=1, vision_width=16, text_layers=1, text_width=32, head_dim=16)
+    config = Scratch(vision_layers=1, vision_width=16, text_layers=1, text_width=32, head_dim=8)
     config = config.config(tokenizer().get_vocab()) | {"tie_word_embeddings": tied}
     config["text_config"]["vocab_size"] += SPARE_ROWS
-    return jax.jit(lambda key: Qwen3VL(Config.from_dict(config), Compute(), nnx.Rngs(key)))(jax.random.key(seed))
+    return random_model(config, seed)
+
+
+def random_model(config, seed=0):
+    """Filled by NumPy: compiling the real initialiser would take longer than most tests."""
+    model, rng = abstract_model(Config.from_dict(config), Compute()), np.random.default_rng(seed)
+    for tensors, weight in named_weights(model):
+        noise = rng.normal(0, np.prod(tensors.shape[1:]) ** -0.5, weight.shape)
+        values = noise if len(tensors.shape) > 1 else np.full(weight.shape, tensors.names[0].endswith("weight"))
+        weight.set_value(jax.device_put(values.astype(np.float32)))
+    return model
 
 
 def policy(decoding=Decoding(), tiles=ALL_TILE_OPTIONS, tied=True, seed=0):  # noqa: B008
     settings = PolicySettings(dialect=Dialect(window=SIDE), tiles=tiles, decoding=decoding)
-    model = jax.tree.map(lambda weight: weight.copy(), _model(tied, seed))
+    model = jax.tree.map(lambda weight: jax.device_put(np.array(weight)), _model(tied, seed))
     return Policy(model, Tokens.of(tokenizer(), INSTRUCTION), settings, nnx.Rngs(seed))
+
+
+def reward_model(decoding, seed=1):
+    base = policy(decoding, seed=seed)
+    model = RewardModel(base.model, base.tokens, base.settings, nnx.Rngs(seed))
+    model.score_head.weight[...] *= 10
+    return model
+
+
+def take_steps(stage, model, batch, optimizer=None, steps=1, **judges):
+    """The model after some steps, and the metrics of each."""
+    optimizer = optimizer or build_optimizer(stage, 100)
+    graph, weights, rest = split(model, stage.trains)
+    frozen, step, history = Frozen(graph, rest, weights, **judges), stage.step(optimizer), []
+    learner = jax.jit(lambda weights: Learner(jax.tree.map(jnp.copy, weights), optimizer.init(weights)))(weights)
+    for _ in range(steps):
+        learner, metrics = step(learner, frozen, batch, jax.random.key(0))
+        history.append(metrics)
+    return frozen.model(learner.weights), history
+
+
+def assert_close(ours, theirs, atol):
+    jax.tree.map(functools.partial(np.testing.assert_allclose, atol=atol, rtol=0, equal_nan=False), ours, theirs)
+
+
+def changed(before, after):
+    pairs = zip(nnx.to_flat_state(nnx.state(before)), jax.tree.leaves(nnx.state(after)), strict=True)
+    return {".".join(map(str, path)) for (path, old), new in pairs if not np.array_equal(old[...], new)}
+
+
+def answers(texts, length):
+    """Token ids, padded."""
+    ids = tokenizer()(texts, padding="max_length", max_length=length, add_special_tokens=False)["input_ids"]
+    return np.array(ids, np.int32)
 
 
 def batch(size, seed=0):
@@ -53,7 +101,7 @@ def batch(size, seed=0):
 
 
 def real_config(size):
-    return json.loads((FIXTURES / "qwen3-vl" / size / "config.json").read_text())
+    return json.loads((CONFIGS / f"Qwen3-VL-{size}-Instruct.json").read_text())
 
 
 def write_real_tokenizer(folder):
@@ -73,4 +121,4 @@ def write_pretrained(folder, tied, width=8):
     config["vision_config"] |= {"depth": 2, "hidden_size": 16, "intermediate_size": 32, "num_heads": 2}
     config["vision_config"] |= {"out_hidden_size": width, "deepstack_visual_indexes": [0]}
     write_json(folder / "config.json", config)
-    save_model(jax.jit(lambda: Qwen3VL(Config.from_dict(config), Compute(), nnx.Rngs(0)))(), folder, "bfloat16")
+    save_model(random_model(config), folder, "bfloat16")

@@ -1,12 +1,15 @@
 """The program. Each command imports what it needs when it runs, so that `--help` does not wait for JAX."""
 
 import os
+from pathlib import Path
 
 import typer
 
 from quakecd.cli import corpus, predicting, scoring, spelling, training
 
 os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # Or it reports that torch is missing.
+_CACHE = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
+os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(_CACHE / "quakecd" / "compiled"))
 
 app = typer.Typer(
     help="Show what changed between two satellite or aerial images.",

@@ -11,8 +11,8 @@ from quakecd.cli.options import AsJson, ChangeValues
 
 def train(
     recipe: Annotated[str, Argument(help="nano, qwen-2b-lora, paper, or a TOML file.")],
-    data: Annotated[Path, Option(help="A corpus, or a data set's folder, zip file or CSV manifest.")],
-    run: Annotated[Path, Option("--output", "-o", help="The run folder to write.")],
+    data: Annotated[str, Option(metavar="PATH", help="A corpus, or a data set's folder, zip file or CSV manifest.")],
+    run: Annotated[str, Option("--output", "-o", metavar="RUN", help="The run folder to write, or to go on with.")],
     overrides: Annotated[list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Recipe keys to change.")] = None,
     init: Annotated[str | None, Option(help="Start from this run, Hugging Face folder or Hub name.")] = None,
     change_values: ChangeValues = None,
@@ -24,6 +24,20 @@ def train(
     with output.clear_errors():
         result = train(recipe, data, run, init=init, overrides=overrides or (), change_values=change_values or ())
     output.show(result, as_json, _describe_run)
+
+
+def plan(
+    recipe: Annotated[str, Argument(help="nano, qwen-2b-lora, paper, or a TOML file.")],
+    accelerator: Annotated[str, Option(help="A kind and a number, as in v5e-64 or h100-8.")],
+    overrides: Annotated[list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Recipe keys to change.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Say whether a recipe fits an accelerator, without the accelerator or the weights."""
+    from quakecd.train.pipeline.plan import plan
+
+    with output.clear_errors():
+        result = plan(recipe, accelerator, overrides or ())
+    output.show(result, as_json, _describe_plan)
 
 
 def export(
@@ -46,6 +60,22 @@ def _describe_run(result: dict[str, Any]) -> str:
     return "\n".join([*lines, f"The model is in {result['run']}."])
 
 
+def _describe_plan(result: dict[str, Any]) -> str:
+    stages = result["stages"].values()
+    rows = {"GiB a device": list(result["stages"])}
+    rows |= {part: [f"{stage['bytes'][part] / 2**30:.2f}" for stage in stages] for part in next(iter(stages))["bytes"]}
+    rows["fits"] = ["yes" if stage["fits"] else "no" for stage in stages]
+    rows["TFLOPs a step"] = [f"{stage['flops_per_step'] / 1e12:.4g}" for stage in stages]
+    mesh = ", ".join(f"{axis} {size}" for axis, size in result["mesh"].items())
+    lines = [f"{result['accelerator']} as {mesh}, counting on {result['usable_bytes'] / 2**30:.1f} GiB a device."]
+    lines += [f"{title.replace('_', ' '):14}" + "".join(f"{cell:>13}" for cell in row) for title, row in rows.items()]
+    if result["fits"]:
+        return "\n".join([*lines, "It fits, with every answer as long as its budgets allow."])
+    if result["would_fit"]:
+        return "\n".join([*lines, f"It does not fit. It would with: {' '.join(result['would_fit'])}"])
+    return "\n".join([*lines, "No mesh fits. Use more devices, LoRA, or smaller batches or budgets."])
+
+
 def _outcome(stage: dict[str, Any]) -> str:
     for key, title in (("f1", "F1"), ("head_f1", "leaf head's F1"), ("accuracy", "accuracy")):
         if key in stage:
@@ -53,4 +83,4 @@ def _outcome(stage: dict[str, Any]) -> str:
     return f"(mined {stage['pairs']} training pairs)" if "pairs" in stage else "not scored"
 
 
-COMMANDS = (train, export)
+COMMANDS = (plan, train, export)

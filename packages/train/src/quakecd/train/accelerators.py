@@ -13,13 +13,19 @@ class Accelerator:
     """In bytes."""
     flops: float
     """The peak a second, for dense bfloat16."""
+    counted_as: int = 1
+    """What one device adds to the number in a slice's name. Some TPUs are sold by the core, two a chip."""
+
+    @property
+    def is_tpu(self) -> bool:
+        return self.device_kind.startswith("TPU")
 
 
 GIB = 2**30
 ACCELERATORS = {
-    "v4": Accelerator("TPU v4", 32 * GIB, 275e12),
+    "v4": Accelerator("TPU v4", 32 * GIB, 275e12, counted_as=2),
     "v5e": Accelerator("TPU v5 lite", 16 * GIB, 197e12),
-    "v5p": Accelerator("TPU v5", 95 * GIB, 459e12),
+    "v5p": Accelerator("TPU v5", 95 * GIB, 459e12, counted_as=2),
     "v6e": Accelerator("TPU v6 lite", 32 * GIB, 918e12),
     "a100": Accelerator("NVIDIA A100", 80 * GIB, 312e12),
     "h100": Accelerator("NVIDIA H100", 80 * GIB, 989e12),

@@ -10,6 +10,10 @@ from quakecd.data.errors import InputError
 PARTIAL = ".partial"
 
 
+def in_bucket(path: PathLike) -> bool:
+    return "://" in str(path)
+
+
 def children(folder: PathLike) -> list[Path]:
     """By name; none if there is no such folder. A glob would misread brackets in the folder's own name."""
     return sorted(Path(folder).iterdir()) if Path(folder).is_dir() else []

@@ -103,7 +103,7 @@ def constrain_weights[Tree](tree: Tree) -> Tree:
     return tree if mesh.empty else jax.lax.with_sharding_constraint(tree, weight_shardings(tree, mesh))
 
 
-def batch_sharding(mesh: Mesh) -> NamedSharding:
+def batch_sharding(mesh: Mesh | AbstractMesh) -> NamedSharding:
     return NamedSharding(mesh, PartitionSpec(RULES["batch"]))
 
 

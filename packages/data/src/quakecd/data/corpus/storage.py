@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 import pydantic
 from array_record.python.array_record_module import ArrayRecordReader, ArrayRecordWriter
+from etils import epath
 
 from quakecd.data.errors import InputError
 from quakecd.data.files import replacing
@@ -55,15 +56,15 @@ class Trace:
 class Shards:
     """Random access to tiles."""
 
-    def __init__(self, folder: Path, side: int) -> None:
-        self.folder, self.side = folder, side
+    def __init__(self, folder: epath.PathLike, side: int) -> None:
+        self.folder, self.side = epath.Path(folder), side
         self._reader = functools.lru_cache(OPEN_SHARDS)(self._open)
 
-    def path(self, shard: int) -> Path:
+    def path(self, shard: int) -> epath.Path:
         return self.folder / f"tiles-{shard:05}.arrayrecord"
 
     def write(self, shard: int, tiles: Iterable[Tile]) -> None:
-        with replacing(self.path(shard)) as partial:
+        with replacing(Path(self.path(shard))) as partial:
             writer = ArrayRecordWriter(str(partial), "group_size:1,uncompressed,max_parallelism:1")
             try:
                 for tile in tiles:
@@ -82,9 +83,10 @@ class Shards:
 
 
 class Corpus:
-    """A finished corpus."""
+    """A finished corpus, on a disk or in a bucket."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, location: epath.PathLike) -> None:
+        folder = epath.Path(location)
         if not (folder / MANIFEST).exists():
             cause = "was not finished" if (folder / UNFINISHED).exists() else "is not a corpus"
             raise InputError(f"{folder} {cause}. Run `quakecd corpus SOURCE... -o {folder}` to its end.")
@@ -99,9 +101,9 @@ class Corpus:
         self.tile = Shards(folder, self.side).read
 
     @staticmethod
-    def is_at(folder: Path) -> bool:
+    def is_at(folder: epath.PathLike) -> bool:
         """Finished or not."""
-        return (folder / MANIFEST).exists() or (folder / UNFINISHED).exists()
+        return any((epath.Path(folder) / name).exists() for name in (MANIFEST, UNFINISHED))
 
     def training(self, subset: Subset) -> list[Entry]:
         """The RL subset is held out of SFT."""
@@ -119,15 +121,15 @@ class Corpus:
         return records
 
 
-def write_lines(path: Path, records: Iterable[Entry | Trace]) -> None:
-    with replacing(path) as partial, partial.open("w", encoding="utf-8") as file:
+def write_lines(path: epath.PathLike, records: Iterable[Entry | Trace]) -> None:
+    with replacing(Path(path)) as partial, partial.open("w", encoding="utf-8") as file:
         file.writelines(json.dumps(dataclasses.asdict(record)) + "\n" for record in records)
 
 
 _adapter = functools.cache(pydantic.TypeAdapter)
 
 
-def _parse[T](kind: type[T], path: Path, content: bytes) -> T:
+def _parse[T](kind: type[T], path: epath.Path, content: bytes | str) -> T:
     try:
         return _adapter(kind).validate_json(content)  # type: ignore[arg-type]
     except pydantic.ValidationError as error:

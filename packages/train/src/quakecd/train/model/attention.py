@@ -38,13 +38,13 @@ def attend(
     count, length = queries.shape[2], own.keys.shape[2]
     visible = np.tri(count, length, length - count, bool) if causal else np.ones((count, length), bool)
     if kernel == "auto":
-        kernel = _best_kernel(queries)
+        kernel = best_kernel(queries)
     if kernel == "xla" or count == 1:  # One query is bound by memory, and would only be padded.
         return _plain(queries, own, shared, visible)
     return _fused(queries, own, shared, visible, kernel)
 
 
-def _best_kernel(queries: Float[Array, "batch group queries heads dim"]) -> Kernel:
+def best_kernel(queries: Float[Array, "batch group queries heads dim"]) -> Kernel:
     if jax.default_backend() == "tpu":
         return "splash"
     device = jax.devices()[0]

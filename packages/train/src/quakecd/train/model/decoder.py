@@ -42,6 +42,11 @@ class Cache(NamedTuple):
         empty = constrain(empty, None, "batch", None, None, "heads")
         return cls(empty, empty, jnp.int32(0))
 
+    def grown(self, capacity: int) -> "Cache":
+        widths = [(0, capacity - size if axis == 3 else 0) for axis, size in enumerate(self.keys.shape)]
+        keys, values = (constrain(jnp.pad(array, widths), None, "batch", None, None, "heads") for array in self[:2])
+        return Cache(keys, values, self.filled)
+
 
 class Decoder(nnx.Module):
     def __init__(self, config: TextConfig, rngs: nnx.Rngs) -> None:

@@ -5,14 +5,15 @@ import re
 from etils.epath import Path, PathLike
 
 from quakecd.data.errors import InputError
-from quakecd.train.folders import read_json
+from quakecd.train.folders import children, read_json
 from quakecd.train.model.config import Config
 
+CONFIGS = Path(__file__).with_name("configs")
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _FILES = ["*.json", "*.jinja", "merges.txt"]
 
 
-def locate(model: PathLike) -> Path:
+def locate(model: PathLike, *, weights: bool = True) -> Path:
     """A folder as it is, or a Hub model's, downloaded once. The architecture is checked before any weight is."""
     path = Path(model).expanduser()
     if path.is_dir():
@@ -23,7 +24,9 @@ def locate(model: PathLike) -> Path:
     import huggingface_hub  # Slow to import.
 
     try:
-        read_config(Path(huggingface_hub.snapshot_download(str(model), allow_patterns=_FILES)))
+        read_config(folder := Path(huggingface_hub.snapshot_download(str(model), allow_patterns=_FILES)))
+        if not weights:
+            return folder
         return Path(huggingface_hub.snapshot_download(str(model), allow_patterns=[*_FILES, "*.safetensors"]))
     except InputError:
         raise
@@ -33,6 +36,12 @@ def locate(model: PathLike) -> Path:
             f"{model} is not a folder, and could not be fetched from the Hugging Face Hub ({cause}). "
             "Check the name and the network, or download it elsewhere and give its folder."
         ) from error
+
+
+def known_config(name: str) -> Config | None:
+    """That of one of Qwen's dense checkpoints, by its name on the Hub, with no network."""
+    known = {f"Qwen/{path.stem}": path for path in children(CONFIGS) if path.suffix == ".json"}
+    return Config.from_dict(read_json(known[name])) if name in known else None
 
 
 def read_config(folder: PathLike) -> Config:

@@ -1,7 +1,6 @@
 """Claiming a run folder: a new one, or one that the same run left unfinished."""
 
 import contextlib
-import fcntl
 import hashlib
 import tomllib
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,11 +12,12 @@ from quakecd.data.corpus.storage import TRACES, Corpus
 from quakecd.data.errors import InputError, listing
 from quakecd.train import hosts
 from quakecd.train.folders import PARTIAL, children, write_json, write_whole
+from quakecd.train.pipeline.lock import LOCK, locked
 from quakecd.train.pipeline.recipe import Recipe
 from quakecd.train.policy import runs
 from quakecd.train.policy.rewards import RewardTerm
 
-LOCK, RECIPE = ".lock", "recipe.toml"
+RECIPE = "recipe.toml"
 _MAY_CHANGE = {"mesh", "save_seconds", "remat", "attention", "logit_chunk", "microbatches", "profile"}
 """Keys that fit a run to its machines, and change nothing that it learns."""
 
@@ -30,7 +30,7 @@ def claimed(folder: Path, recipe: Recipe, terms: Sequence[RewardTerm]) -> Iterat
         def claim() -> None:
             _require_run_or_unused(folder)
             was_there = folder.exists()
-            held.enter_context(_locked(folder))
+            held.enter_context(locked(folder))
             held.callback(_remove_if_not_begun, folder, was_there)
             _record(folder, recipe, terms)
 
@@ -51,18 +51,6 @@ def _require_run_or_unused(folder: Path) -> None:
     foreign = [path for path in children(folder) if path.name != LOCK and not path.name.endswith(PARTIAL)]
     if not (folder / runs.RUN).exists() and (foreign or folder.is_file()):
         raise InputError(f"{folder} already exists, and is not a run. Remove it, or choose another output.")
-
-
-@contextlib.contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    """The system lets go of the lock however the process ends."""
-    folder.mkdir(parents=True, exist_ok=True)
-    with (folder / LOCK).open("a") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError as error:
-            raise InputError(f"Another run is using {folder}. Stop it, or choose another output.") from error
-        yield
 
 
 def _record(folder: Path, recipe: Recipe, terms: Sequence[RewardTerm]) -> None:

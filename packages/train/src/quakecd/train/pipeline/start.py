@@ -30,11 +30,11 @@ from quakecd.train.sharding import create_sharded
 from quakecd.train.stages.reward import Reward
 
 
-def resolve(recipe: Recipe) -> tuple[Recipe, Path | None]:
+def resolve(recipe: Recipe, *, weights: bool = True) -> tuple[Recipe, Path | None]:
     """The recipe as it will run, and its base's folder. A tuned model keeps its prompt, dialect and tile options."""
     if recipe.base is None:
         return recipe, None
-    base = runs.policy_folder(locate(recipe.base))
+    base = runs.policy_folder(locate(recipe.base, weights=weights))
     read_config(base)  # A wrong folder is refused now, before the data is read.
     if (given := Path(recipe.base).expanduser()).is_dir():  # So that it is found again from any directory.
         recipe = dataclasses.replace(recipe, base=str(given.resolve()))
@@ -70,11 +70,10 @@ def starting_policy(recipe: Recipe, base: Path | None, mesh: Mesh, traces: Seque
     bundle = _load(recipe, base, mesh) if base else _from_scratch(recipe, mesh, traces)
     tuned = Manifest.read(base) if base else None
     knows_traces = tuned is not None and tuned.policy.decoding.trace_budget > 0
-    stages = [stage for stage in recipe.active_stages.values() if isinstance(stage, PolicyTraining)]
 
     def prepare(policy: Policy) -> Policy:
         policy.settings = recipe.policy if knows_traces else recipe.policy.with_trace_budget(0)
-        return make_trainable(policy, recipe, {part for stage in stages for part in stage.trains})
+        return make_trainable(policy, recipe, policy_parts(recipe))
 
     return dataclasses.replace(bundle, policy=create_sharded(prepare, mesh, bundle.policy), lora=recipe.lora)
 
@@ -87,6 +86,12 @@ def starting_reward_model(recipe: Recipe, stage: Reward, origin: Path, mesh: Mes
         return make_trainable(model, recipe, stage.trains)
 
     return dataclasses.replace(bundle, policy=create_sharded(prepare, mesh, bundle.policy), lora=recipe.lora)
+
+
+def policy_parts(recipe: Recipe) -> set[Part]:
+    """What some stage trains of the policy."""
+    stages = recipe.active_stages.values()
+    return {part for stage in stages if isinstance(stage, PolicyTraining) for part in stage.trains}
 
 
 def make_trainable(policy: Policy, recipe: Recipe, parts: Collection[Part]) -> Policy:

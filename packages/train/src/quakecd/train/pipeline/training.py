@@ -16,6 +16,7 @@ from quakecd.data.errors import InputError
 from quakecd.data.traces import template
 from quakecd.data.work import with_progress
 from quakecd.train import hosts
+from quakecd.train.folders import in_bucket
 from quakecd.train.pipeline import start
 from quakecd.train.pipeline.fit import require_fit
 from quakecd.train.pipeline.recipe import Recipe, load_recipe
@@ -115,12 +116,14 @@ def _require_inputs(recipe: Recipe, base: Path | None, terms: Sequence[RewardTer
 @contextlib.contextmanager
 def _open_corpus(data: PathLike, side: int, change_values: Sequence[int], run: Path) -> Iterator[Corpus]:
     """A data set becomes a corpus for the length of the run, on the run's own disk: /tmp may be held in memory."""
-    source, built = pathlib.Path(data), pathlib.Path(run) / "corpus"
-    if Corpus.is_at(source):
-        yield Corpus(source)
+    if Corpus.is_at(data):
+        yield Corpus(data)
         return
-    if jax.process_count() > 1:
-        raise InputError(f"Many hosts need a corpus that all can read. Build one: quakecd corpus {data} -o CORPUS")
+    if jax.process_count() > 1 or in_bucket(data) or in_bucket(run):
+        raise InputError(
+            f"Many hosts, and buckets, need a corpus. Build one on a disk: quakecd corpus {data} -o CORPUS"
+        )
+    source, built = pathlib.Path(data), pathlib.Path(run) / "corpus"
     try:
         yield build_corpus([source], built, side=side, change_values=change_values, track=with_progress)
     finally:

@@ -1,15 +1,17 @@
-"""Generation, as one compiled loop."""
+"""Generation, with no return to the host between tokens."""
 
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from quakecd.train.model.decoder import Cache
 from quakecd.train.policy.phases import DONE, Phases, Progress
 from quakecd.train.policy.policy import Context, Policy
 from quakecd.train.sharding import constrain
+
+FIRST_CAPACITY = 128
 
 
 class Answers(NamedTuple):
@@ -53,10 +55,18 @@ def sample(
 
     shape = (len(context.prefix.valid), group)
     empty = constrain(jnp.full((*shape, phases.length), policy.tokens.pad, jnp.int32), "batch")
-    start = _Loop(
+    loop = _Loop(
         answers=Answers(empty, *[jnp.zeros_like(empty, jnp.float32)] * 2),
         previous=jnp.full(shape, policy.tokens.template[-1], jnp.int32),
         progress=phases.start(shape),
-        cache=Cache.after(context.prefix, group, phases.length),
+        cache=Cache.after(context.prefix, group, 0),
     )
-    return jax.lax.while_loop(lambda loop: (loop.progress.phase != DONE).any(), write_token, start).answers
+    # Each token reads the whole cache, so it starts small, and doubles.
+    for doublings in range(((phases.length - 1) // FIRST_CAPACITY).bit_length() + 1):
+        cache = loop.cache.grown(min(FIRST_CAPACITY << doublings, phases.length))
+        loop = jax.lax.while_loop(_goes_on, write_token, loop._replace(cache=cache))
+    return loop.answers
+
+
+def _goes_on(loop: _Loop) -> Bool[Array, ""]:
+    return (loop.progress.phase != DONE).any() & (loop.cache.filled < loop.cache.keys.shape[3])

@@ -20,6 +20,9 @@ from quakecd.train.runtime.stage import Batch, Count, PolicyTraining, Positive, 
 from quakecd.train.runtime.update import Frozen, Gradient, Learner, Metrics, gradient_of, update
 from quakecd.train.runtime.workload import Work, Workload
 
+SHORTEST_BUCKET = 256
+"""Below this, a length saves less time than it takes to compile."""
+
 type Rewards = Float[Array, "prompts group"]
 type PerToken = Float[Array, "prompts group length"]
 
@@ -152,7 +155,7 @@ class Grpo(PolicyTraining):
 
         def gradient(experience: Experience) -> tuple[nnx.State, Metrics]:
             longest = experience.ids.shape[-1]
-            lengths = [longest] if longest <= 128 else [longest // 2, longest * 3 // 4, longest]
+            lengths = [*(part for part in (longest // 2, longest * 3 // 4) if part >= SHORTEST_BUCKET), longest]
             needed = (experience.weights > 0).sum(-1).max()
             branches = [lambda length=length: whole(experience.cut(length)) for length in lengths]
             return jax.lax.switch((jnp.array(lengths) < needed).sum(), branches)

@@ -1,6 +1,7 @@
 """Supervised fine-tuning: the next-token loss on the answer."""
 
 import dataclasses
+import functools
 from typing import Literal, NamedTuple
 
 import jax
@@ -75,6 +76,19 @@ class Sft(PolicyTraining):
         leaf_loss = leaf_losses(policy, context.sight, masks).sum() / self.batch
         return token_loss + self.leaf_weight * leaf_loss, {"token_loss": token_loss, "leaf_loss": leaf_loss}
 
+    def learn(
+        self,
+        optimizer: optax.GradientTransformation,
+        learner: Learner,
+        frozen: Frozen,
+        batch: Batch,
+        written: Written,
+        length: int,
+    ) -> tuple[Learner, Metrics]:
+        ids, taught = (array[:, :length] for array in written)
+        examples = Examples(batch.pairs, batch.masks, ids, taught / jnp.maximum(taught.sum(), 1))
+        return update(gradient_of(self.loss, learner.weights, frozen), learner, examples, optimizer, self.microbatches)
+
     def step(self, optimizer: optax.GradientTransformation) -> Step:
         @jax.jit
         def write(learner: Learner, frozen: Frozen, batch: Batch) -> tuple[Written, Array, Metrics]:
@@ -85,14 +99,7 @@ class Sft(PolicyTraining):
             metrics["traces_over_budget"] = (batch.own_trace & (batch.traces[:, -1:] != NO_TOKEN).all(-1)).sum()
             return written, bucket(phases, lengths.max()), metrics
 
-        @jax.jit(static_argnames="length", donate_argnames="learner")
-        def learn(
-            learner: Learner, frozen: Frozen, batch: Batch, written: Written, length: int
-        ) -> tuple[Learner, Metrics]:
-            ids, taught = (array[:, :length] for array in written)
-            examples = Examples(batch.pairs, batch.masks, ids, taught / jnp.maximum(taught.sum(), 1))
-            gradient = gradient_of(self.loss, learner.weights, frozen)
-            return update(gradient, learner, examples, optimizer, self.microbatches)
+        learn = jax.jit(functools.partial(self.learn, optimizer), static_argnums=4, donate_argnums=0)
 
         def step(learner: Learner, frozen: Frozen, batch: Batch, key: PRNGKeyArray) -> tuple[Learner, Metrics]:
             written, length, seen = write(learner, frozen, batch)  # The length is the global batch's: all hosts agree.

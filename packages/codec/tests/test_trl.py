@@ -1,0 +1,42 @@
+import jax
+import numpy as np
+import pytest
+from PIL import Image
+
+from quakecd.codec import TOKENS, Codec, Vocabulary, trl_reward
+
+CODEC = Codec(32, 64)
+VOCABULARY = Vocabulary.from_tokens(
+    {token: id for id, token in enumerate(["<pad>", "word", *"|*0123456789\n", *TOKENS])}, pad_id=0
+)
+LEFT = np.indices((32, 64))[1] < 32
+
+
+def completion(text, words=3):
+    return [1] * words + [VOCABULARY.ids[symbol] for symbol in CODEC.from_text(text)] + [1]
+
+
+@pytest.mark.parametrize("mask", [LEFT, LEFT.astype(int).tolist(), Image.fromarray(LEFT * np.uint8(255))])
+def test_it_scores_ids_against_masks_as_data_sets_hold_them(mask):
+    answers = [completion("<seg><FG>|<BG></seg>"), completion("<seg><FG>*2</seg>", 2000), completion("<seg><FG>"), []]
+    rewards = trl_reward(CODEC, VOCABULARY, column="label")(
+        completions=[""] * 4, completion_ids=answers, label=[mask] * 4
+    )
+    assert rewards == pytest.approx([1, 1 / 1.3, 0, 0])
+
+
+def test_a_new_length_compiles_nothing():
+    reward = trl_reward(CODEC, VOCABULARY)
+    reward(completion_ids=[completion("<seg><FG>*2</seg>")], mask=[LEFT])
+    with jax.no_tracing():
+        for words in (0, 50, 900):
+            assert reward(completion_ids=[completion("<seg><FG>|<BG></seg>", words)], mask=[LEFT]) == [1]
+
+
+@pytest.mark.parametrize(
+    ("columns", "message"),
+    [({"label": [LEFT]}, "no column 'mask'"), ({"mask": [LEFT + 1]}, "only 0"), ({"mask": [LEFT.T]}, "32, 64")],
+)
+def test_masks_that_are_missing_or_unclear_are_refused(columns, message):
+    with pytest.raises(ValueError, match=message):
+        trl_reward(CODEC, VOCABULARY)(completion_ids=[[1]], **columns)

@@ -1,0 +1,173 @@
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+
+import toys
+from quakecd.codec import Status, Vocabulary
+from quakecd.train import RewardTerm
+from quakecd.train.model.config import Compute
+from quakecd.train.model.lora import Lora, add_adapters
+from quakecd.train.model.weights import load_model, named_weights
+from quakecd.train.policy import rewards
+from quakecd.train.policy.policy import Policy
+from quakecd.train.policy.settings import Decoding, Dialect, PolicySettings
+from quakecd.train.policy.tokens import Tokens
+from quakecd.train.runtime.optimizer import split
+from quakecd.train.runtime.update import Frozen, Learner, accumulate
+from quakecd.train.sharding import MeshShape
+from quakecd.train.stages import grpo
+from quakecd.train.stages.grpo import Experience, Grpo, group_advantages
+from toys import assert_close, take_steps
+
+TRL_CASES = {
+    "grpo": {},
+    "dapo": {"loss_type": "dapo", "upper_clip": 0.28},
+    "grpo_finished": {"upper_clip": 0.28, "skip_unfinished": True},
+    "dapo_finished": {"loss_type": "dapo", "skip_unfinished": True},
+}
+TRACED = Decoding(constrained=False, trace_budget=4, mask_budget=12)
+
+
+def policy_like_trls(fixture):
+    """TRL bans no token, so here padding, which must be banned, lies past the vocabulary."""
+    model = load_model(toys.FIXTURES / "tied", Compute(), MeshShape().build())
+    prompt, image, pad = fixture["prompt_ids"][0], model.config.image_token_id, model.config.text.vocab_size
+    tokens = Tokens(
+        vocabulary=Vocabulary((pad, *fixture["vocabulary"][1:].tolist())),
+        template=tuple(prompt[(prompt != image) | (np.roll(prompt, 1) != image)].tolist()),
+        **{"image": image, "think": 40, "end_think": 41, "end": 95, "banned": (pad,), "used": pad},
+    )
+    settings = PolicySettings(dialect=Dialect(window=64), decoding=Decoding(constrained=False))
+    ids = np.where(fixture["completion_ids"] == fixture["vocabulary"][0], pad, fixture["completion_ids"])
+    return Policy(model, tokens, settings, nnx.Rngs(0)), ids.reshape(2, 4, -1)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def loss_and_gradient(stage, policy, experience, reference):
+    return jax.value_and_grad(stage.loss, has_aux=True)(policy, experience, reference)
+
+
+@pytest.mark.parametrize("case", TRL_CASES)
+def test_advantages_loss_and_gradient_equal_trls(case):
+    """The fixtures come from `tools/reference/make_grpo_fixture.py`."""
+    fixture = np.load(toys.FIXTURES / "trl" / f"{case}.npz")
+    stage = Grpo(batch=2, group=4, learning_rate=1, temperature=1.3, **TRL_CASES[case])
+    (policy, ids), (reference, _), pairs = policy_like_trls(fixture), policy_like_trls(fixture), fixture["pairs"]
+    reference.model.language_model.norm.weight[...] *= 0.5
+    phases = stage.phases(policy, pairs)
+    total, _ = stage.reward(phases, rewards.parse(phases, ids, pairs, fixture["masks"]), Frozen(None, None))
+    advantages = group_advantages(total)
+    assert_close(advantages.ravel(), fixture["advantages"], 1e-5)
+
+    old = fixture["old_per_token_logps"].reshape(ids.shape)
+    experience = Experience(pairs, advantages, ids, old, stage.token_weights(phases, ids))
+    as_compiled = dataclasses.replace(stage, loss_type="grpo", skip_unfinished=False)  # Both are in the weights.
+    (loss, metrics), gradient = loss_and_gradient(as_compiled, policy, experience, reference)
+    assert 0.03 < metrics["clipped"] < 0.9
+    assert metrics["kl"] > 0.01
+    assert optax.tree.norm(gradient) > 0.1
+    assert_close(loss, fixture["loss"], 1e-5)
+    for tensors, weight in named_weights(gradient.model):
+        assert_close(weight[...], np.reshape([fixture[name] for name in tensors.names], weight.shape), 1e-5)
+
+
+def test_advantages_by_hand():
+    given = jnp.array([[0, 0.5, 1], [0.7, 0.7, 0.7], [0, jnp.nan, 1], [jnp.inf, 1, jnp.nan], [jnp.nan] * 3])
+    half = 0.5 / (0.5**0.5 + 1e-4)
+    expected = [[-0.5 / 0.5001, 0, 0.5 / 0.5001], [0] * 3, [-half, 0, half], [0] * 3, [0] * 3]
+    np.testing.assert_allclose(group_advantages(given), expected, rtol=1e-6)
+
+
+def test_the_whole_reward_adds_the_trace_only_behind_the_gate():
+    model, batch = toys.reward_model(TRACED), toys.batch(2)
+    stage, phases = Grpo(batch=2, group=3, learning_rate=1, mu=0.1), model.phases(toys.SIDE, TRACED)
+    empty = "<seg><BG>*2\n<BG>*2</seg>"
+    texts = [f"<think>a</think>{empty}", f"<think>bc</think>{empty[:11]}</seg>", f"<think>a</think>{empty[:11]}"]
+    texts += [f"<think>{trace}</think>{empty}" for trace in "abc"]
+    rollouts = rewards.parse(phases, toys.answers(texts, phases.length).reshape(2, 3, -1), batch.pairs, batch.masks)
+    term = RewardTerm("cut_off", lambda rollout: rollout.status == int(Status.TRUNCATED), weight=-2)
+    total, logged = jax.jit(stage.reward, static_argnums=0)(phases, rollouts, Frozen(None, None, None, model, (term,)))
+
+    traces = np.array([[[64, -1], [65, 66], [64, -1]], [[64, -1], [65, -1], [66, -1]]])
+    trace_part = jax.nn.sigmoid(jax.jit(type(model).score)(model, batch.pairs, traces)) * np.array([[1, 1, 0], [1] * 3])
+    assert_close(total, np.array([[1, 0.5, -2], [0, 0, 0]]) + 0.1 * trace_part, 1e-6)
+    assert (logged["tied_groups"], logged["groups_decided_without_mask"]) == (0, 0.5)
+    assert (logged["reward/mask"], logged["reward/cut_off"]) == pytest.approx((0.25, 1 / 6))
+
+
+@pytest.mark.parametrize("arguments", [("mask", 1), ("a b", 1), ("fine", float("nan"))])
+def test_a_reward_term_needs_a_name_of_its_own_and_a_finite_weight(arguments):
+    with pytest.raises(ValueError, match="A reward term needs"):
+        RewardTerm(arguments[0], lambda rollout: 0, arguments[1])
+
+
+def test_neither_microbatches_nor_their_shorter_lengths_change_the_gradient(monkeypatch):
+    policy, stage = toys.policy(TRACED), Grpo(batch=2, group=2, learning_rate=1, kl=0, trains=("decoder",))
+    phases, pairs = policy.phases(toys.SIDE, TRACED), toys.batch(2).pairs
+    ids = toys.answers(["a<|im_end|>", "abc<seg><BG><|im_end|>", "b<|im_end|>", "<seg>" + "<FG>" * 12], phases.length)
+    ids = ids.reshape(2, 2, -1)
+    experience = Experience(
+        pairs, np.array([[1, -1], [-0.5, 0.5]]), ids, ids * 0 - 6.0, stage.token_weights(phases, ids)
+    )
+    graph, weights, rest = split(policy, stage.trains)
+
+    def gradient(microbatches):
+        return jax.jit(
+            lambda weights: accumulate(stage.gradient(weights, Frozen(graph, rest)), experience, microbatches)
+        )
+
+    whole = gradient(1)(weights)
+    monkeypatch.setattr(grpo, "SHORTEST_BUCKET", phases.length * 3 // 4)
+    assert optax.tree.norm(whole[0]) > 0.1
+    assert_close(gradient(2)(weights), whole, 1e-5)
+
+
+def test_kl_starts_at_zero_against_the_tuned_adapters_and_a_nan_reward_spoils_nothing():
+    policy = toys.policy(Decoding(mask_budget=30))
+    add_adapters(policy.model, Lora(rank=2), policy.tokens.new, nnx.Rngs(0))
+    policy.model.language_model.embed_tokens.adapter.delta[...] = jax.random.normal(jax.random.key(0), (19, 32)) / 4
+    stage = Grpo(batch=4, group=4, learning_rate=1e-2, trains=("decoder",))
+    term = RewardTerm("flaky", lambda rollout: jnp.where(rollout.mask[:32, :32].any(), rollout.mask.mean(), jnp.nan))
+    after, (first, second) = take_steps(stage, policy, toys.batch(4), steps=2, terms=(term,))
+    assert (first["kl"] < 1e-9, first["clipped"], first["status/VALID"]) == (True, 0, 1)
+    assert second["kl"] > 1e-5
+    assert 0 < first["rewards_not_finite"] < 16
+    assert all(np.isfinite(array).all() for array in jax.tree.leaves((after, first, second)))
+    reference = split(policy, stage.trains)[1]
+    assert all("adapter" in path or "tile_feed" in path for path, _ in nnx.to_flat_state(reference))
+
+
+def test_groups_with_no_valid_answer_give_a_finite_update():
+    stage = Grpo(batch=2, group=4, learning_rate=1e-2, constrained=False, kl=0, trains=("decoder",))
+    stage = dataclasses.replace(stage, loss_type="dapo", skip_unfinished=True)
+    after, [metrics] = take_steps(stage, toys.policy(Decoding(mask_budget=9)), toys.batch(2))
+    assert (metrics["status/VALID"], metrics["reward"], metrics["tied_groups"], metrics["unfinished"]) == (0, 0, 1, 1)
+    assert all(np.isfinite(weight).all() for weight in jax.tree.leaves(after))
+
+
+def test_later_updates_of_a_batch_meet_the_clip():
+    stage = Grpo(batch=2, group=4, learning_rate=1e-2, warmup=0, updates=3, kl=0, trains=("decoder",))
+    term = RewardTerm("area", lambda rollout: rollout.mask.mean())
+    _, [metrics] = take_steps(stage, toys.policy(Decoding(mask_budget=30)), toys.batch(2), terms=(term,))
+    assert metrics["clipped"] > 0.05
+
+
+def test_rollout_through_update_traces_abstractly_and_lowers_with_no_callback():
+    stage, optimizer = Grpo(batch=2, learning_rate=1, mu=0.1, updates=2), optax.sgd(1)
+    graph, weights, rest = split(toys.policy(TRACED), stage.trains)
+    terms = (RewardTerm("area", lambda rollout: rollout.mask.mean()),)
+    frozen = Frozen(graph, rest, weights, toys.reward_model(TRACED), terms)
+    arguments = jax.eval_shape(
+        lambda: (Learner(weights, optimizer.init(weights)), frozen, toys.batch(2), jax.random.key(0))
+    )
+    step = stage.step(optimizer)
+    assert {metric.shape for metric in jax.eval_shape(step, *arguments)[1].values()} == {()}
+    program = step.trace(*arguments).lower(lowering_platforms=("tpu",)).as_text()
+    assert "stablehlo.while" in program
+    assert "callback" not in program

@@ -1,0 +1,111 @@
+import dataclasses
+import json
+
+import jax
+import numpy as np
+import pytest
+from jax._src import compiler
+from typer.testing import CliRunner
+
+import toys
+from quakecd.cli.main import app
+from quakecd.data.errors import InputError
+from quakecd.train import accelerators
+from quakecd.train.model.flops import decoder_flops, head_flops, vision_flops
+from quakecd.train.pipeline.plan import plan
+from quakecd.train.pipeline.recipe import load_recipe
+from quakecd.train.sharding import arrange
+
+ONLY_GRPO = [f"stages.{name}.steps=0" for name in ("masks", "traces", "preferences", "reward")]
+PARAMETERS = json.loads((toys.FIXTURES / "transformers.json").read_text())["parameters"]
+
+
+def test_grpos_three_models_are_counted_together_and_nothing_is_compiled(monkeypatch):
+    monkeypatch.setattr(compiler, "compile_or_get_cached", None)
+    result = CliRunner().invoke(
+        app, ["plan", "paper", "--accelerator", "v5p-128", *ONLY_GRPO, "--json"], catch_exceptions=False
+    )
+    planned = json.loads(result.stdout)
+    sizes, head = planned["stages"]["grpo"]["bytes"], 151_936 * 4096
+    assert (planned["mesh"], planned["fits"]) == ({"data": 1, "fsdp": 64, "tensor": 1}, True)
+    assert sizes["weights"] == pytest.approx(4 * PARAMETERS["8B"] / 64, rel=0.02)
+    assert sizes["reward_model"] == pytest.approx(2 * (PARAMETERS["8B"] - head) / 64, rel=0.02)
+    assert sizes["optimiser"] == pytest.approx(2 * sizes["reference"])
+    assert sizes["total"] * 2 == pytest.approx(sum(sizes.values()))
+
+
+def test_with_lora_the_reference_is_no_second_copy():
+    sizes = plan("qwen-2b-lora", "l4", ONLY_GRPO)["stages"]["grpo"]["bytes"]
+    assert 0 < sizes["reference"] < sizes["weights"] / 20
+
+
+def test_what_does_not_fit_gets_a_mesh_that_does_or_none():
+    keys = [*ONLY_GRPO, "mesh.data=-1", "mesh.fsdp=1"]
+    planned = plan("paper", "h100-8", keys)
+    assert not planned["fits"]
+    assert plan("paper", "h100-8", [*keys, *planned["would_fit"]])["fits"]
+    assert plan("paper", "l4-1", ONLY_GRPO)["would_fit"] is None
+
+
+@pytest.mark.parametrize(
+    ("accelerator", "keys", "message"),
+    [
+        ("v7-8", [], "The kinds are v4, v5e"),
+        ("v5p-7", [], "must be even"),
+        ("v5e-256", [], "mesh.fsdp is 256, .* 64, 128\n"),
+        ("v5e-64", ["mesh.tensor=16"], "mesh.tensor is 16, .* 1, 2, 4, 8"),
+        ("v5e-64", ["stages.grpo.batch=96"], "such as 64 or 128"),
+    ],
+)
+def test_a_refusal_gives_the_values_that_would_work(accelerator, keys, message):
+    with pytest.raises(InputError, match=message):
+        plan("paper", accelerator, keys)
+
+
+def test_flops_agree_with_the_compilers_count():
+    recipe = load_recipe("nano", ["scratch.text_width=512", "scratch.vision_width=512"])
+    config = recipe.scratch.config(toys.tokenizer().get_vocab())
+    model = toys.random_model(config)
+    text, vision = model.config.text, model.config.vision
+    ids, images = np.ones((1, 32), np.int32), np.zeros((1, 1, 128, 128, 3), np.uint8)
+    forward = jax.jit(lambda model, images: model.logits(model.prefill(ids, ids > 0, model.see(images))[0]))
+    counted = forward.lower(model, images).compile().cost_analysis()["flops"]
+    assert vision_flops(vision, 128) + decoder_flops(text, 32) + head_flops(text, 32) == pytest.approx(
+        counted, rel=0.05
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class Chip:
+    id: int
+    slice_index: int = 0
+    device_kind: str = "TPU v5 lite"
+    platform: str = "tpu"
+    core_on_chip: int = 0
+    process_index: int = 0
+
+    @property
+    def coords(self):
+        return self.id % 2, self.id // 2 % 2, 0
+
+
+def test_only_the_data_axis_crosses_slices():
+    chips = [Chip(number, number // 4) for number in range(8)]
+    assert [{chip.slice_index for chip in part.flat} for part in arrange(chips, (2, 2, 2))] == [{0}, {1}]
+    with pytest.raises(InputError, match="multiple of the 2 TPU slices"):
+        arrange(chips, (1, 8, 1))
+
+
+@pytest.mark.parametrize(
+    ("kind", "peak"),
+    [
+        ("TPU v5 lite", 197e12),
+        ("TPU v5", 459e12),
+        ("NVIDIA A100-SXM4-80GB", 312e12),
+        ("NVIDIA L40S", None),
+        ("cpu", None),
+    ],
+)
+def test_a_peak_is_known_only_for_the_very_kind(kind, peak, monkeypatch):
+    monkeypatch.setattr(jax, "devices", lambda: [Chip(0, device_kind=kind)])
+    assert accelerators.peak_flops() == (peak and 4 * peak)

@@ -1,0 +1,56 @@
+import functools
+
+import jax
+import numpy as np
+import optax
+import pytest
+
+import toys
+from quakecd.train.policy.settings import Decoding
+from quakecd.train.runtime.optimizer import split
+from quakecd.train.runtime.update import Frozen, gradient_of
+from quakecd.train.sharding import MESH_AXES, batch_sharding, weight_shardings
+from quakecd.train.stages.grpo import Experience, Grpo, group_advantages
+from quakecd.train.stages.sft import Examples, Sft, write_answers
+
+pytestmark = pytest.mark.pod
+
+
+@functools.cache
+def gradients(kind, sizes):
+    mesh = jax.sharding.Mesh(np.reshape(jax.devices()[: np.prod(sizes)], sizes), MESH_AXES)
+    decoding, batch = Decoding(constrained=False), toys.batch(4)
+    policy, reference = (toys.policy(decoding, seed=seed) for seed in range(2))
+    phases = policy.phases(toys.SIDE, decoding)
+    ids, taught = jax.device_get(write_answers(phases, batch))
+    graph, weights, rest = split(jax.device_put(policy, weight_shardings(policy, mesh)), ("vision", "decoder"))
+    reference = split(jax.device_put(reference, weight_shardings(reference, mesh)), ("vision", "decoder"))[1]
+
+    if kind == "sft":
+        examples = Examples(batch.pairs, batch.masks, ids, taught / taught.sum())
+        gradient = functools.partial(gradient_of, Sft(batch=4, learning_rate=1, leaf_weight=3).loss)
+    else:
+        stage, ids, rng = (
+            Grpo(batch=4, group=2, learning_rate=1),
+            np.stack([ids, ids[::-1]], 1),
+            np.random.default_rng(0),
+        )
+        old = rng.normal(-6, 0.5, ids.shape).astype(np.float32) * (ids != policy.tokens.pad)
+        examples = Experience(
+            batch.pairs, group_advantages(rng.random((4, 2))), ids, old, stage.token_weights(phases, ids)
+        )
+        gradient = stage.gradient
+    examples = jax.device_put(examples, batch_sharding(mesh))
+    with jax.set_mesh(mesh):
+        run = jax.jit(lambda weights, frozen, examples: gradient(weights, frozen)(examples))
+        return run(weights, Frozen(graph, rest, reference), examples)
+
+
+@pytest.mark.parametrize("sizes", [(4, 1, 1), (1, 4, 1), (1, 2, 2)], ids=str)
+@pytest.mark.parametrize("kind", ["sft", "grpo"])
+def test_the_mesh_does_not_change_the_gradient(kind, sizes):
+    alone, together = gradients(kind, (1, 1, 1)), gradients(kind, sizes)
+    assert optax.tree.norm(alone[0]) > 0.1
+    keys = together[0]["model"]["language_model"]["layers"]["self_attn"]["k_proj"]["weight"][...]
+    assert keys.addressable_shards[0].data.size == keys.size // np.prod(sizes[1:])
+    toys.assert_close(jax.device_get(together), jax.device_get(alone), 1e-5)

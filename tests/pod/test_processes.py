@@ -1,0 +1,107 @@
+"""Runs as real processes: killed, and on two hosts."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import time
+
+import numpy as np
+import pytest
+import tiny
+
+pytestmark = pytest.mark.pod
+
+
+@pytest.fixture(scope="module")
+def corpus(tmp_path_factory):
+    return tiny.corpus(tmp_path_factory.mktemp("data"))
+
+
+@pytest.fixture(scope="module")
+def start():
+    """Starts a command on so many hosts, with four devices between them."""
+    started = []
+
+    def start(*arguments, hosts=1):
+        environment = os.environ | {"JAX_NUM_CPU_DEVICES": str(4 // hosts), "QUAKECD_PROCESSES": str(hosts)}
+        if hosts > 1:
+            with socket.create_server(("127.0.0.1", 0)) as free:
+                environment["QUAKECD_COORDINATOR"] = f"127.0.0.1:{free.getsockname()[1]}"
+        for index in range(hosts):
+            command, own = [*tiny.QUAKECD, *map(str, arguments), "--json"], {"QUAKECD_PROCESS_ID": str(index)}
+            started.append(subprocess.Popen(command, env=environment | own, stdout=subprocess.PIPE, text=True))
+        return started[-hosts:]
+
+    yield start
+    for process in started:
+        process.kill()
+        process.communicate()
+
+
+@pytest.fixture(scope="module")
+def train(start, corpus):
+    return lambda run, *keys, hosts=1: start("train", tiny.RECIPE, "--data", corpus, "-o", run, *keys, hosts=hosts)
+
+
+@pytest.fixture(scope="module")
+def whole(train, tmp_path_factory):
+    run = tmp_path_factory.mktemp("whole")
+    assert exits(train(run)) == [0]
+    return run
+
+
+def exits(processes):
+    return [process.wait(600) for process in processes]
+
+
+def wait_for(condition, processes):
+    while not condition():
+        assert all(process.poll() is None for process in processes)
+        time.sleep(0.005)
+
+
+def test_killed_in_sft_and_again_in_grpo_it_ends_with_the_same_bits(train, whole, tmp_path):
+    for stage, step, last in (("sft", 10, 60), ("grpo", 3, 12)):
+        [process] = train(tmp_path, "save_seconds=0")
+        wait_for(lambda: len(tiny.log(tmp_path, stage)) > step, [process])  # noqa: B023
+        process.kill()
+        assert exits([process]) == [-signal.SIGKILL]
+        assert 0 < tiny.saved_steps(tmp_path, stage)[-1] < last
+    assert exits(train(tmp_path)) == [0]
+    assert tiny.outputs(tmp_path) == tiny.outputs(whole)
+
+
+def test_two_hosts_run_all_four_stages_and_evaluate(train, start, corpus, whole, tmp_path):
+    run, hosts = tmp_path / "run", train(tmp_path / "run", "mesh.fsdp=2", "mesh.tensor=2", hosts=2)
+    assert exits(hosts) == [0, 0]
+    stages = json.loads(hosts[0].stdout.read().splitlines()[-1])["stages"]
+    assert tuple(stages) == tiny.STAGES
+    assert stages["preferences"]["kinds"]["truth>negative"] == 5
+    ours, theirs = (tiny.log(folder, "sft") for folder in (run, whole))
+    assert [record["step"] for record in ours] == [*range(1, 61)]  # One host wrote them.
+    np.testing.assert_allclose(*([record["loss"] for record in log[:10]] for log in (ours, theirs)), atol=1e-4)
+    assert (
+        tiny.log(run, "sft", "validation")[0]["true_change"] == tiny.log(whole, "sft", "validation")[0]["true_change"]
+    )
+
+    scores = []
+    for count in (2, 1):
+        hosts = start("evaluate", corpus, "-o", tmp_path / f"on{count}", "--model", run, "--split", "val", hosts=count)
+        assert exits(hosts) == [0] * count
+        scores.append(json.loads(hosts[0].stdout.read().splitlines()[-1])["accumulated"])
+    assert scores[0] == scores[1]
+
+
+def test_stopped_on_two_hosts_and_resumed_on_one_it_sees_the_same_examples(train, whole, tmp_path):
+    hosts = train(tmp_path, *tiny.only("sft"), "save_seconds=0", "mesh.fsdp=2", hosts=2)
+    wait_for(lambda: len(tiny.log(tmp_path, "sft")) > 2, hosts)
+    hosts[1].terminate()  # The lead gets no signal.
+    assert exits(hosts) == [143, 143]
+    [stopped] = tiny.saved_steps(tmp_path, "sft")
+    assert stopped < 50
+    assert exits(train(tmp_path, *tiny.only("sft"))) == [0]
+    ours, theirs = (tiny.log(folder, "sft") for folder in (tmp_path, whole))
+    assert [record["answer_length"] for record in ours] == [record["answer_length"] for record in theirs]
+    assert ours[stopped]["loss"] == pytest.approx(theirs[stopped]["loss"], abs=1e-4)

@@ -1,0 +1,55 @@
+import math
+
+import jax
+import pytest
+from compiled import lower
+from jax.sharding import AbstractMesh, AxisType
+
+from quakecd.train.model.hub import known_config
+from quakecd.train.pipeline.plan import plan
+from quakecd.train.pipeline.recipe import load_recipe
+from quakecd.train.sharding import MESH_AXES
+
+pytestmark = pytest.mark.pod
+
+
+@pytest.mark.parametrize("name", ["traces", "grpo"])
+@pytest.mark.parametrize(("platform", "kernel", "sizes"), [("tpu", "splash", (1, 64, 1)), ("cuda", "xla", (1, 16, 4))])
+def test_the_8b_steps_lower_on_64_devices_with_every_large_weight_sharded(name, platform, kernel, sizes):
+    """cuDNN's kernel needs a GPU even to lower."""
+    recipe, mesh = (
+        load_recipe("paper", [f"compute.attention={kernel}"]),
+        AbstractMesh(sizes, MESH_AXES, (AxisType.Auto,) * 3),
+    )
+    lowered, (learner, frozen, _) = lower(recipe, known_config(recipe.base), name, mesh, platform)
+    program = lowered.as_text()
+    assert "callback" not in program
+    assert ("tpu_custom_call" in program) == (platform == "tpu")
+    weights = jax.tree.leaves((learner, frozen))
+    assert sum(weight.size for weight in weights) > 3 * 8e9
+    for weight in weights:
+        if weight.size > 5e6:
+            assert math.prod(weight.sharding.shard_shape(weight.shape)) == weight.size // 64, weight
+
+
+@pytest.mark.parametrize(
+    ("source", "name", "keys"),
+    [
+        ("paper", "traces", ["stages.traces.batch=8"]),
+        ("qwen-2b-lora", "traces", ["compute.remat=false"]),
+        ("qwen-2b-lora", "grpo", ["stages.grpo.microbatches=1"]),
+    ],
+    ids=["8B, full, FSDP", "2B, LoRA, no rematerialisation", "2B, LoRA, GRPO"],
+)
+def test_a_plan_is_within_20_percent_of_the_compiler(source, name, keys):
+    recipe = load_recipe(source, keys := [*keys, "compute.dtype=float32", "compute.attention=xla"])
+    memory = lower(recipe, known_config(recipe.base), name, recipe.mesh.build(), "cpu")[0].compile().memory_analysis()
+    compiled = memory.argument_size_in_bytes + memory.temp_size_in_bytes
+    compiled += memory.output_size_in_bytes - memory.alias_size_in_bytes
+    planned = plan(source, "h100-4", keys)["stages"][name]["bytes"]
+    print(
+        {part: round(size / 2**30, 2) for part, size in planned.items()},
+        f"compiled {compiled / 2**30:.2f} GiB",
+        f"temp {memory.temp_size_in_bytes / 2**30:.2f}",
+    )
+    assert planned["total"] == pytest.approx(compiled, rel=0.2)

@@ -1,0 +1,193 @@
+"""All four stages in turn, each alone, and stopped and resumed."""
+
+import fcntl
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+import tiny
+from boundary_reward import BOUNDARY, boundary_f1
+from PIL import Image
+from tensorboardX.proto.event_pb2 import Event
+from typer.testing import CliRunner
+
+from quakecd.cli.main import app
+from quakecd.train import Detector, Rollout, train
+from quakecd.train.runtime.monitor import Monitor, console
+from quakecd.train.stages.sft import Sft
+
+PROFILED = ["stages.sft.profile=[2, 3]"]
+
+
+@pytest.fixture(scope="module")
+def corpus(tmp_path_factory):
+    return tiny.corpus(tmp_path_factory.mktemp("data"))
+
+
+@pytest.fixture(scope="module")
+def trained(corpus, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("runs") / "whole [1]"
+    with console.capture() as said:
+        result = train(tiny.RECIPE, corpus, folder, overrides=PROFILED, rewards=[BOUNDARY])
+    return folder, result, said.get()
+
+
+@pytest.fixture
+def run(trained):
+    return trained[0]
+
+
+def test_each_stage_reports_what_it_measured(trained):
+    run, result, said = trained
+    assert tuple(result["stages"]) == tiny.STAGES
+    assert "training traces are the template's" in said
+    lines = [json.loads(line) for line in (run / "stages/02-preferences/preferences.jsonl").read_text().splitlines()]
+    assert lines[0]["format"] == 1
+    assert sum(pair["split"] == "train" for pair in lines[1:]) == result["stages"]["preferences"]["pairs"]
+    hard = [pair["tile"] for pair in lines[1:] if (pair["chosen_rank"], pair["rejected_rank"]) == ("truth", "negative")]
+    assert len(hard) == len(set(hard)) == 5 + 6  # The RL subset and validation, though 4 divides neither.
+    reported = {"accuracy/truth>negative", "accuracy_on_other_images/truth>negative", "length_correlation"}
+    assert reported <= result["stages"]["reward"].keys()
+
+
+def test_the_logs_hold_each_part_of_the_reward(run):
+    for record in tiny.log(run, "grpo"):
+        parts = record["reward/mask"] + 0.1 * record["reward/trace"] + 0.25 * record["reward/boundary"]
+        assert record["reward"] == pytest.approx(parts, abs=1e-5)
+        assert min(record[key] for key in ("entropy", "trace_length", "tokens_per_second", "reward/trace")) > 0
+    assert max(record["reward/boundary"] for record in tiny.log(run, "grpo")) > 0
+
+    content, scalars = next((run / "tensorboard" / "grpo").glob("events.*")).read_bytes(), {}
+    while content:
+        size = int.from_bytes(content[:8], "little")
+        event, content = Event.FromString(content[12 : 12 + size]), content[16 + size :]
+        scalars |= {(value.tag, event.step): value.simple_value for value in event.summary.value}
+    assert scalars["train/kl", 12] == pytest.approx(record["kl"])
+    assert ("rollouts", 12) in scalars
+    assert Image.open(run / "rollouts" / "grpo-12.png").width == 7 * 68
+    assert list((run / "tensorboard" / "sft").rglob("*.xplane.pb"))
+
+
+def test_the_best_checkpoint_is_kept_beside_the_last(trained):
+    run, result, _ = trained
+    best = max(tiny.log(run, "grpo", "validation"), key=lambda record: (record["f1"], record["step"]))
+    assert (result["stages"]["grpo"]["chosen_step"], result["stages"]["grpo"]["f1"]) == (best["step"], best["f1"])
+    assert tiny.saved_steps(run, "grpo") == sorted({best["step"], 12})
+
+
+def test_predict_returns_the_trace(corpus, run, tmp_path):
+    dates = [str(corpus.parent / "scenes" / "val" / date / "00000.png") for date in "AB"]
+    CliRunner().invoke(app, ["predict", *dates, "-o", str(tmp_path / "x.png"), "--model", str(run)])
+    windows = [json.loads(line) for line in (tmp_path / "x.traces.jsonl").read_text().splitlines()]
+    assert [window["status"] for window in windows if "status" in window] == ["VALID"] * 4
+    assert all(window["trace"].startswith(("Overall", "As a whole")) for window in windows if "trace" in window)
+
+
+def test_stages_alone_each_from_the_last_ones_output_give_the_same_bits(corpus, run, tmp_path):
+    start = shutil.copytree(run, tmp_path / "sft", ignore=shutil.ignore_patterns("0[234]-*"))
+    for name in tiny.STAGES[1:]:
+        rewards = [BOUNDARY] * (name == "grpo")
+        train(tiny.RECIPE, corpus, tmp_path / name, init=start, overrides=tiny.only(name), rewards=rewards)
+        start = tmp_path / name
+        alone = {key: value for key, value in tiny.outputs(start).items() if value}
+        assert len(alone) > 1
+        assert alone.items() <= tiny.outputs(run).items()
+    assert Detector.load(tmp_path / "reward")(*np.zeros((2, 8, 8, 3), np.uint8)).answered.all()
+
+
+def test_sigterm_saves_and_exits_in_every_stage_and_the_same_call_ends_with_the_same_bits(
+    corpus, run, tmp_path, monkeypatch
+):
+    stepped, stops = Monitor.stepped, {"sft": 25, "preferences": 1, "reward": 1, "grpo": 5}
+
+    def interrupt(monitor, step, *rest):
+        stepped(monitor, step, *rest)
+        if stops[monitor._name] == step:
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    monkeypatch.setattr(Monitor, "stepped", interrupt)
+    for name in tiny.STAGES:
+        with pytest.raises(SystemExit, match="143"):
+            train(tiny.RECIPE, corpus, tmp_path, rewards=[BOUNDARY])
+        assert not list(tmp_path.glob(f"stages/*-{name}/result.json"))
+        assert stops[name] <= tiny.log(tmp_path, name)[-1]["step"] <= stops[name] + 2
+    train(tiny.RECIPE, corpus, tmp_path, rewards=[BOUNDARY])
+    assert tiny.outputs(tmp_path) == tiny.outputs(run)
+    assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+
+
+def test_a_finished_run_returns_at_once_even_on_another_mesh(corpus, trained):
+    assert train(tiny.RECIPE, corpus, trained[0], overrides=["mesh.fsdp=2"], rewards=[BOUNDARY]) == trained[1]
+
+
+def test_a_changed_recipe_reward_or_corpus_or_a_second_run_is_refused_with_the_difference(corpus, run, tmp_path):
+    with pytest.raises(
+        ValueError, match=r"stages.grpo.kl was 0.04, and is 0.1\n  rewards.boundary was 0.25, and is unset"
+    ):
+        train(tiny.RECIPE, corpus, run, overrides=["stages.grpo.kl=0.1"])
+    with pytest.raises(ValueError, match=r"(?s)other data.*corpus.fingerprint was"):
+        train(tiny.RECIPE, tiny.corpus(tmp_path, seed=1), run, rewards=[BOUNDARY])
+    with (run / ".lock").open() as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        with pytest.raises(ValueError, match="Another run is using"):
+            train(tiny.RECIPE, corpus, run, rewards=[BOUNDARY])
+    with pytest.raises(ValueError, match="is not a run"):
+        train(tiny.RECIPE, corpus, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (tiny.only("preferences"), "needs a policy that writes traces"),
+        (tiny.only("sft", "reward"), "needs preferences"),
+        (tiny.only("sft", "grpo"), "set stages.grpo.mu=0"),
+        (["stages.reward.start=base"], "began from scratch"),
+        (["mesh.tensor=4"], "mesh.tensor is 4, .* as these do: 1, 2"),
+        (["stages.grpo.batch=6"], "multiple of 4, such as 4 or 8"),
+        (["dialect.window=32"], "has tiles of 64 px"),
+    ],
+)
+def test_a_run_that_cannot_work_is_refused_at_the_start_and_leaves_nothing(overrides, message, corpus, tmp_path):
+    with pytest.raises(ValueError, match=message):
+        train(tiny.RECIPE, corpus, tmp_path / "run", overrides=overrides)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_loss_that_is_not_finite_stops_the_run_with_the_last_good_checkpoint_intact(corpus, tmp_path, monkeypatch):
+    build = Sft.step
+
+    def poisoned(stage, optimizer):
+        step, calls = build(stage, optimizer), iter(range(1, 99))
+
+        def take(learner, *rest):
+            if next(calls) == 5:
+                learner = jax.tree.map(lambda array: array * np.nan if array.ndim else array, learner)
+            return step(learner, *rest)
+
+        return take
+
+    monkeypatch.setattr(Sft, "step", poisoned)
+    with pytest.raises(ValueError, match="diverged at step 5 of stage sft"):
+        train(tiny.RECIPE, corpus, tmp_path, overrides=["save_seconds=0"])
+    assert tiny.saved_steps(tmp_path, "sft") == [4]
+    assert Detector.load(tmp_path)(*np.zeros((2, 8, 8, 3), np.uint8)).answered.all()
+
+
+def test_the_boundary_example_by_hand():
+    true, near, far = np.zeros((3, 64, 64), bool)
+    true[8:24, 8:24] = near[10:26, 8:24] = far[40:56, 40:56] = True
+    assert [boundary_f1(Rollout(mask, true, 0, None, None)) for mask in (true, near, far, true & far)] == [1, 1, 0, 0]
+
+
+def test_the_plain_loop_example_learns_its_mask():
+    script = Path(__file__).parents[1] / "examples" / "plain_loop.py"
+    last = subprocess.run([sys.executable, script], capture_output=True, text=True, check=True).stdout.splitlines()[-1]
+    assert float(last.split()[4]) > 0.95
+    assert last.split()[5] in ("<seg><Q1000>|<FG></seg>", "<seg><Q1000>|<Q1111></seg>")
