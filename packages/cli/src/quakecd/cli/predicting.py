@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, Option, echo
 
 from quakecd.cli import output
 from quakecd.cli.options import AsJson
@@ -11,26 +11,54 @@ from quakecd.data.work import with_progress
 
 
 def predict(
-    before: Annotated[Path, Argument(help="The earlier image, or a folder of them.")],
-    after: Annotated[Path, Argument(help="The later image, or a folder with the same names.")],
-    masks: Annotated[Path, Option("--output", "-o", help="The mask to write (.png or .tif), or a folder for them.")],
+    before: Annotated[
+        str, Argument(help="The earlier image, a quoted glob of one file a band, or a folder of images.")
+    ],
+    after: Annotated[str, Argument(help="The later one. In a folder, the same names.")],
+    maps: Annotated[Path, Option("--output", "-o", help="The map to write (.tif or .png), or a folder for them.")],
     model: Annotated[str, Option(help="A run folder, or an exported model's folder or Hub name.")],
+    bands: Annotated[
+        str | None, Option(metavar="R,G,B", help="Numbers from 1, or names: 3,2,1 or B04,B03,B02.")
+    ] = None,
+    aoi: Annotated[
+        str | None,
+        Option(metavar="AREA", help="Only here: a file of polygons, or XMIN,YMIN,XMAX,YMAX in the imagery's CRS."),
+    ] = None,
+    resolution: Annotated[
+        float | None, Option(metavar="METRES", help="Resample to this size of pixel. The map keeps the imagery's.")
+    ] = None,
+    polygons: Annotated[Path | None, Option(help="Also write the change as polygons (.gpkg or .geojson).")] = None,
+    min_area: Annotated[float, Option(metavar="M2", help="Leave out polygons of fewer square metres.")] = 0,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace outputs that exist.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Write change masks: 255 for change, 0 for none. Beside each go its windows' traces."""
+    """Write change maps: 255 for change, 0 for none, nodata for no answer. Beside each go its windows' traces."""
     from quakecd.eval.folders import predict_files
-    from quakecd.train import Detector
+    from quakecd.train.policy.detector import Predictor
 
     with output.clear_errors():
-        result = predict_files(lambda: Detector.load(model), before, after, masks, with_progress)
+        result = predict_files(
+            lambda: Predictor.load(model),
+            before,
+            after,
+            maps,
+            bands=bands,
+            aoi=aoi,
+            resolution=resolution,
+            polygons=polygons,
+            min_area=min_area,
+            overwrite=overwrite,
+            track=with_progress,
+            tell=lambda note: echo(note, err=True),
+        )
     output.show(result, as_json, _describe_prediction)
 
 
 def _describe_prediction(result: dict[str, Any]) -> str:
     windows = ", ".join(f"{count} {status}" for status, count in result["windows"].items() if count)
-    return (
-        f"{result['pairs']} mask(s) in {result['output']}: {result['changed_share']:.2%} changed. Windows: {windows}."
-    )
+    polygons = "" if result["polygons"] is None else f" {result['polygons']} polygon(s)."
+    changed = f"{result['changed_share']:.2%} changed"
+    return f"{result['pairs']} map(s) in {result['output']}: {changed}.{polygons} Windows: {windows}."
 
 
 COMMANDS = (predict,)

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Argument
+from typer import Argument, Option
 
 from quakecd.cli import output
 from quakecd.cli.options import AsJson, ChangeValues, Compact, Leaf, MinCover
@@ -17,13 +17,16 @@ def score(
     predictions: Annotated[Path, Argument(help="A predicted mask, or a folder of them.")],
     labels: Annotated[Path, Argument(help="Its label, or a folder with the same names.")],
     change_values: ChangeValues = None,
+    unchanged: Annotated[
+        Path | None, Option(help="A mask of ground known to be unchanged. What is in neither is left out.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Score masks against labels."""
     from quakecd.eval.scoring import score_files
 
     with output.clear_errors():
-        result = score_files(predictions, labels, change_values or ())
+        result = score_files(predictions, labels, change_values or (), unchanged)
     output.show(result, as_json, _describe_scores)
 
 

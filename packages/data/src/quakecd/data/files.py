@@ -8,11 +8,14 @@ from pathlib import Path
 
 from quakecd.data.errors import InputError
 
+SIDECARS = (".aux.xml", ".ovr", "-shm", "-wal")
+"""What GDAL and QGIS keep beside a file. Left beside its replacement, they would show the old content."""
 
-def require_unused(path: Path) -> None:
-    """Refuses a path that holds anything: results are never overwritten."""
+
+def require_unused(path: Path, remedy: str = "Remove it, or choose another output.") -> None:
+    """Refuses a path that holds anything: results are never overwritten unasked."""
     if path.exists() and (not path.is_dir() or any(path.iterdir())):
-        raise InputError(f"{path} already exists. Remove it, or choose another output.")
+        raise InputError(f"{path} already exists. {remedy}")
 
 
 def nearest_folder(path: Path) -> Path:
@@ -32,12 +35,26 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 @contextlib.contextmanager
-def staged(path: Path) -> Iterator[Path]:
-    """Yields where to write a file or a folder, which moves to `path` if no error comes."""
-    require_unused(path)
+def staged(path: Path, *, overwrite: bool = False) -> Iterator[Path]:
+    """Yields where to write a file or a folder, which moves to `path` if no error comes.
+
+    `overwrite` replaces the files of the same names, and leaves the rest of a folder alone.
+    """
+    if not overwrite:
+        require_unused(path)
     path = path.resolve()
     with tempfile.TemporaryDirectory(dir=nearest_folder(path), prefix=".partial-") as scratch:
         yield Path(scratch) / path.name
         path.parent.mkdir(parents=True, exist_ok=True)
-        for written in Path(scratch).iterdir():  # A raster may come with a sidecar file.
-            written.replace(path.with_name(written.name))
+        _move_into(path.parent, Path(scratch))
+
+
+def _move_into(folder: Path, source: Path) -> None:
+    for written in sorted(source.iterdir()):  # A file comes before its own sidecars.
+        target = folder / written.name
+        if written.is_dir() and target.is_dir() and any(target.iterdir()):
+            _move_into(target, written)
+        else:
+            for suffix in SIDECARS if target.is_file() else ():
+                target.with_name(target.name + suffix).unlink(missing_ok=True)
+            written.replace(target)

@@ -10,12 +10,13 @@ from typing import Any
 import numpy as np
 import rasterio
 from jaxtyping import Bool, Shaped
-from rasterio.enums import ColorInterp
+from rasterio.enums import ColorInterp, MaskFlags
 from rasterio.windows import Window
 from scipy import ndimage
 
+from quakecd.data.bands import apply_palette
 from quakecd.data.errors import InputError
-from quakecd.data.rasters import open_raster, read_colours, read_validity
+from quakecd.data.rasters import open_raster
 
 MOST_CLASSES = 16
 """More distinct values than this are the noise of compression or smoothing, not classes."""
@@ -86,7 +87,14 @@ def read_label(path: Path, change_values: Sequence[int] = ()) -> Label:
 
 
 def _read(raster: rasterio.DatasetReader, **part: Any) -> tuple[Values, Mask]:
-    values, known = read_colours(raster, **part).max(0), read_validity(raster, **part)
+    """The brightest of the colours, and where any band has a value. `part` is rasterio's `window` or `out_shape`."""
+    visible = [band for band, kind in enumerate(raster.colorinterp, 1) if kind != ColorInterp.alpha]
+    has_palette, per_band = (
+        raster.colorinterp[0] == ColorInterp.palette,
+        raster.mask_flag_enums[0] == [MaskFlags.nodata],
+    )
+    values = (apply_palette(raster, **part) if has_palette else raster.read(visible, **part)).max(0)
+    known = raster.read_masks(raster.indexes if per_band else [1], **part).any(0)
     if ColorInterp.alpha in raster.colorinterp:  # A label drawn on a transparent layer.
         return np.where(known, values, 0), np.ones_like(known)
     # Rasterising tools often tag their background, 0, as nodata; it still means no change.

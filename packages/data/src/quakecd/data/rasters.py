@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 import rasterio
-from jaxtyping import Bool, Shaped, UInt8
-from rasterio.enums import ColorInterp, MaskFlags
-from rasterio.errors import NotGeoreferencedWarning, RasterioError
+from jaxtyping import Bool, UInt8
+from rasterio.errors import NodataShadowWarning, NotGeoreferencedWarning, RasterioError
 from rasterio.windows import Window
 
+from quakecd.data.bands import Bands, colour_bands
 from quakecd.data.errors import InputError, listing
 
 SUFFIXES = frozenset({".bmp", ".gif", ".jp2", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp"})
@@ -23,7 +23,7 @@ MASK_DRIVERS = {".png": "PNG", ".tif": "GTiff", ".tiff": "GTiff"}
 NO_ANSWER = 127
 """The nodata value of a written mask."""
 MAX_PIXELS = 2**28
-"""Rasters are read whole, so their size is limited: 16,384 pixels square."""
+"""The limit of a raster that is read whole: 16,384 pixels square."""
 
 _GDAL_OPTIONS = {
     "GDAL_PNG_WHOLE_IMAGE_OPTIM": False,  # With this, or without the next, a cut-off file is read without complaint.
@@ -33,6 +33,7 @@ _GDAL_OPTIONS = {
 }
 
 warnings.filterwarnings("ignore", category=NotGeoreferencedWarning)  # Most data sets are plain pictures.
+warnings.filterwarnings("ignore", category=NodataShadowWarning)  # `Bands` heeds both nodata and alpha.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,36 +85,33 @@ def match_by_name(*paths: Path) -> list[tuple[Path, ...]]:
     return [tuple(files[0] for files in sides) for sides in by_name.values()]
 
 
+def scene_settings() -> rasterio.Env:
+    """For rasters that stay open. The cache holds a row of windows, or a file in strips would be decoded many times."""
+    return rasterio.Env(**_GDAL_OPTIONS | {"GDAL_CACHEMAX": 2**28})
+
+
 @contextlib.contextmanager
-def open_raster(path: Path, *, whole: bool = True) -> Iterator[rasterio.DatasetReader]:
-    """Opens a raster, to be read `whole` or by windows. A failure, then or while it is read, is an `InputError`."""
+def reading(path: Path | str) -> Iterator[None]:
+    """Blames a failure on this file."""
     try:
-        with rasterio.Env(**_GDAL_OPTIONS), rasterio.open(path) as raster:
-            if whole:
-                require_readable_size(raster.shape, path)
-            yield raster
+        yield
     except RasterioError as error:
         cause = error.__cause__ or error
         raise InputError(f"{path} cannot be read as an image ({cause}). Check the path, or replace it.") from error
 
 
+@contextlib.contextmanager
+def open_raster(path: Path | str, *, whole: bool = True) -> Iterator[rasterio.DatasetReader]:
+    """Opens a raster, to be read `whole` or by windows. A failure, then or while it is read, is an `InputError`."""
+    with reading(path), rasterio.Env(**_GDAL_OPTIONS), rasterio.open(path) as raster:
+        if whole:
+            require_readable_size(raster.shape, path)
+        yield raster
+
+
 def require_readable_size(shape: tuple[int, int], name: object) -> None:
     if shape[0] * shape[1] > MAX_PIXELS:
         raise InputError(f"{name} is {shape[0]} x {shape[1]}, over the limit of {MAX_PIXELS:,} pixels. Cut it up.")
-
-
-def read_colours(raster: rasterio.DatasetReader, **part: Any) -> Shaped[np.ndarray, "bands height width"]:
-    """The bands that are not alpha, with a palette applied. `part` is rasterio's `window` or `out_shape`."""
-    if raster.colorinterp[0] == ColorInterp.palette:
-        palette = np.array([colour[:3] for _, colour in sorted(raster.colormap(1).items())], np.uint8)
-        return palette.T[:, raster.read(1, **part)]
-    return raster.read([band for band, kind in enumerate(raster.colorinterp, 1) if kind != ColorInterp.alpha], **part)
-
-
-def read_validity(raster: rasterio.DatasetReader, **part: Any) -> Bool[np.ndarray, "height width"]:
-    """Where any band has a value, by nodata, alpha or a mask band."""
-    per_band = raster.mask_flag_enums[0] == [MaskFlags.nodata]
-    return raster.read_masks(raster.indexes if per_band else [1], **part).any(0)
 
 
 def georeference(raster: rasterio.DatasetReader) -> dict[str, Any]:
@@ -122,16 +120,16 @@ def georeference(raster: rasterio.DatasetReader) -> dict[str, Any]:
 
 def image_in(raster: rasterio.DatasetReader, window: Window | None = None) -> Image:
     """An 8-bit grey or colour image, or a window of it."""
-    bands = read_colours(raster, window=window)
-    if bands.dtype != np.uint8 or len(bands) not in (1, 3):
+    indexes = colour_bands(raster)
+    if not indexes or raster.dtypes[0] != "uint8":
         raise InputError(
-            f"{raster.name} has {len(bands)} band(s) of {bands.dtype}, and only 8-bit grey or RGB is read. "
+            f"{raster.name} has {raster.count} band(s) of {raster.dtypes[0]}, and a data set needs 8-bit grey or RGB. "
             "Convert it, as in: gdal_translate -b 3 -b 2 -b 1 -ot Byte -scale IN OUT.tif"
         )
-    if (bits := raster.tags(1, "IMAGE_STRUCTURE").get("NBITS")) and raster.colorinterp[0] != ColorInterp.palette:
-        bands *= 255 // (2 ** int(bits) - 1)
-    pixels = np.stack([*bands] * (3 // len(bands)), axis=-1)
-    return Image(pixels, read_validity(raster, window=window), georeference(raster))
+    bands = Bands(raster, indexes)
+    values = bands.values(window=window)
+    pixels = np.stack([*values] * (3 // len(values)), axis=-1)
+    return Image(pixels, bands.valid(window=window), georeference(raster))
 
 
 def read_image(path: Path) -> Image:
@@ -157,7 +155,7 @@ def require_same_grid(paths: Sequence[Path], places: Sequence[dict[str, Any]], s
             raise InputError(f"{paths[0]} and {paths[1]} lie on different grids. Align them first, as with gdalwarp.")
 
 
-def require_same_size(paths: Sequence[Path], shapes: Sequence[tuple[int, ...]]) -> None:
+def require_same_size(paths: Sequence[Path | str], shapes: Sequence[tuple[int, ...]]) -> None:
     if len(set(shapes)) > 1:
         sizes = " but ".join(f"{path} is {shape[0]} x {shape[1]}" for path, shape in zip(paths, shapes, strict=True))
         raise InputError(f"{sizes}. They must show the same ground at the same size.")

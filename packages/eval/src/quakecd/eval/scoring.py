@@ -1,25 +1,42 @@
 """Scores of mask files."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from quakecd.data.grids import Grid
 from quakecd.data.labels import LabelSet
-from quakecd.data.rasters import match_by_name, require_same_size
+from quakecd.data.layers import burn, open_layer
+from quakecd.data.maps import failed_ground
+from quakecd.data.rasters import match_by_name, open_raster
 from quakecd.eval.metrics import Counts, summarise
 
+PIXELS_AT_ONCE = 2**25
 
-def score_files(predictions: Path, labels: Path, change_values: Sequence[int] = ()) -> dict[str, Any]:
-    """Two files, or two folders matched by name. A prediction's nodata counts as no change; a label's is left out."""
-    pairs = match_by_name(predictions, labels)
-    predicted_set, true_set = (
-        LabelSet([pair[0] for pair in pairs]),
-        LabelSet([pair[1] for pair in pairs], change_values),
-    )
 
-    def count(paths: tuple[Path, ...]) -> Counts:
-        predicted, true = predicted_set.read(paths[0]), true_set.read(paths[1])
-        require_same_size(paths, (predicted.change.shape, true.change.shape))
-        return Counts.of(predicted.change, true.change, true.known)
+def score_files(
+    predictions: Path, labels: Path, change_values: Sequence[int] = (), unchanged: Path | None = None
+) -> dict[str, Any]:
+    """Files, or folders matched by name. A failed window counts as no change; missing imagery or labels are left out.
 
-    return summarise(map(count, pairs))
+    With `unchanged`, only the pixels that are set in it or in `labels` are labelled.
+    """
+    scenes = match_by_name(predictions, labels, *([unchanged] if unchanged else []))
+    sets = [LabelSet(paths, change_values if role else ()) for role, paths in enumerate(zip(*scenes, strict=True))]
+    return summarise(Counts(*np.sum(list(_count_strips(paths, sets)), axis=0).tolist()) for paths in scenes)
+
+
+def _count_strips(paths: Sequence[Path], sets: Sequence[LabelSet]) -> Iterator[Counts]:
+    """On the prediction's grid."""
+    with open_raster(paths[0], whole=False) as raster:
+        grid, failed = Grid.of(raster), failed_ground(raster)
+    strips = list(grid.blocks(max(1, PIXELS_AT_ONCE // grid.shape[1]), grid.shape[1]))
+    layers = [open_layer(*layer, grid, paths[0], at_once=len(strips) == 1) for layer in zip(paths, sets, strict=True)]
+    for strip in strips:
+        predicted, true, *unchanged = (layer(strip) for layer in layers)
+        known = true.known & (true.change | unchanged[0].change) if unchanged else true.known
+        if failed is not None and not predicted.known.all():  # Another program's nodata might be a failure: it counts.
+            known = known & (predicted.known | burn(failed, grid.part(strip)))
+        yield Counts.of(predicted.change, true.change, known)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Int, UInt8
+from jaxtyping import Bool, Float, Int, UInt8
 
 from quakecd.codec import Status
 from quakecd.data.tiling import cut, grid
@@ -18,6 +18,8 @@ class Windows(NamedTuple):
     masks: Bool[np.ndarray, "windows side side"]
     status: Int[np.ndarray, "windows"]
     traces: Sequence[str]
+    probabilities: Float[np.ndarray, "windows rows columns"] | None = None
+    """For each tile of 32 pixels, the mean probability of the tokens that wrote it."""
 
 
 type Predict = Callable[[UInt8[np.ndarray, "windows 2 side side 3"]], Windows]
@@ -44,7 +46,8 @@ def detect_scene(
     change, answered, statuses, traces = np.zeros(shape, bool), np.zeros(shape, bool), [], []
     for windows in itertools.batched(grid(shape, side), WINDOWS_AT_ONCE):
         pairs = np.array([[cut(date, window) for date in (before, after)] for window in windows])
-        for window, mask, status, trace in zip(windows, *predict(pairs), strict=True):
+        answers = predict(pairs)
+        for window, mask, status, trace in zip(windows, answers.masks, answers.status, answers.traces, strict=True):
             height, width = change[window].shape
             change[window], answered[window] = mask[:height, :width], status < Status.GRAMMAR_FAILURE
             statuses.append(status)

@@ -1,0 +1,68 @@
+"""Which bands of a raster make a picture, and which of their pixels are missing."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import rasterio
+from jaxtyping import Bool, Shaped
+from rasterio.enums import ColorInterp, MaskFlags, Resampling
+
+COLOURS = ("red", "green", "blue")
+OPAQUE = (255, 65535)
+
+
+def colour_bands(raster: rasterio.DatasetReader) -> tuple[int, ...] | None:
+    """Red, green and blue, or the one grey band. None if there are others, and the file does not say which is which."""
+    described = [(name or "").casefold() for name in raster.descriptions]
+    # Descriptions first: GDAL tags the first three bands of any 8-bit TIFF as RGB unasked.
+    for names in (described, [kind.name for kind in raster.colorinterp]):
+        if all(colour in names for colour in COLOURS):
+            return tuple(names.index(colour) + 1 for colour in COLOURS)
+    visible = tuple(band for band, kind in enumerate(raster.colorinterp, 1) if kind != ColorInterp.alpha)
+    return visible if len(visible) in (1, 3) else None
+
+
+def apply_palette(raster: rasterio.DatasetReader, **part: Any) -> Shaped[np.ndarray, "3 height width"]:
+    palette = np.array([colour[:3] for _, colour in sorted(raster.colormap(1).items())], np.uint8)
+    return palette.T[:, raster.read(1, **part)]
+
+
+class Bands:
+    """Some bands of an open raster. `part` is rasterio's `window`, and an `out_shape` to average it down to."""
+
+    def __init__(self, raster: rasterio.DatasetReader, indexes: Sequence[int]) -> None:
+        self.raster, self._indexes = raster, list(indexes)
+        self._flags = raster.mask_flag_enums[indexes[0] - 1]
+
+    @property
+    def marks_missing(self) -> bool:
+        return self._flags != [MaskFlags.all_valid]
+
+    def values(self, **part: Any) -> Shaped[np.ndarray, "bands height width"]:
+        if self.raster.colorinterp[0] == ColorInterp.palette:
+            return apply_palette(self.raster, **part)
+        values = self.raster.read(self._indexes, resampling=Resampling.average, **part)
+        if values.dtype == np.uint8 and (bits := self.raster.tags(1, "IMAGE_STRUCTURE").get("NBITS")):
+            values *= 255 // (2 ** int(bits) - 1)
+        return values
+
+    def valid(self, **part: Any) -> Bool[np.ndarray, "height width"]:
+        """By nodata, alpha and mask bands."""
+        masks = self.raster.read_masks(self._indexes, **part) > 0
+        if MaskFlags.alpha in self._flags:
+            masks[:] = True
+        # In 8 bits the nodata value is also a colour: a shadow is not missing because its red is 0.
+        valid = masks.any(0) if self.raster.dtypes[0] == "uint8" else masks.all(0)
+        return valid & (self.raster.read(self._alpha, **part) > 0) if self._alpha else valid
+
+    @functools.cached_property
+    def _alpha(self) -> int | None:
+        """GDAL tags a fourth band as alpha unasked. True alpha is mostly opaque where it shows; infrared is not."""
+        for band, kind in enumerate(self.raster.colorinterp, 1):
+            if kind == ColorInterp.alpha and band not in self._indexes:
+                sample = self.raster.read(band, out_shape=(16, 16))
+                if 2 * np.isin(sample, OPAQUE).sum() >= np.count_nonzero(sample):
+                    return band
+        return None

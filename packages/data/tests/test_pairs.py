@@ -1,0 +1,226 @@
+"""Imagery as users have it gives the pixels that a clean pair would."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+import rasterio
+from PIL import Image
+from rasterio import Affine, warp
+from rasterio.enums import ColorInterp
+
+from quakecd.data.errors import InputError
+from quakecd.data.pairs import Pair
+from quakecd.data.rasters import read_image
+from quakecd.data.stretch import Histogram
+
+UTM = {"crs": "EPSG:32633", "transform": Affine(10, 0, 500_000, 0, -10, 5_000_000)}
+RGB = np.random.default_rng(0).integers(1, 256, (3, 40, 56), np.uint8)
+DEEP = np.random.default_rng(1).integers(300, 4000, (3, 40, 56), np.uint16)
+HOLE = np.zeros((40, 56), bool)
+HOLE[:12, :30] = True
+
+
+@pytest.fixture(autouse=True)
+def in_a_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def write(name, bands, place=UTM, mask=None, attributes=(), **profile):
+    count, height, width = bands.shape
+    with rasterio.open(
+        name, "w", width=width, height=height, count=count, dtype=bands.dtype, **place, **profile
+    ) as raster:
+        for attribute in attributes:
+            setattr(raster, *attribute)
+        raster.write(bands)
+        if mask is not None:
+            raster.write_mask(mask)
+    return name
+
+
+def read(before, after=None, **options):
+    """Both dates with their bands first, and where both have imagery."""
+    images, seen = Pair.find(before, after or before, **options).read_whole()
+    return *images.transpose(0, 3, 1, 2), seen
+
+
+def moved(columns=0.0, rows=0.0, scale=1.0):
+    return UTM | {"transform": UTM["transform"] @ Affine.translation(columns, rows) @ Affine.scale(scale)}
+
+
+@pytest.mark.parametrize("mode", ["RGB", "RGBA", "L", "LA", "P", "1"])
+def test_a_picture_reads_as_it_does_in_a_data_set(mode):
+    Image.fromarray(RGB.transpose(1, 2, 0)).convert(mode).save("a [1].png")
+    np.testing.assert_array_equal(read("a [1].png")[0], read_image(Path("a [1].png")).pixels.transpose(2, 0, 1))
+
+
+@pytest.mark.parametrize(
+    ("attributes", "bands"),
+    [
+        ({"colorinterp": [ColorInterp[name] for name in ("blue", "green", "red", "undefined", "undefined")]}, None),
+        ({"descriptions": ("Blue", "Green", "Red", "NIR", "SWIR")}, None),
+        ({"descriptions": ("B02", "B03", "B04", "B08", "B11")}, "b04, B03,B02"),
+        ({}, "3,2,1"),
+        ({}, (3, 2, 1)),
+    ],
+)
+def test_bands_are_chosen_by_the_file_or_by_the_user(attributes, bands):
+    write("a.tif", RGB[[2, 1, 0, 0, 1]], attributes=attributes.items())
+    np.testing.assert_array_equal(read("a.tif", bands=bands)[0], RGB)
+    assert Pair.find("a.tif", "a.tif", bands=bands).before.bands == "bands 3, 2, 1"
+
+
+@pytest.mark.parametrize(
+    ("bands", "message"),
+    [(DEEP[[0, 1, 2, 0]], "4 bands.*--bands"), (DEEP[:2], "2 bands.*--bands"), (DEEP.astype(np.complex64), "complex")],
+)
+def test_bands_that_are_no_picture_are_refused(bands, message):
+    with pytest.raises(InputError, match=message):
+        read(write("a.tif", bands))
+
+
+def test_a_date_may_be_one_file_a_band():
+    for band, values in zip(("B11", "B2", "B1", "B8"), DEEP[[0, 1, 2, 0]], strict=True):
+        write(f"T31_{band}_10m.tif", values[None])
+        Path(f"T31_{band}_10m.tif.aux.xml").write_text("<PAMDataset/>")
+    write("stack.tif", DEEP, attributes=[("descriptions", ("B11", "B2", "B1"))])
+    np.testing.assert_array_equal(*read("T31_*", "stack.tif", bands="B11,B2,B1")[:2])
+    write("T31_B5_20m.tif", DEEP[:1, :20, :28], moved(scale=2))
+    for bands, message in {None: "matches 5 files", "B4,B2,B1": "No files.*B4", "B5,B2,B1": "different grids"}.items():
+        with pytest.raises(InputError, match=message):
+            read("T31_*", bands=bands)
+
+
+def test_near_infrared_that_is_tagged_as_alpha_hides_no_pixel():
+    write("a.tif", np.concatenate([RGB, RGB[:1] * ~HOLE[None]]))
+    with rasterio.open("a.tif") as raster:
+        assert raster.colorinterp[3] == ColorInterp.alpha
+    np.testing.assert_array_equal(read("a.tif")[0], RGB)
+    assert read("a.tif", bands="4,1,2")[2].all()
+    assert read_image(Path("a.tif")).valid.all()
+
+
+@pytest.mark.parametrize(
+    "other", [DEEP + 1000, DEEP.astype(np.int16) - 2000, DEEP.astype(np.int32) * 4, DEEP / 8192], ids=lambda a: a.dtype
+)
+def test_an_offset_or_a_scale_changes_nothing(other):
+    before, after, seen = read(write("a.tif", DEEP), write("b.tif", other))
+    np.testing.assert_array_equal(before, after)
+    assert seen.all()
+    low, high = np.percentile(DEEP, [2, 98], axis=(1, 2), method="inverted_cdf", keepdims=True).astype(float)
+    np.testing.assert_allclose(before, (255 * (DEEP - low) / (high - low)).clip(0, 255), atol=0.501)
+
+
+def test_a_stretch_is_that_of_the_whole_scene():
+    ramp = np.arange(1, 2501, dtype=np.uint16)[None, None].repeat(2, 1)
+    whole = read(write("a.tif", ramp))[0]
+    assert whole[0, 0, [49, 1249, 2449]].tolist() == [0, 128, 255]
+    np.testing.assert_array_equal(read("a.tif", aoi=(510_000, 0, 511_000, 9e6))[0], whole[..., 1000:1100])
+
+
+def test_a_histogram_of_floats_stays_small_and_close():
+    values, histogram = np.random.default_rng(0).uniform(1, 2, 400_000), Histogram()
+    for part in np.split(values, 4):
+        histogram.add(part)
+    assert len(histogram._levels) <= 2**15 + 1
+    np.testing.assert_allclose(histogram.stretch(), np.percentile(values, [2, 98]), rtol=2**-14)
+
+
+@pytest.mark.parametrize(
+    ("fill", "nodata"), [(np.uint16(65535), 65535), (np.uint16(0), None), (np.float32("nan"), None)]
+)
+def test_a_border_changes_nothing(fill, nodata):
+    framed = np.pad(DEEP.astype(fill.dtype), [(0, 0), (9, 9), (9, 9)], constant_values=fill)
+    before, _, seen = read(write("framed.tif", framed, nodata=nodata))
+    np.testing.assert_array_equal(before[:, 9:-9, 9:-9], read(write("a.tif", DEEP))[0])
+    assert seen.sum() == DEEP[0].size
+
+
+ALPHA = np.uint8(255) * ~HOLE[None]
+MISSING = {
+    "nodata": (RGB, {"bands": RGB * ~HOLE[None], "nodata": 0}),
+    "alpha": (RGB, {"bands": np.concatenate([RGB, ALPHA])}),
+    "alpha and nodata": (RGB, {"bands": np.concatenate([RGB, ALPHA]), "nodata": 0}),
+    "mask band": (RGB, {"bands": RGB, "mask": ~HOLE}),
+    "one deep band": (DEEP, {"bands": np.stack([DEEP[0], DEEP[1] * ~HOLE, DEEP[2]]), "nodata": 0}),
+    "float": (DEEP, {"bands": np.where(HOLE[None], -9999, DEEP.astype(np.float32)), "nodata": -9999}),
+}
+
+
+@pytest.mark.filterwarnings("ignore::rasterio.errors.NodataShadowWarning")
+@pytest.mark.parametrize("kind", MISSING)
+@pytest.mark.parametrize("resolution", [None, 20])
+def test_what_one_date_lacks_is_missing_in_both_and_is_no_difference(kind, resolution):
+    whole, profile = MISSING[kind]
+    before, after, seen = read(write("a.tif", whole), write("b.tif", **profile), resolution=resolution)
+    np.testing.assert_array_equal(seen, ~HOLE[::2, ::2] if resolution else ~HOLE)
+    np.testing.assert_allclose(before, after, atol=1 if resolution else 0)  # Integers are rounded as they are averaged.
+    assert before[:, seen].mean() > 100
+
+
+def test_a_dark_pixel_is_not_missing_for_one_band_at_nodata():
+    assert read(write("a.tif", RGB * np.uint8([0, 1, 1])[:, None, None], nodata=0))[2].all()
+
+
+def ramp(shape, crs, transform):
+    """Ground whose colour is linear in its place, so that resampling it is exact."""
+    rows, columns = np.indices(shape) + 0.5
+    x, y = warp.transform(crs, UTM["crs"], *transform @ (columns.ravel(), rows.ravel()))
+    east, south = (np.reshape(values, shape) for values in ~UTM["transform"] @ (np.array(x), np.array(y)))
+    return (np.stack([3 * east, 3 * south, east + south]) + 40).round().clip(0, 255).astype(np.uint8)
+
+
+@pytest.mark.parametrize(
+    ("shape", "place"),
+    [
+        ((40, 56), moved(10.5, -6.5)),
+        ((160, 160), moved(8, 8, 0.25)),
+        ((14, 14), moved(3, 3, 2.5)),
+        ((40, 56), UTM | {"transform": moved(20)["transform"] @ Affine.rotation(25)}),
+        ((40, 56), UTM | {"transform": moved(0, 40)["transform"] @ Affine.scale(1, -1)}),
+        ((40, 56), {"crs": "EPSG:4326", "transform": Affine(1e-4, 0, 15.001, 0, -1e-4, 45.153)}),
+    ],
+    ids=["shifted", "finer", "coarser", "rotated", "upside down", "other crs"],
+)
+def test_dates_on_different_grids_are_aligned_over_their_overlap(shape, place):
+    names = write("a.tif", ramp((40, 56), **UTM)), write("b.tif", ramp(shape, **place), place)
+    before, after, seen = read(*names)
+    grid = Pair.find(*names).grid
+    assert seen.mean() > 0.6
+    np.testing.assert_array_equal(before, ramp(grid.shape, grid.crs, grid.transform) * seen[None])
+    assert np.abs(before.astype(int) - after)[:, seen].mean() < 0.6  # Half a pixel's error would be 1.5.
+
+
+@pytest.mark.parametrize("place", [moved(56), UTM | {"crs": "EPSG:32634"}, UTM | {"crs": 'LOCAL_CS["site"]'}])
+def test_equal_size_on_other_ground_is_refused(place):
+    with pytest.raises(InputError, match=r"a\.tif and b\.tif do not overlap"):
+        read(write("a.tif", RGB), write("b.tif", RGB, place))
+
+
+def test_a_scene_is_found_in_a_map_of_the_world():
+    world = write("world.tif", RGB, {"crs": "EPSG:4326", "transform": Affine(360 / 56, 0, -180, 0, -4.5, 90)})
+    assert read(write("a.tif", RGB), world)[2].all()
+
+
+def test_without_a_georeference_sizes_must_match_and_the_other_dates_is_kept():
+    pair = Pair.find(write("plain.tif", RGB, {}), write("a.tif", RGB))
+    assert (pair.grid.crs, pair.grid.transform) == tuple(UTM.values())
+    with pytest.raises(InputError, match=r"small\.tif is 40 x 55"):
+        read("a.tif", write("small.tif", RGB[..., 1:], {}))
+
+
+def test_a_transform_without_a_crs_still_aligns():
+    write("a.tif", RGB, UTM | {"crs": None})
+    before, after, _ = read(
+        "a.tif", write("b.tif", RGB[..., 6:].repeat(2, 1).repeat(2, 2), moved(6, 0, 0.5) | {"crs": None})
+    )
+    np.testing.assert_array_equal([before, after], [RGB[..., 6:]] * 2)
+
+
+def test_coarser_pixels_are_averages_and_a_wild_resolution_is_refused():
+    averages = RGB.reshape(3, 10, 4, 14, 4).mean((2, 4))
+    np.testing.assert_allclose(read(write("a.tif", RGB), resolution=40)[0], averages, atol=0.501)
+    for metres in (0, -1, 0.01, 1e4, float("nan")):
+        with pytest.raises(InputError, match=r"between 0\.156 and 320"):
+            read("a.tif", resolution=metres)

@@ -1,0 +1,53 @@
+"""What the user should know of how their imagery was read. Each thing is said once, however many pairs there are."""
+
+from collections.abc import Iterator, Sequence
+
+from quakecd.data.pairs import Pair
+from quakecd.data.stretch import PERCENTILES
+
+FAR = 2
+"""Resolutions that differ by more than this factor are far apart."""
+
+
+def notes_on_imagery(pairs: Sequence[Pair], *, polygons: bool) -> Iterator[str]:
+    for before, after in dict.fromkeys((pair.before.bands, pair.after.bands) for pair in pairs):
+        used = before if before == after else f"{before} before, and from {after} after"
+        yield f"Red, green and blue are read from {used}."
+    if not all(pair.is_8_bit for pair in pairs):
+        low, high = PERCENTILES
+        yield f"Imagery that is not 8-bit is stretched, band by band, from {low}% to {high}% of its values."
+    if apart := [pair for pair in pairs if not pair.before.grid.matches(pair.after.grid)]:
+        first, (height, width) = apart[0], apart[0].overlap.shape
+        yield (
+            f"{first.before.name} and {first.after.name} lie on different grids. They are aligned on the first one's, "
+            f"over their overlap of {height} x {width} pixels.{_and_others(apart)}"
+        )
+    if polygons and pairs[0].grid.resolution is None:
+        yield "The imagery has no CRS, so the polygons are in its own coordinates, and have no area in square metres."
+
+
+def notes_on_resolution(pairs: Sequence[Pair], trained: float | None) -> Iterator[str]:
+    if trained is None:
+        return
+    for pair in pairs:
+        seen = pair.model_grid.resolution
+        if seen is None:
+            continue
+        # Resampling cannot add the detail that either date lacks.
+        detail = max(seen, *(date.grid.resolution or 0 for date in (pair.before, pair.after)))
+        if detail > FAR * trained:
+            yield (
+                f"warning: {pair.before.name} is seen at {detail:.3g} m a pixel, and the model was trained on "
+                f"{trained:g} m. Expect it to miss most change. Train on imagery like this, or use finer imagery."
+            )
+            return
+        if seen < trained / FAR:
+            yield (
+                f"warning: {pair.before.name} is seen at {seen:.3g} m a pixel, and the model was trained on "
+                f"{trained:g} m. Add --resolution {trained:g}."
+            )
+            return
+
+
+def _and_others(pairs: Sequence[Pair]) -> str:
+    return f" So are {len(pairs) - 1} more pair(s)." if len(pairs) > 1 else ""

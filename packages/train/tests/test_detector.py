@@ -1,0 +1,54 @@
+import functools
+
+import jax
+import numpy as np
+import pytest
+
+import toys
+from quakecd.codec import Codec, Status
+from quakecd.data.errors import InputError
+from quakecd.data.labels import read_label
+from quakecd.data.rasters import write_mask
+from quakecd.eval.windows import Windows
+from quakecd.train.policy.detector import Detector, tile_probabilities
+from quakecd.train.policy.phases import Phases
+from quakecd.train.policy.settings import INSTRUCTION, Decoding
+from quakecd.train.policy.tokens import Tokens
+
+
+def test_a_tiles_probability_is_the_mean_of_its_own_tokens():
+    tokens, codec = Tokens.of(toys.tokenizer(), INSTRUCTION), Codec(64, 96)
+    phases = Phases(tokens, codec, Decoding())
+    text = "<seg><Q1000><FG>|<BG>*2\n<FG>*3</seg>"
+    probabilities = np.array([[0.01, 0.2, 0.4, 0.01, 0.5, 0.6, 0.7, 0.01, 0.7, 0.8, 0.9, 0.01]] * 2)
+    # The second answer's first row is too short.
+    ids = np.array(tokens.vocabulary.ids)[codec.from_text([text, text.replace("|", "\n")])][:, :12]
+    status = np.array([Status.VALID, Status.DIMENSION_MISMATCH])
+    found = jax.jit(functools.partial(tile_probabilities, phases))(ids, np.log(probabilities), status)
+    expected = [[[0.3, 0.6, 0.6], [0.8, 0.8, 0.8]], [[0.3, np.nan, np.nan], [np.nan] * 3]]
+    np.testing.assert_allclose(found, expected, rtol=1e-6)
+
+
+class Differences:
+    window, batch, resolution = 32, 4, None
+
+    def __call__(self, pairs):
+        return Windows((pairs[:, 0] != pairs[:, 1]).any(-1), np.zeros(len(pairs), int), [""] * len(pairs))
+
+
+@pytest.mark.filterwarnings("ignore:'crs' was not provided")
+def test_paths_give_the_same_answer_in_memory_and_on_disk(tmp_path, capsys):
+    change, seen = np.random.default_rng(0).random((2, 40, 70)) < 0.7
+    before, after = str(tmp_path / "before.png"), tmp_path / "after.png"
+    write_mask(tmp_path / "before.png", change & False)
+    write_mask(after, change, seen)
+    detector = Detector(Differences())
+    detection = detector(before, after)
+    np.testing.assert_array_equal([detection.change, detection.answered], [change & seen, seen])
+
+    result = detector.predict(before, after, str(tmp_path / "map.tif"), polygons=str(tmp_path / "map.gpkg"))
+    written = read_label(tmp_path / "map.tif")
+    np.testing.assert_array_equal([written.change, written.known], [change & seen, seen])
+    assert capsys.readouterr().err.splitlines() == result["notes"]
+    with pytest.raises(InputError, match="Index an array yourself"):
+        detector(*np.zeros((2, 8, 8, 3), np.uint8), bands="3,2,1")
