@@ -60,22 +60,22 @@ def write_pair(folder: Path, height: int, width: int, deep: bool, tiled: bool) -
 
 
 def predict(folder: Path) -> tuple[dict[str, Any], float, float]:
-    """The result, the seconds, and the process's peak in MiB."""
-    start = time.perf_counter()
+    """The result, the seconds of CPU, and the process's peak in MiB."""
+    start = time.process_time()
     result = predict_files(
         Threshold, *(folder / name for name in DATES), folder / "map.tif", polygons=folder / "a.gpkg"
     )
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
-    return result, time.perf_counter() - start, peak
+    return result, time.process_time() - start, peak
 
 
 def decode(folder: Path) -> float:
-    start = time.perf_counter()
+    start = time.process_time()
     for name in DATES:
         with scene_settings(), rasterio.open(folder / name) as raster:
             for block in Grid.of(raster).blocks(256, raster.width):
                 raster.read(window=block)
-    return time.perf_counter() - start
+    return time.process_time() - start
 
 
 def area_ratio(folder: Path) -> float:
@@ -99,7 +99,7 @@ def measure(scratch: Path, height: int, width: int, deep: bool, tiled: bool) -> 
         apart(write_pair, folder, height, width, deep, tiled)
         result, seconds, peak = apart(predict, folder)
         print(
-            f"{width} x {height}: {seconds:.1f} s, {result['windows']['VALID'] / seconds:.0f} windows a second, "
+            f"{width} x {height}: {seconds:.1f} s of CPU, {result['windows']['VALID'] / seconds:.0f} windows a second, "
             f"{seconds / apart(decode, folder):.1f} x the time of decoding alone; peak {peak:.0f} MiB; "
             f"{result['polygons']} polygons, with {apart(area_ratio, folder):.4f} of the changed pixels' area"
         )

@@ -90,6 +90,8 @@ def test_a_date_may_be_one_file_a_band():
     for bands, message in {None: "matches 5 files", "B4,B2,B1": "No files.*B4", "B5,B2,B1": "different grids"}.items():
         with pytest.raises(InputError, match=message):
             read("T31_*", bands=bands)
+    with pytest.raises(InputError, match=r"stack\.tif has several bands"):
+        read("*.tif", bands="stack,B2,B1")
 
 
 def test_near_infrared_that_is_tagged_as_alpha_hides_no_pixel():
@@ -221,6 +223,7 @@ def test_a_transform_without_a_crs_still_aligns():
 def test_coarser_pixels_are_averages_and_a_wild_resolution_is_refused():
     averages = RGB.reshape(3, 10, 4, 14, 4).mean((2, 4))
     np.testing.assert_allclose(read(write("a.tif", RGB), resolution=40)[0], averages, atol=0.501)
+    np.testing.assert_array_equal(read("a.tif", resolution=9.91)[0], RGB)
     for metres in (0, -1, 0.01, 1e4, float("nan")):
         with pytest.raises(InputError, match=r"between 0\.156 and 320"):
             read("a.tif", resolution=metres)

@@ -51,7 +51,9 @@ class Date:
         if len(files) == 1:
             sources = [_source(files[0], bands)]
         else:
-            sources = [_source(_file_of(band, files, name), ["1"]) for band in _required(bands, files, name)]
+            sources = [_source(_file_of(band, files, name), ()) for band in _required(bands, files, name)]
+            if stack := next((source for source in sources if len(source.indexes) > 1), None):
+                raise InputError(f"{stack.file} has several bands, and a glob needs one in each file. Give it alone.")
         if stray := next((source for source in sources if not source.grid.matches(sources[0].grid)), None):
             raise InputError(f"{sources[0].file} and {stray.file} lie on different grids. Choose bands that share one.")
         return cls(name, tuple(sources), sources[0].grid)

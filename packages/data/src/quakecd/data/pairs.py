@@ -93,7 +93,7 @@ class Pair:
         """With its stretches measured. Both dates count the same pixels, or equal ground would look different."""
         if self.is_8_bit:
             return self
-        histograms, blocks = [Histogram() for _ in self.stretches], list(self.overlap.blocks(512, 2048))
+        histograms, blocks = [Histogram() for _ in self.stretches], list(self.overlap.blocks(256, 4096))
         with self._open() as read:
             for block in track(blocks, len(blocks), "measuring"):
                 first, second = read(self.overlap.part(block))
@@ -179,7 +179,8 @@ def _resampled(grid: Grid, metres: float, imagery: str) -> Grid:
             f"{imagery} has {grid.resolution:.3g} m a pixel, too far from --resolution {metres:g}. "
             f"Choose between {finest:.3g} and {coarsest:.3g}."
         )
-    return grid.at_resolution(metres)
+    resampled = grid.at_resolution(metres)
+    return grid if np.allclose(resampled.shape, grid.shape, rtol=0.01) else resampled  # Not worth the blur.
 
 
 def _centres(pixels: int, model_pixels: int) -> Int[np.ndarray, "pixels"]:

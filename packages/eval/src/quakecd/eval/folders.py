@@ -15,7 +15,7 @@ from quakecd.data.errors import InputError
 from quakecd.data.files import require_unused, staged
 from quakecd.data.maps import FORMAT, open_map
 from quakecd.data.pairs import Bounds, Pair
-from quakecd.data.rasters import mask_driver, match_by_name, scene_settings
+from quakecd.data.rasters import is_raster, mask_driver, match_by_name, scene_settings
 from quakecd.data.work import Track, quietly
 from quakecd.eval.notes import notes_on_imagery, notes_on_resolution
 from quakecd.eval.patches import NO_IMAGERY, STATUSES, Model, Patch, predict_patches
@@ -42,13 +42,18 @@ def predict_files(
 ) -> dict[str, Any]:
     """Writes a map for two dates, or a folder of maps for two folders. The model loads once the input is checked."""
     in_folders = Path(before).is_dir() or Path(after).is_dir()
+    if in_folders and is_raster(output.name):
+        raise InputError(
+            f"Two folders give a folder of maps, and {output} is named as one map. Choose another output, or, if each "
+            f"folder is one date with a file for each band, give quoted globs: '{Path(before) / '*'}'."
+        )
     names = match_by_name(Path(before), Path(after)) if in_folders else [(before, after)]
+    pairs = [Pair.find(*dates, bands=bands, aoi=aoi, resolution=resolution) for dates in names]
     _require_right_kinds(output, polygons, in_folders)
     outputs = [output, *([] if in_folders else [output.with_suffix(TRACES)]), *([polygons] if polygons else [])]
+    _require_inputs_kept(outputs, pairs, aoi)
     for path in [] if overwrite else outputs:
         require_unused(path, "Remove it, choose another output, or add --overwrite.")
-    pairs = [Pair.find(*dates, bands=bands, aoi=aoi, resolution=resolution) for dates in names]
-    _require_inputs_kept(outputs, pairs, aoi)
     _require_measurable(pairs, polygons, min_area)
 
     model = load()
@@ -120,7 +125,7 @@ def _require_inputs_kept(outputs: Sequence[Path], pairs: Sequence[Pair], aoi: ob
     inputs = {path.resolve() for file in files for path in (file, file.parent)} | {Path(str(aoi)).resolve()}
     for path in outputs:
         if path.resolve() in inputs:
-            raise InputError(f"{path} is an input, and is never overwritten. Choose another output.")
+            raise InputError(f"{path} already exists, and is an input. Choose another output.")
 
 
 def _require_measurable(pairs: Sequence[Pair], polygons: Path | None, min_area: float) -> None:
