@@ -119,6 +119,10 @@ def test_a_corpus_is_built_checked_by_hand_and_corrected():
     assert not [markup for markup in ("<script", "<b>", "http") if markup in card]
 
 
+def test_a_score_says_which_score_it_is():
+    assert "the change class, against the original labels" in run("score mask.png mask.png").stdout
+
+
 def test_help_does_not_import_jax():
     result = subprocess.run(
         [sys.executable, "-X", "importtime", "-c", "from quakecd.cli.main import app; app(['train', '--help'])"],

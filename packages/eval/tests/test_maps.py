@@ -16,6 +16,7 @@ from rasterio.windows import Window
 from scipy import ndimage
 
 from quakecd.codec import Status
+from quakecd.data.bands import Bands
 from quakecd.data.errors import InputError
 from quakecd.data.labels import read_label
 from quakecd.eval import polygons, scoring
@@ -89,6 +90,29 @@ def test_every_pixel_of_any_size_is_mapped_in_its_place(shape):
     write_dates(change)
     assert predict(model=model)["changed_share"] == change.mean()
     np.testing.assert_array_equal(read()[0].filled(), 255 * change)
+
+
+def test_a_scene_is_read_in_small_parts_as_the_model_asks_for_them(monkeypatch):
+    model, reads, values = Differences(), [], Bands.values
+
+    def spy(bands, window):
+        reads.append((window.height * window.width, len(model.batches)))
+        return values(bands, window=window)
+
+    monkeypatch.setattr(Bands, "values", spy)
+    write_dates(np.zeros((64, 1024), bool))
+    predict(model=model)
+    assert reads == [(8 * 32 * 32, batches_done) for batches_done in range(8) for date in range(2)]
+
+
+def test_a_scene_too_large_to_read_whole_is_mapped():
+    for name in ("before.tif", "after.tif"):
+        with rasterio.open(
+            name, "w", None, 10**5, 10**5, 1, dtype="uint8", tiled=True, sparse_ok=True, **UTM
+        ) as raster:
+            raster.write(np.uint8(255 * CHANGE * ("after" in name)), 1, window=Window(99_000, 90_000, 150, 100))
+    predict(aoi=(549_500, 6_604_950, 549_575, 6_605_000))
+    np.testing.assert_array_equal(read()[0].filled(), 255 * CHANGE)
 
 
 def test_a_map_is_a_fresh_lossless_cog_with_colours_on_the_grid_of_its_input():
