@@ -99,6 +99,8 @@ class Grid:
     def at_resolution(self, metres: float) -> Grid:
         """The same ground in pixels that are square on it."""
         lengths, _ = self._pixel_sides(np.array([self.shape[::-1]]) / 2)
+        if np.allclose(lengths, metres, rtol=0.01):  # Not worth the blur.
+            return self
         width, height = (lengths[:, 0] * self.shape[::-1] / metres).round().clip(1).astype(int).tolist()
         return self.resized((height, width))
 

@@ -179,8 +179,7 @@ def _resampled(grid: Grid, metres: float, imagery: str) -> Grid:
             f"{imagery} has {grid.resolution:.3g} m a pixel, too far from --resolution {metres:g}. "
             f"Choose between {finest:.3g} and {coarsest:.3g}."
         )
-    resampled = grid.at_resolution(metres)
-    return grid if np.allclose(resampled.shape, grid.shape, rtol=0.01) else resampled  # Not worth the blur.
+    return grid.at_resolution(metres)
 
 
 def _centres(pixels: int, model_pixels: int) -> Int[np.ndarray, "pixels"]:
