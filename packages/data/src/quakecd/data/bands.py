@@ -50,8 +50,9 @@ class Bands:
 
     def valid(self, **part: Any) -> Bool[np.ndarray, "height width"]:
         """By nodata, alpha and mask bands."""
-        masks = self.raster.read_masks(self._indexes, **part) > 0
-        if MaskFlags.alpha in self._flags:
+        per_band = self._flags == [MaskFlags.nodata]
+        masks = self.raster.read_masks(self._indexes if per_band else self._indexes[:1], **part) > 0
+        if MaskFlags.alpha in self._flags:  # That may be infrared, which `_alpha` decides.
             masks[:] = True
         # In 8 bits the nodata value is also a colour: a shadow is not missing because its red is 0.
         valid = masks.any(0) if self.raster.dtypes[0] == "uint8" else masks.all(0)

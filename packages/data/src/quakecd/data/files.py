@@ -55,6 +55,6 @@ def _move_into(folder: Path, source: Path) -> None:
         if written.is_dir() and target.is_dir() and any(target.iterdir()):
             _move_into(target, written)
         else:
-            for suffix in SIDECARS if target.is_file() else ():
+            for suffix in SIDECARS if written.is_file() else ():
                 target.with_name(target.name + suffix).unlink(missing_ok=True)
             written.replace(target)

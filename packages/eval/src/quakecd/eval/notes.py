@@ -18,36 +18,30 @@ def notes_on_imagery(pairs: Sequence[Pair], *, polygons: bool) -> Iterator[str]:
         yield f"Imagery that is not 8-bit is stretched, band by band, from {low}% to {high}% of its values."
     if apart := [pair for pair in pairs if not pair.before.grid.matches(pair.after.grid)]:
         first, (height, width) = apart[0], apart[0].overlap.shape
+        others = f" So are {len(apart) - 1} more pair(s)." if len(apart) > 1 else ""
         yield (
             f"{first.before.name} and {first.after.name} lie on different grids. They are aligned on the first one's, "
-            f"over their overlap of {height} x {width} pixels.{_and_others(apart)}"
+            f"over their overlap of {height} x {width} pixels.{others}"
         )
     if polygons and pairs[0].grid.resolution is None:
         yield "The imagery has no CRS, so the polygons are in its own coordinates, and have no area in square metres."
 
 
 def notes_on_resolution(pairs: Sequence[Pair], trained: float | None) -> Iterator[str]:
-    if trained is None:
-        return
+    """Of the first pair that is far from the model's training imagery."""
     for pair in pairs:
-        seen = pair.model_grid.resolution
-        if seen is None:
+        if trained is None or (seen := pair.model_grid.resolution) is None:
             continue
-        # Resampling cannot add the detail that either date lacks.
-        detail = max(seen, *(date.grid.resolution or 0 for date in (pair.before, pair.after)))
+        coarsest = max(pair.before, pair.after, key=lambda date: date.grid.resolution or 0)
+        detail = max(seen, coarsest.grid.resolution or 0)  # Resampling cannot add what a date lacks.
         if detail > FAR * trained:
-            yield (
-                f"warning: {pair.before.name} is seen at {detail:.3g} m a pixel, and the model was trained on "
-                f"{trained:g} m. Expect it to miss most change. Train on imagery like this, or use finer imagery."
-            )
-            return
-        if seen < trained / FAR:
-            yield (
-                f"warning: {pair.before.name} is seen at {seen:.3g} m a pixel, and the model was trained on "
-                f"{trained:g} m. Add --resolution {trained:g}."
-            )
-            return
-
-
-def _and_others(pairs: Sequence[Pair]) -> str:
-    return f" So are {len(pairs) - 1} more pair(s)." if len(pairs) > 1 else ""
+            metres, advice = detail, "Expect it to miss most change. Train on imagery like this, or use finer imagery."
+        elif seen < trained / FAR:
+            metres, advice = seen, f"Add --resolution {trained:g}."
+        else:
+            continue
+        yield (
+            f"warning: {coarsest.name} is seen at {metres:.3g} m a pixel, and the model was trained on {trained:g} m. "
+            f"{advice}"
+        )
+        return
