@@ -1,10 +1,7 @@
 import numpy as np
 import pytest
 
-from quakecd.codec import Codec
-from quakecd.data.labels import Label
 from quakecd.eval.metrics import Counts, summarise
-from quakecd.eval.oracle import oracle, oracle_of_files
 from quakecd.eval.scoring import score_files
 from quakecd.eval.windows import Windows, detect_scene
 
@@ -39,21 +36,9 @@ def test_every_pixel_of_any_size_is_predicted_in_its_place(shape):
     assert detection.status.shape == (-(-shape[0] // 256), -(-shape[1] // 256))
 
 
-def test_the_oracle_does_not_count_padding():
-    change = np.zeros((260, 257), bool)
-    change[0, 0] = change[-1, -1] = True
-    scores = oracle([Label(change, np.ones_like(change))], Codec(256, 256))["accumulated"]
-    assert (scores["precision"], scores["recall"]) == (2 / (64 + 4), 1)
-
-
 @pytest.mark.parametrize(
     ("method", "expected"), [("bit", [89.46, 94.34, 91.83]), ("changeformer", [93.6, 92.49, 93.04])]
 )
 def test_published_predictions_get_their_known_scores(real_data, method, expected):
     scores = score_files(real_data / "predictions/levir-test" / method, real_data / "levir/test/label")["accumulated"]
     assert [round(100 * scores[name], 2) for name in ("precision", "recall", "f1")] == expected
-
-
-def test_the_oracle_of_six_thousand_real_masks(real_data):
-    scores = oracle_of_files(sorted(real_data.glob("predictions/cgnet-*.zip")), Codec(256, 256))["accumulated"]
-    assert [round(100 * scores[name], 2) for name in ("precision", "recall", "f1")] == [84.22, 100, 91.43]

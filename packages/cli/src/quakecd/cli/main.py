@@ -5,7 +5,7 @@ from pathlib import Path
 
 import typer
 
-from quakecd.cli import corpus, predicting, scoring, spelling, training
+from quakecd.cli import corpus, experiments, predicting, scoring, spelling, training
 
 os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # Or it reports that torch is missing.
 _CACHE = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
@@ -18,6 +18,6 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for module in (corpus, training, predicting, scoring, spelling):
+for module in (corpus, training, predicting, scoring, experiments, spelling):
     for command in module.COMMANDS:
         app.command()(command)

@@ -7,6 +7,7 @@ from typer import Argument, Option
 
 from quakecd.cli import output
 from quakecd.cli.options import AsJson, ChangeValues, Compact, Leaf, MinCover
+from quakecd.cli.tables import percent, table
 from quakecd.data.work import with_progress
 
 _SCORES = ("precision", "recall", "f1", "iou")
@@ -31,22 +32,42 @@ def score(
 
 
 def oracle(
-    labels: Annotated[list[Path], Argument(help="Labels, or folders and zip files to search for them.")],
+    labels: Annotated[list[Path], Argument(help="Labels, folders and zip files to search for them, or a corpus.")],
     leaf: Leaf = 8,
     compact: Compact = False,
     min_cover: MinCover = 0.0,
+    split: Annotated[str | None, Option(help="Only this split of a corpus or a data set, tile by tile.")] = None,
+    flat: Annotated[bool, Option("--flat", help="Score the flat baseline, with the quadtree beside it.")] = False,
+    plot: Annotated[
+        Path | None, Option(help="Compare every leaf size too, and draw F1 against length here (.png, .svg or .pdf).")
+    ] = None,
     change_values: ChangeValues = None,
     as_json: AsJson = False,
 ) -> None:
-    """Score labels against their own round trip: the best that a model could do in a dialect."""
-    from quakecd.data.spelling import codec_for
-    from quakecd.data.tiling import WINDOW
+    """Score labels against their own round trip: what a flawless model would get in a dialect."""
     from quakecd.eval.oracle import oracle_of_files
+    from quakecd.eval.representations import Quadtree
 
     with output.clear_errors():
-        codec = codec_for((WINDOW, WINDOW), leaf, compact, min_cover)
-        result = oracle_of_files(labels, codec, change_values or (), with_progress)
-    output.show(result, as_json, _describe_scores)
+        dialect = Quadtree(leaf, compact, min_cover)
+        result = oracle_of_files(
+            labels, dialect, split=split, flat=flat, plot=plot, change_values=change_values or (), track=with_progress
+        )
+    output.show(result, as_json, _describe_fidelity if "fidelity" in result else _describe_scores)
+
+
+def _describe_fidelity(result: dict[str, Any]) -> str:
+    rows = [
+        [
+            oracle["representation"],
+            *(percent(oracle["accumulated"][name]) for name in _SCORES),
+            percent(oracle["per_image"]["f1"]),
+            *(f"{length:.0f}" for length in oracle["tokens_per_window"].values()),
+        ]
+        for oracle in result["fidelity"]
+    ]
+    titles = ["", "precision", "recall", "F1", "IoU", "F1 per image", "mean tokens", "most tokens"]
+    return f"{table(titles, rows)}\n{result['images']} image(s), accumulated, in percent: {result['protocol']}."
 
 
 def _describe_scores(scores: dict[str, Any]) -> str:

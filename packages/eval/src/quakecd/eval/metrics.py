@@ -4,9 +4,10 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Float, Int, Num
 
 PROTOCOL = "the change class, against the original labels; per image, empty against empty scores 1"
+RESAMPLES = 2000
 
 
 class Counts(NamedTuple):
@@ -33,7 +34,7 @@ def summarise(images: Iterable[Counts]) -> dict[str, Any]:
     """Scores as fractions: accumulated over all pixels, and averaged per image. None where no image qualifies."""
     counts = np.array(list(images), np.int64).reshape(-1, 3)
     changed = counts[:, 0] + counts[:, 2] > 0
-    per_image = np.where(counts.any(-1, keepdims=True), _scores(counts), 1.0)
+    per_image = _per_image(counts)
     return {
         "protocol": PROTOCOL,
         "images": len(counts),
@@ -44,11 +45,53 @@ def summarise(images: Iterable[Counts]) -> dict[str, Any]:
     }
 
 
-def _scores(counts: Int[np.ndarray, "*images 3"]) -> Float[np.ndarray, "*images 4"]:
+def assess(counts: Int[np.ndarray, "images 2 3"], scenes: Int[np.ndarray, "images"]) -> dict[str, Any]:
+    """From each image's `Counts` and its oracle's: `summarise`, the oracle's scores, their ratio, and 95% intervals.
+
+    An interval is a percentile bootstrap over scenes, since the images of one scene err together. One scene gives none.
+    """
+    terms = np.concatenate([counts, _per_image(counts), np.ones_like(counts[..., :1])], axis=-1)
+    by_scene = sum_by(scenes, terms)
+
+    def scores(sums: Float[np.ndarray, "*resamples 2 8"]) -> dict[str, Float[np.ndarray, "*resamples 2 4"]]:
+        """Of the images, of the oracle and of their ratio; each accumulated, then per image."""
+        own, best = np.moveaxis(np.stack([_scores(sums[..., :3]), sums[..., 3:7] / sums[..., 7:]], axis=-2), -3, 0)
+        return {"own": own, "oracle": best, "normalised": np.divide(own, best, np.zeros_like(own), where=best > 0)}
+
+    def both(values: Float[np.ndarray, "2 4 *ends"]) -> dict[str, Any]:
+        return {"accumulated": _named(values[0]), "per_image": _named(values[1])}
+
+    found, intervals = scores(by_scene.sum(0)), None
+    if len(by_scene) > 1:
+        rng = np.random.default_rng(0)
+        draws = (np.bincount(rng.integers(len(by_scene), size=len(by_scene))) for _ in range(RESAMPLES))
+        resampled = scores(np.array([np.tensordot(times, by_scene[: len(times)], 1) for times in draws]))
+        own, ratio = (
+            np.moveaxis(np.percentile(resampled[key], [2.5, 97.5], 0), 0, -1) for key in ("own", "normalised")
+        )
+        intervals = both(own) | {"normalised": both(ratio)}
+    return (
+        summarise(counts[:, 0]) | {key: both(found[key]) for key in ("oracle", "normalised")} | {"intervals": intervals}
+    )
+
+
+def sum_by(groups: Int[np.ndarray, "rows"], values: Num[np.ndarray, "rows *rest"]) -> Num[np.ndarray, "groups *rest"]:
+    """The total of each group that occurs, in ascending order."""
+    present, index = np.unique(groups, return_inverse=True)
+    totals = np.zeros((len(present), *values.shape[1:]), values.dtype)
+    np.add.at(totals, index, values)
+    return totals
+
+
+def _per_image(counts: Int[np.ndarray, "*images 3"]) -> Float[np.ndarray, "*images 4"]:
+    return np.where(counts.any(-1, keepdims=True), _scores(counts), 1.0)
+
+
+def _scores(counts: Num[np.ndarray, "*images 3"]) -> Float[np.ndarray, "*images 4"]:
     hits, false_alarms, misses = np.moveaxis(counts, -1, 0)
     errors = np.stack([false_alarms, misses, (false_alarms + misses) / 2, false_alarms + misses], axis=-1)
     return hits[..., None] / np.maximum(hits[..., None] + errors, 1)
 
 
-def _named(scores: Float[np.ndarray, "4"]) -> dict[str, float]:
+def _named(scores: Float[np.ndarray, "4 *ends"]) -> dict[str, Any]:
     return dict(zip(("precision", "recall", "f1", "iou"), scores.tolist(), strict=True))

@@ -1,0 +1,161 @@
+"""What gives the answers: a predictor, or another method's masks or raw answers on disk."""
+
+import collections
+import dataclasses
+import functools
+import itertools
+import re
+import unicodedata
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Annotated
+
+import numpy as np
+import pydantic
+
+from quakecd.codec import Status
+from quakecd.data.errors import InputError, listing
+from quakecd.data.labels import LabelSet
+from quakecd.data.rasters import is_raster
+from quakecd.data.sources import SPLITS, find_labels
+from quakecd.data.tiling import cut
+from quakecd.eval.answers import Answer, trace_of
+from quakecd.eval.cases import Case
+from quakecd.eval.representations import Pixels, Representation, representation_named
+from quakecd.eval.windows import Predict
+
+MOST_CHARACTERS = 1_000_000
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Method:
+    path: str
+    representation: Representation
+    answer: Callable[[Sequence[Case]], Iterable[Answer]]
+    side: int | None = None
+    """The size of window that it needs, if any."""
+
+    @classmethod
+    def of_predictor(cls, path: str, predict: Predict, representation: Representation, side: int) -> "Method":
+        def answer(cases: Sequence[Case]) -> Iterable[Answer]:
+            windows = predict(np.stack([case.tile.pair for case in cases]))
+            return map(Answer, windows.masks, map(Status, windows.status.tolist()), windows.traces)
+
+        return cls(path=path, representation=representation, answer=answer, side=side)
+
+    @classmethod
+    def on_disk(cls, argument: str, scenes: Sequence[str]) -> "Method":
+        """`PATH` or `PATH@REPRESENTATION`. It must hold something for each scene; what else it holds is ignored."""
+        name, _, named = argument.rpartition("@")
+        if not name or Path(argument).exists() or not Path(name).exists():
+            name, named = argument, Pixels.name
+        path, representation = Path(name), representation_named(named)
+        is_text = path.is_file() and not is_raster(path.name) and path.suffix.lower() != ".zip"
+        answer = _raw_answers(path, scenes, representation) if is_text else _masks(path, scenes)
+        return cls(path=name, representation=representation, answer=functools.partial(map, answer))
+
+
+def short_names(methods: Sequence[Method]) -> list[str]:
+    """The least ends of their paths that tell them apart."""
+    paths = [Path(method.path).parts or (method.path,) for method in methods]
+    depth = next(depth for depth in itertools.count(1) if len({parts[-depth:] for parts in paths}) == len(set(paths)))
+    return [str(Path(*parts[-depth:])) for parts in paths]
+
+
+def _masks(path: Path, scenes: Sequence[str]) -> Callable[[Case], Answer]:
+    """A mask for each whole scene. Its nodata counts as no change."""
+    files = [str(file) for file in find_labels(path)]
+    matched = {scenes[0]: files[0]} if len(scenes) == 1 and is_raster(path.name) else _match(scenes, files, path)
+    read = functools.lru_cache(1)(LabelSet(list(matched.values())).read)
+
+    def answer(case: Case) -> Answer:
+        mask = read(Path(matched[case.scene])).change
+        fits = all(0 <= has - needs <= case.slack for has, needs in zip(mask.shape, case.shape, strict=True))
+        if not fits or case.tile.known.sum() > case.tile.known[tuple(map(slice, mask[case.window].shape))].sum():
+            size = "" if case.slack else f", {case.shape[0]} x {case.shape[1]}"
+            raise InputError(
+                f"{matched[case.scene]} is {mask.shape[0]} x {mask.shape[1]}, which is not the size of "
+                f"{case.scene}{size}. Give a mask of the whole scene, at its own resolution."
+            )
+        return Answer(cut(mask, case.window))
+
+    return answer
+
+
+class _Line(pydantic.BaseModel, coerce_numbers_to_str=True):
+    id: str
+    answer: Annotated[str, pydantic.Field(max_length=MOST_CHARACTERS)]
+
+
+def _raw_answers(path: Path, scenes: Sequence[str], representation: Representation) -> Callable[[Case], Answer]:
+    """A text for each window."""
+    if isinstance(representation, Pixels):
+        raise InputError(
+            f"{path} is no image. If it holds raw answers, name its representation, as in {path}@leaf8 or {path}@flat."
+        )
+    texts = _read_answers(path)
+    matched = _match(scenes, texts, path)
+
+    def answer(case: Case) -> Answer:
+        name = matched[case.scene]
+        if (text := texts[name].get((case.top, case.left))) is None:
+            raise InputError(f'{path} has no answer for "{name}@{case.top},{case.left}". Add one for each window.')
+        return Answer(*representation.read(text, len(case.tile.known)), trace_of(text))
+
+    return answer
+
+
+def _read_answers(path: Path) -> dict[str, dict[tuple[int, int], str]]:
+    """By the scene's name, then by the window's top and left."""
+    try:
+        lines = path.read_text(encoding="utf-8-sig").split("\n")
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+    texts: dict[str, dict[tuple[int, int], str]] = collections.defaultdict(dict)
+    faults = []
+    for number, content in enumerate(lines, 1):
+        if not content.strip():
+            continue
+        try:
+            line = _Line.model_validate_json(content)
+        except pydantic.ValidationError as error:
+            first = error.errors()[0]
+            faults.append(f"line {number}: {' '.join(map(str, (*first['loc'], first['msg'])))}")
+            continue
+        place = re.fullmatch(r"(.*)@(\d{1,9}), ?(\d{1,9})", line.id.strip())
+        name, window = (place[1], (int(place[2]), int(place[3]))) if place else (line.id.strip(), (0, 0))
+        if texts[name].setdefault(window, line.answer) != line.answer:
+            faults.append(f"line {number}: {line.id!r} already has another answer")
+    if faults:
+        raise InputError(f'{path} needs one {{"id", "answer"}} object a line:{listing(faults)}')
+    return texts
+
+
+def _match(scenes: Sequence[str], offered: Iterable[str], path: Path) -> dict[str, str]:
+    """For each scene, the one of its name, whatever the case and extension. Among namesakes, folders decide."""
+    by_name = collections.defaultdict(list)
+    for each in offered:
+        by_name[_parts(each)[-1]].append(each)
+    matched: dict[str, str] = {}
+    faults = []
+    for scene in scenes:
+        parts = _parts(scene)
+        shared = {each: len(set(parts) & set(_parts(each))) for each in by_name[parts[-1]] if _agree(scene, each)}
+        best = [each for each, count in shared.items() if count == max(shared.values())]
+        if len(best) != 1:
+            faults.append(f"{scene}: {' and '.join(best) or 'none'}")
+        elif matched.setdefault(best[0], scene) != scene:
+            faults.append(f"{scene}: {best[0]} fits {matched[best[0]]} too; put each in a folder named for its source")
+    if faults:
+        raise InputError(f"{path} must hold one prediction for each scene, under its name:{listing(faults)}")
+    return {scene: each for each, scene in matched.items()}
+
+
+def _agree(*names: str) -> bool:
+    """Names repeat across splits, so `val/1` is never the prediction for `test/1`."""
+    return len({SPLITS[folder] for name in names for folder in _parts(name)[-2:-1] if folder in SPLITS}) < 2
+
+
+def _parts(name: str) -> list[str]:
+    name = unicodedata.normalize("NFC", name).casefold().replace("\\", "/")
+    return (name.rpartition(".")[0] if is_raster(name.rpartition("/")[2]) else name).split("/")

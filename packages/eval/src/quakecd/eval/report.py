@@ -1,0 +1,86 @@
+"""An evaluation from files to files: JSON, and one page."""
+
+import importlib.metadata
+import json
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from jaxtyping import UInt8
+
+from quakecd.data.errors import InputError
+from quakecd.data.files import require_unused, staged
+from quakecd.data.tiling import Tile
+from quakecd.data.work import Track, quietly
+from quakecd.eval.cases import find_split
+from quakecd.eval.evaluation import Judged, Rerank, evaluate
+from quakecd.eval.methods import Method
+from quakecd.eval.metrics import RESAMPLES
+from quakecd.eval.page import write_page
+from quakecd.eval.representations import Mask
+
+FORMAT = 1
+COLOURS = {
+    "no change": (24, 24, 24),
+    "missed": (86, 180, 233),
+    "false alarm": (230, 110, 0),
+    "found": (255, 255, 255),
+    "not scored": (127, 127, 127),
+}
+"""In the order of 2 x predicted + true. Blue and orange stay apart under colour blindness."""
+
+
+def evaluate_files(
+    data: Path,
+    output: Path,
+    *,
+    load: Callable[[], Method] | None = None,
+    predictions: Sequence[str] = (),
+    split: str | None = None,
+    rerank: Rerank | None = None,
+    change_values: Sequence[int] = (),
+    track: Track = quietly,
+) -> dict[str, Any]:
+    """Writes NAME.html and NAME.json if `output` is either, or else a folder with report.html and report.json.
+
+    The model loads once all else is checked. The result opens with the first method's scores on whole scenes, as
+    `score_files` would give them.
+    """
+    if not load and not predictions:
+        raise InputError("There is nothing to score. Give --model, --predictions, or both.")
+    stem = output if output.suffix.lower() in (".html", ".json") else output / "report"
+    page, scores = stem.with_suffix(".html"), stem.with_suffix(".json")
+    for path in (page, scores):
+        require_unused(path)
+    if page.parent.is_file():
+        require_unused(page.parent)
+    found = find_split(data, split, change_values)
+    methods = [Method.on_disk(argument, found.scenes) for argument in predictions]
+    evaluation = evaluate(found, [load(), *methods] if load else methods, rerank, track)
+
+    result = evaluation.methods[0]["scenes"] | {
+        "format": FORMAT,
+        "version": importlib.metadata.version("quakecd"),
+        "data": str(data),
+        "split": found.name,
+        "window": evaluation.side,
+        "resamples": RESAMPLES,
+        "reranker": rerank and rerank.name,
+        "methods": evaluation.methods,
+        "worst": [judged.case.id for judged in evaluation.worst],
+        "best": [judged.case.id for judged in evaluation.best],
+    }
+    with staged(page) as target:
+        galleries = {"worst": map(_with_maps, evaluation.worst), "best": map(_with_maps, evaluation.best)}
+        write_page(target, "report.html", result=result, colours=COLOURS, **galleries)
+        target.with_suffix(".json").write_text(json.dumps(result, indent=1) + "\n", encoding="utf-8")
+    return result | {"page": str(page), "json": str(scores)}
+
+
+def error_map(tile: Tile, predicted: Mask) -> UInt8[np.ndarray, "side side 3"]:
+    return np.array(list(COLOURS.values()), np.uint8)[np.where(tile.known, 2 * predicted + tile.change, -1)]
+
+
+def _with_maps(judged: Judged) -> tuple[Judged, list[UInt8[np.ndarray, "side side 3"]]]:
+    return judged, [error_map(judged.case.tile, answer.mask) for answer in judged.answers]

@@ -1,0 +1,42 @@
+"""Data sets whose later image is white exactly where a trivial predictor will mark change."""
+
+import json
+
+import numpy as np
+
+from quakecd.data.rasters import write_image, write_mask
+from quakecd.eval.methods import Method
+from quakecd.eval.representations import Pixels
+from quakecd.eval.windows import Windows
+
+SIDE = 64
+
+
+def boxes(shape, *corners):
+    mask = np.zeros(shape, bool)
+    for top, left, bottom, right in corners:
+        mask[top:bottom, left:right] = True
+    return mask
+
+
+def write_scene(folder, name, true, predicted, known=None):
+    """The ground is noise, so that no two scenes are taken for copies."""
+    for role in ("A", "B", "label", "predicted"):
+        (folder / role).mkdir(parents=True, exist_ok=True)
+    ground = np.random.default_rng(list(f"{folder.name}{name}".encode())).integers(1, 200, (*true.shape, 3), np.uint8)
+    write_image(folder / "A" / f"{name}.png", ground)
+    write_image(folder / "B" / f"{name}.png", np.where(predicted[..., None], np.uint8(255), ground))
+    write_mask(folder / "label" / f"{name}.png", true, known)
+    write_mask(folder / "predicted" / f"{name}.png", predicted)
+
+
+def write_answers(path, answers):
+    path.write_text("".join(json.dumps({"id": key, "answer": text}) + "\n" for key, text in answers.items()))
+
+
+def whiteness(pairs, trace=""):
+    return Windows(masks=(pairs[:, 1] == 255).all(-1), status=np.zeros(len(pairs), int), traces=[trace] * len(pairs))
+
+
+def loader(predict=whiteness, representation=Pixels(), name="model"):  # noqa: B008
+    return lambda: Method.of_predictor(name, predict, representation, SIDE)

@@ -1,0 +1,68 @@
+import dataclasses
+import json
+import os
+
+import numpy as np
+import pytest
+
+from made_up import boxes
+from quakecd.data.errors import InputError
+from quakecd.data.generated import generate_scene
+from quakecd.data.tiling import Tile
+from quakecd.data.traces.template import Facts, contradict, describe, measure
+from quakecd.eval.claims import CLAIMS, Agreement, check
+from quakecd.eval.reranker import Reranker
+
+FACTS = Facts(light=0, regions=8, places=(0, 3), percent=12, largest=(40, 80), tone=1)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_template_trace_is_true_in_every_claim_and_its_negative_is_not(seed):
+    rng = np.random.default_rng(seed)
+    before, after, change = generate_scene(rng, 64 if seed % 2 else 192)
+    facts = measure(Tile(np.stack([before, after]), change, np.ones_like(change)))
+    assert check(describe(facts, rng), facts) == dict.fromkeys(CLAIMS if facts.regions else ["change"], True)
+    assert not all(check(describe(contradict(facts, len(change), rng), rng), facts).values())
+
+
+@pytest.mark.parametrize(
+    ("said", "false"),
+    [
+        ({"regions": 10, "percent": 9, "largest": (50, 60), "places": (4, 0)}, []),
+        ({"regions": 11}, ["regions"]),
+        ({"percent": 8}, ["area"]),
+        ({"largest": (80, 40)}, ["extent"]),
+        ({"places": (3, 1)}, ["place"]),
+        ({"places": (0, 1, 2, 3)}, ["place"]),
+        ({"tone": 0}, ["tone"]),
+        ({"regions": 0}, ["change"]),
+    ],
+)
+def test_each_claim_is_judged_by_itself(said, false):
+    verdicts = check(describe(dataclasses.replace(FACTS, **said), np.random.default_rng(0)), FACTS)
+    assert [claim for claim, holds in verdicts.items() if not holds] == false
+
+
+def test_agreement_tells_the_predicted_mask_from_the_true_one():
+    true = Tile(np.zeros((2, 64, 64, 3), np.uint8), boxes((64, 64)), np.ones((64, 64), bool))
+    predicted = true._replace(change=boxes((64, 64), (0, 0, 2, 2)))
+    agreement = Agreement()
+    agreement.add(describe(measure(predicted), np.random.default_rng(0)), predicted, true)
+    agreement.add("The ground changed, and I count on a new road.", predicted, true)
+    assert agreement.summary() == {claim: {"made": 1, "predicted": 1, "true": 0} for claim in CLAIMS}
+
+
+def test_the_reranker_gives_the_logits_of_transformers():
+    """The expected values are from transformers 5.27 on torch. The last pair is cut to 512 tokens."""
+    if not (folder := os.environ.get("QUAKECD_TEST_RERANKER")):
+        pytest.skip("no reranker: set QUAKECD_TEST_RERANKER to a folder of cross-encoder/ms-marco-MiniLM-L6-v2")
+    rerank, reference = Reranker(folder), "New houses stand at the upper left, where there was a field."
+    traces = ["Several buildings were built in the top left corner.", "Nothing changed between the two dates.", ""]
+    scores = rerank([reference] * 3 + ["Café démoli 建筑"], [*traces, "The café is gone. " * 200])
+    np.testing.assert_allclose(scores, [-2.799205, -10.493540, -7.474056, -0.023751], atol=1e-4)
+
+
+def test_another_kind_of_model_is_refused(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"architectures": ["BertModel"]}))
+    with pytest.raises(InputError, match="not a BERT cross-encoder"):
+        Reranker(str(tmp_path))

@@ -1,0 +1,53 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import toys
+from quakecd.codec import Status
+from quakecd.train.model import decoder
+from quakecd.train.model.attention import Memory, attend
+from quakecd.train.model.lora import Lora
+from quakecd.train.policy.attention import Explainer, attention_weights
+from quakecd.train.policy.bundle import Bundle
+from quakecd.train.policy.sampler import sample
+from quakecd.train.policy.settings import Decoding
+from quakecd.train.sharding import MeshShape
+
+
+def test_the_weights_are_those_that_attention_mixes_values_with():
+    rng = np.random.default_rng(0)
+    queries = rng.normal(size=(2, 3, 5, 4, 8))
+    own, shared = Memory(*rng.normal(size=(2, 2, 3, 5, 2, 8))), Memory(*rng.normal(size=(2, 2, 7, 2, 8)))
+    values = np.concatenate([shared.values[:, None].repeat(3, 1), own.values], axis=2).repeat(2, axis=3)
+    mixed = np.einsum("bghqk,bgkhd->bgqhd", jax.jit(attention_weights)(queries, shared.keys, own.keys), values)
+    np.testing.assert_allclose(mixed, jax.jit(lambda *all: attend(*all, causal=True))(queries, own, shared), atol=1e-5)
+
+
+def test_a_tokens_map_is_what_the_sampler_attended_to_as_it_chose_that_token(monkeypatch):
+    policy, pairs = toys.policy(Decoding(trace_budget=3, mask_budget=24)), toys.batch(1).pairs
+    (explanation,) = Explainer(Bundle(policy, toys.tokenizer(), {}, Lora()), MeshShape().build())(pairs)
+
+    visual, steps = np.flatnonzero(policy.tokens.prompt(4) == policy.tokens.image), {}
+
+    def spy(queries, own, shared=None, **options):
+        """Gives each visual token a channel of its own as its value, so that the result is the weights."""
+        if shared is not None:
+            marks = jnp.zeros_like(shared.values).at[:, visual, :, np.arange(8)].set(1)
+            seen = attend(queries, own._replace(values=0 * own.values), shared._replace(values=marks), **options)
+            jax.debug.callback(lambda step, seen: steps.update({int(step): seen}), own.valid.sum() - 1, seen[0, 0, 0])
+        return attend(queries, own, shared, **options)
+
+    monkeypatch.setattr(decoder, "attend", spy)
+    phases = policy.phases(toys.SIDE, policy.settings.decoding)
+    ids = np.asarray(jax.jit(lambda policy: sample(policy, policy.read(pairs), phases).ids[0, 0])(policy))
+    jax.effects_barrier()
+    opened, closed = (ids.tolist().index(token) for token in policy.tokens.new[:2])
+    expected = [np.mean(steps[step], 0)[:8].reshape(2, 4) for step in range(opened + 1, closed + 1)]
+    np.testing.assert_allclose(explanation.attention, expected, atol=1e-6)
+
+    assert explanation.answer.status == Status.VALID
+    assert explanation.answer.trace == toys.tokenizer().decode(ids[1 : opened - 1].tolist()).strip()
+    assert [policy.tokens.vocabulary.ids[symbol] for symbol in explanation.symbols] == ids[
+        opened + 1 : closed + 1
+    ].tolist()
+    assert (explanation.tiles[0], *np.unique(np.sign(np.diff(explanation.tiles)))) == (0, 0, 1)
