@@ -33,7 +33,7 @@ def corpus(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def trained(corpus, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("runs") / "whole [1]"
+    folder = tmp_path_factory.mktemp("runs") / "whole run"
     with console.capture() as said:
         result = train(tiny.RECIPE, corpus, folder, overrides=PROFILED, rewards=[BOUNDARY])
     return folder, result, said.get()
@@ -138,6 +138,8 @@ def test_a_changed_recipe_reward_or_corpus_or_a_second_run_is_refused_with_the_d
         fcntl.flock(lock, fcntl.LOCK_EX)
         with pytest.raises(ValueError, match="Another run is using"):
             train(tiny.RECIPE, corpus, run, rewards=[BOUNDARY])
+    with pytest.raises(ValueError, match="checkpoints cannot be read"):
+        train(tiny.RECIPE, corpus, tmp_path / "run[1]")
     with pytest.raises(ValueError, match="is not a run"):
         train(tiny.RECIPE, corpus, tmp_path)
 

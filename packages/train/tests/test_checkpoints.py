@@ -14,7 +14,7 @@ from quakecd.train.sharding import MESH_AXES, MeshShape, create_sharded
 
 @pytest.fixture
 def folder(tmp_path):
-    return Path(tmp_path) / "stage [1]"
+    return Path(tmp_path) / "étape 1"
 
 
 @pytest.mark.parametrize("devices", [4, 2, 1])

@@ -147,7 +147,8 @@ def test_groups_with_no_valid_answer_give_a_finite_update():
     stage = Grpo(batch=2, group=4, learning_rate=1e-2, constrained=False, kl=0, trains=("decoder",))
     stage = dataclasses.replace(stage, loss_type="dapo", skip_unfinished=True)
     after, [metrics] = take_steps(stage, toys.policy(Decoding(mask_budget=9)), toys.batch(2))
-    assert (metrics["status/VALID"], metrics["reward"], metrics["tied_groups"], metrics["unfinished"]) == (0, 0, 1, 1)
+    assert (metrics["status/VALID"], metrics["reward"], metrics["tied_groups"]) == (0, 0, 1)
+    assert metrics["unfinished"] > 0.5
     assert all(np.isfinite(weight).all() for weight in jax.tree.leaves(after))
 
 

@@ -64,7 +64,7 @@ class Decoder(nnx.Module):
         compute: Compute,
     ) -> tuple[Float[Array, "batch length width"], Prefix]:
         """Reads prompts, padded anywhere. `deepstack[i]` is added to the output of layer `i`."""
-        angles = self._angles(positions[:, None])
+        angles = self.angles(positions[:, None])
 
         def mix(queries: Array, new: Memory) -> tuple[Array, Memory]:
             return attend(queries, new._replace(valid=valid), causal=True, kernel=compute.attention), new
@@ -81,7 +81,7 @@ class Decoder(nnx.Module):
 
     def extend(self, prefix: Prefix, x: Hidden, positions: Positions, compute: Compute) -> Hidden:
         """Reads whole answers, padded at the end, with no copy of the prefix for each."""
-        angles = self._angles(positions)
+        angles = self.angles(positions)
 
         def run(x: Hidden, inputs: tuple[Layer, Array, Array]) -> tuple[Hidden, None]:
             layer, keys, values = inputs
@@ -98,7 +98,7 @@ class Decoder(nnx.Module):
         self, prefix: Prefix, cache: Cache, x: Hidden, positions: Positions, compute: Compute
     ) -> tuple[Hidden, Cache]:
         """Reads one more token of each answer."""
-        angles = self._angles(positions)
+        angles = self.angles(positions)
         _, batch, _, capacity, _, _ = cache.keys.shape
         written = jnp.broadcast_to(jnp.arange(capacity) <= cache.filled, (batch, capacity))
 
@@ -121,7 +121,7 @@ class Decoder(nnx.Module):
         (x, cache), _ = scan_layers(run, (x, cache), inputs, compute)
         return self.norm(x), cache._replace(filled=cache.filled + 1)
 
-    def _angles(self, positions: Positions) -> Float[Array, "batch group length dim/2"]:
+    def angles(self, positions: Positions) -> Float[Array, "batch group length dim/2"]:
         """Interleaved M-RoPE: the frequencies follow time, row and column in turn; those left over follow time."""
         index = np.arange(self.config.head_dim // 2)
         axis = np.where(index < 3 * np.array(self.config.mrope_section)[index % 3], index % 3, 0)

@@ -47,7 +47,7 @@ def export(run: str | Path, output: Path) -> dict[str, Any]:
 
 
 def _require_plain_qwen(settings: PolicySettings, run: str | Path) -> None:
-    if used := [f"tiles.{name}" for name in ("positions", "feed") if getattr(settings.tiles, name)]:
+    if used := [f"tiles.{name}" for name in ("positions", "feed", "summary") if getattr(settings.tiles, name)]:
         raise InputError(
             f"{run} was trained with {' and '.join(used)}. transformers cannot run such a model, since its inputs "
             "depend on the grammar's state at each token. Use the run folder as it is, or train with these off."

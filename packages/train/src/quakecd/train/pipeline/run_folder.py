@@ -14,7 +14,7 @@ from quakecd.train import hosts
 from quakecd.train.folders import PARTIAL, children, write_json, write_whole
 from quakecd.train.pipeline.lock import LOCK, locked
 from quakecd.train.pipeline.recipe import Recipe
-from quakecd.train.policy import runs
+from quakecd.train.policy import checkpoints, runs
 from quakecd.train.policy.rewards import RewardTerm
 
 RECIPE = "recipe.toml"
@@ -28,6 +28,7 @@ def claimed(folder: Path, recipe: Recipe, terms: Sequence[RewardTerm]) -> Iterat
     with contextlib.ExitStack() as held:
 
         def claim() -> None:
+            checkpoints.require_plain_path(folder)
             _require_run_or_unused(folder)
             was_there = folder.exists()
             held.enter_context(locked(folder))

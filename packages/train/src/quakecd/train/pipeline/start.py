@@ -83,6 +83,7 @@ def starting_reward_model(recipe: Recipe, stage: Reward, origin: Path, mesh: Mes
 
     def prepare(policy: Policy) -> Policy:
         model = RewardModel(policy.model, policy.tokens, recipe.policy, nnx.Rngs(recipe.seed))
+        model.scene_summary = policy.scene_summary
         return make_trainable(model, recipe, stage.trains)
 
     return dataclasses.replace(bundle, policy=create_sharded(prepare, mesh, bundle.policy), lora=recipe.lora)

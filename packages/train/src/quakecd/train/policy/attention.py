@@ -63,7 +63,7 @@ def image_attention(
     is_image = policy.tokens.prompt(context.sight.tokens.shape[2] * context.columns) == policy.tokens.image
     previous = jnp.roll(answers, 1, axis=-1).at[..., 0].set(policy.tokens.template[-1])
     x, positions = policy.inputs(context, previous, jnp.arange(answers.shape[-1]), tiles)
-    angles = decoder._angles(positions)
+    angles = decoder.angles(positions)
 
     def run(x: Hidden, inputs: tuple[Layer, Array, Array]) -> tuple[Hidden, Array]:
         layer, keys, values = inputs

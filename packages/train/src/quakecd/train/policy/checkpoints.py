@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import glob
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Self
@@ -114,7 +115,14 @@ def keep_only(folder: Path, progress: Progress) -> None:
             path.rmtree()
 
 
+def require_plain_path(folder: Path) -> None:
+    """Orbax reads a path as a glob, so under such a name it would save, and then never load."""
+    if glob.has_magic(str(whole := folder.resolve())):
+        raise InputError(f"{whole} has one of * ? [ in its path, where checkpoints cannot be read. Use another path.")
+
+
 def _path(folder: Path, step: int) -> Path:
+    require_plain_path(folder)
     return Path(folder).resolve() / str(step)
 
 

@@ -15,6 +15,7 @@ from quakecd.train.model.qwen import Qwen3VL
 from quakecd.train.model.vision import Sight
 from quakecd.train.policy.phases import Phases
 from quakecd.train.policy.settings import Decoding, PolicySettings
+from quakecd.train.policy.tile_layers import LeafHead, SceneSummary, both_dates
 from quakecd.train.policy.tokens import Tokens
 
 type Pairs = UInt8[Array, "batch 2 side side 3"]
@@ -26,6 +27,7 @@ class Context(NamedTuple):
     prefix: Prefix
     sight: Sight
     feed: Float[Array, "batch tiles width"] | None
+    summary: Float[Array, "batch width"] | None
     start: Int[Array, ""]
     """The position of that last token."""
     origin: Int[Array, ""]
@@ -36,27 +38,13 @@ class Context(NamedTuple):
         return self.sight.tokens.shape[3]
 
 
-class LeafHead(nnx.Module):
-    """Teaches a small vision tower to see change. Predictions never come from it."""
-
-    def __init__(self, width: int, leaves_per_side: int, rngs: nnx.Rngs) -> None:
-        self.hidden = Linear(2 * width, width, ("embed", "mlp"), rngs)
-        self.output = Linear(width, leaves_per_side**2, ("mlp", None), rngs)
-        self.side = leaves_per_side
-
-    def __call__(self, sight: Sight) -> Float[Array, "batch leaf_rows leaf_columns"]:
-        logits = self.output(jax.nn.gelu(self.hidden(both_dates(sight)))).astype(jnp.float32)
-        batch, rows, columns, _ = logits.shape
-        by_tile = logits.reshape(batch, rows, columns, self.side, self.side)
-        return by_tile.swapaxes(2, 3).reshape(batch, rows * self.side, -1)
-
-
 class Policy(nnx.Module):
     def __init__(self, model: Qwen3VL, tokens: Tokens, settings: PolicySettings, rngs: nnx.Rngs) -> None:
         self.model, self.tokens, self.settings = model, tokens, settings
         width = model.config.text.hidden_size
         self.leaf_head = LeafHead(width, TILE // settings.dialect.leaf, rngs) if settings.tiles.head else None
         self.tile_feed = Linear(2 * width, width, ("embed", "mlp"), rngs, bias=False) if settings.tiles.feed else None
+        self.scene_summary = SceneSummary(width, rngs) if settings.tiles.summary else None
 
     def read(self, pairs: Pairs) -> Context:
         """One vision pass and one prefill for each pair, however many answers follow."""
@@ -66,10 +54,9 @@ class Policy(nnx.Module):
         ids = jnp.broadcast_to(prompt, (batch, len(prompt)))
         _, prefix, positions = self.model.prefill(ids, jnp.ones_like(ids, bool), sight)
         feed = jax.lax.collapse(self.tile_feed(both_dates(sight)), 1, 3) if self.tile_feed else None
-        time = positions[0, :, 0]
-        return Context(
-            prefix, sight, feed, start=time[-1] + 1, origin=time[np.flatnonzero(prompt == self.tokens.image)[-1]]
-        )
+        summary = self.scene_summary(sight) if self.scene_summary else None
+        time, last_tile = positions[0, :, 0], np.flatnonzero(prompt == self.tokens.image)[-1]
+        return Context(prefix, sight, feed, summary, start=time[-1] + 1, origin=time[last_tile])
 
     def phases(self, side: int, decoding: Decoding) -> Phases:
         return Phases(self.tokens, self.settings.dialect.codec(side), decoding)
@@ -85,6 +72,8 @@ class Policy(nnx.Module):
         x = self.model.embed(previous)
         if context.feed is not None:
             x += jnp.einsum("bglt,btd->bgld", jax.nn.one_hot(tile, context.feed.shape[1], dtype=x.dtype), context.feed)
+        if context.summary is not None:
+            x += jnp.where(tile[..., None] < 0, context.summary[:, None, None], 0)
         time = row = column = jnp.broadcast_to(context.start + index, previous.shape)
         if self.settings.tiles.positions:
             row, column = (jnp.where(tile >= 0, context.origin + at, time) for at in divmod(tile, context.columns))
@@ -104,7 +93,3 @@ class Policy(nnx.Module):
             phases.allowed(progress),
         )
         return jnp.where(answers == self.tokens.pad, 0, log_probs)
-
-
-def both_dates(sight: Sight) -> Float[Array, "batch rows columns 2*width"]:
-    return jnp.concatenate(jnp.unstack(sight.tokens, axis=1), axis=-1)

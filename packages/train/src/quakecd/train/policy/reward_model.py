@@ -16,7 +16,8 @@ from quakecd.train.policy.tokens import NO_TOKEN, Tokens
 class RewardModel(Policy):
     def __init__(self, model: Qwen3VL, tokens: Tokens, settings: PolicySettings, rngs: nnx.Rngs) -> None:
         model.lm_head = None  # It writes nothing.
-        super().__init__(model, tokens, dataclasses.replace(settings, tiles=TileOptions()), rngs)
+        tiles = TileOptions(summary=settings.tiles.summary)  # The others serve a mask.
+        super().__init__(model, tokens, dataclasses.replace(settings, tiles=tiles), rngs)
         self.score_head = Linear(model.config.text.hidden_size, 1, ("embed", None), rngs, bias=False)
         self.score_head.weight[...] *= 0.1  # It starts out near indifferent.
 

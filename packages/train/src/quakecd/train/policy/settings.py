@@ -27,12 +27,14 @@ class Dialect:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TileOptions:
-    """Our extensions that tie mask tokens to their tiles. A small model needs all three; the paper has none."""
+    """Our extensions that tie an answer's tokens to the tiles. A small model needs them all; the paper has none."""
 
     positions: bool = False
     """A mask token's M-RoPE row and column are those of the tile being written."""
     feed: bool = False
     """A linear map of that tile's two visual tokens is added to the mask token's embedding."""
+    summary: bool = False
+    """A coarse summary of all tiles is added to the embedding of each token outside the mask, so a trace can see."""
     head: bool = False
     """A head, used only in training, predicts a tile's leaves from its two visual tokens."""
 

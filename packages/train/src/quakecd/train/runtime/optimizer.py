@@ -11,6 +11,7 @@ from optax.contrib import MuonDimensionNumbers
 from quakecd.train.policy.policy import Policy
 from quakecd.train.runtime.stage import Part, Training
 
+_ADDED = {"adapter", "tile_feed", "scene_summary", "score_head"}
 _TABLES = ("embed_tokens", "lm_head", "pos_embed", "score_head")
 
 
@@ -20,7 +21,7 @@ def trained(parts: Collection[Part], *, adapters: bool) -> nnx.filterlib.Predica
     def is_trained(path: Any, weight: Any) -> bool:
         if "visual" in path or "leaf_head" in path:
             return "vision" in parts
-        return "decoder" in parts and (not adapters or not {"adapter", "tile_feed", "score_head"}.isdisjoint(path))
+        return "decoder" in parts and (not adapters or not _ADDED.isdisjoint(path))
 
     return is_trained
 
