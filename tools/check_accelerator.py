@@ -18,6 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from quakecd.codec import Codec, Status
+from quakecd.train import hosts
 from quakecd.train.accelerators import peak_flops
 from quakecd.train.model.attention import Memory, attend, best_kernel
 from quakecd.train.model.config import Compute, Config
@@ -116,7 +117,8 @@ def main() -> None:
     parser.add_argument("--small", action="store_true")
     parser.add_argument("overrides", nargs="*")
     options = parser.parse_args()
-    devices = MeshShape().build().size
+    hosts.join()
+    devices = jax.device_count()
     batches = [f"stages.{name}.batch={size * devices}" for name, size in (("traces", 16), ("grpo", 4))]
     unused = [f"stages.{name}.steps=0" for name in ("masks", "preferences", "reward")]
     recipe = load_recipe("qwen-2b-lora", [*batches, *unused, *SMALL * options.small, *options.overrides])

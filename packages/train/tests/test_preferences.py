@@ -97,7 +97,7 @@ def test_a_preference_set_reads_back_as_written_or_as_notepad_saves_it(tmp_path)
 
 @pytest.mark.parametrize(
     ("old", "new", "message"),
-    [('"format": 1', '"format": 2', "has format 2"), ('"chosen":', '"choosen":', "line 2: chosen: Field required")],
+    [('"format": 1', '"format": 2', "has format 2"), ('"chosen":', '"choosen":', "line 2: chosen Field required")],
 )
 def test_a_preference_set_from_a_later_release_or_with_a_slip_is_refused(old, new, message, tmp_path):
     write_preferences(path := Path(tmp_path) / "set.jsonl", Header(corpus="abc", steps=3), [PAIR])

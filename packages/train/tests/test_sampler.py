@@ -103,14 +103,12 @@ def test_greedy_is_the_limit_of_a_low_temperature():
 
 def test_the_summary_reaches_only_tokens_outside_the_mask_and_knows_where_things_are():
     policy, pairs = toys.policy(tiles=TileOptions(summary=True)), toys.batch(1).pairs
-    assert not policy.scene_summary.output.weight[...].any()
-    policy.scene_summary.output.weight[...] = np.random.default_rng(0).normal(size=(32, 576)).astype(np.float32)
     context = jax.jit(lambda policy: policy.read(pairs))(policy)
     previous = jnp.full((1, 1, 2), 64)
     x, _ = policy.inputs(context, previous, jnp.arange(2), jnp.array([[[-1, 0]]]))
     np.testing.assert_allclose((x - policy.model.embed(previous))[0, 0], [context.summary[0], np.zeros(32)], atol=1e-5)
     mirrored = context.sight._replace(tokens=context.sight.tokens[:, :, :, ::-1])
-    assert abs(policy.scene_summary(mirrored) - context.summary).max() > 1
+    assert abs(policy.scene_summary(mirrored) - context.summary).max() > 0.01
 
 
 def test_tile_options_tie_an_input_to_its_tile_in_the_second_image():

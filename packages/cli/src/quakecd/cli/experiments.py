@@ -38,6 +38,7 @@ def evaluate(
     from quakecd.eval.methods import Method
     from quakecd.eval.report import evaluate_files
     from quakecd.eval.reranker import Reranker
+    from quakecd.train import hosts
 
     def load() -> Method:
         from quakecd.train.pipeline.evaluation import load_method
@@ -45,6 +46,7 @@ def evaluate(
         return load_method(str(model))
 
     with output.clear_errors():
+        hosts.join()
         result = evaluate_files(
             data,
             report,
@@ -54,6 +56,7 @@ def evaluate(
             rerank=None if reranker == "none" else Reranker(reranker),
             change_values=change_values or (),
             track=with_progress,
+            writes=hosts.is_lead(),
         )
     output.show(result, as_json, _describe_evaluation)
 

@@ -16,6 +16,7 @@ import pydantic
 from quakecd.codec import Status
 from quakecd.data.errors import InputError, listing
 from quakecd.data.labels import LabelSet
+from quakecd.data.lines import numbered_lines, parse_lines
 from quakecd.data.rasters import is_raster
 from quakecd.data.sources import SPLITS, find_labels
 from quakecd.data.tiling import cut
@@ -107,21 +108,9 @@ def _raw_answers(path: Path, scenes: Sequence[str], representation: Representati
 
 def _read_answers(path: Path) -> dict[str, dict[tuple[int, int], str]]:
     """By the scene's name, then by the window's top and left."""
-    try:
-        lines = path.read_text(encoding="utf-8-sig").split("\n")
-    except UnicodeDecodeError as error:
-        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
     texts: dict[str, dict[tuple[int, int], str]] = collections.defaultdict(dict)
-    faults = []
-    for number, content in enumerate(lines, 1):
-        if not content.strip():
-            continue
-        try:
-            line = _Line.model_validate_json(content)
-        except pydantic.ValidationError as error:
-            first = error.errors()[0]
-            faults.append(f"line {number}: {' '.join(map(str, (*first['loc'], first['msg'])))}")
-            continue
+    faults: list[str] = []
+    for number, line in parse_lines(numbered_lines(path), _Line, faults):
         place = re.fullmatch(r"(.*)@(\d{1,9}), ?(\d{1,9})", line.id.strip())
         name, window = (place[1], (int(place[2]), int(place[3]))) if place else (line.id.strip(), (0, 0))
         if texts[name].setdefault(window, line.answer) != line.answer:

@@ -41,11 +41,12 @@ def evaluate_files(
     rerank: Rerank | None = None,
     change_values: Sequence[int] = (),
     track: Track = quietly,
+    writes: bool = True,
 ) -> dict[str, Any]:
     """Writes NAME.html and NAME.json if `output` is either, or else a folder with report.html and report.json.
 
     The model loads once all else is checked. The result opens with the first method's scores on whole scenes, as
-    `score_files` would give them.
+    `score_files` would give them. Where many hosts evaluate together, only one `writes`.
     """
     if not load and not predictions:
         raise InputError("There is nothing to score. Give --model, --predictions, or both.")
@@ -71,10 +72,11 @@ def evaluate_files(
         "worst": [judged.case.id for judged in evaluation.worst],
         "best": [judged.case.id for judged in evaluation.best],
     }
-    with staged(page) as target:
-        galleries = {"worst": map(_with_maps, evaluation.worst), "best": map(_with_maps, evaluation.best)}
-        write_page(target, "report.html", result=result, colours=COLOURS, **galleries)
-        target.with_suffix(".json").write_text(json.dumps(result, indent=1) + "\n", encoding="utf-8")
+    if writes:
+        with staged(page) as target:
+            galleries = {"worst": map(_with_maps, evaluation.worst), "best": map(_with_maps, evaluation.best)}
+            write_page(target, "report.html", result=result, colours=COLOURS, **galleries)
+            target.with_suffix(".json").write_text(json.dumps(result, indent=1) + "\n", encoding="utf-8")
     return result | {"page": str(page), "json": str(scores)}
 
 

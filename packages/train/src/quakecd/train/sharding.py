@@ -13,7 +13,6 @@ from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionS
 from jaxtyping import Array
 
 from quakecd.data.errors import InputError
-from quakecd.train import hosts
 
 type Axes = Sequence[str | None]
 
@@ -48,8 +47,7 @@ class MeshShape:
         return sizes
 
     def build(self) -> Mesh:
-        """Over every device of every host."""
-        hosts.join()
+        """Over the devices of every host that has joined."""
         return Mesh(arrange(jax.devices(), self.sizes(jax.device_count())), MESH_AXES, (AxisType.Auto,) * 3)
 
 

@@ -8,6 +8,7 @@ import pydantic
 from quakecd.data.corpus.storage import TRACES, Corpus, write_lines
 from quakecd.data.errors import InputError, listing
 from quakecd.data.files import staged
+from quakecd.data.lines import numbered_lines, parse_lines
 from quakecd.data.traces.checks import contradiction, unusable
 
 ORIGIN = "imported"
@@ -43,21 +44,9 @@ def import_traces(corpus: Corpus, path: Path) -> int:
 
 
 def _read(path: Path, ids: set[str]) -> list[_Line]:
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
     lines: dict[str, _Line] = {}
-    faults = []
-    for number, content in enumerate(text.split("\n"), 1):
-        if not content.strip():
-            continue
-        try:
-            line = _Line.model_validate_json(content)
-        except pydantic.ValidationError as error:
-            first = error.errors()[0]
-            faults.append(f"line {number}: {' '.join(map(str, (*first['loc'], first['msg'])))}")
-            continue
+    faults: list[str] = []
+    for number, line in parse_lines(numbered_lines(path), _Line, faults):
         if line.id not in ids:
             faults.append(f"line {number}: the corpus has no tile {line.id!r}")
         elif lines.setdefault(line.id, line) != line:

@@ -9,8 +9,9 @@ from jaxtyping import Array, Float
 from quakecd.train.model.layers import Linear, RMSNorm
 from quakecd.train.model.vision import Sight
 
-CELLS, FEATURES = 3, 32
-"""A summary has so many cells along each side, and so many features in each."""
+CELLS = 3
+"""Along each side of a summary."""
+FEATURES = 12
 
 
 class LeafHead(nnx.Module):
@@ -29,21 +30,28 @@ class LeafHead(nnx.Module):
 
 
 class SceneSummary(nnx.Module):
-    """What each ninth of the pair holds, at most and on average, as one vector. It starts at zero."""
+    """One vector for the pair: how much each ninth of it seems to have changed, and a few means over all tiles."""
 
     def __init__(self, width: int, rngs: nnx.Rngs) -> None:
         self.norm = RMSNorm(2 * width, 1e-6)
+        self.alarm = Linear(2 * width, 1, ("embed", None), rngs)
         self.features = Linear(2 * width, FEATURES, ("embed", None), rngs)
-        self.output = Linear(2 * CELLS**2 * FEATURES, width, (None, "embed"), rngs, bias=False)
-        self.output.weight[...] *= 0
+        self.output = Linear(2 * (CELLS**2 + 1) + FEATURES, width, (None, "embed"), rngs, bias=False)
+        self.output.weight[...] *= 2 * width**-0.5  # As loud as a token's embedding.
+
+    def alarms(self, sight: Sight) -> Float[Array, "batch rows columns"]:
+        """Logits that each tile holds change. They have their own loss: a trace has too few words to teach them."""
+        return self.alarm(self.norm(both_dates(sight)))[..., 0].astype(jnp.float32)
 
     def __call__(self, sight: Sight) -> Float[Array, "batch width"]:
-        features = jax.nn.relu(self.features(self.norm(both_dates(sight))))
-        side = features.shape[1]
+        alarms = jax.nn.sigmoid(jax.lax.stop_gradient(self.alarms(sight)))
+        side = alarms.shape[1]
         in_cell = np.eye(CELLS, dtype=bool)[(2 * np.arange(side) + 1) * CELLS // (2 * side)]
-        by_cell = jax.lax.collapse(features, 1, 3)[:, :, None] * np.kron(in_cell, in_cell)[None, :, :, None]
-        pooled = jnp.concatenate([by_cell.max(1), by_cell.mean(1) * CELLS**2], axis=-1)
-        return self.output(jax.lax.collapse(pooled, 1))
+        regions = np.pad(np.kron(in_cell, in_cell), [(0, 0), (0, 1)], constant_values=True)  # And the whole pair.
+        by_region = jax.lax.collapse(alarms, 1)[..., None] * regions[None]
+        means = jnp.tanh(self.features(self.norm(both_dates(sight)))).mean((1, 2))
+        found = jnp.concatenate([2 * by_region.max(1) - 1, jnp.log1p(by_region.sum(1))], axis=-1)
+        return self.output(jnp.concatenate([found.astype(means.dtype), means], axis=-1))
 
 
 def both_dates(sight: Sight) -> Float[Array, "batch rows columns 2*width"]:

@@ -11,15 +11,16 @@ from optax.contrib import MuonDimensionNumbers
 from quakecd.train.policy.policy import Policy
 from quakecd.train.runtime.stage import Part, Training
 
+_WITH_TOWER = {"visual", "leaf_head", "alarm"}
 _ADDED = {"adapter", "tile_feed", "scene_summary", "score_head"}
-_TABLES = ("embed_tokens", "lm_head", "pos_embed", "score_head")
+_TABLES = ("embed_tokens", "lm_head", "pos_embed", "score_head", "alarm")
 
 
 def trained(parts: Collection[Part], *, adapters: bool) -> nnx.filterlib.Predicate:
-    """The leaf head goes with the tower, and our other layers with the decoder. Adapters stand in for the decoder."""
+    """Layers that judge tiles go with the tower, and our others with the decoder. Adapters stand in for the decoder."""
 
     def is_trained(path: Any, weight: Any) -> bool:
-        if "visual" in path or "leaf_head" in path:
+        if not _WITH_TOWER.isdisjoint(path):
             return "vision" in parts
         return "decoder" in parts and (not adapters or not _ADDED.isdisjoint(path))
 

@@ -4,10 +4,10 @@ import dataclasses
 import json
 from collections.abc import Sequence
 
-import pydantic
 from etils.epath import Path
 
-from quakecd.data.errors import InputError
+from quakecd.data.errors import InputError, listing
+from quakecd.data.lines import numbered_lines, parse_lines
 from quakecd.train.folders import write_whole
 
 FORMAT = 1
@@ -45,18 +45,11 @@ def write_preferences(path: Path, header: Header, preferences: Sequence[Preferen
 
 
 def read_preferences(path: Path) -> tuple[Header, list[Preference]]:
-    content = path.read_bytes().removeprefix(b"\xef\xbb\xbf")
-    first, *rest = [(number, line) for number, line in enumerate(content.splitlines(), 1) if line.strip()] or [(1, b"")]
-
-    def parse[T](kind: pydantic.TypeAdapter[T], number: int, line: bytes) -> T:
-        try:
-            return kind.validate_json(line)
-        except pydantic.ValidationError as error:
-            fault = error.errors()[0]
-            cause = ": ".join([*map(str, fault["loc"]), fault["msg"]])
-            raise InputError(f"{path}, line {number}: {cause}. Mend the line, and save the file as UTF-8.") from error
-
-    if (version := parse(pydantic.TypeAdapter(dict), *first).get("format")) != FORMAT:
-        raise InputError(f"{path} has format {version} in its first line, and this release reads {FORMAT}.")
-    pair = pydantic.TypeAdapter(Preference)
-    return parse(pydantic.TypeAdapter(Header), *first), [parse(pair, *line) for line in rest]
+    lines, faults = numbered_lines(path), list[str]()
+    headers = [header for _, header in parse_lines(lines[:1], Header, faults)]
+    if headers and headers[0].format != FORMAT:
+        raise InputError(f"{path} has format {headers[0].format}, and this release reads {FORMAT}. Upgrade it.")
+    preferences = [preference for _, preference in parse_lines(lines[1:], Preference, faults)]
+    if faults or not headers:
+        raise InputError(f"{path} needs its header, then one preference a line. Mend it.{listing(faults)}")
+    return headers[0], preferences

@@ -15,6 +15,8 @@ from quakecd.train.runtime.stage import Batch, Part, PolicyTraining, Step
 from quakecd.train.runtime.update import Frozen, Learner, Metrics, gradient_of, update
 from quakecd.train.runtime.workload import Work, Workload
 
+ALARM_WEIGHT = 0.2
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Leaves(PolicyTraining):
@@ -45,7 +47,12 @@ class Leaves(PolicyTraining):
 
 
 def leaf_losses(policy: Policy, sight: Sight, masks: Bool[Array, "batch side side"]) -> Float[Array, "batch"]:
-    """The head's mean cross-entropy against the leaves that the answer must spell."""
+    """The head's mean cross-entropy against the leaves that the answer must spell; and any summary's, tile by tile."""
     assert policy.leaf_head is not None
-    leaves = policy.settings.dialect.codec(masks.shape[-1]).leaves(masks)
-    return optax.sigmoid_binary_cross_entropy(policy.leaf_head(sight), leaves.astype(jnp.float32)).mean((1, 2))
+    leaves = policy.settings.dialect.codec(masks.shape[-1]).leaves(masks).astype(jnp.float32)
+    losses = optax.sigmoid_binary_cross_entropy(policy.leaf_head(sight), leaves).mean((1, 2))
+    if policy.scene_summary is None:
+        return losses
+    batch, rows, columns = (alarms := policy.scene_summary.alarms(sight)).shape
+    changed = leaves.reshape(batch, rows, -1, columns, policy.leaf_head.side).max((2, 4))
+    return losses + ALARM_WEIGHT * optax.sigmoid_binary_cross_entropy(alarms, changed).mean((1, 2))
