@@ -4,7 +4,6 @@ uv run tools/benchmark_loading.py FOLDER     # writes 4.3 GB there, the first ti
 """
 
 import dataclasses
-import re
 import subprocess
 import sys
 import time
@@ -13,6 +12,7 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
+from speed.worker import peak_bytes
 
 from quakecd.codec import Status
 from quakecd.data.generated import generate_scene
@@ -20,7 +20,8 @@ from quakecd.train import Detector
 from quakecd.train.folders import write_json
 from quakecd.train.model.config import Compute, Config
 from quakecd.train.model.weights import abstract_model, save_model
-from quakecd.train.policy.bundle import MANIFEST, Manifest
+from quakecd.train.policy.bundle import Manifest
+from quakecd.train.policy.runs import POLICY
 from quakecd.train.policy.settings import Decoding, PolicySettings
 from quakecd.train.policy.tokens import add_mask_tokens, load_tokenizer
 
@@ -35,15 +36,10 @@ def write_checkpoint(folder: Path) -> None:
     tokenizer.save_pretrained(folder)
     write_json(folder / "config.json", toys.real_config("2B"))
     settings = PolicySettings(decoding=Decoding(mask_budget=64))
-    write_json(folder / MANIFEST, dataclasses.asdict(Manifest(policy=settings, dtype="bfloat16")))
+    write_json(folder / POLICY, dataclasses.asdict(Manifest(policy=settings, dtype="bfloat16")))
     rng, shapes = np.random.default_rng(0), abstract_model(Config.from_dict(toys.real_config("2B")), Compute())
     model = jax.tree.map(lambda like: (rng.standard_normal(like.shape, np.float32) / 50).astype(jnp.bfloat16), shapes)
     save_model(model, folder, "bfloat16")
-
-
-def peak_bytes() -> int:
-    """Linux's high-water mark. Unlike `getrusage`, it does not count the parent process."""
-    return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
 
 def measure(folder: Path) -> None:

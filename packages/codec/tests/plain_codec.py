@@ -1,5 +1,7 @@
 """The mask language in plain recursive Python: the yardstick for the tests and the benchmark. It shares no code."""
 
+import itertools
+
 import numpy as np
 
 OPEN, CLOSE, BG, FG, BAR, NEWLINE, STAR, ZERO = 1, 2, 3, 4, 20, 21, 22, 23
@@ -105,3 +107,31 @@ def mask_reward(codec, symbols, truth):
 def leaf_reward(codec, symbols, counts):
     leaves, status = decode_leaves(codec, symbols)
     return gated_tversky(status, counts[leaves].sum(), np.count_nonzero(leaves) * codec.leaf**2, counts.sum())
+
+
+def spell_tree(block, compact):
+    if block.all():
+        return [FG]
+    half = len(block) // 2
+    children = [block[top : top + half, left : left + half] for top in (0, half) for left in (0, half)]
+    present = [child.any() for child in children]
+    symbols = [FG + sum(8 >> quadrant for quadrant in range(4) if present[quadrant])]
+    if not (compact and half == 1):
+        for child in itertools.compress(children, present):
+            symbols += spell_tree(child, compact)
+    return symbols
+
+
+def encode(codec, mask):
+    leaf, side = codec.leaf, 32 // codec.leaf
+    counts = mask.reshape(-1, leaf, codec.width).sum(1, dtype=np.int16).reshape(-1, codec.width // leaf, leaf).sum(2)
+    leaves = counts >= max(1, codec.min_cover * leaf**2)
+    symbols = [OPEN]
+    for top in range(0, len(leaves), side):
+        tiles = (leaves[top : top + side, left : left + side] for left in range(0, leaves.shape[1], side))
+        trees = [spell_tree(tile, codec.compact) if tile.any() else [BG] for tile in tiles]
+        for tree, run in itertools.groupby(trees) if codec.runs else ((tree, [tree]) for tree in trees):
+            count = len(list(run))
+            symbols += [*tree, *([STAR, *(ZERO + int(digit) for digit in str(count))] if count > 1 else []), BAR]
+        symbols[-1] = NEWLINE
+    return [*symbols[:-1], CLOSE]

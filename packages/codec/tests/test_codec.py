@@ -78,7 +78,9 @@ def test_vector(vector):
 @given(seed=seeds)
 def test_round_trip_keeps_every_changed_pixel_and_adds_no_leaf(codec, seed):
     masks = random_masks(codec, np.random.default_rng(seed), 8)
-    decoded, status = jax.device_get(codec.decode(codec.encode(masks)))
+    symbols = np.asarray(codec.encode(masks))
+    assert [row[row != 0].tolist() for row in symbols] == [plain_codec.encode(codec, mask) for mask in masks]
+    decoded, status = jax.device_get(codec.decode(symbols))
     assert (status == Status.VALID).all()
     assert decoded[masks].all()
     blocks = (8, -1, codec.leaf, codec.width // codec.leaf, codec.leaf)

@@ -5,10 +5,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.special
 
 import toys
 from quakecd.codec import Status
+from quakecd.train.model import partition
 from quakecd.train.policy import sampler
+from quakecd.train.policy.choices import Choices
 from quakecd.train.policy.sampler import sample
 from quakecd.train.policy.settings import Decoding, TileOptions
 
@@ -86,6 +89,30 @@ def test_scoring_bans_what_sampling_bans():
     chances = np.where(answers == tokens.pad, 0, chances).ravel()
     assert chances.sum() == pytest.approx(1, abs=1e-5)
     assert set(np.flatnonzero(chances == 0)) == {*tokens.banned, *range(tokens.used, len(chances))}
+
+
+@pytest.mark.parametrize("block_rows", [1024, 4], ids=["whole", "in blocks"])
+def test_choices_follow_the_plain_softmax(block_rows, monkeypatch):
+    monkeypatch.setattr(partition, "BLOCK_ROWS", block_rows)
+    policy, draws = toys.policy(), 20_000
+    tokens, phases = policy.tokens, policy.phases(toys.SIDE, DECODINGS["free"])
+    assert (partition.block_count(policy.model.config.text.vocab_size) > 1) == (block_rows == 4)
+    hidden = 3 * np.random.default_rng(0).standard_normal((1, 1, 32), np.float32)
+    logits = np.array(policy.model.logits(hidden)[0, 0]) / TEMPERATURE
+    logits[[*tokens.banned, *range(tokens.used, len(logits))]] = -np.inf
+    chances = scipy.special.softmax(logits)
+
+    @jax.jit
+    def run(policy):
+        choose, allowed = Choices(policy.model, tokens, TEMPERATURE).choose, phases.allowed(phases.start((1, draws)))
+        return choose(hidden.repeat(draws, 1), allowed, jax.random.key(0)), choose(hidden, allowed[:, :1], None)
+
+    drawn, greedy = jax.device_get(run(policy))
+    counts = np.bincount(drawn.token[0], minlength=len(chances))
+    assert (abs(counts - draws * chances) <= 5 * np.sqrt(draws * chances) + (chances > 0)).all()
+    np.testing.assert_allclose(drawn.log_prob, np.log(chances[drawn.token]), atol=1e-5)
+    np.testing.assert_allclose(drawn.entropy, scipy.special.entr(chances).sum(), atol=1e-5)
+    assert greedy.token == logits.argmax()
 
 
 def test_greedy_is_the_limit_of_a_low_temperature():

@@ -1,4 +1,6 @@
 import dataclasses
+import math
+import re
 
 import jax
 import jax.numpy as jnp
@@ -100,6 +102,7 @@ def test_logits_exist_for_one_chunk_of_the_answer_at_a_time():
     answers, vocabulary = write_answers(phases, batch).ids[:, None], policy.model.config.text.vocab_size
     gradient = jax.grad(lambda policy: policy.log_probs(policy.read(batch.pairs), answers, phases).sum())
     program = jax.jit(gradient).lower(policy).as_text()
-    assert f"<4x1x5x{vocabulary}xf32>" in program
-    assert f"x{phases.length}x{vocabulary}x" not in program
-    assert f"x4x1x5x{vocabulary}x" not in program
+    shapes = [math.prod(map(int, shape.split("x"))) for shape in re.findall(rf"<([\dx]+)x{vocabulary}xf32>", program)]
+    width = policy.model.config.text.hidden_size  # Of the table, transposed.
+    assert answers.size > 2 * width
+    assert 10 < max(set(shapes) - {width}) <= 20

@@ -25,7 +25,7 @@ from quakecd.train.runtime.update import Frozen, Learner
 
 FIXTURES = Path(__file__).with_name("fixtures")
 SIDE = 64
-SPARE_ROWS = 40
+SPARE_ROWS = 41
 ALL_TILE_OPTIONS = TileOptions(positions=True, feed=True, head=True)
 
 

@@ -1,8 +1,5 @@
 """Qwen3-VL: the vision tower, the decoder and the head, and how images enter a prompt."""
 
-from collections.abc import Callable
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -12,7 +9,7 @@ from quakecd.train.model.config import Compute, Config
 from quakecd.train.model.decoder import Cache, Decoder, Hidden, Positions, Prefix
 from quakecd.train.model.layers import TokenTable
 from quakecd.train.model.vision import Sight, VisionTower
-from quakecd.train.sharding import constrain, shards
+from quakecd.train.sharding import constrain
 
 
 class Qwen3VL(nnx.Module):
@@ -63,37 +60,6 @@ class Qwen3VL(nnx.Module):
 
     def logits(self, hidden: Float[Array, "batch *length width"]) -> Float[Array, "batch *length vocab"]:
         return constrain(self.token_tables[-1].logits(hidden), "batch", *[None] * (hidden.ndim - 2), "vocab")
-
-    def log_probs(
-        self,
-        hidden: Hidden,
-        targets: Int[Array, "batch group length"],
-        adjust: Callable[[Array, Any], Array] = lambda logits, _: logits,
-        context: Any = None,
-    ) -> Float[Array, "batch group length"]:
-        """The log-probability of each target under `adjust(logits, context)`, a few positions at a time.
-
-        A chunk's logits are recomputed in the backward pass, so those of a whole batch never exist at once. The arrays
-        of `context` lead with the axes of `targets`, and are cut up with them.
-        """
-
-        def score(chunk: tuple[Hidden, Array, Any]) -> Array:
-            hidden, targets, context = chunk
-            logits = adjust(self.logits(hidden), context)
-            is_target = jax.nn.one_hot(targets, logits.shape[-1], dtype=bool)
-            return jnp.where(is_target, logits, 0).sum(-1) - jax.nn.logsumexp(logits, axis=-1)
-
-        batch, group, length = targets.shape
-        size = max(1, self.compute.logit_chunk * shards("batch") // (batch * group))
-        if size >= length:
-            return score((hidden, targets, context))
-
-        def cut(array: Array) -> Array:
-            widths = [(0, -length % size if axis == 2 else 0) for axis in range(array.ndim)]
-            return jnp.moveaxis(jnp.pad(array, widths, "edge").reshape(batch, group, -1, size, *array.shape[3:]), 2, 0)
-
-        chunks = jax.lax.map(jax.checkpoint(score, prevent_cse=False), jax.tree.map(cut, (hidden, targets, context)))
-        return jnp.moveaxis(chunks, 0, 2).reshape(batch, group, -1)[..., :length]
 
 
 def normalise(images: UInt8[Array, "*shape"]) -> Float[Array, "*shape"]:

@@ -41,7 +41,7 @@ def export(run: str | Path, output: Path) -> dict[str, Any]:
     with staged(output) as target:
         target.mkdir()
         bundle.describe(target)
-        _write_serving_files(bundle, target)
+        write_serving_files(bundle, target)
         save_model(jax.jit(merged)(policy.model), target, dtype)
     return {"output": str(output), "dtype": dtype}
 
@@ -59,7 +59,7 @@ def _with_dtype(config: dict[str, Any], dtype: str) -> dict[str, Any]:
     return {key: value for key, value in config.items() if key != "torch_dtype"} | sections | {"dtype": dtype}
 
 
-def _write_serving_files(bundle: Bundle, folder: Path) -> None:
+def write_serving_files(bundle: Bundle, folder: Path) -> None:
     policy = bundle.policy
     tokens, settings = policy.tokens, policy.settings
     window = settings.dialect.window

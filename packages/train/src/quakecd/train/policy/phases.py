@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Int
 
 from quakecd.codec import Automaton, Codec
 from quakecd.codec.alphabet import BAR, FOREIGN, OPEN, PAD, SIZE
@@ -86,15 +86,3 @@ class Phases:
             in_mask = jnp.where(legal.any(-1, keepdims=True), legal, kind == END)
         in_trace = jnp.where(spent > self.decoding.trace_budget, kind == END_THINK, in_trace)
         return jnp.where(phase == TRACE, in_trace, jnp.where(phase == MASK, in_mask, kind == PAD))
-
-    def restrict(
-        self, logits: Float[Array, "*batch vocab"], allowed: Bool[Array, "*batch kinds"]
-    ) -> Float[Array, "*batch vocab"]:
-        """Logits with every token that is not of an allowed kind ruled out."""
-        tokens = self.tokens
-        kinds = jnp.where(jnp.arange(logits.shape[-1]) < tokens.used, FOREIGN, -1).at[jnp.array(tokens.banned)].set(-1)
-        named = jnp.array([*tokens.vocabulary.ids, tokens.think, tokens.end_think, tokens.end])
-        kinds = kinds.at[named].set(KINDS[KINDS != FOREIGN])
-        # A product with a table of zeros and ones: on an accelerator, far cheaper than a gather along the vocabulary.
-        table = jax.nn.one_hot(kinds, len(KINDS), dtype=jnp.bfloat16, axis=0)
-        return jnp.where(allowed.astype(jnp.bfloat16) @ table > 0, logits, -1e30)

@@ -13,6 +13,7 @@ from quakecd.train.model.decoder import Hidden, Positions, Prefix
 from quakecd.train.model.layers import Linear
 from quakecd.train.model.qwen import Qwen3VL
 from quakecd.train.model.vision import Sight
+from quakecd.train.policy.choices import Choices
 from quakecd.train.policy.phases import Phases
 from quakecd.train.policy.settings import Decoding, PolicySettings
 from quakecd.train.policy.tile_layers import LeafHead, SceneSummary, both_dates
@@ -86,10 +87,6 @@ class Policy(nnx.Module):
         progress = phases.follow(answers)
         previous = jnp.roll(answers, 1, axis=-1).at[..., 0].set(self.tokens.template[-1])
         inputs = self.inputs(context, previous, jnp.arange(answers.shape[-1]), phases.tile(progress))
-        log_probs = self.model.log_probs(
-            self.model.extend(context.prefix, *inputs),
-            answers,
-            lambda logits, allowed: phases.restrict(logits / temperature, allowed),
-            phases.allowed(progress),
-        )
-        return jnp.where(answers == self.tokens.pad, 0, log_probs)
+        hidden, spoken = self.model.extend(context.prefix, *inputs), answers != self.tokens.pad
+        allowed = phases.allowed(progress) & spoken[..., None]
+        return jnp.where(spoken, Choices(self.model, self.tokens, temperature).log_probs(hidden, allowed, answers), 0)

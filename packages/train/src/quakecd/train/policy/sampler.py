@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from quakecd.train.model.decoder import Cache
+from quakecd.train.policy.choices import Choices
 from quakecd.train.policy.phases import DONE, Phases, Progress
 from quakecd.train.policy.policy import Context, Policy
 from quakecd.train.sharding import constrain
@@ -40,18 +41,16 @@ def sample(
     temperature: float = 1.0,
 ) -> Answers:
     """`group` answers to each prompt, or the greedy answer if there is no `key`. No top-k, top-p or penalty applies."""
+    choices = Choices(policy.model, policy.tokens, temperature)
 
     def write_token(loop: _Loop) -> _Loop:
         index = loop.cache.filled
         inputs = policy.inputs(context, loop.previous[..., None], index[None], phases.tile(loop.progress)[..., None])
         hidden, cache = policy.model.step(context.prefix, loop.cache, *inputs)
-        logits = phases.restrict(policy.model.logits(hidden[:, :, 0]) / temperature, phases.allowed(loop.progress))
-        token = logits.argmax(-1) if key is None else jax.random.categorical(jax.random.fold_in(key, index), logits)
-        log_probs = jax.nn.log_softmax(logits)
-        chosen = jnp.take_along_axis(log_probs, token[..., None], axis=-1)[..., 0]
-        new = Answers(token, chosen, -(jnp.exp(log_probs) * log_probs).sum(-1))
-        answers = jax.tree.map(lambda whole, column: whole.at[..., index].set(column), loop.answers, new)
-        return _Loop(answers, token, phases.step(loop.progress, token), cache)
+        token_key = None if key is None else jax.random.fold_in(key, index)
+        choice = choices.choose(hidden[:, :, 0], phases.allowed(loop.progress), token_key)
+        answers = Answers(*(whole.at[..., index].set(new) for whole, new in zip(loop.answers, choice, strict=True)))
+        return _Loop(answers, choice.token, phases.step(loop.progress, choice.token), cache)
 
     shape = (len(context.prefix.valid), group)
     empty = constrain(jnp.full((*shape, phases.length), policy.tokens.pad, jnp.int32), "batch")

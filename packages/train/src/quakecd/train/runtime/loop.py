@@ -91,7 +91,7 @@ def train_stage(place: Place, job: Job, model: Policy) -> dict[str, Any] | None:
     batches = read_ahead(job.examples, stage.batch, progress.step, place.mesh)
     with jax.set_mesh(place.mesh), monitor, Saver(place.folder) as saver, _profiler(place, stage) as profile:
         unread = None
-        for step, batch in enumerate(batches, progress.step + 1):
+        for step, batch in enumerate(monitor.waiting_for(batches), progress.step + 1):
             profile(step, learner)
             learner, metrics = take_step(learner, frozen, batch, place.key(step))
             saver.check()

@@ -2,7 +2,7 @@
 
 import collections
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Self
 
 import numpy as np
@@ -27,7 +27,7 @@ class Monitor:
         self._began, self._earlier = time.monotonic(), seconds
         self._pending: dict[str, list[float]] = collections.defaultdict(list)
         self._work: list[Work] = []
-        self._recorded = self.seconds
+        self._recorded, self._waited = self.seconds, 0.0
         self._bar = progress.Progress(
             progress.TextColumn("{task.description}"),
             progress.BarColumn(),
@@ -52,6 +52,13 @@ class Monitor:
     @property
     def seconds(self) -> float:
         return self._earlier + time.monotonic() - self._began
+
+    def waiting_for[Batch](self, batches: Iterable[Batch]) -> Iterator[Batch]:
+        asked = self.seconds
+        for batch in batches:
+            self._waited += self.seconds - asked
+            yield batch
+            asked = self.seconds
 
     def stepped(self, step: int, metrics: Mapping[str, float], work: Work) -> None:
         """Notes a step's metrics, and the work in each of its examples. The log gets means since its last record."""
@@ -79,9 +86,10 @@ class Monitor:
         tokens, flops = (rate * total for total in map(sum, zip(*self._work, strict=True)))
         values = {name: float(np.mean(values)) for name, values in self._pending.items()}
         values |= {"pairs_per_second": rate * len(self._work), "tokens_per_second": tokens, "flops_per_second": flops}
+        values["input_wait"] = self._waited / (self.seconds - self._recorded)
         self.log.record(step, "train", self.seconds, values | ({"mfu": flops / peak} if (peak := peak_flops()) else {}))
         self._pending.clear()
-        self._work, self._recorded = [], self.seconds
+        self._work, self._recorded, self._waited = [], self.seconds, 0.0
 
     def _passes(self, step: int, parts: int) -> bool:
         return step * parts // self._steps > (step - 1) * parts // self._steps
