@@ -7,17 +7,39 @@ tiles choose no checkpoint. Intervals are 95%, by a paired bootstrap over tiles.
 """
 
 import argparse
+import itertools
 from pathlib import Path
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 
+from quakecd.codec import Status
 from quakecd.data.corpus.storage import Corpus
+from quakecd.data.tiling import Tile
 from quakecd.train import train
 from quakecd.train.pipeline.recipe import load_recipe
+from quakecd.train.policy.batching import Examples, in_batches
 from quakecd.train.policy.bundle import Bundle
+from quakecd.train.policy.policy import Policy
+from quakecd.train.policy.sampler import sample
 from quakecd.train.runtime.validation import outcomes, tiles_of, validation_entries
 from quakecd.train.sharding import MeshShape
+
+ROLLOUTS = 4
+
+
+@jax.jit(static_argnames="temperature")
+def _valid_shares(policy: Policy, tiles: Tile, key: jax.Array, temperature: float) -> jax.Array:
+    phases = policy.phases(tiles.pair.shape[2], policy.settings.decoding.held(False))
+    ids = sample(policy, policy.read(tiles.pair), phases, key=key, group=ROLLOUTS, temperature=temperature).ids
+    return (phases.codec.decode(policy.tokens.vocabulary.to_symbols(ids))[1] == Status.VALID).mean(-1)
+
+
+def valid_shares(policy: Policy, tiles: Examples, mesh: Mesh, temperature: float) -> np.ndarray:
+    """Of each tile's free rollouts. Every policy gets the same random numbers."""
+    keys = map(jax.random.key, itertools.count())
+    return in_batches(lambda batch: _valid_shares(policy, batch, next(keys), temperature), tiles, mesh)
 
 
 def main() -> None:
@@ -53,22 +75,24 @@ def main() -> None:
     corpus, mesh = Corpus(arguments.corpus), MeshShape().build()
     entries = validation_entries(corpus, len(corpus.entries))
     tiles, changed = tiles_of(corpus, entries), np.array([entry.changed > 0 for entry in entries])
-    rows = {}
+    rows, temperature = {}, recipe.stages["grpo"].temperature
     for name, model in models.items():
         policy = Bundle.load(model, mesh).policy
         greedy = outcomes(policy, tiles, mesh, policy.settings.decoding)
-        free = outcomes(policy, tiles, mesh, policy.settings.decoding.held(False), jax.random.key(0))
-        rows[name] = greedy.reward, greedy.scores()["f1"], free.scores()["valid_share"]
+        rows[name] = greedy.reward, greedy.scores()["f1"], valid_shares(policy, tiles, mesh, temperature)
     rows["GRPO, mean"] = tuple(np.mean(column, 0) for column in zip(*list(rows.values())[2:], strict=True))
 
-    def cell(rewards: np.ndarray, chosen: np.ndarray) -> str:
-        gains = (rewards - rows["SFT"][0])[chosen]
+    def cell(name: str, column: int, chosen: np.ndarray | slice = slice(None)) -> str:
+        values = rows[name][column][chosen]
+        gains = values - rows["SFT"][column][chosen]
         low, high = np.percentile(np.random.default_rng(0).choice(gains, (10_000, len(gains))).mean(1), [2.5, 97.5])
-        return f"{rewards[chosen].mean():.3f}" + (f" ({low:+.3f} to {high:+.3f})" if gains.any() else "")
+        return f"{values.mean():.3f}" + (f" ({low:+.3f} to {high:+.3f})" if gains.any() else "")
 
-    print("| policy | R_q (gain) | R_q on changed tiles (gain) | F1 | free rollouts valid |\n|---|---|---|---|---|")
-    for name, (rewards, f1, valid) in rows.items():
-        print(f"| {name} | {cell(rewards, changed | True)} | {cell(rewards, changed)} | {f1:.3f} | {valid:.1%} |")
+    print(
+        "| policy | R_q (gain) | R_q on changed tiles (gain) | F1 | free rollouts valid (gain) |\n" + "|---" * 5 + "|"
+    )
+    for name, (_, f1, _) in rows.items():
+        print(f"| {name} | {cell(name, 0)} | {cell(name, 0, changed)} | {f1:.3f} | {cell(name, 2)} |")
 
 
 if __name__ == "__main__":

@@ -57,7 +57,9 @@ def test_bad_input_exits_2_with_its_cause_and_leaves_nothing(command, message):
     assert [path.name for path in Path().iterdir()] == ["data"]
 
 
-@pytest.mark.parametrize("page", ["evaluation.md", "reproduce.md"])
+@pytest.mark.parametrize(
+    "page", [page.name for page in sorted(DOCS.glob("*.md")) if "\n    quakecd " in page.read_text()]
+)
 def test_the_commands_in_the_docs_parse(page):
     lines = re.findall(r"^    quakecd (.*)", (DOCS / page).read_text().replace("\\\n", ""), re.MULTILINE)
     assert lines

@@ -9,7 +9,6 @@ import scipy.special
 
 import toys
 from quakecd.codec import Status
-from quakecd.train.model import partition
 from quakecd.train.policy import sampler
 from quakecd.train.policy.choices import Choices
 from quakecd.train.policy.sampler import sample
@@ -91,12 +90,9 @@ def test_scoring_bans_what_sampling_bans():
     assert set(np.flatnonzero(chances == 0)) == {*tokens.banned, *range(tokens.used, len(chances))}
 
 
-@pytest.mark.parametrize("block_rows", [1024, 4], ids=["whole", "in blocks"])
-def test_choices_follow_the_plain_softmax(block_rows, monkeypatch):
-    monkeypatch.setattr(partition, "BLOCK_ROWS", block_rows)
+def test_choices_follow_the_plain_softmax():
     policy, draws = toys.policy(), 20_000
     tokens, phases = policy.tokens, policy.phases(toys.SIDE, DECODINGS["free"])
-    assert (partition.block_count(policy.model.config.text.vocab_size) > 1) == (block_rows == 4)
     hidden = 3 * np.random.default_rng(0).standard_normal((1, 1, 32), np.float32)
     logits = np.array(policy.model.logits(hidden)[0, 0]) / TEMPERATURE
     logits[[*tokens.banned, *range(tokens.used, len(logits))]] = -np.inf

@@ -10,7 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 
 if TYPE_CHECKING:
-    from jaxtyping import Array, ArrayLike, Int
+    from jaxtyping import Array, ArrayLike, Bool, Int
+
+CHUNK = 64
 
 
 def over_batch(function: Callable[..., Any], axes: int) -> Callable[..., Any]:
@@ -20,11 +22,25 @@ def over_batch(function: Callable[..., Any], axes: int) -> Callable[..., Any]:
     return function
 
 
+def by_platform(argument: Any, each: Array, *, together: Callable[[Any], Any], in_chunks: Callable[[Any], Any]) -> Any:
+    """One CPU is faster with a large batch in chunks that stay in its cache. `each` has the batch's shape."""
+    if each.size > 2 * CHUNK and jax.typeof(each).sharding.mesh.size <= 1:
+        return jax.lax.platform_dependent(argument, cpu=in_chunks, default=together)
+    return together(argument)
+
+
 def totals(*arrays: Int[Array, "*shape"], axes: int) -> tuple[Int[Array, "..."], ...]:
     """The sum of each array over its last axes, all in one pass."""
     last = range(arrays[0].ndim - axes, arrays[0].ndim)
     zeros = tuple(np.zeros((), array.dtype) for array in arrays)
     return jax.lax.reduce(arrays, zeros, lambda left, right: tuple(map(jnp.add, left, right)), last)
+
+
+def as_masks(masks: ArrayLike, height: int, width: int) -> Bool[Array | np.ndarray, "*batch height width"]:
+    array = masks if isinstance(masks, jax.Array) else np.asarray(masks)
+    if array.shape[-2:] != (height, width) or array.dtype != bool:
+        raise ValueError(f"masks must be bool[..., {height}, {width}], not {array.dtype}{list(array.shape)}")
+    return array
 
 
 def as_sequences(sequences: ArrayLike, name: str) -> Int[Array, "*batch length"]:

@@ -15,7 +15,7 @@ import numpy as np
 
 from quakecd.codec import text as text_form
 from quakecd.codec.alphabet import TILE
-from quakecd.codec.arrays import as_sequences, over_batch
+from quakecd.codec.arrays import CHUNK, as_masks, as_sequences, by_platform, over_batch
 from quakecd.codec.decoder import decode_leaves
 from quakecd.codec.encoder import encode_leaves
 
@@ -96,16 +96,12 @@ class Codec:
 
     def leaf_counts(self, masks: Bool[ArrayLike, "*batch height width"]) -> Int[Array, "*batch leaf_rows leaf_columns"]:
         """How many pixels of each leaf are set."""
-        array = masks if isinstance(masks, jax.Array) else np.asarray(masks)
-        if array.shape[-2:] != (self.height, self.width) or array.dtype != bool:
-            raise ValueError(
-                f"masks must be bool[..., {self.height}, {self.width}], not {array.dtype}{list(array.shape)}"
-            )
-        return _count(self, array)
+        return count_pixels(self, as_masks(masks, self.height, self.width))
 
     def leaves(self, masks: Bool[ArrayLike, "*batch height width"]) -> Bool[Array, "*batch leaf_rows leaf_columns"]:
         """Which leaves are foreground: all that `encode` keeps of a mask."""
-        return self.leaf_counts(masks) >= max(1, math.ceil(self.min_cover * self.leaf**2))
+        counts = count_pixels(self, as_masks(masks, self.height, self.width), jnp.uint16)
+        return counts >= max(1, math.ceil(self.min_cover * self.leaf**2))
 
     def to_text(self, symbols: Int[ArrayLike, "length"]) -> str:
         """One sequence as text."""
@@ -127,26 +123,25 @@ class Codec:
 
 @functools.partial(jax.jit, static_argnames="codec")
 def _encode(codec: Codec, leaves: Bool[Array, "*batch leaf_rows leaf_columns"]) -> Int[Array, "*batch max_length"]:
-    return over_batch(functools.partial(encode_leaves, codec), leaves.ndim - 2)(leaves)
+    encode, batch = functools.partial(encode_leaves, codec), leaves.shape[:-2]
+
+    def in_chunks(leaves: Array) -> Array:
+        return jax.lax.map(encode, jax.lax.collapse(leaves, 0, -2), batch_size=CHUNK).reshape(*batch, -1)
+
+    return by_platform(leaves, leaves[..., 0, 0], together=over_batch(encode, len(batch)), in_chunks=in_chunks)
 
 
-@functools.partial(jax.jit, static_argnames="codec")
-def _count(codec: Codec, masks: Bool[Array, "*batch height width"]) -> Int[Array, "*batch leaf_rows leaf_columns"]:
+@functools.partial(jax.jit, static_argnames=("codec", "dtype"))
+def count_pixels(
+    codec: Codec, masks: Bool[Array, "*batch height width"], dtype: jax.typing.DTypeLike = jnp.int32
+) -> Int[Array, "*batch leaf_rows leaf_columns"]:
     def count(mask: Bool[Array, "height width"]) -> Int[Array, "leaf_rows leaf_columns"]:
-        strips = mask.reshape(-1, codec.leaf, codec.width)
-        by_column = _add_up(strips, 1, jnp.uint8)
-        if codec.leaf in (4, 8):  # The bytes of a word add up without a carry, by one multiplication.
-            words = jax.lax.bitcast_convert_type(by_column.reshape(len(strips), -1, codec.leaf // 4, 4), jnp.uint32)
-            return (_add_up(words, 2, jnp.uint32) * 0x01010101 >> 24).astype(jnp.int32)
-        return _add_up(by_column.reshape(len(strips), -1, codec.leaf), 2, jnp.int32)
+        strips = mask.reshape(-1, codec.leaf, codec.width).astype(jnp.uint8)
+        # Written out, the sum down each strip fuses with the sum across into one pass.
+        by_column = functools.reduce(jnp.add, (strips[:, row] for row in range(codec.leaf)))
+        return by_column.reshape(len(strips), -1, codec.leaf).sum(-1, dtype=dtype)
 
     return over_batch(count, masks.ndim - 2)(masks)
-
-
-def _add_up(array: Array, axis: int, dtype: jax.typing.DTypeLike) -> Array:
-    """A sum over a short axis, written out: XLA fuses this into one pass, and a reduction is three times slower."""
-    terms = (jax.lax.index_in_dim(array, index, axis, keepdims=False) for index in range(array.shape[axis]))
-    return functools.reduce(jnp.add, (term.astype(dtype) for term in terms))
 
 
 @functools.partial(jax.jit, static_argnames="codec")

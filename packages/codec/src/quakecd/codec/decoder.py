@@ -11,7 +11,7 @@ from jax import lax
 
 from quakecd.codec import tree
 from quakecd.codec.alphabet import BAR, BG, CLOSE, FOREIGN, NEWLINE, OPEN, STAR, ZERO, Status
-from quakecd.codec.arrays import over_batch, totals
+from quakecd.codec.arrays import CHUNK, by_platform, over_batch, totals
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Bool, Int, UInt32
@@ -20,7 +20,6 @@ if TYPE_CHECKING:
 
 NO_STAR = -1
 WORD = 32
-CHUNK = 64
 VALID, DEPTH_OVERFLOW, DIMENSION_MISMATCH, GRAMMAR_FAILURE, TRUNCATED = map(int, Status)
 
 
@@ -54,10 +53,7 @@ def decode_leaves(
         symbols = jnp.pad(symbols, [(0, 0)] * axes + [(0, 1)])
     bodies = over_batch(_find_body, axes)(symbols)
     together, in_chunks = functools.partial(_parse_together, codec), functools.partial(_parse_in_chunks, codec)
-    if bodies.start.size > 2 * CHUNK and jax.typeof(symbols).sharding.mesh.size <= 1:
-        runs, status = lax.platform_dependent(bodies, cpu=in_chunks, default=together)
-    else:
-        runs, status = together(bodies)
+    runs, status = by_platform(bodies, bodies.start, together=together, in_chunks=in_chunks)
     return over_batch(functools.partial(_expand, codec), axes)(runs, status), status
 
 
@@ -74,8 +70,16 @@ def _find_body(symbols: Int[Array, "length"]) -> _Body:
 
 def _parse_together(codec: Codec, bodies: _Body) -> tuple[UInt32[Array, "*batch tiles note"], Int[Array, "*batch"]]:
     """One range for the whole batch keeps the loop's counter a scalar, and skips the padding that all rows share."""
-    span = bodies.start.min(initial=bodies.symbols.shape[-1]), bodies.stop.max(initial=0)
-    return over_batch(functools.partial(_parse, codec, span), bodies.start.ndim)(bodies)
+    axes, span = bodies.start.ndim, (bodies.start.min(initial=bodies.symbols.shape[-1]), bodies.stop.max(initial=0))
+    # Each step then reads neighbouring bytes. Without the barrier, XLA would undo the transposition.
+    columns = lax.optimization_barrier(jnp.moveaxis(bodies.symbols.clip(0, FOREIGN).astype(jnp.uint8), -1, 0))
+
+    def read(index: Int[Array, ""], carry: tuple[_Parser, Array]) -> tuple[_Parser, Array]:
+        in_body = (bodies.start <= index) & (index < bodies.stop)
+        return over_batch(functools.partial(_read, codec), axes)(*carry, columns[index].astype(jnp.int32), in_body)
+
+    parser, runs = lax.fori_loop(*span, read, over_batch(functools.partial(_begin, codec), axes)(bodies.status))
+    return runs[..., :-1, :], parser.status
 
 
 def _parse_in_chunks(codec: Codec, bodies: _Body) -> tuple[UInt32[Array, "*batch tiles note"], Int[Array, "*batch"]]:
@@ -89,27 +93,10 @@ def _parse_in_chunks(codec: Codec, bodies: _Body) -> tuple[UInt32[Array, "*batch
     return jax.tree.map(lambda field: lax.collapse(field, 0, 2)[rank], parsed)
 
 
-def _parse(
-    codec: Codec, span: tuple[Int[Array, ""], Int[Array, ""]], body: _Body
-) -> tuple[UInt32[Array, "tiles note"], Int[Array, ""]]:
-    """Notes each run at its first tile, as its leaves and the column where it ends."""
-    cropped = codec.rows * codec.columns
-
-    def read(index: Int[Array, ""], carry: tuple[_Parser, Array]) -> tuple[_Parser, Array]:
-        parser, runs = carry
-        on_grid = (parser.row < codec.rows) & (parser.column < codec.columns)
-        place = jnp.where(on_grid, parser.row * codec.columns + parser.column, cropped)
-        end = parser.column + jnp.maximum(parser.repeat, 1)
-        note = jnp.append(parser.tile, end.astype(jnp.uint32))
-        runs = runs.at[place].set(note, mode="promise_in_bounds")  # Written at every symbol; a run's last note stands.
-        advanced = _advance(codec, parser, body.symbols[index])
-        in_body = (body.start <= index) & (index < body.stop)
-        return jax.tree.map(lambda new, old: jnp.where(in_body, new, old), advanced, parser), runs
-
-    words = -(-(4**codec.depth) // WORD)
-    zero = jnp.zeros_like(body.start)
+def _begin(codec: Codec, status: Int[Array, ""]) -> tuple[_Parser, UInt32[Array, "tiles+1 note"]]:
+    words, zero = -(-(4**codec.depth) // WORD), jnp.zeros_like(status)
     parser = _Parser(
-        status=body.status,
+        status=status,
         row=zero,
         column=zero,
         pending=zero + tree.root(codec.depth),
@@ -118,8 +105,19 @@ def _parse(
         repeat=zero + NO_STAR,
         tile=jnp.full(words, zero, jnp.uint32),
     )
-    parser, runs = lax.fori_loop(*span, read, (parser, jnp.full((cropped + 1, words + 1), zero, jnp.uint32)))
-    return runs[:cropped], parser.status
+    return parser, jnp.full((codec.rows * codec.columns + 1, words + 1), zero, jnp.uint32)
+
+
+def _read(
+    codec: Codec, parser: _Parser, runs: UInt32[Array, "tiles+1 note"], symbol: Int[Array, ""], in_body: Bool[Array, ""]
+) -> tuple[_Parser, UInt32[Array, "tiles+1 note"]]:
+    """Notes each run at its first tile, as its leaves and the column where it ends. The last place is a bin."""
+    on_grid = (parser.row < codec.rows) & (parser.column < codec.columns)
+    place = jnp.where(on_grid, parser.row * codec.columns + parser.column, len(runs) - 1)
+    end = parser.column + jnp.maximum(parser.repeat, 1)
+    note = jnp.append(parser.tile, end.astype(jnp.uint32))
+    runs = runs.at[place].set(note, mode="promise_in_bounds")  # Written at every symbol; a run's last note stands.
+    return jax.tree.map(lambda new, old: jnp.where(in_body, new, old), _advance(codec, parser, symbol), parser), runs
 
 
 def _advance(codec: Codec, parser: _Parser, symbol: Int[Array, ""]) -> _Parser:
@@ -187,9 +185,12 @@ def _low_bits(count: Int[Array, "words"]) -> UInt32[Array, "words"]:
 def _expand(codec: Codec, runs: UInt32[Array, "tiles note"], status: Int[Array, ""]) -> Bool[Array, "height width"]:
     """Copies each run's tile up to the column where it ends, and unpacks the bits."""
     runs = runs.reshape(codec.rows, codec.columns, -1)
-    runs = lax.associative_scan(lambda left, right: jnp.where(right[..., -1:] > 0, right, left), runs, axis=1)
+    words, ends = runs[..., :-1], runs[..., -1:]
+    for doublings in range((codec.columns - 1).bit_length()):
+        widths = [(0, 0), (1 << doublings, 0), (0, 0)]
+        words, ends = (jnp.where(ends > 0, part, jnp.pad(part, widths)[:, : codec.columns]) for part in (words, ends))
     column = jnp.arange(codec.columns, dtype=jnp.uint32)[None, :, None]
-    words = jnp.where((column < runs[..., -1:]) & (status < GRAMMAR_FAILURE), runs[..., :-1], 0)
+    words = lax.optimization_barrier(jnp.where((column < ends) & (status < GRAMMAR_FAILURE), words, 0))
     shifts = jnp.arange(min(4**codec.depth, WORD), dtype=jnp.uint32)[None, None, None]
     bits = (words[..., None] >> shifts & 1).astype(bool)
     return tree.from_z_order(bits.reshape(codec.rows, codec.columns, -1), codec.depth)

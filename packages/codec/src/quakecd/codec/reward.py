@@ -11,13 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from quakecd.codec.alphabet import Status
-from quakecd.codec.arrays import as_sequences, totals
+from quakecd.codec.arrays import as_masks, as_sequences, totals
+from quakecd.codec.codec import Codec, count_pixels
 from quakecd.codec.decoder import decode_leaves
 
 if TYPE_CHECKING:
     from jaxtyping import Array, ArrayLike, Bool, Float, Int
-
-    from quakecd.codec.codec import Codec
 
 
 def mask_reward(
@@ -38,7 +37,9 @@ def mask_reward(
     >>> mask_reward(codec, answers, np.ones((32, 64), bool)).tolist()
     [1.0, 0.5, 0.0]
     """
-    return leaf_reward(codec, symbols, codec.leaf_counts(true_masks), alpha, beta)
+    sequences, masks = as_sequences(symbols, "symbols"), as_masks(true_masks, codec.height, codec.width)
+    _check(sequences, masks, alpha, beta)
+    return _reward(codec, sequences, masks, alpha, beta)
 
 
 def leaf_reward(
@@ -53,30 +54,36 @@ def leaf_reward(
     grid = (codec.height // codec.leaf, codec.width // codec.leaf)
     if counts.shape[-2:] != grid:
         raise ValueError(f"true_counts must have shape [..., {grid[0]}, {grid[1]}], not {list(counts.shape)}")
+    _check(sequences, counts, alpha, beta)
+    return _reward(codec, sequences, counts, alpha, beta)
+
+
+def _check(sequences: Array, truths: Array | np.ndarray, alpha: float, beta: float) -> None:
     for name, weight in (("alpha", alpha), ("beta", beta)):
         if not isinstance(weight, jax.core.Tracer) and not 0 <= weight < math.inf:
             raise ValueError(f"{name} must be a finite number, 0 or more, not {weight!r}")
     try:
-        np.broadcast_shapes(sequences.shape[:-1], counts.shape[:-2])
+        np.broadcast_shapes(sequences.shape[:-1], truths.shape[:-2])
     except ValueError:
         raise ValueError(
             f"the batch axes of the answers, {list(sequences.shape[:-1])}, and of the true masks, "
-            f"{list(counts.shape[:-2])}, must be equal or broadcast"
+            f"{list(truths.shape[:-2])}, must be equal or broadcast"
         ) from None
-    return _reward(codec, sequences, counts, alpha, beta)
 
 
 @functools.partial(jax.jit, static_argnames="codec")
 def _reward(
     codec: Codec,
     symbols: Int[Array, "*batch length"],
-    counts: Int[Array, "*#batch leaf_rows leaf_columns"],
+    truths: Bool[Array, "*#batch height width"] | Int[Array, "*#batch leaf_rows leaf_columns"],
     alpha: float,
     beta: float,
 ) -> Float[Array, "*batch"]:
+    # Kept apart from the sums below, the counting runs beside the parser.
+    counts = jax.lax.optimization_barrier(count_pixels(codec, truths, jnp.uint16)) if truths.dtype == bool else truths
     leaves, status = decode_leaves(codec, symbols)
     with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
-        chosen, counts = jnp.broadcast_arrays(leaves.astype(jnp.int32), counts)
+        chosen, counts = jnp.broadcast_arrays(leaves.astype(jnp.int32), counts.astype(jnp.int32))
         hits, predicted, true = totals(chosen * counts, chosen * codec.leaf**2, counts, axes=2)
         false_alarms, misses = predicted - hits, true - hits
         tversky = jnp.where(hits > 0, hits / (hits + alpha * false_alarms + beta * misses), false_alarms + misses == 0)

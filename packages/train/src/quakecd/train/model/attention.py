@@ -59,30 +59,48 @@ def _plain(
     shared: Memory | None,
     visible: Bool[np.ndarray, "queries length"],
 ) -> Float[Array, "batch group queries heads dim"]:
-    *outer, _, dim = queries.shape
-    grouped = queries.reshape(*outer, own.keys.shape[-2], -1, dim)
+    """Every array is laid out as its product wants it: a transposition of the scores would cost more than the rest."""
+    batch, group, count, _, dim = queries.shape
+    grouped = queries.reshape(batch, group, count, own.keys.shape[-2], -1, dim).transpose(0, 3, 1, 4, 2, 5)
     hidden = jnp.finfo(jnp.float32).min  # Finite, so that a query that sees nothing gives no NaN.
 
-    def score(memory: Memory, layout: str) -> Float[Array, "batch kv_heads group repeats queries length"]:
-        scores = jnp.einsum(f"bgqhrd,{layout}->bhgrqk", grouped, memory.keys, preferred_element_type=jnp.float32)
-        scores *= dim**-0.5
+    def times(rows: Float[Array, "batch kv_heads group repeats queries inner"], matrices: Array) -> Array:
+        product = _product(jax.lax.collapse(rows, matrices.ndim - 2, 5), matrices)
+        return product.reshape(*rows.shape[:-1], -1)
+
+    def score(memory: Memory) -> Float[Array, "batch kv_heads group repeats queries length"]:
+        scores = times(grouped, jnp.moveaxis(memory.keys, -2, 1).mT) * dim**-0.5
         return scores if memory.valid is None else jnp.where(memory.valid[:, None, None, None, None], scores, hidden)
 
-    scores = score(own, "bgkhd")
-    parts = [(own, "bgkhd", scores if visible.all() else jnp.where(visible[None, None, None, None], scores, hidden))]
+    scores = score(own)
+    parts = [(own, scores if visible.all() else jnp.where(visible[None, None, None, None], scores, hidden))]
     if shared is not None:
-        parts.append((shared, "bkhd", score(shared, "bkhd")))
+        parts.append((shared, score(shared)))
 
     # One softmax over both parts, without joining them.
-    peak = jax.lax.stop_gradient(functools.reduce(jnp.maximum, [scores.max(-1, keepdims=True) for *_, scores in parts]))
+    peak = jax.lax.stop_gradient(functools.reduce(jnp.maximum, [scores.max(-1, keepdims=True) for _, scores in parts]))
     total, mixed = jnp.float32(0), jnp.float32(0)
-    for memory, layout, scores in parts:
+    for memory, scores in parts:
         weights = jnp.exp(scores - peak)
         total += weights.sum(-1, keepdims=True)
-        mixed += jnp.einsum(
-            f"bhgrqk,{layout}->bhgrqd", weights.astype(queries.dtype), memory.values, preferred_element_type=jnp.float32
-        )
-    return jnp.einsum("bhgrqd->bgqhrd", mixed / total).reshape(queries.shape).astype(queries.dtype)
+        mixed += times(weights.astype(queries.dtype), jnp.moveaxis(memory.values, -2, 1))
+    return (mixed / total).transpose(0, 2, 4, 1, 3, 5).reshape(queries.shape).astype(queries.dtype)
+
+
+@jax.custom_vjp
+def _product(left: Float[Array, "*batch m k"], right: Float[Array, "*batch k n"]) -> Float[Array, "*batch m n"]:
+    return jnp.matmul(left, right, preferred_element_type=jnp.float32)
+
+
+def _product_backward(saved: tuple[Array, Array], slopes: Array) -> tuple[Array, Array]:
+    """Of the two operands that need a transposition, it goes to the narrower."""
+    (left, right), slopes = saved, slopes.astype(saved[0].dtype)
+    if left.shape[-1] < slopes.shape[-1]:
+        return slopes @ right.mT, jax.lax.optimization_barrier(left.mT @ slopes)
+    return slopes @ right.mT, jax.lax.optimization_barrier(slopes.mT @ left).mT
+
+
+_product.defvjp(lambda left, right: (_product(left, right), (left, right)), _product_backward)
 
 
 def _fused(

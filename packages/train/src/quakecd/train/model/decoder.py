@@ -29,23 +29,40 @@ class Prefix(NamedTuple):
 
 
 class Cache(NamedTuple):
-    """The tokens generated after a prefix. An index here is not a position."""
+    """The tokens generated after a prefix, laid out as attention multiplies them. An index here is not a position."""
 
-    keys: Float[Array, "layers batch group capacity kv_heads dim"]
-    values: Float[Array, "layers batch group capacity kv_heads dim"]
+    keys: Float[Array, "layers batch kv_heads group dim capacity"]
+    values: Float[Array, "layers batch kv_heads group capacity dim"]
     filled: Int[Array, ""]
 
     @classmethod
     def after(cls, prefix: Prefix, group: int, capacity: int) -> "Cache":
         layers, batch, _, heads, dim = prefix.keys.shape
-        empty = jnp.zeros((layers, batch, group, capacity, heads, dim), prefix.keys.dtype)
-        empty = constrain(empty, None, "batch", None, None, "heads")
-        return cls(empty, empty, jnp.int32(0))
+        empty = jnp.zeros((layers, batch, heads, group, 0, dim), prefix.keys.dtype)
+        return cls(empty.mT, empty, jnp.int32(0)).grown(capacity)
+
+    @property
+    def capacity(self) -> int:
+        return self.keys.shape[-1]
 
     def grown(self, capacity: int) -> "Cache":
-        widths = [(0, capacity - size if axis == 3 else 0) for axis, size in enumerate(self.keys.shape)]
-        keys, values = (constrain(jnp.pad(array, widths), None, "batch", None, None, "heads") for array in self[:2])
+        widths = [*[(0, 0)] * 4, (0, capacity - self.capacity), (0, 0)]
+        arrays = jnp.pad(self.keys.mT, widths).mT, jnp.pad(self.values, widths)
+        keys, values = (constrain(array, None, "batch", "heads") for array in arrays)
         return Cache(keys, values, self.filled)
+
+    def written(self, layer: Int[Array, ""], new: Memory) -> "Cache":
+        """It is carried whole, so that XLA updates it in place."""
+        keys, values = (jnp.moveaxis(array, 3, 1)[None] for array in new[:2])
+        return self._replace(
+            keys=jax.lax.dynamic_update_slice(self.keys, keys.mT, (layer, 0, 0, 0, 0, self.filled)),
+            values=jax.lax.dynamic_update_slice(self.values, values, (layer, 0, 0, 0, self.filled, 0)),
+        )
+
+    def memory(self, layer: Int[Array, ""]) -> Memory:
+        """Through the token being written."""
+        valid = jnp.broadcast_to(jnp.arange(self.capacity) <= self.filled, (self.keys.shape[1], self.capacity))
+        return Memory(jnp.moveaxis(self.keys[layer].mT, 1, 3), jnp.moveaxis(self.values[layer], 1, 3), valid)
 
 
 class Decoder(nnx.Module):
@@ -99,21 +116,13 @@ class Decoder(nnx.Module):
     ) -> tuple[Hidden, Cache]:
         """Reads one more token of each answer."""
         angles = self.angles(positions)
-        _, batch, _, capacity, _, _ = cache.keys.shape
-        written = jnp.broadcast_to(jnp.arange(capacity) <= cache.filled, (batch, capacity))
 
         def run(carry: tuple[Hidden, Cache], inputs: tuple[Layer, Array, Array, Array]) -> tuple[Any, None]:
             (x, cache), (layer, depth, keys, values) = carry, inputs
 
             def mix(queries: Array, new: Memory) -> tuple[Array, Cache]:
-                # The cache is carried whole, so that XLA updates it in place.
-                at = (depth, 0, 0, cache.filled, 0, 0)
-                updated = cache._replace(
-                    keys=jax.lax.dynamic_update_slice(cache.keys, new.keys[None], at),
-                    values=jax.lax.dynamic_update_slice(cache.values, new.values[None], at),
-                )
-                own = Memory(updated.keys[depth], updated.values[depth], written)
-                return attend(queries, own, Memory(keys, values, prefix.valid), causal=False), updated
+                updated = cache.written(depth, new)
+                return attend(queries, updated.memory(depth), Memory(keys, values, prefix.valid), causal=False), updated
 
             return layer(x, angles, mix), None
 

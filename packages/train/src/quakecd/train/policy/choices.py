@@ -12,10 +12,12 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from quakecd.codec.alphabet import FOREIGN
 from quakecd.train.model.layers import project
-from quakecd.train.model.partition import NEVER, block_count, log_partition
+from quakecd.train.model.partition import NEVER, log_partition
 from quakecd.train.model.qwen import Qwen3VL
 from quakecd.train.policy.tokens import NO_TOKEN, Tokens
 from quakecd.train.sharding import constrain
+
+BLOCKS = 128
 
 
 class Choice(NamedTuple):
@@ -86,12 +88,13 @@ class Choices:
     def _word(
         self, hidden: Float[Array, "batch group width"], block_key: PRNGKeyArray | None, row_key: PRNGKeyArray | None
     ) -> _Word:
-        """Picks a block of rows and then a row in it, which takes a hundredth of the random numbers."""
+        """Picks a block of rows and then a row in it, which takes far fewer random numbers."""
         table = self.head.weight[...].astype(hidden.dtype)
         # With the rows first, a CPU streams the table past the few tokens, five times as fast.
         logits = jax.lax.dot_general(table, hidden, (((1,), (2,)), ((), ())), preferred_element_type=jnp.float32)
         logits = jnp.where(self.is_word[:, None, None], constrain(logits, "vocab", "batch") / self.temperature, NEVER)
-        logits = logits.reshape(block_count(len(table)), -1, *hidden.shape[:2])
+        logits = jnp.pad(logits, [(0, -len(table) % BLOCKS), (0, 0), (0, 0)], constant_values=NEVER)
+        logits = logits.reshape(BLOCKS, -1, *hidden.shape[:2])
         peaks = logits.max(1)
         weights = jnp.exp(logits - peaks[:, None])
         totals = weights.sum(1)

@@ -68,4 +68,4 @@ def sample(
 
 
 def _goes_on(loop: _Loop) -> Bool[Array, ""]:
-    return (loop.progress.phase != DONE).any() & (loop.cache.filled < loop.cache.keys.shape[3])
+    return (loop.progress.phase != DONE).any() & (loop.cache.filled < loop.cache.capacity)

@@ -18,7 +18,7 @@ from quakecd.train.runtime.update import Frozen, Learner, Metrics, gradient_of, 
 from quakecd.train.runtime.workload import Work, Workload
 from quakecd.train.stages.leaves import leaf_losses
 
-BUCKETS = 4
+BUCKETS = 8
 
 
 class Written(NamedTuple):
