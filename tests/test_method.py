@@ -23,6 +23,8 @@ from quakecd.train import Detector, Rollout, train
 from quakecd.train.runtime.monitor import Monitor, console
 from quakecd.train.stages.sft import Sft
 
+pytestmark = pytest.mark.slow
+
 PROFILED = ["stages.sft.profile=[2, 3]"]
 
 

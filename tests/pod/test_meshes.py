@@ -13,7 +13,7 @@ from quakecd.train.sharding import MESH_AXES, batch_sharding, weight_shardings
 from quakecd.train.stages.grpo import Experience, Grpo, group_advantages
 from quakecd.train.stages.sft import Examples, Sft, write_answers
 
-pytestmark = pytest.mark.pod
+pytestmark = pytest.mark.slow
 
 
 @functools.cache

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import tiny
 
-pytestmark = pytest.mark.pod
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")

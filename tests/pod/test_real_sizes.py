@@ -10,7 +10,7 @@ from quakecd.train.pipeline.plan import plan
 from quakecd.train.pipeline.recipe import load_recipe
 from quakecd.train.sharding import MESH_AXES
 
-pytestmark = pytest.mark.pod
+pytestmark = pytest.mark.slow
 
 
 @pytest.mark.parametrize("name", ["traces", "grpo"])

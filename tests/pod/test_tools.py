@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-pytestmark = pytest.mark.pod
+pytestmark = pytest.mark.slow
 
 
 def test_the_accelerator_check_passes_in_its_small_form_without_grain_or_rasterio():

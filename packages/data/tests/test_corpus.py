@@ -112,7 +112,7 @@ def test_a_killed_build_is_not_a_corpus_and_goes_on_where_it_stopped(source, tmp
 
 
 def test_damage_and_a_later_format_are_named(source, tmp_path):
-    folder = build_corpus([source], tmp_path / "corpus").folder
+    build_corpus([source], folder := tmp_path / "corpus")
     with (folder / "tiles-00000.arrayrecord").open("r+b") as shard:
         shard.seek(5000)
         shard.write(b"damage")
@@ -147,6 +147,7 @@ def test_each_kind_of_leak_is_found_across_sources_and_nothing_else(source, tmp_
     assert sum(entry.split == "test" for entry in corpus.entries) == 4
 
 
+@pytest.mark.slow
 def test_three_real_data_sets_make_one_corpus_with_only_the_planted_leaks(real_data, tmp_path):
     planted = plant_leaks(real_data / "levir/test", "test_8.png", tmp_path / "planted")
     sources = [real_data / "levir", real_data / "dsifn", real_data / "cdd", tmp_path / "planted"]

@@ -28,7 +28,8 @@ def test_grpos_three_models_are_counted_together_and_nothing_is_compiled(monkeyp
     planned = json.loads(result.stdout)
     sizes, head = planned["stages"]["grpo"]["bytes"], 151_936 * 4096
     assert (planned["mesh"], planned["fits"]) == ({"data": 1, "fsdp": 64, "tensor": 1}, True)
-    assert sizes["weights"] == pytest.approx(4 * PARAMETERS["8B"] / 64, rel=0.02)
+    frozen_tower = 576e6  # It stays in bfloat16.
+    assert sizes["weights"] == pytest.approx((4 * PARAMETERS["8B"] - 2 * frozen_tower) / 64, rel=0.02)
     assert sizes["reward_model"] == pytest.approx(2 * (PARAMETERS["8B"] - head) / 64, rel=0.02)
     assert sizes["optimiser"] == pytest.approx(2 * sizes["reference"])
     assert sizes["total"] * 2 == pytest.approx(sum(sizes.values()))
@@ -69,7 +70,7 @@ def test_flops_agree_with_the_compilers_count():
     text, vision = model.config.text, model.config.vision
     ids, images = np.ones((1, 32), np.int32), np.zeros((1, 1, 128, 128, 3), np.uint8)
     forward = jax.jit(lambda model, images: model.logits(model.prefill(ids, ids > 0, model.see(images))[0]))
-    counted = forward.lower(model, images).compile().cost_analysis()["flops"]
+    counted = forward.lower(model, images).cost_analysis()["flops"]
     assert vision_flops(vision, 128) + decoder_flops(text, 32) + head_flops(text, 32) == pytest.approx(
         counted, rel=0.05
     )

@@ -114,8 +114,8 @@ class _Step:
 
     def _vision_layer(self) -> float:
         vision, patches = self.load.config.vision, (self.load.side // PATCH) ** 2
-        split = (6 * vision.hidden_size + 5 * vision.intermediate_size) * self.number
-        split += self._scores(vision.num_heads, patches)
+        numbers = 6 * vision.hidden_size + 5 * vision.intermediate_size
+        split = numbers * self.number + self._scores(vision.num_heads, patches)
         return 2 * patches * (8 * vision.hidden_size * self.number + split / self.tensor)
 
     def _scores(self, heads: int, keys: float) -> float:

@@ -39,8 +39,8 @@ class Choices:
         named = [*tokens.vocabulary.ids, tokens.think, tokens.end_think, tokens.end]
         self.ids = np.insert(np.array(named, np.int32), FOREIGN, NO_TOKEN)
         self.rows = self.head.embed(jnp.asarray(self.ids))
-        self.is_word = np.arange(self.head.weight.shape[0]) < tokens.used
-        self.is_word[[*tokens.banned, *named]] = False
+        every = np.arange(self.head.weight.shape[0])
+        self.is_word = (every < tokens.used) & ~np.isin(every, [*tokens.banned, *named])
 
     def log_probs(
         self,

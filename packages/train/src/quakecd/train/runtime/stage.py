@@ -15,8 +15,8 @@ from quakecd.train.runtime.update import Frozen, Learner, Metrics
 from quakecd.train.runtime.workload import Work, Workload
 
 type Share = Annotated[float, Field(ge=0, le=1)]
-type Positive = Annotated[float, Field(gt=0)]
-type Weight = Annotated[float, Field(ge=0)]
+type Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+type Weight = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 type Count = Annotated[int, Field(ge=1, strict=True)]
 type Part = Literal["vision", "decoder"]
 type Step = Callable[[Learner, Frozen, Any, PRNGKeyArray], tuple[Learner, Metrics]]
