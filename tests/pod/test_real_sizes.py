@@ -42,14 +42,10 @@ def test_the_8b_steps_lower_on_64_devices_with_every_large_weight_sharded(name, 
     ids=["8B, full, FSDP", "2B, LoRA, no rematerialisation", "2B, LoRA, GRPO"],
 )
 def test_a_plan_is_within_20_percent_of_the_compiler(source, name, keys):
-    recipe = load_recipe(source, keys := [*keys, "compute.dtype=float32", "compute.attention=xla"])
+    others = [f"stages.{other}.steps=0" for other in load_recipe(source).stages if other != name]
+    recipe = load_recipe(source, keys := [*keys, *others, "compute.dtype=float32", "compute.attention=xla"])
     memory = lower(recipe, known_config(recipe.base), name, recipe.mesh.build(), "cpu")[0].compile().memory_analysis()
     compiled = memory.argument_size_in_bytes + memory.temp_size_in_bytes
     compiled += memory.output_size_in_bytes - memory.alias_size_in_bytes
     planned = plan(source, "h100-4", keys)["stages"][name]["bytes"]
-    print(
-        {part: round(size / 2**30, 2) for part, size in planned.items()},
-        f"compiled {compiled / 2**30:.2f} GiB",
-        f"temp {memory.temp_size_in_bytes / 2**30:.2f}",
-    )
     assert planned["total"] == pytest.approx(compiled, rel=0.2)
