@@ -103,13 +103,15 @@ def sampling(inputs: Inputs, policy: Policy, decoding: Decoding) -> Row:
     pairs, phases = batch_of(inputs, inputs.size.prompts).pairs, policy.phases(256, decoding)
     draw = jax.jit(lambda policy, pairs, key: sample(policy, policy.read(pairs), phases, key=key, group=GROUP).ids)
 
+    decoder_bytes = sum(weight.nbytes for weight in jax.tree.leaves(policy.model.language_model))
+
     def steps(ids: jax.Array) -> int:
         return int((ids != policy.tokens.pad).sum(-1).max())
 
     return Row(
         lambda: draw(policy, pairs, jax.random.key(0)).block_until_ready(),
         steps,
-        lambda ids: f"{ids[..., 0].size} x {steps(ids)} tokens",
+        lambda ids: f"{ids[..., 0].size} x {steps(ids)} tokens; the decoder is {decoder_bytes / 1e9:.2f} GB",
     )
 
 

@@ -36,12 +36,12 @@ def memory_by_part(stage: STAGES, arguments: Arguments, mesh: AbstractMesh, *, f
         "reference": _bytes(frozen.reference, mesh),
         "reward_model": _bytes(frozen.reward_model, mesh),
         "cache": step.cache(prompts, answers, length) if isinstance(stage, Grpo | Preferences) else 0.0,
-        "activations": step.forward(prompts, answers) + step.unsharded(),
+        "activations": step.forward(prompts, answers),
     }
     if isinstance(stage, Training):
         # The prompt's pass and the answers' each give a gradient, and microbatches add a running sum.
         parts["gradients"] = _bytes(trained, mesh) * (2 + (stage.microbatches > 1))
-        parts["activations"] = step.backward(stage, prompts / stage.microbatches, answers, length) + step.unsharded()
+        parts["activations"] = step.backward(stage, prompts / stage.microbatches, answers, length)
     return parts
 
 
@@ -78,33 +78,32 @@ class _Step:
 
     def forward(self, prompts: float, answers: int) -> float:
         layer = max(self._vision_layer(), self._text_layer(self.load.prompt, self.load.prompt))
-        return prompts * (layer + self._logits(answers))
+        return self._layer_or_head(prompts * layer, prompts * answers)
 
     def backward(self, stage: Training, prompts: float, answers: int, length: int) -> float:
-        config, prompt, remat = self.load.config, self.load.prompt, self.model.model.compute.remat
+        config, prompt, compute = self.load.config, self.load.prompt, self.model.model.compute
 
-        def stack(depth: int, layer: float, residual: float) -> float:
-            """Each layer's input and one layer twice over, or with no rematerialisation all that each one made."""
-            return depth * residual * self.number + 2 * layer if remat else (depth + 1) * layer
+        def kept(depth: int, layer: float, residual: float) -> float:
+            """Each layer's input, or with no rematerialisation all that each one made."""
+            return depth * (residual * self.number if compute.remat else layer)
 
-        patches = 2 * (self.load.side // PATCH) ** 2
-        vision = stack(config.vision.depth, self._vision_layer(), 2 * patches * config.vision.hidden_size)
-        total = prompts * (vision if "vision" in stage.trains else self._vision_layer())
+        layer, residual = self._vision_layer(), 4 * (self.load.side // PATCH) ** 2 * config.vision.hidden_size
+        total = kept(config.vision.depth, layer, residual) if "vision" in stage.trains else 0
         if answers:
-            layer = self._text_layer(prompt, prompt) + answers * self._text_layer(length, prompt + length)
+            text = self._text_layer(prompt, prompt) + answers * self._text_layer(length, prompt + length)
             residual = (prompt + answers * length) * config.text.hidden_size
-            total += prompts * stack(config.text.num_hidden_layers, layer, residual) + 2 * self.cache(prompts, 0, 0)
-        if answers and not isinstance(stage, Reward):
-            total += self._logits(min(prompts * answers * length, self.model.model.compute.logit_chunk))
-        return total
+            total += kept(config.text.num_hidden_layers, text, residual) + 2 * self.cache(1, 0, 0)
+            layer = max(layer, text)
+        scored = 0 if isinstance(stage, Reward) else min(prompts * answers * length, compute.logit_chunk)
+        return prompts * total + self._layer_or_head(prompts * layer * (1 + compute.remat), scored)
 
-    def unsharded(self) -> float:
-        """Weights while they are in use: whole along the FSDP axis, and cast."""
+    def _layer_or_head(self, layer: float, scored_tokens: float) -> float:
+        """They are at work at different times, each with its weights whole along the FSDP axis, and cast."""
         text, decoder = self.load.config.text, self.model.model.language_model
-        layer = sum(math.prod(weight.shape[1:]) for weight in jax.tree.leaves(decoder.layers))
-        table = text.vocab_size * text.hidden_size
+        weights = sum(math.prod(weight.shape[1:]) for weight in jax.tree.leaves(decoder.layers))
         is_copied = shards("embed", self.mesh) > 1 or decoder.embed_tokens.weight.dtype.itemsize != self.number
-        return (2 * layer + 2 * table * is_copied) * FLOAT32 / self.tensor
+        head = (3 * scored_tokens + 2 * is_copied * text.hidden_size) * text.vocab_size
+        return max(layer + 2 * weights * FLOAT32 / self.tensor, head * FLOAT32 / self.tensor)
 
     def _text_layer(self, tokens: float, keys: float) -> float:
         text = self.load.config.text
@@ -120,9 +119,6 @@ class _Step:
 
     def _scores(self, heads: int, keys: float) -> float:
         return 0 if self.fused else 1.5 * heads * keys * FLOAT32
-
-    def _logits(self, tokens: float) -> float:
-        return 3 * tokens * self.load.config.text.vocab_size * FLOAT32 / self.tensor
 
 
 def _bytes(tree: Any, mesh: AbstractMesh) -> float:
