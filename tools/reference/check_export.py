@@ -67,7 +67,8 @@ def main(torch_python: str) -> None:
         write_scenes(data / "val", 1, seed=0)
         for name, (recipe, tied, overrides) in RUNS.items():
             folder = Path(scratch) / name
-            toys.write_pretrained(folder / "base", tied, width=64)
+            # LoRA cannot grow the last norm, and under a norm of 1 no frozen row can outweigh 151,000 others.
+            toys.write_pretrained(folder / "base", tied, width=64, loudness=3 if name == "lora" else 1)
             train(recipe, data, folder / "run", init=folder / "base", overrides=COMMON + overrides)
             export(folder / "run", folder / "exported")
             detector = Detector.load(folder / "exported")

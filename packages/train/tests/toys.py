@@ -110,7 +110,7 @@ def write_real_tokenizer(folder):
     write_json(folder / "config.json", real_config("8B"))
 
 
-def write_pretrained(folder, tied, width=8):
+def write_pretrained(folder, tied, width=8, loudness=1):
     """A random checkpoint in Qwen's format, with its real tokenizer and all 151,936 rows."""
     write_real_tokenizer(folder)
     config = real_config("2B") | {"tie_word_embeddings": tied}
@@ -121,4 +121,6 @@ def write_pretrained(folder, tied, width=8):
     config["vision_config"] |= {"depth": 2, "hidden_size": 16, "intermediate_size": 32, "num_heads": 2}
     config["vision_config"] |= {"out_hidden_size": width, "deepstack_visual_indexes": [0]}
     write_json(folder / "config.json", config)
-    save_model(random_model(config), folder, "bfloat16")
+    model = random_model(config)
+    model.language_model.norm.weight[...] *= loudness
+    save_model(model, folder, "bfloat16")
