@@ -55,8 +55,10 @@ def log_probs(inputs: Inputs) -> Row:
     def work() -> np.ndarray:
         logits = model(**batch).logits.float()
         logits[..., banned] = -torch.inf
-        losses = torch.nn.functional.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="none")
-        return -losses.reshape(targets.shape).cpu().numpy()
+        # In float32, its sum over the vocabulary would be a source of error itself.
+        rows = zip(logits, targets, strict=True)
+        losses = [torch.nn.functional.cross_entropy(row.double(), target, reduction="none") for row, target in rows]
+        return -torch.stack(losses).cpu().numpy()
 
     return Row(work)
 
