@@ -67,10 +67,12 @@ def test_scenes_become_tiles_and_validation_comes_from_whole_training_scenes(sou
     assert {id for id, trace in corpus.read_traces().items() if trace.negative} == {e.id for e in corpus.training("rl")}
 
 
-def test_the_seed_alone_decides_the_bytes(source, tmp_path):
+def test_the_seed_alone_decides_the_bytes(source, tmp_path, monkeypatch):
+    monkeypatch.setattr(building, "MANY_SCENES", 1)  # So that several workers are processes.
+    monkeypatch.setattr(building, "TILES_PER_SHARD", 32)
     one, many, reseeded = (
         build_corpus([source], tmp_path / str(index), workers=workers, seed=seed)
-        for index, (workers, seed) in enumerate([(1, 0), (3, 0), (3, 1)])
+        for index, (workers, seed) in enumerate([(1, 0), (3, 0), (1, 1)])
     )
     assert files(one.folder) == files(many.folder)
     assert one.training("rl") != reseeded.training("rl")

@@ -4,6 +4,7 @@ import contextlib
 import tempfile
 import uuid
 from collections.abc import Iterator
+from os import PathLike
 from pathlib import Path
 
 from quakecd.data.errors import InputError
@@ -24,8 +25,9 @@ def nearest_folder(path: Path) -> Path:
 
 
 @contextlib.contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yields where to write a file of our own, which takes the place of `path` if no error comes."""
+def replacing(target: PathLike[str] | str) -> Iterator[Path]:
+    """Yields where to write a file of our own, which takes the place of `target` if no error comes."""
+    path = Path(target)
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
     try:
         yield partial

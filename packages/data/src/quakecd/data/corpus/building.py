@@ -1,15 +1,27 @@
 """From sources to a corpus: survey every scene, curate, then write. A rerun keeps the shards that are whole."""
 
+import functools
 import hashlib
 import itertools
 import json
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from quakecd.data.corpus.curation import Candidate, curate
-from quakecd.data.corpus.storage import FORMAT, INDEX, MANIFEST, TRACES, UNFINISHED, Corpus, Entry, Shards, write_lines
+from quakecd.data.corpus.curation import Candidate, Survey, curate
+from quakecd.data.corpus.storage import (
+    FORMAT,
+    INDEX,
+    MANIFEST,
+    TRACES,
+    UNFINISHED,
+    Corpus,
+    Entry,
+    Shards,
+    Trace,
+    write_lines,
+)
 from quakecd.data.errors import InputError, listing
 from quakecd.data.files import replacing, require_unused
 from quakecd.data.sources import Scene, find_scenes
@@ -21,6 +33,11 @@ if TYPE_CHECKING:
     from quakecd.data.mosaic import Mosaic
 
 TILES_PER_SHARD = 256
+SURVEY_CHUNKS = 128
+MANY_SCENES = 256
+"""From here on, processes repay their start: opening small files holds Python's lock."""
+
+type Run = Callable[..., Iterator[Any]]
 
 
 def build_corpus(
@@ -41,26 +58,35 @@ def build_corpus(
         require_unused(folder)
     found = find_scenes(sources, change_values)
     scenes = found.scenes + (mosaic.scenes(side, change_values) if mosaic else [])
-
-    def survey(scene: Scene) -> list[Candidate] | str:
-        try:
-            return [Candidate.of(scene, *placed) for placed in scene.tiles(side)]
-        except InputError as error:
-            return str(error)
-
-    surveyed = list(track(in_parallel(survey, scenes, workers), len(scenes), "checking"))
+    run = functools.partial(in_parallel, workers=workers, processes=len(scenes) >= MANY_SCENES)
+    chunks = itertools.batched(scenes, max(1, len(scenes) // SURVEY_CHUNKS))
+    results = itertools.chain.from_iterable(run(functools.partial(_survey, side), chunks))
+    surveyed = list(track(results, len(scenes), "checking"))
     faults = list(dict.fromkeys([*found.faults, *(result for result in surveyed if isinstance(result, str))]))
     if faults and not skip_bad:
         raise InputError(f"Mend these files, or go on without them by `quakecd corpus --skip-bad`:{listing(faults)}")
-    candidates = [tile for result in surveyed if not isinstance(result, str) for tile in result]
+    usable = [(scene, result) for scene, result in zip(scenes, surveyed, strict=True) if not isinstance(result, str)]
+    candidates = [Candidate(scene, *survey, split=scene.split) for scene, tiles in usable for survey in tiles]
     if not candidates:
         raise InputError(f"No labelled ground is left to build from. Check the sources.{listing(faults)}")
     curate(candidates, side, seed, keep_leaks=keep_leaks)
 
     manifest = _manifest(candidates, faults, side, seed)
     if _claim(folder, manifest["fingerprint"]):
-        _write(folder, [tile for tile in candidates if not tile.dropped], manifest, workers, track)
+        _write(folder, [tile for tile in candidates if not tile.dropped], manifest, run, track)
     return Corpus(folder)
+
+
+def _survey(side: int, scenes: Sequence[Scene]) -> list[list[Survey] | str]:
+    """The tiles of each scene, or its fault."""
+
+    def tiles(scene: Scene) -> list[Survey] | str:
+        try:
+            return [Survey.of(*placed) for placed in scene.tiles(side)]
+        except InputError as error:
+            return str(error)
+
+    return [tiles(scene) for scene in scenes]
 
 
 def _manifest(candidates: Sequence[Candidate], faults: Sequence[str], side: int, seed: int) -> dict[str, Any]:
@@ -98,37 +124,40 @@ def _claim(folder: Path, fingerprint: str) -> bool:
     return not finished
 
 
-def _write(folder: Path, kept: Sequence[Candidate], manifest: dict[str, Any], workers: int, track: Track) -> None:
+def _write(folder: Path, kept: Sequence[Candidate], manifest: dict[str, Any], run: Run, track: Track) -> None:
     for leftover in folder.glob(".*.partial"):
         leftover.unlink()
-    shards, groups = Shards(folder, manifest["side"]), _group(kept)
-    missing = [number for number in range(len(groups)) if not shards.path(number).exists()]
-    written = in_parallel(lambda number: shards.write(number, _read(groups[number], shards.side)), missing, workers)
-    for _ in track(written, len(missing), "writing"):
-        pass
-
-    def entries() -> Iterator[Entry]:
-        for shard, group in enumerate(groups):
-            for record, tile in enumerate(group):
-                yield Entry(
-                    id=tile.id,
-                    source=tile.scene.source,
-                    scene=tile.scene.name,
-                    top=tile.top,
-                    left=tile.left,
-                    split=tile.split,
-                    rl=tile.rl,
-                    changed=tile.changed,
-                    shard=shard,
-                    record=record,
-                )
-
-    write_lines(folder / INDEX, entries())
-    traces = in_parallel(lambda entry: template_trace(entry, shards.read(entry), manifest["seed"]), entries(), workers)
-    write_lines(folder / TRACES, track(traces, len(kept), "describing"))
+    groups = list(enumerate(_group(kept)))
+    write_lines(folder / INDEX, (entry for group in groups for entry in _entries(*group)))
+    traces = run(functools.partial(_write_shard, folder, manifest["side"], manifest["seed"]), groups)
+    write_lines(folder / TRACES, track(itertools.chain.from_iterable(traces), len(kept), "writing"))
     with replacing(folder / MANIFEST) as partial:
         partial.write_text(json.dumps(manifest, indent=1) + "\n", encoding="utf-8")
     (folder / UNFINISHED).unlink()
+
+
+def _write_shard(folder: Path, side: int, seed: int, group: tuple[int, Sequence[Candidate]]) -> list[Trace]:
+    """Writes it if it is missing, and gives its tiles' traces."""
+    shards, (number, tiles) = Shards(folder, side), group
+    if not shards.path(number).exists():
+        shards.write(number, _read(tiles, side))
+    return [template_trace(entry, shards.read(entry), seed) for entry in _entries(number, tiles)]
+
+
+def _entries(shard: int, tiles: Sequence[Candidate]) -> Iterator[Entry]:
+    for record, tile in enumerate(tiles):
+        yield Entry(
+            id=tile.id,
+            source=tile.scene.source,
+            scene=tile.scene.name,
+            top=tile.top,
+            left=tile.left,
+            split=tile.split,
+            rl=tile.rl,
+            changed=tile.changed,
+            shard=shard,
+            record=record,
+        )
 
 
 def _group(tiles: Sequence[Candidate]) -> list[list[Candidate]]:

@@ -6,6 +6,7 @@ import itertools
 import zlib
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,9 +22,27 @@ BLOCK = 4
 """The side, in tiles, of the blocks that a large scene is held out by."""
 
 
+class Survey(NamedTuple):
+    """What curation needs to know of a tile."""
+
+    top: int
+    left: int
+    changed: int
+    noisy: bool
+    checksum: int
+    landmarks: leaks.Landmarks
+
+    @classmethod
+    def of(cls, top: int, left: int, tile: Tile) -> "Survey":
+        changed = int(np.count_nonzero(tile.change))
+        leaves = tile.change.reshape(-1, NOISE_LEAF, len(tile.change)).any(1).reshape(-1, NOISE_LEAF).any(1)
+        noisy = changed < LEAST_PRECISION * int(leaves.sum()) * NOISE_LEAF**2
+        return cls(top, left, changed, noisy, zlib.crc32(tile.to_bytes()), leaks.landmarks(tile))
+
+
 @dataclasses.dataclass(slots=True)
 class Candidate:
-    """What curation needs to know of a tile, and what it decides."""
+    """A surveyed tile, and what curation decides of it."""
 
     scene: Scene
     top: int
@@ -36,13 +55,6 @@ class Candidate:
     rl: bool = False
     dropped: str | None = None
     copy_of: str | None = None
-
-    @classmethod
-    def of(cls, scene: Scene, top: int, left: int, tile: Tile) -> "Candidate":
-        changed = int(np.count_nonzero(tile.change))
-        leaves = tile.change.reshape(-1, NOISE_LEAF, len(tile.change)).any(1).reshape(-1, NOISE_LEAF).any(1)
-        noisy = changed < LEAST_PRECISION * int(leaves.sum()) * NOISE_LEAF**2
-        return cls(scene, top, left, changed, noisy, zlib.crc32(tile.to_bytes()), leaks.landmarks(tile), scene.split)
 
     @property
     def scene_id(self) -> str:

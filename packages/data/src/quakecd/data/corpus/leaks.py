@@ -8,7 +8,7 @@ crop. Two images share ground if several different landmarks match under one and
 from collections.abc import Sequence
 
 import numpy as np
-from jaxtyping import Bool, Float, Shaped, UInt8
+from jaxtyping import Bool, Int, Shaped, UInt8
 from scipy import ndimage
 
 from quakecd.data.tiling import Tile
@@ -16,7 +16,9 @@ from quakecd.data.tiling import Tile
 LANDMARKS_PER_IMAGE = 32
 MARGIN = 24
 """How far a landmark's description reaches, blur included."""
-LEAST_CONTRAST = 1.0
+FINE, COARSE = 5, 13
+GREY_LEVEL = 3 * FINE**2 * COARSE**2
+"""Also the least contrast of a landmark."""
 MOST_REPEATS = 16
 """A description that is commoner than this is a texture, not a place."""
 VOTES = 3
@@ -36,23 +38,32 @@ def landmarks(tile: Tile) -> Landmarks:
     return np.concatenate([_describe(_blobs(image), clear) for image in tile.pair])
 
 
-def _blobs(image: UInt8[np.ndarray, "side side 3"]) -> Float[np.ndarray, "side side"]:
-    grey = (image[..., 0].astype(np.float32) + image[..., 1] + image[..., 2]) / 3
-    fine = ndimage.uniform_filter(grey, 5)
-    return fine - ndimage.uniform_filter(fine, 13)
+def _blobs(image: UInt8[np.ndarray, "side side 3"]) -> Int[np.ndarray, "side side"]:
+    """A fine blur less a coarse one, in steps of 1 / GREY_LEVEL. It is 0 where the blur would pass the edge."""
+    fine = _over_squares(np.add, image[..., 0].astype(np.int16) + image[..., 1] + image[..., 2], FINE).astype(np.int32)
+    inset = slice(COARSE // 2, -(COARSE // 2))
+    return np.pad(COARSE**2 * fine[inset, inset] - _over_squares(np.add, fine, COARSE), FINE // 2 + COARSE // 2)
 
 
-def _describe(blobs: Float[np.ndarray, "side side"], clear: Bool[np.ndarray, "side side"]) -> Landmarks:
-    strength, side = abs(blobs), len(blobs)
+def _over_squares(combine: np.ufunc, array: Int[np.ndarray, "side side"], size: int) -> Int[np.ndarray, "less less"]:
+    """The sum or the greatest of each whole square. By doubling, it is several times faster than SciPy's filters."""
+    for _ in range(2):
+        total, width = array, 1
+        for bit in f"{size:b}"[1:]:
+            total, width = combine(total[:-width], total[width:]), 2 * width
+            if bit == "1":
+                total, width = combine(total[:-1], array[width:]), width + 1
+        array = total.T
+    return array
 
-    def inner[T: np.ndarray](array: T, down: int = 0, right: int = 0) -> np.ndarray:
-        return array[MARGIN + down : side - MARGIN + down, MARGIN + right : side - MARGIN + right]
 
-    peaks = inner(clear) & (inner(strength) > LEAST_CONTRAST)
-    for down, right in np.ndindex(5, 5):
-        peaks &= inner(strength) >= inner(strength, down - 2, right - 2)
-    strongest = np.argsort(-inner(strength)[peaks], kind="stable")[:LANDMARKS_PER_IMAGE]
-    places = np.argwhere(peaks)[strongest] + MARGIN
+def _describe(blobs: Int[np.ndarray, "side side"], clear: Bool[np.ndarray, "side side"]) -> Landmarks:
+    inner, around_inner = ((slice(margin, -margin),) * 2 for margin in (MARGIN, MARGIN - FINE // 2))
+    strength = abs(blobs[inner])
+    is_peak = (strength == _over_squares(np.maximum, abs(blobs[around_inner]), FINE)) & clear[inner]
+    peaks = np.flatnonzero(is_peak & (strength > GREY_LEVEL))
+    strongest = peaks[np.argsort(-strength.ravel()[peaks], kind="stable")[:LANDMARKS_PER_IMAGE]]
+    places = np.column_stack(np.divmod(strongest, len(strength))) + MARGIN
 
     around = places[:, None, :, None] + _POINTS
     keys = (blobs[around[:, :, 0], around[:, :, 1]] > 0) @ (1 << np.arange(_POINTS.shape[-1]))

@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import json
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any, Literal
 
 import pydantic
@@ -64,7 +63,7 @@ class Shards:
         return self.folder / f"tiles-{shard:05}.arrayrecord"
 
     def write(self, shard: int, tiles: Iterable[Tile]) -> None:
-        with replacing(Path(self.path(shard))) as partial:
+        with replacing(self.path(shard)) as partial:
             writer = ArrayRecordWriter(str(partial), "group_size:1,uncompressed,max_parallelism:1")
             try:
                 for tile in tiles:
@@ -122,7 +121,7 @@ class Corpus:
 
 
 def write_lines(path: epath.PathLike, records: Iterable[Entry | Trace]) -> None:
-    with replacing(Path(path)) as partial, partial.open("w", encoding="utf-8") as file:
+    with replacing(path) as partial, partial.open("w", encoding="utf-8") as file:
         file.writelines(json.dumps(dataclasses.asdict(record)) + "\n" for record in records)
 
 
