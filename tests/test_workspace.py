@@ -4,7 +4,10 @@ import sys
 import tomllib
 from pathlib import Path
 
+import quakecd.cli
 import quakecd.codec
+import quakecd.data
+import quakecd.eval
 import quakecd.train
 
 ROOT = Path(__file__).parents[1]
@@ -52,3 +55,4 @@ def test_the_public_names():
         "trl_reward",
     ]
     assert quakecd.train.__all__ == ["Detector", "RewardTerm", "Rollout", "train"]
+    assert quakecd.cli.__all__ == quakecd.data.__all__ == quakecd.eval.__all__ == []

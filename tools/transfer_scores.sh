@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# A model's scores on data sets as they are downloaded: the table of docs/predicting.md.
+# A model's scores on data sets as they are downloaded: the table of the shipped model's card.
 #
 #     uv run tools/transfer_scores.sh MODEL DATA
 set -euo pipefail

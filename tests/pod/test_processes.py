@@ -63,9 +63,10 @@ def wait_for(condition, processes):
 
 
 def test_killed_in_sft_and_again_in_grpo_it_ends_with_the_same_bits(train, whole, tmp_path):
-    for stage, step, last in (("sft", 10, 60), ("grpo", 3, 12)):
+    for stage, step, last in (("sft", 10, 60), ("grpo", 2, 12)):
         [process] = train(tmp_path, "save_seconds=0")
-        wait_for(lambda: len(tiny.log(tmp_path, stage)) > step, [process])  # noqa: B023
+        # Saves run behind the steps, so the log alone does not show that there is one to resume from.
+        wait_for(lambda: max(tiny.saved_steps(tmp_path, stage), default=0) >= step, [process])  # noqa: B023
         process.kill()
         assert exits([process]) == [-signal.SIGKILL]
         assert 0 < tiny.saved_steps(tmp_path, stage)[-1] < last

@@ -16,5 +16,7 @@ exports=$!
 XLA_FLAGS= QUAKECD_WIDE_CHECKPOINT=$scratch/wide uv run pytest --quiet --numprocesses=0 \
     packages/train/tests/test_parity.py -k 'not fails and not chunks'
 "$python" tools/reference/make_grpo_fixture.py "$scratch"
+"$python" tools/reference/check_resnet.py record "$scratch"
+uv run tools/reference/check_resnet.py compare "$scratch"
 uv run tools/benchmark.py "$scratch/benchmark" --size toy --repeats 1
 wait "$exports"

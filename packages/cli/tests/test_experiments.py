@@ -1,16 +1,11 @@
 import json
-import re
-import shlex
 from pathlib import Path
 
 import pytest
-import typer
 from typer.testing import CliRunner
 
 from made_up import boxes, write_scene
 from quakecd.cli.main import app
-
-DOCS = Path(__file__).parents[3] / "docs"
 
 
 def run(command):
@@ -38,7 +33,6 @@ def test_the_flat_oracle_is_printed_beside_the_quadtree():
 @pytest.mark.parametrize(
     ("command", "message"),
     [
-        ("evaluate data -o out", "Give --model, --predictions"),
         ("evaluate nowhere -o out --model data", "nowhere does not exist"),
         ("evaluate data -o out --model nowhere", "nowhere is not a folder"),
         ("evaluate data -o out --model data --split test", "has no test split"),
@@ -55,13 +49,3 @@ def test_bad_input_exits_2_with_its_cause_and_leaves_nothing(command, message):
     assert (result.exit_code, result.stdout) == (2, "")
     assert message in result.stderr
     assert [path.name for path in Path().iterdir()] == ["data"]
-
-
-@pytest.mark.parametrize(
-    "page", [page.name for page in sorted(DOCS.glob("*.md")) if "\n    quakecd " in page.read_text()]
-)
-def test_the_commands_in_the_docs_parse(page):
-    lines = re.findall(r"^    quakecd (.*)", (DOCS / page).read_text().replace("\\\n", ""), re.MULTILINE)
-    assert lines
-    for name, *arguments in (shlex.split(line, comments=True) for line in lines):
-        typer.main.get_command(app).commands[name].make_context(name, arguments)

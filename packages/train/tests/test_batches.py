@@ -136,3 +136,11 @@ def test_traces_are_dropped_and_swapped_in_their_shares(corpus):
 @pytest.mark.parametrize("count", [1, 5, 65])
 def test_an_uneven_last_batch_counts_each_example_once(count):
     assert in_batches(lambda batch: batch + 1, np.arange(count), MeshShape().build()).tolist() == [*range(1, count + 1)]
+
+
+def test_reversing_swaps_the_dates_and_keeps_the_change(corpus):
+    tile, rng = corpus.tile(corpus.entries[3]), np.random.default_rng(0)
+    views = [Augment(reverse=0.25).view(rng, tile, 128, on_change=False) for _ in range(200)]
+    swapped = sum(np.array_equal(view.pair, tile.pair[::-1]) for view in views)
+    assert 30 < swapped == 200 - sum(np.array_equal(view.pair, tile.pair) for view in views) < 70
+    assert all(np.array_equal(view.change, tile.change) for view in views)

@@ -9,7 +9,7 @@ from quakecd.train.policy.settings import Dialect, TileOptions
 from quakecd.train.sharding import MeshShape
 
 
-@pytest.mark.parametrize("name", ["nano", "paper", "qwen-2b-lora"])
+@pytest.mark.parametrize("name", ["demo", "nano", "paper", "qwen-2b-lora", "shipped", "tune"])
 def test_a_resolved_recipe_reads_back_the_same_as_windows_saves_it(name, tmp_path):
     recipe = load_recipe(name)
     recipe.check()

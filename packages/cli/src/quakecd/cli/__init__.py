@@ -1,1 +1,3 @@
 """The `quakecd` command: arguments in, text out."""
+
+__all__: list[str] = []

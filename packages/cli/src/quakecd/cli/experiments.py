@@ -6,19 +6,20 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from quakecd.cli import output
-from quakecd.cli.options import AsJson, ChangeValues
+from quakecd.cli.options import AsJson, ChangeValues, Init, Model, Recipe
 from quakecd.cli.tables import percent, table
 from quakecd.data.work import with_progress
 
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
-_MODEL = "A run folder, or an exported model's folder or Hub name."
 _DATA = "A corpus, or a data set's folder, zip file or CSV manifest."
 
 
 def evaluate(
     data: Annotated[Path, Argument(help=_DATA)],
     report: Annotated[Path, Option("--output", "-o", help="A folder for the page and the JSON, or NAME.html.")],
-    model: Annotated[str | None, Option(help=_MODEL)] = None,
+    model: Annotated[
+        str | None, Option(help="As for predict.  [default: shipped, or none if there are --predictions]")
+    ] = None,
     predictions: Annotated[
         list[str] | None,
         Option(
@@ -43,14 +44,14 @@ def evaluate(
     def load() -> Method:
         from quakecd.train.pipeline.evaluation import load_method
 
-        return load_method(str(model))
+        return load_method(model or "shipped")
 
     with output.clear_errors():
         hosts.join()
         result = evaluate_files(
             data,
             report,
-            load=load if model else None,
+            load=load if model or not predictions else None,
             predictions=predictions or (),
             split=split,
             rerank=None if reranker == "none" else Reranker(reranker),
@@ -65,7 +66,7 @@ def explain(
     before: Annotated[Path, Argument(help="The earlier image, or a folder of them.")],
     after: Annotated[Path, Argument(help="The later image, or a folder with the same names.")],
     page: Annotated[Path, Option("--output", "-o", help="The page to write (.html).")],
-    model: Annotated[str, Option(help=_MODEL)],
+    model: Model = "shipped",
     as_json: AsJson = False,
 ) -> None:
     """Show where a model looks as it writes each token of a mask."""
@@ -78,7 +79,7 @@ def explain(
 
 
 def sweep(
-    recipe: Annotated[str, Argument(help="nano, qwen-2b-lora, paper, or a TOML file.")],
+    recipe: Recipe,
     settings: Annotated[
         list[str],
         Argument(
@@ -88,7 +89,7 @@ def sweep(
     ],
     data: Annotated[Path, Option(help=_DATA)],
     folder: Annotated[Path, Option("--output", "-o", help="The folder to write, or an earlier sweep's to resume.")],
-    init: Annotated[str | None, Option(help="Start each run from this run, Hugging Face folder or Hub name.")] = None,
+    init: Init = None,
     split: Annotated[str, Option(help="What to score on. Choose on val; test is for reporting.")] = "val",
     reranker: Annotated[str, Option(help="A cross-encoder to score the traces, or none.")] = RERANKER,
     change_values: ChangeValues = None,

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from typer import Argument, Option, echo
 
 from quakecd.cli import output
-from quakecd.cli.options import AsJson
+from quakecd.cli.options import AsJson, Model
 from quakecd.data.work import with_progress
 
 
@@ -16,7 +16,7 @@ def predict(
     ],
     after: Annotated[str, Argument(help="The later one. In a folder, the same names.")],
     maps: Annotated[Path, Option("--output", "-o", help="The map to write (.tif or .png), or a folder for them.")],
-    model: Annotated[str, Option(help="A run folder, or an exported model's folder or Hub name.")],
+    model: Model = "shipped",
     bands: Annotated[
         str | None, Option(metavar="R,G,B", help="Numbers from 1, or names: 3,2,1 or B04,B03,B02.")
     ] = None,

@@ -6,15 +6,28 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from quakecd.cli import output
-from quakecd.cli.options import AsJson, ChangeValues
+from quakecd.cli.options import AsJson, ChangeValues, Init, Overrides, Recipe
+
+
+def demo(
+    overrides: Overrides = None,
+    folder: Annotated[Path, Option("--output", "-o", help="The folder to write, or to go on with.")] = Path("demo"),
+    as_json: AsJson = False,
+) -> None:
+    """See it all work in a few minutes, with no data and no download: generate scenes, train, predict and report."""
+    from quakecd.train.pipeline.demo import demo
+
+    with output.clear_errors():
+        result = demo(folder, overrides or ())
+    output.show(result, as_json, _describe_demo)
 
 
 def train(
-    recipe: Annotated[str, Argument(help="nano, qwen-2b-lora, paper, or a TOML file.")],
+    recipe: Recipe,
     data: Annotated[str, Option(metavar="PATH", help="A corpus, or a data set's folder, zip file or CSV manifest.")],
     run: Annotated[str, Option("--output", "-o", metavar="RUN", help="The run folder to write, or to go on with.")],
-    overrides: Annotated[list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Recipe keys to change.")] = None,
-    init: Annotated[str | None, Option(help="Start from this run, Hugging Face folder or Hub name.")] = None,
+    overrides: Overrides = None,
+    init: Init = None,
     change_values: ChangeValues = None,
     as_json: AsJson = False,
 ) -> None:
@@ -27,9 +40,9 @@ def train(
 
 
 def plan(
-    recipe: Annotated[str, Argument(help="nano, qwen-2b-lora, paper, or a TOML file.")],
+    recipe: Recipe,
     accelerator: Annotated[str, Option(help="A kind and a number, as in v5e-64 or h100-8.")],
-    overrides: Annotated[list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Recipe keys to change.")] = None,
+    overrides: Overrides = None,
     as_json: AsJson = False,
 ) -> None:
     """Say whether a recipe fits an accelerator, without the accelerator or the weights."""
@@ -51,6 +64,14 @@ def export(
     with output.clear_errors():
         result = export(run, folder)
     output.show(result, as_json, lambda result: f"The model is in {result['output']}, in {result['dtype']}.")
+
+
+def _describe_demo(result: dict[str, Any]) -> str:
+    return (
+        f"{_describe_run(result)}\n"
+        f"On {result['images']} scenes that it never saw, its F1 is {100 * result['accumulated']['f1']:.2f}. "
+        f"Open {result['page']}."
+    )
 
 
 def _describe_run(result: dict[str, Any]) -> str:
@@ -83,4 +104,4 @@ def _outcome(stage: dict[str, Any]) -> str:
     return f"(mined {stage['pairs']} training pairs)" if "pairs" in stage else "not scored"
 
 
-COMMANDS = (plan, train, export)
+COMMANDS = (demo, plan, train, export)

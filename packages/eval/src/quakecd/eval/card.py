@@ -1,7 +1,6 @@
 """The data card: one self-contained page about a corpus."""
 
 import collections
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -43,7 +42,7 @@ def write_card(corpus: Corpus) -> dict[str, Any]:
     changed, unchanged = ([entry for entry in open_entries if bool(entry.changed) == has] for has in (True, False))
     samples = [*spread([entry for entry in changed if entry.rl], 2), *spread(changed, SAMPLES - 3), *unchanged[:1]]
     measured = [Label(*corpus.tile(entry)[1:]) for entry in spread(open_entries, MEASURED_TILES)]
-    with replacing(Path(corpus.folder) / CARD) as partial:
+    with replacing(corpus.folder / CARD) as partial:
         write_page(
             partial,
             CARD,

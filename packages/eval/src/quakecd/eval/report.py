@@ -49,7 +49,7 @@ def evaluate_files(
     `score_files` would give them. Where many hosts evaluate together, only one `writes`.
     """
     if not load and not predictions:
-        raise InputError("There is nothing to score. Give --model, --predictions, or both.")
+        raise InputError("There is nothing to score. Give a model, predictions, or both.")
     stem = output if output.suffix.lower() in (".html", ".json") else output / "report"
     page, scores = stem.with_suffix(".html"), stem.with_suffix(".json")
     for path in (page, scores):

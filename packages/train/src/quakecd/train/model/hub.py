@@ -8,28 +8,39 @@ from quakecd.data.errors import InputError
 from quakecd.train.folders import children, read_json
 from quakecd.train.model.config import Config
 
+SHIPPED = "shipped"
 CONFIGS = Path(__file__).with_name("configs")
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _FILES = ["*.json", "*.jinja", "merges.txt"]
 
 
 def locate(model: PathLike, *, weights: bool = True) -> Path:
-    """A folder as it is, or a Hub model's, downloaded once. The architecture is checked before any weight is."""
-    path = Path(model).expanduser()
-    if path.is_dir():
+    """A folder as it is, or a Hub model's, downloaded once. The architecture is checked before any weight is.
+
+    The text `shipped` always means the model in this package. A folder of that name is `./shipped`.
+    """
+    if model == SHIPPED:
+        return Path(__file__).parents[1] / SHIPPED
+    if (path := Path(model).expanduser()).is_dir():
         return path
-    if not _HUB_NAME.fullmatch(str(model)) or path.parent.is_dir():
+    read_config(folder := _download(model, _FILES))
+    return _download(model, [*_FILES, "*.safetensors"]) if weights else folder
+
+
+def locate_weights(model: PathLike) -> Path:
+    """The one safetensors file of a model of any architecture, in a folder or on the Hub."""
+    path, name = Path(model).expanduser(), "model.safetensors"
+    return (path if path.is_dir() else _download(model, [name])) / name
+
+
+def _download(model: PathLike, patterns: list[str]) -> Path:
+    if not _HUB_NAME.fullmatch(str(model)) or Path(model).parent.is_dir():
         raise InputError(f"{model} is not a folder. Give a run folder, a Hugging Face folder, or a name on the Hub.")
 
     import huggingface_hub  # Slow to import.
 
     try:
-        read_config(folder := Path(huggingface_hub.snapshot_download(str(model), allow_patterns=_FILES)))
-        if not weights:
-            return folder
-        return Path(huggingface_hub.snapshot_download(str(model), allow_patterns=[*_FILES, "*.safetensors"]))
-    except InputError:
-        raise
+        return Path(huggingface_hub.snapshot_download(str(model), allow_patterns=patterns))
     except Exception as error:  # The client's errors share no base class.
         cause = str(error).strip().splitlines()[0]
         raise InputError(

@@ -1,5 +1,7 @@
 """Qwen3-VL: the vision tower, the decoder and the head, and how images enter a prompt."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -11,11 +13,14 @@ from quakecd.train.model.layers import TokenTable
 from quakecd.train.model.vision import Sight, VisionTower
 from quakecd.train.sharding import constrain
 
+type Tower = Callable[[Float[Array, "batch images height width 3"], Compute], Sight]
+
 
 class Qwen3VL(nnx.Module):
-    def __init__(self, config: Config, compute: Compute, rngs: nnx.Rngs) -> None:
+    def __init__(self, config: Config, compute: Compute, rngs: nnx.Rngs, tower: Tower | None = None) -> None:
+        """A `tower` takes the place of Qwen's own."""
         self.config, self.compute = config, compute
-        self.visual = VisionTower(config.vision, rngs)
+        self.visual = tower or VisionTower(config.vision, rngs)
         self.language_model = Decoder(config.text, rngs)
         tied = config.tie_word_embeddings
         self.lm_head = None if tied else TokenTable(config.text.vocab_size, config.text.hidden_size, rngs)

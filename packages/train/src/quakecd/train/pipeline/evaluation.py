@@ -4,7 +4,6 @@ from pathlib import Path
 
 from quakecd.eval.methods import Method
 from quakecd.eval.representations import Quadtree
-from quakecd.train.model.hub import locate
 from quakecd.train.policy.bundle import Bundle
 from quakecd.train.policy.detector import Predictor
 from quakecd.train.sharding import MeshShape
@@ -13,7 +12,7 @@ from quakecd.train.sharding import MeshShape
 def load_method(model: str | Path) -> Method:
     """Its oracle is that of its own dialect."""
     mesh = MeshShape().build()
-    bundle = Bundle.load(locate(model), mesh)
+    bundle = Bundle.open(model, mesh)
     dialect = bundle.policy.settings.dialect
     representation = Quadtree(dialect.leaf, dialect.compact, dialect.min_cover)
     return Method.of_predictor(str(model), Predictor(bundle, mesh), representation, dialect.window)

@@ -47,6 +47,8 @@ def export(run: str | Path, output: Path) -> dict[str, Any]:
 
 
 def _require_plain_qwen(settings: PolicySettings, run: str | Path) -> None:
+    if settings.tower:
+        raise InputError(f"{run} has a convolutional vision tower, which transformers cannot run. Use it as it is.")
     if used := [f"tiles.{name}" for name in ("positions", "feed", "summary") if getattr(settings.tiles, name)]:
         raise InputError(
             f"{run} was trained with {' and '.join(used)}. transformers cannot run such a model, since its inputs "

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax.sharding import AbstractMesh
 
 from quakecd.train.model.config import PATCH
+from quakecd.train.model.resnet import FINE
 from quakecd.train.pipeline.recipe import STAGES
 from quakecd.train.pipeline.shapes import Arguments
 from quakecd.train.policy.policy import Policy
@@ -112,6 +113,8 @@ class _Step:
         return tokens * (6 * text.hidden_size * self.number + split / self.tensor)
 
     def _vision_layer(self) -> float:
+        if self.load.tower:  # Its largest arrays are the input and the output of the stem's pooling.
+            return 2 * (self.load.side // 2) ** 2 * 1.25 * FINE * self.number
         vision, patches = self.load.config.vision, (self.load.side // PATCH) ** 2
         numbers = 6 * vision.hidden_size + 5 * vision.intermediate_size
         split = numbers * self.number + self._scores(vision.num_heads, patches)

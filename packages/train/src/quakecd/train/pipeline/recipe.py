@@ -15,6 +15,7 @@ from pydantic import Field
 
 from quakecd.data.errors import InputError, listing
 from quakecd.train.model.config import Compute
+from quakecd.train.model.conv_tower import ConvConfig
 from quakecd.train.model.lora import Lora
 from quakecd.train.pipeline.scratch import Scratch
 from quakecd.train.policy.settings import INSTRUCTION, Decoding, Dialect, PolicySettings, TileOptions
@@ -40,6 +41,7 @@ class Recipe:
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     base: str | None = None
     scratch: Scratch | None = None
+    tower: ConvConfig | None = None
     instruction: str = INSTRUCTION
     resolution: Positive | None = None
     validation_tiles: Count = 512
@@ -59,6 +61,7 @@ class Recipe:
             instruction=self.instruction,
             dialect=self.dialect,
             tiles=self.tiles,
+            tower=self.tower,
             decoding=self.decoding,
             resolution=self.resolution,
         )
@@ -81,8 +84,18 @@ class Recipe:
             except ValueError as error:
                 raise InputError(f"stages.{name}: {error}.") from error
 
+    @staticmethod
+    def from_dict(content: Mapping[str, Any], source: object) -> "Recipe":
+        try:
+            return _VALIDATOR.validate_python(content)
+        except pydantic.ValidationError as error:
+            raise InputError(f"The recipe {source} needs mending:{listing(map(_explain, error.errors()))}") from error
+
+    def to_dict(self) -> dict[str, Any]:
+        return _VALIDATOR.dump_python(self, mode="json", exclude_none=True)
+
     def to_toml(self) -> str:
-        return tomli_w.dumps(_VALIDATOR.dump_python(self, mode="json", exclude_none=True))
+        return tomli_w.dumps(self.to_dict())
 
 
 _VALIDATOR = pydantic.TypeAdapter(Recipe)
@@ -100,10 +113,7 @@ def load_recipe(source: str | PathLike[str], overrides: Iterable[str] = ()) -> R
         raise InputError(f"{path} is not TOML in UTF-8: {error}.") from error
     for override in overrides:
         _apply(override, content)
-    try:
-        return _VALIDATOR.validate_python(content)
-    except pydantic.ValidationError as error:
-        raise InputError(f"The recipe {source} needs mending:{listing(map(_explain, error.errors()))}") from error
+    return Recipe.from_dict(content, source)
 
 
 def _apply(override: str, content: dict[str, Any]) -> None:

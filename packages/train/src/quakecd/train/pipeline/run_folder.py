@@ -2,7 +2,6 @@
 
 import contextlib
 import hashlib
-import tomllib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -55,10 +54,13 @@ def _require_run_or_unused(folder: Path) -> None:
 
 
 def _record(folder: Path, recipe: Recipe, terms: Sequence[RewardTerm]) -> None:
-    settings = tomllib.loads(recipe.to_toml())
-    settings |= {"stage_order": list(recipe.stages), "rewards": {term.name: term.weight for term in terms}}
+    order_and_terms = {"stage_order": list(recipe.stages), "rewards": {term.name: term.weight for term in terms}}
+    settings = recipe.to_dict() | order_and_terms
     if (folder / runs.STAGES).exists():
-        _refuse_differences(folder, "another recipe", runs.read_run(folder)["settings"], settings)
+        stored = runs.read_run(folder)["settings"]
+        # Read again as a recipe, so that a key added by a later release stands at its default.
+        earlier = Recipe.from_dict({key: stored[key] for key in stored if key not in order_and_terms}, f"of {folder}")
+        _refuse_differences(folder, "another recipe", stored | earlier.to_dict(), settings)
     else:
         write_json(folder / runs.RUN, {"format": runs.FORMAT, "base": recipe.base, "settings": settings})
     write_whole(folder / RECIPE, recipe.to_toml().encode())

@@ -10,10 +10,9 @@ from flax import nnx
 from quakecd.codec import Vocabulary
 from quakecd.codec.alphabet import FOREIGN
 from quakecd.train.model.config import Config
-from quakecd.train.model.qwen import Qwen3VL
 from quakecd.train.pipeline.recipe import STAGES, Recipe
 from quakecd.train.pipeline.start import make_trainable, policy_parts
-from quakecd.train.policy.policy import Policy
+from quakecd.train.policy.policy import Policy, random_backbone
 from quakecd.train.policy.reward_model import RewardModel
 from quakecd.train.policy.tokens import NO_TOKEN, Tokens
 from quakecd.train.runtime.optimizer import build_optimizer, split
@@ -56,7 +55,7 @@ def stand_in_tokens(config: Config, instruction: str) -> Tokens:
 def random_model(recipe: Recipe, config: Config, name: str) -> Policy:
     """The model that the stage works on, as a run would hold it. Call it under `eval_shape` for its shapes."""
     stage, rngs = recipe.stages[name], nnx.Rngs(recipe.seed)
-    parts = Qwen3VL(config, recipe.compute, rngs), stand_in_tokens(config, recipe.instruction)
+    parts = random_backbone(config, recipe.compute, recipe.policy, rngs), stand_in_tokens(config, recipe.instruction)
     if isinstance(stage, Reward):
         return make_trainable(RewardModel(*parts, recipe.policy, rngs), recipe, stage.trains)
     writes_trace = not isinstance(stage, PolicyTraining) or stage.writes_trace(before=isinstance(stage, Grpo))

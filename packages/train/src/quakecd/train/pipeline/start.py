@@ -13,14 +13,16 @@ from jax.sharding import Mesh
 from quakecd.data.errors import InputError
 from quakecd.train.folders import read_json
 from quakecd.train.model.config import Config
-from quakecd.train.model.hub import locate, read_config
+from quakecd.train.model.conv_tower import ConvTower
+from quakecd.train.model.hub import SHIPPED, locate, locate_weights, read_config
 from quakecd.train.model.lora import add_adapters, merge_adapters
 from quakecd.train.model.qwen import Qwen3VL
+from quakecd.train.model.resnet import load_trunk
 from quakecd.train.model.weights import load_model
 from quakecd.train.pipeline.recipe import Recipe
 from quakecd.train.policy import runs
 from quakecd.train.policy.bundle import Bundle, Manifest, require_qwen_image_settings
-from quakecd.train.policy.policy import Policy
+from quakecd.train.policy.policy import Policy, random_backbone
 from quakecd.train.policy.reward_model import RewardModel
 from quakecd.train.policy.tokens import Tokens, add_mask_tokens, load_tokenizer, train_tokenizer
 from quakecd.train.runtime.monitor import console
@@ -31,23 +33,24 @@ from quakecd.train.stages.reward import Reward
 
 
 def resolve(recipe: Recipe, *, weights: bool = True) -> tuple[Recipe, Path | None]:
-    """The recipe as it will run, and its base's folder. A tuned model keeps its prompt, dialect and tile options."""
+    """The recipe as it will run, and its base's folder. A tuned model keeps what it was built with."""
     if recipe.base is None:
         return recipe, None
     base = runs.policy_folder(locate(recipe.base, weights=weights))
     read_config(base)  # A wrong folder is refused now, before the data is read.
-    if (given := Path(recipe.base).expanduser()).is_dir():  # So that it is found again from any directory.
-        recipe = dataclasses.replace(recipe, base=str(given.resolve()))
+    if recipe.base != SHIPPED and (given := Path(recipe.base).expanduser()).is_dir():
+        recipe = dataclasses.replace(recipe, base=str(given.resolve()))  # So that it is found from any directory.
     if (manifest := Manifest.read(base)) is None:
+        if recipe.tower:
+            raise InputError(f"{recipe.base} has a vision tower of its own. Use a recipe with no [tower] table.")
         return recipe, base
     tuned, decoding = manifest.policy, recipe.decoding
     if tuned.dialect != recipe.dialect:  # The recipe's budget was meant for masks of another length.
         decoding = dataclasses.replace(decoding, mask_budget=max(decoding.mask_budget, tuned.decoding.mask_budget))
-    inherited = dataclasses.replace(
-        recipe, instruction=tuned.instruction, dialect=tuned.dialect, tiles=tuned.tiles, decoding=decoding
-    )
-    if inherited != recipe:
-        console.print(f"{recipe.base} is tuned, and keeps its instruction, dialect and tile options over the recipe's.")
+    kept = {name: getattr(tuned, name) for name in ("instruction", "dialect", "tiles", "tower")}
+    inherited = dataclasses.replace(recipe, decoding=decoding, **kept)
+    if changed := [name for name, value in kept.items() if value != getattr(recipe, name)]:
+        console.print(f"{recipe.base} is tuned, and keeps its own {', '.join(changed)}.")
     return inherited, base
 
 
@@ -119,7 +122,10 @@ def _from_scratch(recipe: Recipe, mesh: Mesh, traces: Sequence[str]) -> Bundle:
 
     def create() -> Policy:
         rngs = nnx.Rngs(recipe.seed)
-        return Policy(Qwen3VL(Config.from_dict(config), recipe.compute, rngs), tokens, recipe.policy, rngs)
+        model = random_backbone(Config.from_dict(config), recipe.compute, recipe.policy, rngs)
+        if recipe.tower and isinstance(model.visual, ConvTower):
+            load_trunk(model.visual.trunk, locate_weights(recipe.tower.resnet))
+        return Policy(model, tokens, recipe.policy, rngs)
 
     return Bundle(create_sharded(create, mesh), tokenizer, config, recipe.lora)
 

@@ -68,7 +68,8 @@ def train(
     if not Path(data).exists():  # Before a download that could take an hour.
         raise InputError(f"{data} does not exist. Check the path.")
     if init is not None:
-        plan = dataclasses.replace(plan, base=str(init), scratch=None)
+        named = init if isinstance(init, str) else str(Path(init).resolve())  # A path is never the shipped model.
+        plan = dataclasses.replace(plan, base=named, scratch=None)
     plan, base = start.resolve(plan)
     plan.check()
     _require_inputs(plan, base, terms)

@@ -12,7 +12,6 @@ from quakecd.codec import Status
 from quakecd.eval.answers import Answer, Explanation, trace_of
 from quakecd.train.model.attention import Memory, attend
 from quakecd.train.model.decoder import Hidden, Layer
-from quakecd.train.model.hub import locate
 from quakecd.train.model.layers import scan_layers
 from quakecd.train.policy.batching import in_batches
 from quakecd.train.policy.bundle import Bundle
@@ -31,7 +30,7 @@ class Explainer:
     @classmethod
     def load(cls, model: str | Path) -> "Explainer":
         mesh = MeshShape().build()
-        return cls(Bundle.load(locate(model), mesh), mesh)
+        return cls(Bundle.open(model, mesh), mesh)
 
     def __call__(self, pairs: UInt8[np.ndarray, "windows 2 side side 3"]) -> list[Explanation]:
         policy, explanations = self._bundle.policy, []

@@ -1,12 +1,13 @@
 """A policy or a reward model with its tokenizer and Hugging Face files, and the folders that store them.
 
 Every such folder holds `config.json`, the tokenizer, and a manifest. A stage's folder keeps its weights as checkpoints,
-an exported one as safetensors.
+an exported one as Qwen's safetensors, and the shipped one packed in one file.
 """
 
 from __future__ import annotations
 
 import dataclasses
+import sys
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -17,12 +18,11 @@ from flax import nnx
 from quakecd.data.errors import InputError
 from quakecd.train.folders import read_json, write_json
 from quakecd.train.model.config import FRAMES, MERGE, PATCH, Compute
-from quakecd.train.model.hub import read_config
+from quakecd.train.model.hub import SHIPPED, locate, read_config
 from quakecd.train.model.lora import Lora, add_adapters
-from quakecd.train.model.qwen import Qwen3VL
 from quakecd.train.model.weights import load_model
-from quakecd.train.policy import checkpoints, runs
-from quakecd.train.policy.policy import Policy
+from quakecd.train.policy import checkpoints, packed, runs
+from quakecd.train.policy.policy import Policy, random_backbone
 from quakecd.train.policy.reward_model import RewardModel
 from quakecd.train.policy.settings import PolicySettings
 from quakecd.train.policy.tokens import Tokens, load_tokenizer, save_tokenizer
@@ -40,6 +40,10 @@ IMAGE_SETTINGS = {
     "image_mean": [0.5, 0.5, 0.5],
     "image_std": [0.5, 0.5, 0.5],
 }
+SHIPPED_NOTICE = (
+    "Using the shipped model. It finds buildings built or removed, in colour imagery of 0.5 m a pixel. "
+    "It was trained on LEVIR-CD, whose terms allow academic use only."
+)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -99,16 +103,25 @@ class Bundle:
 
         def create() -> Policy:
             rngs = nnx.Rngs(0)
-            backbone = Qwen3VL(config, compute, rngs)
+            backbone = random_backbone(config, compute, manifest.policy, rngs)
             if manifest.lora.rank:
                 add_adapters(backbone, manifest.lora, tokens.new, rngs)
             return kind(backbone, tokens, manifest.policy, rngs)
 
         if step := checkpoints.read_progress(folder).chosen:
             policy = checkpoints.restore(folder, step, checkpoints.WEIGHTS, jax.eval_shape(create), mesh, dtype)
+        elif (folder / packed.FILE).exists():
+            policy = packed.unpack(folder, jax.eval_shape(create), mesh)
         else:
             policy = kind(load_model(folder, compute, mesh), tokens, manifest.policy, nnx.Rngs(0))
         return cls(policy, tokenizer, read_json(folder / "config.json"), manifest.lora)
+
+    @classmethod
+    def open(cls, model: PathLike, mesh: Mesh) -> Bundle:
+        """A model as a user names it, for prediction."""
+        if model == SHIPPED:
+            print(SHIPPED_NOTICE, file=sys.stderr)
+        return cls.load(locate(model), mesh)
 
     def tokenize(self, text: str) -> list[int]:
         return self.tokenizer.encode(text, add_special_tokens=False)

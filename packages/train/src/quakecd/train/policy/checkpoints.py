@@ -54,12 +54,12 @@ def restore[Tree](folder: Path, step: int, part: str, shapes: Tree, mesh: Mesh, 
     """A tree like `shapes`, on the mesh, in `dtype` or else as it was saved."""
     from orbax.checkpoint import v1 as orbax
 
-    shardings = _by_name(weight_shardings(shapes, mesh))
+    shardings = by_name(weight_shardings(shapes, mesh))
     with _reading(path := _path(folder, step)):
         saved: Any = orbax.metadata(path, part).metadata
         wanted = {
             name: jax.ShapeDtypeStruct(array.shape, dtype or saved[name].dtype, sharding=shardings[name])
-            for name, array in _by_name(shapes).items()
+            for name, array in by_name(shapes).items()
         }
         restored: Any = orbax.load(path, wanted, checkpointable_name=part)
     return jax.tree.unflatten(jax.tree.structure(shapes), [restored[name] for name in wanted])
@@ -84,7 +84,7 @@ class Saver:
         from orbax.checkpoint import v1 as orbax
 
         self._wait()
-        parts = {name: _by_name(tree) for name, tree in ((WEIGHTS, weights), (TRAINING, training)) if tree is not None}
+        parts = {name: by_name(tree) for name, tree in ((WEIGHTS, weights), (TRAINING, training)) if tree is not None}
         path = _path(self._folder, progress.step)
         with _writing(path), jax.set_mesh(None):
             response = orbax.save_checkpointables_async(path, parts, custom_metadata=dataclasses.asdict(progress))
@@ -126,7 +126,7 @@ def _path(folder: Path, step: int) -> Path:
     return Path(folder).resolve() / str(step)
 
 
-def _by_name(tree: Any) -> dict[str, Any]:
+def by_name(tree: Any) -> dict[str, Any]:
     leaves = jax.tree.leaves_with_path(tree)
     return {jax.tree_util.keystr(path, simple=True, separator=".").removesuffix(".value"): at for path, at in leaves}
 

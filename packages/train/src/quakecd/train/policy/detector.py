@@ -18,7 +18,6 @@ from quakecd.codec.alphabet import BAR, BG, NEWLINE
 from quakecd.data.errors import InputError
 from quakecd.data.work import with_progress
 from quakecd.eval.windows import Detection, Windows, detect_scene
-from quakecd.train.model.hub import locate
 from quakecd.train.policy.batching import WINDOWS_PER_DEVICE, in_batches
 from quakecd.train.policy.bundle import Bundle
 from quakecd.train.policy.policy import Pairs, Policy
@@ -44,8 +43,8 @@ class Detector:
         self._predictor = predictor
 
     @classmethod
-    def load(cls, model: str | Path) -> Detector:
-        """`model` is a run folder, or an exported model's folder or name on the Hugging Face Hub."""
+    def load(cls, model: str | Path = "shipped") -> Detector:
+        """`model` is `"shipped"`, a run folder, or an exported model's folder or name on the Hugging Face Hub."""
         return cls(Predictor.load(model))
 
     def __call__(
@@ -120,7 +119,7 @@ class Predictor:
     @classmethod
     def load(cls, model: str | Path) -> Predictor:
         mesh = MeshShape().build()
-        return cls(Bundle.load(locate(model), mesh), mesh)
+        return cls(Bundle.open(model, mesh), mesh)
 
     def __call__(self, pairs: UInt8[np.ndarray, "windows 2 side side 3"]) -> Windows:
         policy = self._bundle.policy

@@ -9,6 +9,8 @@ from flax import nnx
 from jaxtyping import Array, Float, Int, UInt8
 
 from quakecd.codec.alphabet import TILE
+from quakecd.train.model.config import Compute, Config
+from quakecd.train.model.conv_tower import ConvTower
 from quakecd.train.model.decoder import Hidden, Positions, Prefix
 from quakecd.train.model.layers import Linear
 from quakecd.train.model.qwen import Qwen3VL
@@ -90,3 +92,9 @@ class Policy(nnx.Module):
         hidden, spoken = self.model.extend(context.prefix, *inputs), answers != self.tokens.pad
         allowed = phases.allowed(progress) & spoken[..., None]
         return jnp.where(spoken, Choices(self.model, self.tokens, temperature).log_probs(hidden, allowed, answers), 0)
+
+
+def random_backbone(config: Config, compute: Compute, settings: PolicySettings, rngs: nnx.Rngs) -> Qwen3VL:
+    """Qwen3-VL with the vision tower that `settings` names."""
+    tower = ConvTower(settings.tower, config.text.hidden_size, rngs) if settings.tower else None
+    return Qwen3VL(config, compute, rngs, tower)

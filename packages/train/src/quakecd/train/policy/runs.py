@@ -7,6 +7,7 @@ from etils.epath import Path, PathLike
 
 from quakecd.data.errors import InputError
 from quakecd.train.folders import children, read_json
+from quakecd.train.model.hub import SHIPPED, locate
 from quakecd.train.policy.checkpoints import saved_steps
 
 FORMAT = 1
@@ -53,6 +54,8 @@ def policy_folder(model: PathLike) -> Path:
         return saved[-1]
     if begun or base is None:
         raise InputError(f"{folder} has no checkpoint yet. Wait for one, or run its training command again.")
+    if base == SHIPPED:
+        return locate(base)
     if not Path(base).is_dir():
         raise InputError(f"{folder} trained no policy of its own, and its base, {base}, is gone. Give that model.")
     return policy_folder(base)

@@ -3,6 +3,7 @@
 import dataclasses
 
 from quakecd.codec import Automaton, Codec
+from quakecd.train.model.conv_tower import ConvConfig
 
 INSTRUCTION = "These two images show one place, before and after. Find what changed, and give the change mask."
 
@@ -67,6 +68,8 @@ class PolicySettings:
     instruction: str = INSTRUCTION
     dialect: Dialect = Dialect()
     tiles: TileOptions = TileOptions()
+    tower: ConvConfig | None = None
+    """In place of Qwen's."""
     decoding: Decoding = Decoding()
     resolution: float | None = None
     """Metres a pixel in the training imagery, if known."""

@@ -13,6 +13,8 @@ from quakecd.train.runtime.stage import Share
 class Augment:
     turns: bool = False
     """Flips and quarter turns."""
+    reverse: Share = 0.0
+    """How often the dates change places, so that what was built is seen as removed."""
     jitter: Share = 0.0
     """How far brightness, contrast and tint stray, for each date by itself."""
 
@@ -32,6 +34,8 @@ class Augment:
 
         # As one item, a pixel's three bytes are copied several times faster.
         pair = move(tile.pair.view("V3")[..., 0])[..., None].view(np.uint8)
+        if self.reverse and rng.random() < self.reverse:
+            pair = pair[::-1]
         return Tile(self._recolour(rng, pair) if self.jitter else pair, move(tile.change), move(tile.known))
 
     def _recolour(

@@ -20,6 +20,8 @@ def trained(parts: Collection[Part], *, adapters: bool) -> nnx.filterlib.Predica
     """Layers that judge tiles go with the tower, and our others with the decoder. Adapters stand in for the decoder."""
 
     def is_trained(path: Any, weight: Any) -> bool:
+        if "trunk" in path:
+            return False
         if not _WITH_TOWER.isdisjoint(path):
             return "vision" in parts
         return "decoder" in parts and (not adapters or not _ADDED.isdisjoint(path))

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from quakecd.codec.alphabet import TILE
 from quakecd.train.model.config import Config
+from quakecd.train.model.conv_tower import ConvConfig
 from quakecd.train.model.flops import decoder_flops, head_flops, vision_flops
 from quakecd.train.policy.policy import Policy
 
@@ -21,6 +22,7 @@ class Work(NamedTuple):
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Workload:
     config: Config
+    tower: ConvConfig | None
     side: int
     text_tokens: int
     """In the prompt, beside the two images'."""
@@ -32,6 +34,7 @@ class Workload:
     def of(cls, policy: Policy, side: int | None = None) -> "Workload":
         return cls(
             config=policy.model.config,
+            tower=policy.settings.tower,
             side=side or policy.settings.dialect.window,
             text_tokens=len(policy.tokens.template) - 2,
             trace=policy.settings.decoding.trace_budget,
@@ -44,6 +47,8 @@ class Workload:
 
     def see(self, trains: Collection[str] = ()) -> float:
         """The FLOPs of a pair in the vision tower."""
+        if self.tower:
+            return self.tower.flops(self.side, trained="vision" in trains)
         return 2 * vision_flops(self.config.vision, self.side) * (3 if "vision" in trains else 1)
 
     def read(self, answers: int, length: float, trains: Collection[str] = (), *, head: bool = True) -> Work:
