@@ -82,6 +82,8 @@ def test_advantages_by_hand():
     half = 0.5 / (0.5**0.5 + 1e-4)
     expected = [[-0.5 / 0.5001, 0, 0.5 / 0.5001], [0] * 3, [-half, 0, half], [0] * 3, [0] * 3]
     np.testing.assert_allclose(group_advantages(given), expected, rtol=1e-6)
+    unscaled = [[-0.5, 0, 0.5], [0] * 3, [-0.5, 0, 0.5], [0] * 3, [0] * 3]
+    np.testing.assert_array_equal(group_advantages(given, scaled=False), unscaled)
 
 
 def test_the_whole_reward_adds_the_trace_only_behind_the_gate():

@@ -44,8 +44,8 @@ class Quadtree:
     def round_trip(self, mask: Mask) -> tuple[Mask, int]:
         """What is left of a mask, and how many tokens it took."""
         codec = self.codec(len(mask))
-        symbols = codec.encode(mask)
-        return np.asarray(codec.decode(symbols)[0]), int(np.count_nonzero(np.asarray(symbols)))
+        kept = np.asarray(codec.leaves(mask)).repeat(self.leaf, 0).repeat(self.leaf, 1)  # No parser to compile.
+        return kept, int(np.count_nonzero(np.asarray(codec.encode(mask))))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,8 +65,7 @@ class Flat:
         def spell(row: list[bool]) -> str:
             return "| ".join(f"{'change' if on else 'others'} *{len(list(run))}" for on, run in itertools.groupby(row))
 
-        cells = mask.reshape(-1, self.cell, len(mask)).any(1).reshape(len(mask) // self.cell, -1, self.cell).any(2)
-        return "<seg>" + "\n".join(map(spell, cells.tolist())) + "</seg>"
+        return "<seg>" + "\n".join(map(spell, self._cells(mask).tolist())) + "</seg>"
 
     def read(self, text: str, side: int) -> tuple[Mask, Status]:
         """Respelt, this is the mask language with no trees, so both are repaired and refused by the same rules."""
@@ -77,8 +76,11 @@ class Flat:
 
     def round_trip(self, mask: Mask) -> tuple[Mask, int]:
         """A word, a tag, a digit and a sign are each one token."""
-        text = self.write(mask)
-        return self.read(text, len(mask))[0], len(re.findall(r"</?seg>|[a-z]+|[^ ]", text))
+        kept = self._cells(mask).repeat(self.cell, 0).repeat(self.cell, 1)
+        return kept, len(re.findall(r"</?seg>|[a-z]+|[^ ]", self.write(mask)))
+
+    def _cells(self, mask: Mask) -> Bool[np.ndarray, "rows columns"]:
+        return mask.reshape(-1, self.cell, len(mask)).any(1).reshape(len(mask) // self.cell, -1, self.cell).any(2)
 
 
 @dataclasses.dataclass(frozen=True)

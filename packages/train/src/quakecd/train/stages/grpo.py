@@ -53,6 +53,7 @@ class Grpo(PolicyTraining):
     ratio_clip: Positive = 0.2
     upper_clip: Positive | None = None
     skip_unfinished: bool = False
+    scale_rewards: bool = True
     kl: Weight = 0.04
     alpha: Weight = 0.3
     beta: Weight = 0.7
@@ -96,7 +97,8 @@ class Grpo(PolicyTraining):
         weights = self.token_weights(phases, answers.ids)
         spoken = answers.ids != policy.tokens.pad
         seen |= {f"status/{status.name}": (rollouts.status == int(status)).mean() for status in Status}
-        return Experience(batch.pairs, group_advantages(total), answers.ids, answers.log_probs, weights), seen | {
+        advantages = group_advantages(total, scaled=self.scale_rewards)
+        return Experience(batch.pairs, advantages, answers.ids, answers.log_probs, weights), seen | {
             "entropy": answers.entropy.sum() / spoken.sum(),
             "answer_length": spoken.sum(-1).mean(),
             "trace_length": rewards.trace_lengths(phases, rollouts).mean(),
@@ -117,7 +119,7 @@ class Grpo(PolicyTraining):
             "reward": _finite_mean(total),
             "rewards_not_finite": (~jnp.isfinite(total)).sum(),
             "tied_groups": tied.mean(),
-            # There, normalising cancels mu and every other weight.
+            # There, scaling cancels mu and every other weight.
             "groups_decided_without_mask": (masks_tied & ~tied).mean(),
         }
 
@@ -163,14 +165,14 @@ class Grpo(PolicyTraining):
         return gradient
 
 
-def group_advantages(rewards: Rewards) -> Rewards:
-    """Each reward's distance from its group's mean, in sample standard deviations. One not finite is left out."""
+def group_advantages(rewards: Rewards, *, scaled: bool = True) -> Rewards:
+    """Each reward's distance from its group's mean; if scaled, in sample deviations. One not finite is left out."""
     finite = jnp.isfinite(rewards)
     # Exactly 0 in a tied group, whose mean could be off by a rounding.
     relative = rewards - rewards.max(-1, keepdims=True, where=finite, initial=-jnp.inf)
     relative = jnp.where(finite, relative, jnp.nan)
-    deviation = jnp.nanstd(relative, -1, ddof=1, keepdims=True)
-    return jnp.nan_to_num((relative - jnp.nanmean(relative, -1, keepdims=True)) / (deviation + 1e-4))
+    unit = jnp.nanstd(relative, -1, ddof=1, keepdims=True) + 1e-4 if scaled else 1
+    return jnp.nan_to_num((relative - jnp.nanmean(relative, -1, keepdims=True)) / unit)
 
 
 def _finite_mean(values: Rewards) -> Float[Array, ""]:
