@@ -1,9 +1,9 @@
 """Does GRPO help? A run's SFT policy on validation tiles, beside more SFT and GRPO under several seeds.
 
-uv run tools/compare_grpo.py RUN CORPUS OUTPUT --sft-steps N [key=value ...]
+uv run tools/compare_grpo.py RECIPE RUN CORPUS OUTPUT --sft-steps N [key=value ...]
 
-RUN is a finished run whose recipe has stages named `traces` and `grpo`. Each try is scored at its last step, so the
-tiles choose no checkpoint. Intervals are 95%, by a paired bootstrap over tiles.
+RECIPE has stages named `traces` and `grpo`, and RUN has run it up to GRPO, or further.
+Each try is scored at its last step, so the tiles choose no checkpoint. Intervals are 95%, by a paired bootstrap.
 """
 
 import argparse
@@ -44,24 +44,25 @@ def valid_shares(policy: Policy, tiles: Examples, mesh: Mesh, temperature: float
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("recipe")
     for name in ("run", "corpus", "output"):
         parser.add_argument(name, type=Path)
     parser.add_argument("overrides", nargs="*")
     parser.add_argument("--sft-steps", type=int, required=True, help="for the try that goes on with SFT")
-    parser.add_argument("--seeds", type=int, default=3, help="the run's own GRPO stage counts as the first")
+    parser.add_argument("--seeds", type=int, default=3)
     arguments = parser.parse_intermixed_args()
-    recipe = load_recipe(arguments.run / "recipe.toml")
+    recipe = load_recipe(arguments.recipe, arguments.overrides)
     if recipe.stages["grpo"].validate_every:
-        parser.error("the run's GRPO stage chose its checkpoint on the tiles that are to judge it")
+        parser.error("the GRPO stage would choose its checkpoint on the tiles that are to judge it")
     [sft] = (arguments.run / "stages").glob("*-traces")
 
     def go_on(name: str, stage: str, *overrides: str) -> Path:
         skipped = [f"stages.{other}.steps=0" for other in recipe.stages if other != stage]
-        settings = [*skipped, *overrides, *arguments.overrides]
-        train(arguments.run / "recipe.toml", arguments.corpus, arguments.output / name, init=sft, overrides=settings)
+        settings = [*arguments.overrides, *skipped, *overrides]
+        train(arguments.recipe, arguments.corpus, arguments.output / name, init=sft, overrides=settings)
         return arguments.output / name
 
-    seeds = range(recipe.seed + 1, recipe.seed + arguments.seeds)
+    seeds = range(recipe.seed, recipe.seed + arguments.seeds)
     longer = go_on(
         "sft",
         "traces",
@@ -69,7 +70,7 @@ def main() -> None:
         f"seed={recipe.seed + 1}",
         "stages.traces.subset=all",
     )
-    models = {"SFT": sft, "SFT for longer": longer, f"GRPO, seed {recipe.seed}": arguments.run}
+    models = {"SFT": sft, "SFT for longer": longer}
     models |= {f"GRPO, seed {seed}": go_on(f"grpo-{seed}", "grpo", f"seed={seed}") for seed in seeds}
 
     corpus, mesh = Corpus(arguments.corpus), MeshShape().build()
