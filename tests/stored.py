@@ -1,0 +1,40 @@
+"""What a stored corpus and run hold, as this release reads them."""
+
+import zlib
+
+import jax
+import numpy as np
+from etils import epath
+
+from quakecd.data.corpus.storage import Corpus
+from quakecd.train.policy.bundle import Bundle
+from quakecd.train.policy.reward_model import RewardModel
+from quakecd.train.runtime.preference_set import read_preferences
+from quakecd.train.sharding import MeshShape
+
+ANSWER = "<think>I find change.</think><seg><BG>|<FG>\n<Q1000><FG>|<BG></seg>"
+
+
+def contents(folder):
+    """`exact` must come back equal, and `computed` within rounding."""
+    corpus, stages, mesh = Corpus(folder / "corpus"), epath.Path(folder) / "run" / "stages", MeshShape().build()
+    traces, (_, preferences) = corpus.read_traces(), read_preferences(stages / "02-preferences" / "preferences.jsonl")
+    bundle = Bundle.load(folder / "run", mesh)
+    judge = Bundle.load(stages / "03-reward", mesh, kind=RewardModel).policy
+    pair, answer = corpus.tile(corpus.entries[0]).pair[None], np.array([[bundle.tokenize(ANSWER)]])
+
+    @jax.jit
+    def log_probs(policy):
+        return policy.log_probs(policy.read(pair), answer, policy.phases(corpus.side, policy.settings.decoding))
+
+    return {
+        "exact": {
+            "tiles": [[at.id, at.split, at.rl, zlib.crc32(corpus.tile(at).to_bytes())] for at in corpus.entries],
+            "traces": [[traces[at.id].trace, traces[at.id].negative] for at in corpus.entries],
+            "preferences": [[each.tile, each.kind, each.chosen, each.rejected] for each in preferences],
+        },
+        "computed": {
+            "log_probs": log_probs(bundle.policy).ravel().tolist(),
+            "reward_model": [sum(np.abs(weight, dtype=float).sum() for weight in jax.tree.leaves(judge))],
+        },
+    }
