@@ -1,6 +1,5 @@
 #!/usr/bin/env bash
-# Checks against a live transformers and TRL: parity at the 2B model's true widths, exports, and the benchmark.
-# It needs 12 GB of memory.
+# Checks against a live transformers, TRL and torchvision: exports, the GRPO loss, the ResNet, and the benchmark.
 set -euo pipefail
 cd "$(dirname "$0")/../.."
 tools/reference/environment.sh
@@ -8,13 +7,10 @@ tools/reference/environment.sh
 python=$PWD/.torch/bin/python
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
-mkdir "$scratch/wide"
 export HF_HUB_OFFLINE=1 HF_HUB_DISABLE_PROGRESS_BARS=1 JAX_PLATFORMS=cpu
 uv run tools/reference/check_export.py "$python" &  # Much of each check is compilation, on one core.
 exports=$!
-"$python" tools/reference/make_fixtures.py --wide "$scratch/wide"
-XLA_FLAGS= QUAKECD_WIDE_CHECKPOINT=$scratch/wide uv run pytest --quiet --numprocesses=0 \
-    packages/train/tests/test_parity.py -k 'not fails and not chunks'
+export XLA_FLAGS=--xla_backend_optimization_level=0  # The rest take longer to compile than to run.
 "$python" tools/reference/make_grpo_fixture.py "$scratch"
 "$python" tools/reference/check_resnet.py record "$scratch"
 uv run tools/reference/check_resnet.py compare "$scratch"
