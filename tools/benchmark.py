@@ -87,6 +87,7 @@ def main() -> None:
     # The two sides share one GPU.
     os.environ |= {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
     os.environ |= {"TRANSFORMERS_NO_ADVISORY_WARNINGS": "1"}
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Start-up is timed with Python's default, which caches bytecode.
 
     def run(script: str, *options: str) -> None:
         subprocess.run([sys.executable, TOOLS / "speed" / script, arguments.folder, *options], check=True)
