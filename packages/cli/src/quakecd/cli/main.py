@@ -1,5 +1,6 @@
 """The program. Each command imports what it needs when it runs, so that `--help` does not wait for JAX."""
 
+import logging
 import os
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from quakecd.cli import corpus, experiments, predicting, scoring, spelling, trai
 os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # Or it reports that torch is missing.
 _CACHE = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(_CACHE / "quakecd" / "compiled"))
+logging.getLogger("asyncio").disabled = True  # Or Orbax prints a traceback for each array of a damaged checkpoint.
 
 app = typer.Typer(
     help="Show what changed between two satellite or aerial images.",

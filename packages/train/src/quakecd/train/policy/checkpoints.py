@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import glob
+import re
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Self
@@ -131,12 +132,17 @@ def by_name(tree: Any) -> dict[str, Any]:
     return {jax.tree_util.keystr(path, simple=True, separator=".").removesuffix(".value"): at for path, at in leaves}
 
 
+def _brief(error: Exception) -> str:
+    """TensorStore follows the cause with its source locations and its whole specification."""
+    return re.split(r" \[source locations| \[tensorstore_spec|\. See full TensorStore", str(error))[0]
+
+
 @contextlib.contextmanager
 def _reading(path: Path) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # Orbax raises the bare class for an unreadable array.
-        raise InputError(f"{path} is damaged, or is not this model's ({error}). Restore the folder.") from error
+        raise InputError(f"{path} is damaged, or is not this model's ({_brief(error)}). Restore it.") from error
 
 
 @contextlib.contextmanager
@@ -144,8 +150,7 @@ def _writing(path: Path) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        cause = str(error).partition(" [source locations")[0]
         raise InputError(
-            f"{path} could not be saved ({cause}). Earlier checkpoints are intact. "
+            f"{path} could not be saved ({_brief(error)}). Earlier checkpoints are intact. "
             "If the disk is full, make room, and run the same command again."
         ) from error

@@ -1,5 +1,6 @@
 """When to save and when to stop. All hosts decide alike, though a signal or a clock may tell only one."""
 
+import os
 import signal
 import threading
 import time
@@ -60,6 +61,7 @@ class Interruptions:
         self._caught.add(number)
         if number == signal.SIGINT:  # A scheduler may well send SIGTERM twice; a person means it.
             signal.signal(signal.SIGINT, self._handlers[signal.SIGINT])
+            os.write(2, b"Saving at the end of this step. Ctrl-C again stops at once.\n")  # print is not reentrant.
 
     def _restore_handlers(self) -> None:
         for number, handler in self._handlers.items():
