@@ -60,6 +60,7 @@ if __name__ == "__main__":
     parser.add_argument("scratch", type=Path)
     parser.add_argument("--tiles", type=int, default=2000)
     arguments = parser.parse_args()
+    arguments.scratch.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=arguments.scratch) as folder:
         small, large = (measure(arguments.data, Path(folder), arguments.tiles * scale) for scale in (1, 10))
     print(f"Peak memory at ten times the tiles: {large / small:.2f} x")
