@@ -7,10 +7,10 @@ import numpy as np
 from etils import epath
 
 from quakecd.data.corpus.storage import Corpus
-from quakecd.train.policy.bundle import Bundle
+from quakecd.train.checkpoints.model_folder import Bundle
+from quakecd.train.checkpoints.preference_set import read_preferences
+from quakecd.train.distributed.sharding import MeshShape
 from quakecd.train.policy.reward_model import RewardModel
-from quakecd.train.runtime.preference_set import read_preferences
-from quakecd.train.sharding import MeshShape
 
 ANSWER = "<think>I find change.</think><seg><BG>|<FG>\n<Q1000><FG>|<BG></seg>"
 
@@ -21,7 +21,7 @@ def contents(folder):
     traces, (_, preferences) = corpus.read_traces(), read_preferences(stages / "02-preferences" / "preferences.jsonl")
     bundle = Bundle.load(folder / "run", mesh)
     judge = Bundle.load(stages / "03-reward", mesh, kind=RewardModel).policy
-    pair, answer = corpus.tile(corpus.entries[0]).pair[None], np.array([[bundle.tokenize(ANSWER)]])
+    pair, answer = corpus.window(corpus.entries[0]).pair[None], np.array([[bundle.tokenize(ANSWER)]])
 
     @jax.jit
     def log_probs(policy):
@@ -29,7 +29,7 @@ def contents(folder):
 
     return {
         "exact": {
-            "tiles": [[at.id, at.split, at.rl, zlib.crc32(corpus.tile(at).to_bytes())] for at in corpus.entries],
+            "tiles": [[at.id, at.split, at.rl, zlib.crc32(corpus.window(at).to_bytes())] for at in corpus.entries],
             "traces": [[traces[at.id].trace, traces[at.id].negative] for at in corpus.entries],
             "preferences": [[each.tile, each.kind, each.chosen, each.rejected] for each in preferences],
         },

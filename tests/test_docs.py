@@ -13,9 +13,9 @@ from typer.testing import CliRunner
 
 from quakecd.cli.main import app
 from quakecd.data.corpus.building import build_corpus
-from quakecd.data.generated import generate_scene, write_scenes
-from quakecd.train.pipeline.recipe import load_recipe
-from quakecd.train.pipeline.running import Run
+from quakecd.data.corpus.generated import generate_scene, write_scenes
+from quakecd.train.workflows.recipe import load_recipe
+from quakecd.train.workflows.stage_runner import Run
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *ROOT.glob("packages/train/src/**/shipped/README.md")]

@@ -11,14 +11,14 @@ from typer.testing import CliRunner
 
 from quakecd.cli.main import app
 from quakecd.data.corpus.building import build_corpus
-from quakecd.data.generated import write_scenes
-from quakecd.data.labels import read_label
-from quakecd.data.rasters import read_image
+from quakecd.data.corpus.generated import write_scenes
+from quakecd.data.io.labels import read_label
+from quakecd.data.io.rasters import read_image
 from quakecd.train import Detector, train
-from quakecd.train.pipeline.recipe import load_recipe
-from quakecd.train.policy.bundle import Bundle
-from quakecd.train.runtime.validation import outcomes, tiles_of, validation_entries
-from quakecd.train.sharding import MeshShape
+from quakecd.train.checkpoints.model_folder import Bundle
+from quakecd.train.distributed.sharding import MeshShape
+from quakecd.train.training.validation import outcomes, tiles_of, validation_entries
+from quakecd.train.workflows.recipe import load_recipe
 
 RECIPE = Path(__file__).with_name("toy.toml")
 

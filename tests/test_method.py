@@ -20,8 +20,8 @@ from typer.testing import CliRunner
 
 from quakecd.cli.main import app
 from quakecd.train import Detector, Rollout, train
-from quakecd.train.runtime.monitor import Monitor, console
-from quakecd.train.stages.sft import Sft
+from quakecd.train.method.sft import Sft
+from quakecd.train.training.monitor import Monitor, console
 
 pytestmark = pytest.mark.slow
 

@@ -8,13 +8,13 @@ import pytest
 from safetensors.numpy import load_file
 
 import toys
-from quakecd.data.generated import write_scenes
+from quakecd.data.corpus.generated import write_scenes
 from quakecd.train import Detector, train
-from quakecd.train.pipeline.export import export
-from quakecd.train.pipeline.recipe import load_recipe
-from quakecd.train.pipeline.start import starting_policy
+from quakecd.train.distributed.sharding import MeshShape
+from quakecd.train.inference.export import export
 from quakecd.train.policy.tokens import load_tokenizer
-from quakecd.train.sharding import MeshShape
+from quakecd.train.workflows.initial_models import starting_policy
+from quakecd.train.workflows.recipe import load_recipe
 
 SMALL = ["dialect.window=32", "stages.grpo.group=2", "stages.grpo.mu=0"]
 SMALL += [f"stages.{stage}.steps=0" for stage in ("traces", "preferences", "reward")]

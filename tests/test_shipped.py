@@ -8,16 +8,16 @@ from typer.testing import CliRunner
 
 import toys
 from quakecd.cli.main import app
-from quakecd.data.generated import write_scenes
-from quakecd.data.labels import read_label
-from quakecd.data.rasters import read_pair
+from quakecd.data.corpus.generated import write_scenes
+from quakecd.data.io.labels import read_label
+from quakecd.data.io.rasters import read_pair
 from quakecd.eval.metrics import Counts, summarise
 from quakecd.train import Detector, train
-from quakecd.train.model.hub import locate
-from quakecd.train.pipeline.recipe import load_recipe
-from quakecd.train.policy import packed
-from quakecd.train.policy.bundle import Bundle
-from quakecd.train.sharding import MeshShape
+from quakecd.train.checkpoints import packed
+from quakecd.train.checkpoints.model_folder import Bundle
+from quakecd.train.distributed.sharding import MeshShape
+from quakecd.train.models.hub import locate
+from quakecd.train.workflows.recipe import load_recipe
 
 
 def quakecd(*arguments):
@@ -82,7 +82,7 @@ def test_tuning_moves_every_weight_but_the_resnets(tmp_path):
 
 @pytest.mark.slow
 def test_the_demo_runs_every_stage_and_goes_on_in_its_own_folder_only(tmp_path, monkeypatch):
-    monkeypatch.setattr("quakecd.train.pipeline.demo.SCENES", {"train": 4, "val": 1, "test": 1})
+    monkeypatch.setattr("quakecd.train.workflows.demo.SCENES", {"train": 4, "val": 1, "test": 1})
     stages = load_recipe("demo").stages
     short = [f"stages.{name}.steps=1" for name in stages] + ["dialect.window=64", "stages.grpo.group=2"]
     short += [f"stages.{name}.optimizer=adamw" for name in stages if name != "preferences"]  # Quicker to compile.

@@ -37,7 +37,7 @@ def test_the_codec_needs_only_jax_and_numpy():
 def test_the_model_and_the_steps_import_without_grain_or_rasterio():
     script = (
         "import sys; sys.modules.update(grain=None, rasterio=None);"
-        "import quakecd.train.stages.sft, quakecd.train.stages.grpo, quakecd.train.stages.reward;"
+        "import quakecd.train.method.sft, quakecd.train.method.grpo, quakecd.train.method.reward_model;"
         "from quakecd.train import Detector"
     )
     assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0

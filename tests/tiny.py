@@ -9,8 +9,8 @@ import numpy as np
 from etils import epath
 
 from quakecd.data.corpus.building import build_corpus
-from quakecd.data.generated import write_scenes
-from quakecd.train.policy import checkpoints
+from quakecd.data.corpus.generated import write_scenes
+from quakecd.train.checkpoints import saving as checkpoints
 
 RECIPE = Path(__file__).with_name("tiny.toml")
 QUAKECD = [str(Path(sys.executable).with_name("quakecd"))]

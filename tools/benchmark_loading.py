@@ -15,13 +15,13 @@ import numpy as np
 from speed.worker import peak_bytes
 
 from quakecd.codec import Status
-from quakecd.data.generated import generate_scene
+from quakecd.data.corpus.generated import generate_scene
 from quakecd.train import Detector
-from quakecd.train.folders import write_json
-from quakecd.train.model.config import Compute, Config
-from quakecd.train.model.weights import abstract_model, save_model
-from quakecd.train.policy.bundle import Manifest
-from quakecd.train.policy.runs import POLICY
+from quakecd.train.checkpoints.model_folder import Manifest
+from quakecd.train.checkpoints.run_folder import POLICY
+from quakecd.train.distributed.folders import write_json
+from quakecd.train.models.qwen3_vl.config import Compute, Config
+from quakecd.train.models.weights import abstract_model, save_model
 from quakecd.train.policy.settings import Decoding, PolicySettings
 from quakecd.train.policy.tokens import add_mask_tokens, load_tokenizer
 

@@ -23,11 +23,11 @@ import pyogrio
 import rasterio
 from jaxtyping import UInt8
 
-from quakecd.data.generated import generate_scene
-from quakecd.data.grids import Grid
-from quakecd.data.rasters import scene_settings
-from quakecd.eval.folders import predict_files
-from quakecd.eval.windows import Windows
+from quakecd.data.corpus.generated import generate_scene
+from quakecd.data.io.grids import Grid
+from quakecd.data.io.rasters import scene_settings
+from quakecd.maps.folders import predict_files
+from quakecd.maps.windows import Windows
 
 DATES = ("before.tif", "after.tif")
 PLACE = {"crs": "EPSG:2193", "transform": rasterio.Affine(0.5, 0, 1_560_000, 0, -0.5, 5_180_000)}

@@ -18,18 +18,18 @@ import jax.numpy as jnp
 import numpy as np
 
 from quakecd.codec import Codec, Status
-from quakecd.train import hosts
-from quakecd.train.accelerators import peak_flops
-from quakecd.train.model.attention import Memory, attend, best_kernel
-from quakecd.train.model.config import Compute, Config
-from quakecd.train.model.hub import known_config, read_config
-from quakecd.train.model.weights import load_model
-from quakecd.train.pipeline.fit import require_fit
-from quakecd.train.pipeline.recipe import Recipe, load_recipe
-from quakecd.train.pipeline.shapes import random_arguments
-from quakecd.train.runtime.optimizer import build_optimizer
-from quakecd.train.runtime.workload import Workload
-from quakecd.train.sharding import MeshShape, batch_sharding, create_sharded
+from quakecd.train.distributed import hosts
+from quakecd.train.distributed.sharding import MeshShape, batch_sharding, create_sharded
+from quakecd.train.method.workload import Workload
+from quakecd.train.models.attention import Memory, attend, best_kernel
+from quakecd.train.models.hub import known_config, read_config
+from quakecd.train.models.qwen3_vl.config import Compute, Config
+from quakecd.train.models.weights import load_model
+from quakecd.train.planning.accelerators import peak_flops
+from quakecd.train.planning.divisibility import require_fit
+from quakecd.train.training.optimizer import build_optimizer
+from quakecd.train.workflows.recipe import Recipe, load_recipe
+from quakecd.train.workflows.stand_ins import random_arguments
 
 PACKAGES = Path(__file__).parents[1] / "packages"
 FIXTURE = PACKAGES / "train" / "tests" / "fixtures" / "untied"

@@ -17,7 +17,7 @@ packages() { uv pip freeze --quiet --python "$1" | grep -o '^[[:alnum:]_-]*' | s
 
 install wheel "$(echo quakecd-*.whl)"
 install git "git+file://$repository"
-wheel/bin/python -c 'import pathlib, quakecd.data.generated as made; made.write_scenes(pathlib.Path("scenes"), 1, 0)'
+wheel/bin/python -c 'import pathlib, quakecd.data.corpus.generated as made; made.write_scenes(pathlib.Path("scenes"), 1, 0)'
 for environment in wheel git; do
     "$environment/bin/quakecd" predict scenes/A scenes/B -o "$environment-maps" | grep '1 VALID'
     ls "$environment"/lib/*/site-packages/quakecd/{cli,codec,data,eval,train}/py.typed >/dev/null

@@ -16,21 +16,21 @@ from jax.sharding import Mesh
 
 from quakecd.codec import Status
 from quakecd.data.corpus.storage import Corpus
-from quakecd.data.tiling import Tile
+from quakecd.data.corpus.tiling import LabelledWindow
 from quakecd.train import train
-from quakecd.train.pipeline.recipe import load_recipe
-from quakecd.train.policy.batching import Examples, in_batches
-from quakecd.train.policy.bundle import Bundle
+from quakecd.train.checkpoints.model_folder import Bundle
+from quakecd.train.distributed.batching import Examples, in_batches
+from quakecd.train.distributed.sharding import MeshShape
 from quakecd.train.policy.policy import Policy
 from quakecd.train.policy.sampler import sample
-from quakecd.train.runtime.validation import outcomes, tiles_of, validation_entries
-from quakecd.train.sharding import MeshShape
+from quakecd.train.training.validation import outcomes, tiles_of, validation_entries
+from quakecd.train.workflows.recipe import load_recipe
 
 ROLLOUTS = 4
 
 
 @jax.jit(static_argnames="temperature")
-def _valid_shares(policy: Policy, tiles: Tile, key: jax.Array, temperature: float) -> jax.Array:
+def _valid_shares(policy: Policy, tiles: LabelledWindow, key: jax.Array, temperature: float) -> jax.Array:
     phases = policy.phases(tiles.pair.shape[2], policy.settings.decoding.held(False))
     ids = sample(policy, policy.read(tiles.pair), phases, key=key, group=ROLLOUTS, temperature=temperature).ids
     return (phases.codec.decode(policy.tokens.vocabulary.to_symbols(ids))[1] == Status.VALID).mean(-1)

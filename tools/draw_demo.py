@@ -10,8 +10,8 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from quakecd.data.labels import read_label
-from quakecd.data.rasters import read_image
+from quakecd.data.io.labels import read_label
+from quakecd.data.io.rasters import read_image
 
 SCENE = "00000"
 

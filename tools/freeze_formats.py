@@ -12,7 +12,7 @@ import tempfile
 from pathlib import Path
 
 from quakecd.data.corpus.building import build_corpus
-from quakecd.data.generated import write_scenes
+from quakecd.data.corpus.generated import write_scenes
 from quakecd.train import train
 
 TESTS = Path(__file__).parents[1] / "tests"

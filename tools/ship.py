@@ -7,11 +7,11 @@ import shutil
 import sys
 from pathlib import Path
 
-from quakecd.train.model.hub import SHIPPED, locate
-from quakecd.train.pipeline.run_folder import RECIPE
-from quakecd.train.policy.bundle import Bundle
-from quakecd.train.policy.packed import pack
-from quakecd.train.sharding import MeshShape
+from quakecd.train.checkpoints.model_folder import Bundle
+from quakecd.train.checkpoints.packed import pack
+from quakecd.train.distributed.sharding import MeshShape
+from quakecd.train.models.hub import SHIPPED, locate
+from quakecd.train.workflows.claim import RECIPE
 
 if __name__ == "__main__":
     if len(sys.argv) != 2:

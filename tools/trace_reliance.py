@@ -11,14 +11,14 @@ import numpy as np
 
 from quakecd.data.corpus.storage import Corpus
 from quakecd.data.traces.template import negative_trace
-from quakecd.train.policy.batching import in_batches
-from quakecd.train.policy.bundle import Bundle
+from quakecd.train.checkpoints.model_folder import Bundle
+from quakecd.train.distributed.batching import in_batches
+from quakecd.train.distributed.sharding import MeshShape
+from quakecd.train.method.sft import write_answers
+from quakecd.train.method.stage import Batch
 from quakecd.train.policy.policy import Policy
 from quakecd.train.policy.tokens import NO_TOKEN
-from quakecd.train.runtime.stage import Batch
-from quakecd.train.runtime.validation import validation_entries
-from quakecd.train.sharding import MeshShape
-from quakecd.train.stages.sft import write_answers
+from quakecd.train.training.validation import validation_entries
 
 
 @jax.jit
@@ -33,7 +33,7 @@ def report(corpus: Corpus, model: str) -> None:
     bundle = Bundle.load(model, mesh)
     slots = bundle.policy.settings.decoding.trace_budget + 1
     true, false = [], []
-    for entry, tile in zip(entries, map(corpus.tile, entries), strict=True):
+    for entry, tile in zip(entries, map(corpus.window, entries), strict=True):
         for examples, text in ((true, stored[entry.id].trace), (false, negative_trace(entry, tile, 0))):
             ids = np.array((bundle.tokenize(text) + [NO_TOKEN] * slots)[:slots], np.int32)
             examples.append(Batch(tile.pair, tile.change, ids, False))

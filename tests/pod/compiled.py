@@ -2,10 +2,10 @@
 
 import jax
 
-from quakecd.train.pipeline.shapes import random_arguments
-from quakecd.train.runtime.optimizer import build_optimizer
-from quakecd.train.sharding import batch_sharding, weight_shardings
-from quakecd.train.stages.sft import Sft, write_answers
+from quakecd.train.distributed.sharding import batch_sharding, weight_shardings
+from quakecd.train.method.sft import Sft, write_answers
+from quakecd.train.training.optimizer import build_optimizer
+from quakecd.train.workflows.stand_ins import random_arguments
 
 
 def lower(recipe, config, name, mesh, platform):

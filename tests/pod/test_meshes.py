@@ -6,12 +6,12 @@ import optax
 import pytest
 
 import toys
+from quakecd.train.distributed.sharding import MESH_AXES, batch_sharding, weight_shardings
+from quakecd.train.method.grpo import Experience, Grpo, group_advantages
+from quakecd.train.method.sft import Examples, Sft, write_answers
+from quakecd.train.method.update import Frozen, gradient_of
 from quakecd.train.policy.settings import Decoding
-from quakecd.train.runtime.optimizer import split
-from quakecd.train.runtime.update import Frozen, gradient_of
-from quakecd.train.sharding import MESH_AXES, batch_sharding, weight_shardings
-from quakecd.train.stages.grpo import Experience, Grpo, group_advantages
-from quakecd.train.stages.sft import Examples, Sft, write_answers
+from quakecd.train.training.optimizer import split
 
 pytestmark = pytest.mark.slow
 

@@ -5,10 +5,10 @@ import pytest
 from compiled import lower
 from jax.sharding import AbstractMesh, AxisType
 
-from quakecd.train.model.hub import known_config
-from quakecd.train.pipeline.plan import plan
-from quakecd.train.pipeline.recipe import load_recipe
-from quakecd.train.sharding import MESH_AXES
+from quakecd.train.distributed.sharding import MESH_AXES
+from quakecd.train.models.hub import known_config
+from quakecd.train.workflows.plan import plan
+from quakecd.train.workflows.recipe import load_recipe
 
 pytestmark = pytest.mark.slow
 

@@ -11,13 +11,13 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from quakecd.data.generated import write_scenes
-from quakecd.data.rasters import write_image, write_mask
+from quakecd.data.corpus.generated import write_scenes
+from quakecd.data.io.rasters import write_image, write_mask
 from quakecd.train import Detector, train
-from quakecd.train.pipeline.export import export
-from quakecd.train.policy.bundle import Bundle
+from quakecd.train.checkpoints.model_folder import Bundle
+from quakecd.train.distributed.sharding import MeshShape
+from quakecd.train.inference.export import export
 from quakecd.train.policy.sampler import sample
-from quakecd.train.sharding import MeshShape
 
 sys.path.insert(0, str(Path(__file__).parents[2] / "packages" / "train" / "tests"))
 import toys

@@ -33,8 +33,8 @@ def record(folder: Path) -> None:
 def compare(folder: Path) -> None:
     from flax import nnx
 
-    from quakecd.train.model.qwen import normalise
-    from quakecd.train.model.resnet import Trunk, load_trunk
+    from quakecd.train.models.qwen3_vl.model import normalise
+    from quakecd.train.models.towers.resnet import Trunk, load_trunk
 
     load_trunk(trunk := Trunk(nnx.Rngs(0)), folder / "resnet.safetensors")
     for ours, theirs in zip(trunk(normalise(PIXELS)), np.load(folder / "maps.npz").values(), strict=True):

@@ -18,7 +18,7 @@ from worker import GROUP, Inputs
 
 from quakecd.codec import Codec, mask_reward
 from quakecd.train import Detector
-from quakecd.train.policy import rewards
+from quakecd.train.method import rewards
 from quakecd.train.policy.sampler import sample
 
 
@@ -65,7 +65,7 @@ def reward_in_grpo(inputs: Inputs) -> None:
 
 
 def predicting(inputs: Inputs, model: str) -> None:
-    from quakecd.data.rasters import write_image
+    from quakecd.data.io.rasters import write_image
 
     def scene(rows: int) -> list[np.ndarray]:
         tiles = np.resize(inputs["scene_pairs"], (rows, 4, 2, 256, 256, 3))

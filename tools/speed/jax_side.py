@@ -8,18 +8,18 @@ import numpy as np
 from worker import GROUP, KL, LEARNING_RATE, Inputs, Row, serve
 
 import quakecd.codec
-from quakecd.train.accelerators import peak_flops
-from quakecd.train.policy.bundle import Bundle
+from quakecd.train.checkpoints.model_folder import Bundle
+from quakecd.train.distributed.sharding import MeshShape
+from quakecd.train.method.grpo import Grpo
+from quakecd.train.method.sft import Sft
+from quakecd.train.method.stage import Batch, PolicyTraining
+from quakecd.train.method.update import Frozen, Learner
+from quakecd.train.method.workload import Workload
+from quakecd.train.planning.accelerators import peak_flops
 from quakecd.train.policy.policy import Policy
 from quakecd.train.policy.sampler import sample
 from quakecd.train.policy.settings import Decoding
-from quakecd.train.runtime.optimizer import build_optimizer, split
-from quakecd.train.runtime.stage import Batch, PolicyTraining
-from quakecd.train.runtime.update import Frozen, Learner
-from quakecd.train.runtime.workload import Workload
-from quakecd.train.sharding import MeshShape
-from quakecd.train.stages.grpo import Grpo
-from quakecd.train.stages.sft import Sft
+from quakecd.train.training.optimizer import build_optimizer, split
 
 CODEC = quakecd.codec.Codec(256, 256)
 

@@ -12,20 +12,20 @@ import numpy as np
 from flax import nnx
 from worker import SIZES, TRACE_TOKENS, Inputs, Size
 
-from quakecd.data.tiling import Tile
+from quakecd.data.corpus.tiling import LabelledWindow
 from quakecd.data.traces import template
-from quakecd.train.model.config import Compute
-from quakecd.train.model.lora import Lora
-from quakecd.train.model.weights import save_model
-from quakecd.train.pipeline.export import write_serving_files
-from quakecd.train.policy.bundle import Bundle
+from quakecd.train.checkpoints.model_folder import Bundle
+from quakecd.train.inference.export import write_serving_files
+from quakecd.train.method.sft import Sft, write_answers
+from quakecd.train.method.stage import Batch
+from quakecd.train.method.update import Frozen, Learner
+from quakecd.train.models.lora import Lora
+from quakecd.train.models.qwen3_vl.config import Compute
+from quakecd.train.models.weights import save_model
 from quakecd.train.policy.policy import Policy
 from quakecd.train.policy.settings import Decoding, PolicySettings
 from quakecd.train.policy.tokens import NO_TOKEN, Tokens, add_mask_tokens, load_tokenizer
-from quakecd.train.runtime.optimizer import build_optimizer, split
-from quakecd.train.runtime.stage import Batch
-from quakecd.train.runtime.update import Frozen, Learner
-from quakecd.train.stages.sft import Sft, write_answers
+from quakecd.train.training.optimizer import build_optimizer, split
 
 sys.path.insert(0, str(Path(__file__).parents[2] / "packages" / "train" / "tests"))
 import toys
@@ -48,18 +48,18 @@ def config_of(size: str) -> dict:
     return config
 
 
-def tile_source(corpus_folder: str, rng: np.random.Generator) -> Callable[[], Tile]:
+def tile_source(corpus_folder: str, rng: np.random.Generator) -> Callable[[], LabelledWindow]:
     if corpus_folder:
         from quakecd.data.corpus.storage import Corpus
 
         corpus = Corpus(corpus_folder)
         entries = corpus.training("all")
-        tiles = (corpus.tile(entries[index]) for _ in range(10**6) for index in rng.permutation(len(entries)))
+        tiles = (corpus.window(entries[index]) for _ in range(10**6) for index in rng.permutation(len(entries)))
         return tiles.__next__
-    from quakecd.data.generated import generate_scene
+    from quakecd.data.corpus.generated import generate_scene
 
     scenes = [generate_scene(rng) for _ in range(32)]
-    made = [Tile(np.stack(scene[:2]), scene.change, np.ones_like(scene.change)) for scene in scenes]
+    made = [LabelledWindow(np.stack(scene[:2]), scene.change, np.ones_like(scene.change)) for scene in scenes]
     return lambda: made[rng.integers(len(made))]
 
 
@@ -85,7 +85,7 @@ def main(folder: Path, name: str, corpus: str) -> None:
     add_mask_tokens(tokenizer)
     policy = Policy(toys.random_model(config), Tokens.of(tokenizer, SETTINGS.instruction), SETTINGS, nnx.Rngs(0))
 
-    def example(tile: Tile) -> tuple[np.ndarray | bool, ...]:
+    def example(tile: LabelledWindow) -> tuple[np.ndarray | bool, ...]:
         words = tokenizer.encode(template.describe(template.measure(tile), rng), add_special_tokens=False)
         return tile.pair, tile.change, np.append(np.resize(words, TRACE_TOKENS), NO_TOKEN).astype(np.int32), True
 

@@ -8,9 +8,9 @@ import pytest
 from typer.testing import CliRunner
 
 from quakecd.cli.main import app
-from quakecd.data.generated import write_scenes
-from quakecd.data.labels import read_label
-from quakecd.data.rasters import write_mask
+from quakecd.data.corpus.generated import write_scenes
+from quakecd.data.io.labels import read_label
+from quakecd.data.io.rasters import write_mask
 
 
 def run(command):

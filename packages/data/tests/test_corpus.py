@@ -11,10 +11,10 @@ from PIL import Image
 
 from quakecd.data.corpus import building
 from quakecd.data.corpus.building import build_corpus
+from quakecd.data.corpus.generated import generate_scene, write_scenes
 from quakecd.data.corpus.storage import Corpus
 from quakecd.data.errors import InputError
-from quakecd.data.generated import generate_scene, write_scenes
-from quakecd.data.rasters import write_mask
+from quakecd.data.io.rasters import write_mask
 
 COPIES = {
     "renamed.png": lambda image: image[:256, :256],
@@ -60,7 +60,7 @@ def test_scenes_become_tiles_and_validation_comes_from_whole_training_scenes(sou
     assert len(corpus.training("rl")) == round(0.2 * len(corpus.training("all")))
 
     entry = next(entry for entry in corpus.entries if entry.id == "made/train/00003@0,256")
-    scene, tile = generate_scene(np.random.default_rng([0, 3]), 300), corpus.tile(entry)
+    scene, tile = generate_scene(np.random.default_rng([0, 3]), 300), corpus.window(entry)
     np.testing.assert_array_equal(tile.pair[:, :, :44], [scene.before[:256, 256:], scene.after[:256, 256:]])
     np.testing.assert_array_equal(tile.change[:, :44], scene.change[:256, 256:])
     assert (tile.known.sum(), entry.changed) == (256 * 44, tile.change.sum())
@@ -84,16 +84,16 @@ KILLED_BUILD = """
 import os, signal, sys
 from pathlib import Path
 from quakecd.data.corpus import building
-from quakecd.data.tiling import Tile
+from quakecd.data.corpus.tiling import LabelledWindow
 
-building.TILES_PER_SHARD, write, folder = 16, Tile.to_bytes, Path(sys.argv[2])
+building.TILES_PER_SHARD, write, folder = 16, LabelledWindow.to_bytes, Path(sys.argv[2])
 
 def die_in_the_third_shard(tile):
     if (folder / "tiles-00001.arrayrecord").exists():
         os.kill(os.getpid(), signal.SIGKILL)
     return write(tile)
 
-Tile.to_bytes = die_in_the_third_shard
+LabelledWindow.to_bytes = die_in_the_third_shard
 building.build_corpus([Path(sys.argv[1])], folder, workers=1)
 """
 
@@ -119,7 +119,7 @@ def test_damage_and_a_later_format_are_named(source, tmp_path):
         shard.seek(5000)
         shard.write(b"damage")
     with pytest.raises(InputError, match=r"tiles-00000\.arrayrecord is damaged"):
-        Corpus(folder).tile(Corpus(folder).entries[0])
+        Corpus(folder).window(Corpus(folder).entries[0])
     (folder / "tiles.jsonl").write_text((folder / "tiles.jsonl").read_text().partition("\n")[2])
     with pytest.raises(InputError, match=r"tiles\.jsonl is cut off"):
         Corpus(folder)

@@ -4,8 +4,8 @@ import rasterio
 from PIL import Image
 
 from quakecd.data.errors import InputError
-from quakecd.data.labels import LabelSet, read_label
-from quakecd.data.rasters import write_mask
+from quakecd.data.io.labels import LabelSet, read_label
+from quakecd.data.io.rasters import write_mask
 
 MASK = np.zeros((40, 56), bool)
 MASK[5:21, 9:30] = MASK[30:38, 41:50] = True

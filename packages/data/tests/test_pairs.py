@@ -10,9 +10,9 @@ from rasterio import Affine, warp
 from rasterio.enums import ColorInterp
 
 from quakecd.data.errors import InputError
-from quakecd.data.pairs import Pair
-from quakecd.data.rasters import read_image
-from quakecd.data.stretch import Histogram
+from quakecd.data.io.pairs import Pair
+from quakecd.data.io.rasters import read_image
+from quakecd.data.io.stretch import Histogram
 
 UTM = {"crs": "EPSG:32633", "transform": Affine(10, 0, 500_000, 0, -10, 5_000_000)}
 RGB = np.random.default_rng(0).integers(1, 256, (3, 40, 56), np.uint8)

@@ -3,10 +3,10 @@ import pytest
 import rasterio
 from PIL import Image
 
+from quakecd.data.corpus.generated import generate_scene
 from quakecd.data.errors import InputError
-from quakecd.data.files import staged
-from quakecd.data.generated import generate_scene
-from quakecd.data.rasters import match_by_name, read_image, read_pair
+from quakecd.data.io.files import staged
+from quakecd.data.io.rasters import match_by_name, read_image, read_pair
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (64, 48, 3), np.uint8)
 

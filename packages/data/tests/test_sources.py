@@ -10,10 +10,10 @@ import shapely
 from rasterio import warp
 
 from quakecd.data.corpus.building import build_corpus
+from quakecd.data.corpus.generated import write_scenes
+from quakecd.data.corpus.mosaic import Mosaic
+from quakecd.data.corpus.sources import find_labels, find_scenes
 from quakecd.data.errors import InputError
-from quakecd.data.generated import write_scenes
-from quakecd.data.mosaic import Mosaic
-from quakecd.data.sources import find_labels, find_scenes
 
 LAYOUTS = {
     "levir": "{split}/{folder}/{name}.png",
@@ -138,7 +138,7 @@ def build_mosaic(labels, labelled=None):
     corpus = build_corpus([], Path("corpus"), mosaic=mosaic, side=32, keep_leaks=True)
     masks = np.zeros((2, 320, 448), bool)
     for entry in corpus.entries:
-        tile = corpus.tile(entry)
+        tile = corpus.window(entry)
         masks[:, entry.top : entry.top + 32, entry.left : entry.left + 32] = tile[1:]
         np.testing.assert_array_equal(tile.pair.all((0, -1)), tile.known)
     return corpus, *masks[:, :300, :420]

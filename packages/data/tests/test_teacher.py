@@ -16,8 +16,8 @@ import pytest
 from PIL import Image
 
 from quakecd.data.corpus.building import build_corpus
+from quakecd.data.corpus.generated import write_scenes
 from quakecd.data.errors import InputError
-from quakecd.data.generated import write_scenes
 from quakecd.data.traces.teacher import Teacher
 
 KEY = "a-key-that-must-not-be-stored"
@@ -81,7 +81,7 @@ def test_the_teacher_sees_both_dates_and_the_outline_and_is_paid_once(server, co
     authorisation, request = server.requests[0]
     urls = [part["image_url"]["url"] for part in request["messages"][0]["content"][:3]]
     *pair, outlined = (np.asarray(Image.open(io.BytesIO(base64.b64decode(url.partition(",")[2])))) for url in urls)
-    tile = corpus.tile(corpus.entries[0])
+    tile = corpus.window(corpus.entries[0])
     np.testing.assert_array_equal(pair, tile.pair)
     assert 0 < (outlined == [255, 0, 255]).all(-1)[tile.change].mean() < 0.5
 

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from quakecd.data.corpus.building import build_corpus
+from quakecd.data.corpus.generated import generate_scene, write_scenes
+from quakecd.data.corpus.tiling import LabelledWindow
 from quakecd.data.errors import InputError
-from quakecd.data.generated import generate_scene, write_scenes
-from quakecd.data.tiling import Tile
 from quakecd.data.traces.checks import contradiction, unusable
 from quakecd.data.traces.exchange import export_traces, import_traces
 from quakecd.data.traces.template import PLACES, Facts, contradict, describe, measure
@@ -16,7 +16,7 @@ def test_the_facts_of_a_tile_by_hand():
     pair, change = np.full((2, 96, 96, 3), 100, np.uint8), np.zeros((96, 96), bool)
     change[2:12, 70:90] = change[80:85, 40:45] = True
     pair[1] = np.where(change[..., None], [200, 120, 120], 80)
-    facts = measure(Tile(pair, change, np.ones_like(change)))
+    facts = measure(LabelledWindow(pair, change, np.ones_like(change)))
     assert facts == Facts(light=-1, regions=2, places=(2,), percent=2, largest=(10, 20), tone=1, hue=0)
     text = describe(facts, np.random.default_rng(0))
     for claim in (
@@ -34,7 +34,7 @@ def test_the_facts_of_a_tile_by_hand():
 def test_traces_vary_and_agree_with_their_mask_and_negatives_do_not(has_change):
     rng = np.random.default_rng(0)
     scene = generate_scene(rng, 128)
-    facts = measure(Tile(np.stack(scene[:2]), scene.change & has_change, np.ones_like(scene.change)))
+    facts = measure(LabelledWindow(np.stack(scene[:2]), scene.change & has_change, np.ones_like(scene.change)))
     traces = {describe(facts, rng) for _ in range(60)}
     assert len(traces) > 15
     assert not any(unusable(trace) or contradiction(trace, has_change) for trace in traces)

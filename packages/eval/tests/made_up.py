@@ -4,10 +4,10 @@ import json
 
 import numpy as np
 
-from quakecd.data.rasters import write_image, write_mask
+from quakecd.data.io.rasters import write_image, write_mask
 from quakecd.eval.methods import Method
 from quakecd.eval.representations import Pixels
-from quakecd.eval.windows import Windows
+from quakecd.maps.windows import Windows
 
 SIDE = 64
 

@@ -9,15 +9,15 @@ from scipy import ndimage
 from made_up import SIDE, boxes, loader, whiteness, write_answers, write_scene
 from quakecd.codec import Status
 from quakecd.data.corpus.building import build_corpus
+from quakecd.data.corpus.tiling import cut, grid
 from quakecd.data.errors import InputError
-from quakecd.data.rasters import read_pair, write_mask
-from quakecd.data.tiling import cut, grid
+from quakecd.data.io.rasters import read_pair, write_mask
 from quakecd.eval.objects import Objects
 from quakecd.eval.oracle import oracle_of_files
 from quakecd.eval.report import evaluate_files
 from quakecd.eval.representations import Flat, Quadtree
 from quakecd.eval.scoring import score_files
-from quakecd.eval.windows import Windows, detect_scene
+from quakecd.maps.windows import Windows, detect_scene
 
 WIDE, SMALL = (64, 150), (40, 40)
 

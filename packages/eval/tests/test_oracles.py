@@ -6,8 +6,8 @@ import pytest
 from made_up import boxes
 from quakecd.codec import Status
 from quakecd.data.errors import InputError
-from quakecd.data.labels import Label
-from quakecd.data.rasters import write_mask
+from quakecd.data.io.labels import Label
+from quakecd.data.io.rasters import write_mask
 from quakecd.eval.oracle import oracle_of_files, oracles
 from quakecd.eval.representations import Flat, Pixels, Quadtree, representation_named
 

@@ -3,7 +3,7 @@ import pytest
 
 from quakecd.eval.metrics import Counts, summarise
 from quakecd.eval.scoring import score_files
-from quakecd.eval.windows import Windows, detect_scene
+from quakecd.maps.windows import Windows, detect_scene
 
 
 def differences(pairs):

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from made_up import boxes
+from quakecd.data.corpus.generated import generate_scene
+from quakecd.data.corpus.tiling import LabelledWindow
 from quakecd.data.errors import InputError
-from quakecd.data.generated import generate_scene
-from quakecd.data.tiling import Tile
 from quakecd.data.traces.template import Facts, contradict, describe, measure
 from quakecd.eval.claims import CLAIMS, Agreement, check
 from quakecd.eval.reranker import Reranker
@@ -20,7 +20,7 @@ FACTS = Facts(light=0, regions=8, places=(0, 3), percent=12, largest=(40, 80), t
 def test_a_template_trace_is_true_in_every_claim_and_its_negative_is_not(seed):
     rng = np.random.default_rng(seed)
     before, after, change = generate_scene(rng, 64 if seed % 2 else 192)
-    facts = measure(Tile(np.stack([before, after]), change, np.ones_like(change)))
+    facts = measure(LabelledWindow(np.stack([before, after]), change, np.ones_like(change)))
     assert check(describe(facts, rng), facts) == dict.fromkeys(CLAIMS if facts.regions else ["change"], True)
     assert not all(check(describe(contradict(facts, len(change), rng), rng), facts).values())
 
@@ -44,7 +44,7 @@ def test_each_claim_is_judged_by_itself(said, false):
 
 
 def test_agreement_tells_the_predicted_mask_from_the_true_one():
-    true = Tile(np.zeros((2, 64, 64, 3), np.uint8), boxes((64, 64)), np.ones((64, 64), bool))
+    true = LabelledWindow(np.zeros((2, 64, 64, 3), np.uint8), boxes((64, 64)), np.ones((64, 64), bool))
     predicted = true._replace(change=boxes((64, 64), (0, 0, 2, 2)))
     agreement = Agreement()
     agreement.add(describe(measure(predicted), np.random.default_rng(0)), predicted, true)

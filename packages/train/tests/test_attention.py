@@ -5,8 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from quakecd.train.model.attention import Memory, attend
-from quakecd.train.sharding import MeshShape
+from quakecd.train.distributed.sharding import MeshShape
+from quakecd.train.models.attention import Memory, attend
 
 CASES = {
     "vision": {"group": 1, "count": 24, "length": 24, "shared": 0, "causal": False, "dim": 72},

@@ -4,14 +4,14 @@ import numpy as np
 
 import toys
 from quakecd.codec import Status
-from quakecd.train.model import decoder
-from quakecd.train.model.attention import Memory, attend
-from quakecd.train.model.lora import Lora
-from quakecd.train.policy.attention import Explainer, attention_weights
-from quakecd.train.policy.bundle import Bundle
+from quakecd.train.checkpoints.model_folder import Bundle
+from quakecd.train.distributed.sharding import MeshShape
+from quakecd.train.inference.explainer import Explainer, attention_weights
+from quakecd.train.models import decoder
+from quakecd.train.models.attention import Memory, attend
+from quakecd.train.models.lora import Lora
 from quakecd.train.policy.sampler import sample
 from quakecd.train.policy.settings import Decoding
-from quakecd.train.sharding import MeshShape
 
 
 def test_the_weights_are_those_that_attention_mixes_values_with():

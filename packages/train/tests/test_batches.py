@@ -4,16 +4,16 @@ import numpy as np
 import pytest
 
 from quakecd.data.corpus.building import build_corpus
-from quakecd.data.rasters import write_image, write_mask
-from quakecd.data.tiling import Tile
+from quakecd.data.corpus.tiling import LabelledWindow
+from quakecd.data.io.rasters import write_image, write_mask
 from quakecd.data.traces.template import measure
-from quakecd.train.policy.batching import in_batches, stacked
+from quakecd.train.distributed.batching import in_batches, stacked
+from quakecd.train.distributed.sharding import MeshShape
+from quakecd.train.method.grpo import Grpo
+from quakecd.train.method.sft import Sft
 from quakecd.train.policy.settings import Decoding, Dialect, PolicySettings
-from quakecd.train.runtime.augment import Augment
-from quakecd.train.runtime.batches import TileExamples, read_ahead
-from quakecd.train.sharding import MeshShape
-from quakecd.train.stages.grpo import Grpo
-from quakecd.train.stages.sft import Sft
+from quakecd.train.training.augment import Augment
+from quakecd.train.training.batches import TileExamples, read_ahead
 
 WHITE = np.array([255, 254, 253], np.uint8)
 TRACED = {"target": "trace_and_mask"}
@@ -86,7 +86,7 @@ def test_crops_and_turns_move_the_mask_with_the_images(corpus):
 
 
 def test_turns_reach_all_eight_orientations(corpus):
-    rng, tile = np.random.default_rng(0), corpus.tile(corpus.entries[3])
+    rng, tile = np.random.default_rng(0), corpus.window(corpus.entries[3])
     assert len({Augment(turns=True).view(rng, tile, 128, on_change=False).change.tobytes() for _ in range(99)}) == 8
 
 
@@ -98,7 +98,9 @@ def test_shortest_first(corpus):
 def test_jitter_treats_each_date_by_itself_and_moves_nothing():
     pair, mask = np.full((2, 8, 8, 3), 100, np.uint8), np.zeros((8, 8), bool)
     pair[:, 2, 5] = 200
-    jittered = Augment(jitter=0.2).view(np.random.default_rng(0), Tile(pair, mask, ~mask), 8, on_change=False).pair
+    jittered = (
+        Augment(jitter=0.2).view(np.random.default_rng(0), LabelledWindow(pair, mask, ~mask), 8, on_change=False).pair
+    )
     assert len(np.unique(jittered[:, 0, 0])) > 3
     assert jittered.sum(-1).reshape(2, 64).argmax(-1).tolist() == [21, 21]
 
@@ -110,7 +112,7 @@ def test_a_template_trace_is_rewritten_for_the_view(corpus):
         if number == 1:
             rows, columns = np.nonzero(mask)
             corner = f"{'upper' if rows[0] < 64 else 'lower'} {'left' if columns[0] < 64 else 'right'}"
-            height, width = measure(Tile(pair, mask, np.ones_like(mask))).largest
+            height, width = measure(LabelledWindow(pair, mask, np.ones_like(mask))).largest
             assert f"at the {corner}." in text
             assert f"{width} pixels across and {height} down" in text
             seen.add(corner)
@@ -120,7 +122,7 @@ def test_a_template_trace_is_rewritten_for_the_view(corpus):
 def test_nothing_is_flipped_or_cropped_under_a_fixed_trace(corpus):
     batch, stored = at(batches(corpus, origin="imported", subset="all", **TRACED), 0), corpus.read_traces()
     for number, mask, text in zip(numbers(batch), batch.masks, texts(batch), strict=True):
-        np.testing.assert_array_equal(mask, corpus.tile(corpus.entries[number]).change)
+        np.testing.assert_array_equal(mask, corpus.window(corpus.entries[number]).change)
         assert text == stored[corpus.entries[number].id].trace
     assert texts(at(batches(corpus, origin="imported", crop=64, **TRACED), 0)) == [""] * 8
 
@@ -139,7 +141,7 @@ def test_an_uneven_last_batch_counts_each_example_once(count):
 
 
 def test_reversing_swaps_the_dates_and_keeps_the_change(corpus):
-    tile, rng = corpus.tile(corpus.entries[3]), np.random.default_rng(0)
+    tile, rng = corpus.window(corpus.entries[3]), np.random.default_rng(0)
     views = [Augment(reverse=0.25).view(rng, tile, 128, on_change=False) for _ in range(200)]
     swapped = sum(np.array_equal(view.pair, tile.pair[::-1]) for view in views)
     assert 30 < swapped == 200 - sum(np.array_equal(view.pair, tile.pair) for view in views) < 70

@@ -7,9 +7,9 @@ from etils.epath import Path
 
 import toys
 from quakecd.data.errors import InputError
-from quakecd.train.policy import checkpoints
-from quakecd.train.policy.checkpoints import WEIGHTS, Progress, Saver
-from quakecd.train.sharding import MESH_AXES, MeshShape, create_sharded
+from quakecd.train.checkpoints import saving as checkpoints
+from quakecd.train.checkpoints.saving import WEIGHTS, Progress, Saver
+from quakecd.train.distributed.sharding import MESH_AXES, MeshShape, create_sharded
 
 
 @pytest.fixture

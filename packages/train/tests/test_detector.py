@@ -7,11 +7,11 @@ import pytest
 import toys
 from quakecd.codec import Codec, Status
 from quakecd.data.errors import InputError
-from quakecd.data.labels import read_label
-from quakecd.data.rasters import write_mask
-from quakecd.eval.windows import Windows
-from quakecd.train.policy.detector import Detector, tile_probabilities
-from quakecd.train.policy.phases import Phases
+from quakecd.data.io.labels import read_label
+from quakecd.data.io.rasters import write_mask
+from quakecd.maps.windows import Windows
+from quakecd.train.inference.detector import Detector, tile_probabilities
+from quakecd.train.policy.grammar import Phases
 from quakecd.train.policy.settings import INSTRUCTION, Decoding
 from quakecd.train.policy.tokens import Tokens
 

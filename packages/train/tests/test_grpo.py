@@ -11,18 +11,17 @@ from flax import nnx
 import toys
 from quakecd.codec import Status, Vocabulary
 from quakecd.train import RewardTerm
-from quakecd.train.model.config import Compute
-from quakecd.train.model.lora import Lora, add_adapters
-from quakecd.train.model.weights import load_model, named_weights
-from quakecd.train.policy import rewards
+from quakecd.train.distributed.sharding import MeshShape
+from quakecd.train.method import grpo, rewards
+from quakecd.train.method.grpo import Experience, Grpo, group_advantages
+from quakecd.train.method.update import Frozen, Learner, accumulate
+from quakecd.train.models.lora import Lora, add_adapters
+from quakecd.train.models.qwen3_vl.config import Compute
+from quakecd.train.models.weights import load_model, named_weights
 from quakecd.train.policy.policy import Policy
 from quakecd.train.policy.settings import Decoding, Dialect, PolicySettings
 from quakecd.train.policy.tokens import Tokens
-from quakecd.train.runtime.optimizer import split
-from quakecd.train.runtime.update import Frozen, Learner, accumulate
-from quakecd.train.sharding import MeshShape
-from quakecd.train.stages import grpo
-from quakecd.train.stages.grpo import Experience, Grpo, group_advantages
+from quakecd.train.training.optimizer import split
 from toys import assert_close, take_steps
 
 TRL_CASES = {

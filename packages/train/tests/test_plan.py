@@ -10,11 +10,11 @@ from typer.testing import CliRunner
 import toys
 from quakecd.cli.main import app
 from quakecd.data.errors import InputError
-from quakecd.train import accelerators
-from quakecd.train.model.flops import decoder_flops, head_flops, vision_flops
-from quakecd.train.pipeline.plan import plan
-from quakecd.train.pipeline.recipe import load_recipe
-from quakecd.train.sharding import arrange
+from quakecd.train.distributed.sharding import arrange
+from quakecd.train.models.flops import decoder_flops, head_flops, vision_flops
+from quakecd.train.planning import accelerators
+from quakecd.train.workflows.plan import plan
+from quakecd.train.workflows.recipe import load_recipe
 
 ONLY_GRPO = [f"stages.{name}.steps=0" for name in ("masks", "traces", "preferences", "reward")]
 PARAMETERS = json.loads((toys.FIXTURES / "transformers.json").read_text())["parameters"]

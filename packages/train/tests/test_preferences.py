@@ -8,14 +8,14 @@ from flax import nnx
 
 import toys
 from quakecd.data.errors import InputError
-from quakecd.train.model.lora import Lora, add_adapters
-from quakecd.train.pipeline.comparisons import correlation_within
-from quakecd.train.policy import rewards
+from quakecd.train.checkpoints.preference_set import Header, Preference, read_preferences, write_preferences
+from quakecd.train.method import rewards
+from quakecd.train.method.preferences import RANKS, Preferences, choose, rollout_ious
+from quakecd.train.method.reward_model import Comparisons, Reward
+from quakecd.train.models.lora import Lora, add_adapters
 from quakecd.train.policy.reward_model import RewardModel, cut_traces
 from quakecd.train.policy.settings import Decoding
-from quakecd.train.runtime.preference_set import Header, Preference, read_preferences, write_preferences
-from quakecd.train.stages.preferences import RANKS, Preferences, choose, rollout_ious
-from quakecd.train.stages.reward import Comparisons, Reward
+from quakecd.train.training.comparisons import correlation_within
 
 TRACED = Decoding(constrained=False, trace_budget=4, mask_budget=12)
 PAIR = Preference(

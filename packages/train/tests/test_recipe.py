@@ -4,9 +4,9 @@ from pathlib import Path
 import pytest
 
 from quakecd.data.errors import InputError
-from quakecd.train.pipeline.recipe import BUILT_IN, _keys, load_recipe
+from quakecd.train.distributed.sharding import MeshShape
 from quakecd.train.policy.settings import Dialect, TileOptions
-from quakecd.train.sharding import MeshShape
+from quakecd.train.workflows.recipe import BUILT_IN, _keys, load_recipe
 
 
 @pytest.mark.parametrize("name", ["demo", "nano", "paper", "qwen-2b-lora", "shipped", "tune"])

@@ -10,7 +10,7 @@ import scipy.special
 import toys
 from quakecd.codec import Status
 from quakecd.train.policy import sampler
-from quakecd.train.policy.choices import Choices
+from quakecd.train.policy.next_token import Choices
 from quakecd.train.policy.sampler import sample
 from quakecd.train.policy.settings import Decoding, TileOptions
 

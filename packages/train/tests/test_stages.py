@@ -10,11 +10,11 @@ import pytest
 from flax import nnx
 
 import toys
-from quakecd.train.model.config import Compute
-from quakecd.train.model.lora import Lora, add_adapters, merge_adapters
+from quakecd.train.method.sft import Sft, write_answers
+from quakecd.train.models.lora import Lora, add_adapters, merge_adapters
+from quakecd.train.models.qwen3_vl.config import Compute
 from quakecd.train.policy.settings import Decoding
-from quakecd.train.runtime.optimizer import build_optimizer
-from quakecd.train.stages.sft import Sft, write_answers
+from quakecd.train.training.optimizer import build_optimizer
 from toys import assert_close, changed, take_steps
 
 

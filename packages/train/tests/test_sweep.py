@@ -10,8 +10,8 @@ import pytest
 import toys
 from made_up import SIDE, boxes, loader, whiteness, write_scene
 from quakecd.data.errors import InputError
-from quakecd.train.pipeline import sweep as module
-from quakecd.train.pipeline.recipe import load_recipe
+from quakecd.train.workflows import sweep as module
+from quakecd.train.workflows.recipe import load_recipe
 
 WINDOW = f"dialect.window={SIDE}"
 RECIPE = '[scratch]\n[decoding]\ntrace_budget = 8\n[stages.grpo]\nkind = "grpo"\nbatch = 4\nlearning_rate = 1e-3\n'

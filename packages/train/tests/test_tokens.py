@@ -9,8 +9,8 @@ from PIL import Image
 import toys
 from quakecd.codec import TOKENS, Codec
 from quakecd.data.errors import InputError
-from quakecd.train.model.qwen import normalise, prompt_positions
-from quakecd.train.model.vision import to_patches
+from quakecd.train.models.qwen3_vl.model import normalise, prompt_positions
+from quakecd.train.models.qwen3_vl.vision import to_patches
 from quakecd.train.policy.settings import INSTRUCTION
 from quakecd.train.policy.tokens import Tokens, add_mask_tokens, conversation, load_tokenizer, train_tokenizer
 

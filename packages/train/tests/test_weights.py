@@ -10,12 +10,12 @@ from safetensors.numpy import load_file, save_file
 
 import toys
 from quakecd.data.errors import InputError
-from quakecd.train.model import weights
-from quakecd.train.model.config import Compute, Config
-from quakecd.train.model.hub import locate
-from quakecd.train.model.weights import abstract_model, load_model, named_weights, save_model
-from quakecd.train.policy.bundle import require_qwen_image_settings
-from quakecd.train.sharding import MeshShape
+from quakecd.train.checkpoints.model_folder import require_qwen_image_settings
+from quakecd.train.distributed.sharding import MeshShape
+from quakecd.train.models import weights
+from quakecd.train.models.hub import locate
+from quakecd.train.models.qwen3_vl.config import Compute, Config
+from quakecd.train.models.weights import abstract_model, load_model, named_weights, save_model
 
 NORM = "model.language_model.norm.weight"
 

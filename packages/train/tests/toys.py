@@ -10,18 +10,18 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from quakecd.train.folders import write_json
-from quakecd.train.model.config import Compute, Config
-from quakecd.train.model.hub import CONFIGS
-from quakecd.train.model.weights import abstract_model, named_weights, save_model
-from quakecd.train.pipeline.scratch import Scratch
+from quakecd.train.distributed.folders import write_json
+from quakecd.train.method.stage import Batch
+from quakecd.train.method.update import Frozen, Learner
+from quakecd.train.models.hub import CONFIGS
+from quakecd.train.models.qwen3_vl.config import Compute, Config
+from quakecd.train.models.qwen3_vl.scratch import Scratch
+from quakecd.train.models.weights import abstract_model, named_weights, save_model
 from quakecd.train.policy.policy import Policy
 from quakecd.train.policy.reward_model import RewardModel
 from quakecd.train.policy.settings import INSTRUCTION, Decoding, Dialect, PolicySettings, TileOptions
 from quakecd.train.policy.tokens import Tokens, train_tokenizer
-from quakecd.train.runtime.optimizer import build_optimizer, split
-from quakecd.train.runtime.stage import Batch
-from quakecd.train.runtime.update import Frozen, Learner
+from quakecd.train.training.optimizer import build_optimizer, split
 
 FIXTURES = Path(__file__).with_name("fixtures")
 SIDE = 64

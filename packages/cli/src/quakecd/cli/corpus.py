@@ -32,8 +32,8 @@ def corpus(
 ) -> None:
     """Build a corpus of tiles, masks and traces, with its data card."""
     from quakecd.data.corpus.building import build_corpus
+    from quakecd.data.corpus.mosaic import Mosaic
     from quakecd.data.corpus.storage import Corpus
-    from quakecd.data.mosaic import Mosaic
     from quakecd.data.traces import exchange
     from quakecd.eval.card import write_card
 

@@ -39,10 +39,10 @@ def evaluate(
     from quakecd.eval.methods import Method
     from quakecd.eval.report import evaluate_files
     from quakecd.eval.reranker import Reranker
-    from quakecd.train import hosts
+    from quakecd.train.distributed import hosts
 
     def load() -> Method:
-        from quakecd.train.pipeline.evaluation import load_method
+        from quakecd.train.inference.evaluation import load_method
 
         return load_method(model or "shipped")
 
@@ -71,7 +71,7 @@ def explain(
 ) -> None:
     """Show where a model looks as it writes each token of a mask."""
     from quakecd.eval.explain import explain_files
-    from quakecd.train.policy.attention import Explainer
+    from quakecd.train.inference.explainer import Explainer
 
     with output.clear_errors():
         result = explain_files(lambda: Explainer.load(model), before, after, page, with_progress)
@@ -96,7 +96,7 @@ def sweep(
     as_json: AsJson = False,
 ) -> None:
     """Train and score a run for each combination of values, and write a table and a plot."""
-    from quakecd.train.pipeline.sweep import sweep
+    from quakecd.train.workflows.sweep import sweep
 
     with output.clear_errors():
         result = sweep(

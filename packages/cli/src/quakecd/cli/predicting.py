@@ -33,8 +33,8 @@ def predict(
     as_json: AsJson = False,
 ) -> None:
     """Write change maps: 255 for change, 0 for none, nodata for no answer. Beside each go its windows' traces."""
-    from quakecd.eval.folders import predict_files
-    from quakecd.train.policy.detector import Predictor
+    from quakecd.maps.folders import predict_files
+    from quakecd.train.inference.detector import Predictor
 
     with output.clear_errors():
         result = predict_files(

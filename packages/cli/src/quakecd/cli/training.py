@@ -15,7 +15,7 @@ def demo(
     as_json: AsJson = False,
 ) -> None:
     """See it all work in a few minutes, with no data and no download: generate scenes, train, predict and report."""
-    from quakecd.train.pipeline.demo import demo
+    from quakecd.train.workflows.demo import demo
 
     with output.clear_errors():
         result = demo(folder, overrides or ())
@@ -46,7 +46,7 @@ def plan(
     as_json: AsJson = False,
 ) -> None:
     """Say whether a recipe fits an accelerator, without the accelerator or the weights."""
-    from quakecd.train.pipeline.plan import plan
+    from quakecd.train.workflows.plan import plan
 
     with output.clear_errors():
         result = plan(recipe, accelerator, overrides or ())
@@ -59,7 +59,7 @@ def export(
     as_json: AsJson = False,
 ) -> None:
     """Write a trained model as a Hugging Face folder."""
-    from quakecd.train.pipeline.export import export
+    from quakecd.train.inference.export import export
 
     with output.clear_errors():
         result = export(run, folder)

@@ -8,11 +8,11 @@ import numpy as np
 
 from quakecd.codec import Codec, Status
 from quakecd.codec.alphabet import TILE
+from quakecd.data.corpus.tiling import cut
 from quakecd.data.errors import InputError
-from quakecd.data.files import staged
-from quakecd.data.labels import read_label
-from quakecd.data.rasters import mask_driver, require_readable_size, write_mask
-from quakecd.data.tiling import cut
+from quakecd.data.io.files import staged
+from quakecd.data.io.labels import read_label
+from quakecd.data.io.rasters import mask_driver, require_readable_size, write_mask
 
 _MEANINGS = {
     Status.VALID: "the mask is as written",

@@ -7,9 +7,9 @@ import numpy as np
 from jaxtyping import UInt8
 
 from quakecd.data.corpus.storage import Corpus, Entry
-from quakecd.data.files import replacing
-from quakecd.data.labels import Label
-from quakecd.data.tiling import spread
+from quakecd.data.corpus.tiling import spread
+from quakecd.data.io.files import replacing
+from quakecd.data.io.labels import Label
 from quakecd.eval.oracle import oracles
 from quakecd.eval.page import write_page
 from quakecd.eval.representations import Flat, Quadtree, Representation
@@ -41,7 +41,7 @@ def write_card(corpus: Corpus) -> dict[str, Any]:
     open_entries = [entry for entry in corpus.entries if entry.split != "test"]
     changed, unchanged = ([entry for entry in open_entries if bool(entry.changed) == has] for has in (True, False))
     samples = [*spread([entry for entry in changed if entry.rl], 2), *spread(changed, SAMPLES - 3), *unchanged[:1]]
-    measured = [Label(*corpus.tile(entry)[1:]) for entry in spread(open_entries, MEASURED_TILES)]
+    measured = [Label(*corpus.window(entry)[1:]) for entry in spread(open_entries, MEASURED_TILES)]
     with replacing(corpus.folder / CARD) as partial:
         write_page(
             partial,
@@ -78,6 +78,6 @@ def _splits(corpus: Corpus) -> list[dict[str, Any]]:
 
 
 def _pictures(corpus: Corpus, entry: Entry) -> dict[str, UInt8[np.ndarray, "side side 3"]]:
-    tile = corpus.tile(entry)
+    tile = corpus.window(entry)
     label = np.where(tile.known, 255 * tile.change, 127).astype(np.uint8)[..., None].repeat(3, axis=-1)
     return {"before": tile.pair[0], "after": tile.pair[1], "label": label}

@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from quakecd.data.corpus.sources import SPLITS, FileScene, find_scenes
 from quakecd.data.corpus.storage import Corpus
+from quakecd.data.corpus.tiling import LabelledWindow, Placed, cut, cut_tiles
 from quakecd.data.errors import InputError, listing
-from quakecd.data.labels import Label
-from quakecd.data.rasters import Image, read_pair, require_same_size
-from quakecd.data.sources import SPLITS, FileScene, find_scenes
-from quakecd.data.tiling import Placed, Tile, cut, cut_tiles
+from quakecd.data.io.labels import Label
+from quakecd.data.io.rasters import Image, read_pair, require_same_size
 from quakecd.data.work import Track
 
 ALL = "all"
@@ -23,7 +23,7 @@ class Case(NamedTuple):
     """With its source, as in `levir/test/test_1`."""
     top: int
     left: int
-    tile: Tile
+    tile: LabelledWindow
     shape: tuple[int, ...]
     """The least size that the scene can have."""
     slack: int = 0
@@ -75,7 +75,9 @@ def _of_corpus(corpus: Corpus, name: str | None) -> Split:
         traces = corpus.read_traces()
         for entry in track(entries, len(entries), "scoring"):
             place = entry.source, f"{entry.source}/{entry.scene}", entry.top, entry.left
-            yield Case(*place, corpus.tile(entry), shapes[entry.source, entry.scene], side - 1, traces[entry.id].trace)
+            yield Case(
+                *place, corpus.window(entry), shapes[entry.source, entry.scene], side - 1, traces[entry.id].trace
+            )
 
     scenes = list(dict.fromkeys(f"{entry.source}/{entry.scene}" for entry in entries))
     return Split(name=name, scenes=scenes, side=corpus.side, cases=cases)
@@ -101,7 +103,7 @@ def _of_data_set(data: Path, name: str | None, change_values: Sequence[int]) -> 
             for top, left, seen in seen_windows(before, after, side):
                 case = Case(scene.source, scene_id, top, left, seen, label.known.shape)
                 if (known := seen.known & cut(label.known, case.window)).any():
-                    yield case._replace(tile=Tile(seen.pair, cut(label.change, case.window) & known, known))
+                    yield case._replace(tile=LabelledWindow(seen.pair, cut(label.change, case.window) & known, known))
 
     return Split(name=name, scenes=list(scenes), side=None, cases=cases)
 

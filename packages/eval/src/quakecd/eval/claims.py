@@ -4,7 +4,7 @@ import collections
 import re
 from typing import Any
 
-from quakecd.data.tiling import Tile
+from quakecd.data.corpus.tiling import LabelledWindow
 from quakecd.data.traces.template import NUMBERS, PLACES, Facts, measure
 
 CLAIMS = ("change", "place", "regions", "area", "extent", "tone")
@@ -45,7 +45,7 @@ class Agreement:
     def __init__(self) -> None:
         self._verdicts: dict[str, list[tuple[bool, bool]]] = collections.defaultdict(list)
 
-    def add(self, trace: str, predicted: Tile, true: Tile) -> None:
+    def add(self, trace: str, predicted: LabelledWindow, true: LabelledWindow) -> None:
         with_true = check(trace, measure(true))
         for claim, holds in check(trace, measure(predicted)).items():
             self._verdicts[claim].append((holds, with_true[claim]))

@@ -11,8 +11,8 @@ import numpy as np
 from jaxtyping import Float, Int, Shaped
 
 from quakecd.codec import Status
+from quakecd.data.corpus.tiling import WINDOW
 from quakecd.data.errors import InputError
-from quakecd.data.tiling import WINDOW
 from quakecd.data.traces.template import describe, measure
 from quakecd.data.work import Track, quietly
 from quakecd.eval.answers import Answer

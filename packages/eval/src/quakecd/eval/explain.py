@@ -11,8 +11,8 @@ from jaxtyping import Bool, Float, Int, UInt8
 
 from quakecd.codec.alphabet import BAR, BG, SPELLINGS, TILE
 from quakecd.data.errors import InputError
-from quakecd.data.files import require_unused, staged
-from quakecd.data.rasters import match_by_name, read_pair
+from quakecd.data.io.files import require_unused, staged
+from quakecd.data.io.rasters import match_by_name, read_pair
 from quakecd.data.work import Track, quietly
 from quakecd.eval.answers import Explain, Explanation
 from quakecd.eval.cases import seen_windows

@@ -14,16 +14,16 @@ import numpy as np
 import pydantic
 
 from quakecd.codec import Status
+from quakecd.data.corpus.sources import SPLITS, find_labels
+from quakecd.data.corpus.tiling import cut
 from quakecd.data.errors import InputError, listing
-from quakecd.data.labels import LabelSet
-from quakecd.data.lines import numbered_lines, parse_lines
-from quakecd.data.rasters import is_raster
-from quakecd.data.sources import SPLITS, find_labels
-from quakecd.data.tiling import cut
+from quakecd.data.io.labels import LabelSet
+from quakecd.data.io.lines import numbered_lines, parse_lines
+from quakecd.data.io.rasters import is_raster
 from quakecd.eval.answers import Answer, trace_of
 from quakecd.eval.cases import Case
 from quakecd.eval.representations import Pixels, Representation, representation_named
-from quakecd.eval.windows import Predict
+from quakecd.maps.windows import Predict
 
 MOST_CHARACTERS = 1_000_000
 

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from quakecd.codec.codec import LEAF_SIDES
+from quakecd.data.corpus.sources import find_labels
 from quakecd.data.corpus.storage import Corpus
+from quakecd.data.corpus.tiling import WINDOW, cut, grid
 from quakecd.data.errors import InputError
-from quakecd.data.files import require_unused, staged
-from quakecd.data.labels import Label, LabelSet
-from quakecd.data.sources import find_labels
-from quakecd.data.tiling import WINDOW, cut, grid
+from quakecd.data.io.files import require_unused, staged
+from quakecd.data.io.labels import Label, LabelSet
 from quakecd.data.work import Track, quietly
 from quakecd.eval import plots
 from quakecd.eval.cases import ALL, find_split

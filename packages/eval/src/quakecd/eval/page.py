@@ -5,7 +5,7 @@ from typing import Any
 
 import jinja2
 
-from quakecd.data.rasters import png_url
+from quakecd.data.io.rasters import png_url
 
 _PAGES = jinja2.Environment(
     loader=jinja2.FileSystemLoader(Path(__file__).with_name("pages")),

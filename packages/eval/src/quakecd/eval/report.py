@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from jaxtyping import UInt8
 
+from quakecd.data.corpus.tiling import LabelledWindow
 from quakecd.data.errors import InputError
-from quakecd.data.files import require_unused, staged
-from quakecd.data.tiling import Tile
+from quakecd.data.io.files import require_unused, staged
 from quakecd.data.work import Track, quietly
 from quakecd.eval.cases import find_split
 from quakecd.eval.evaluation import Judged, Rerank, evaluate
@@ -80,7 +80,7 @@ def evaluate_files(
     return result | {"page": str(page), "json": str(scores)}
 
 
-def error_map(tile: Tile, predicted: Mask) -> UInt8[np.ndarray, "side side 3"]:
+def error_map(tile: LabelledWindow, predicted: Mask) -> UInt8[np.ndarray, "side side 3"]:
     return np.array(list(COLOURS.values()), np.uint8)[np.where(tile.known, 2 * predicted + tile.change, -1)]
 
 

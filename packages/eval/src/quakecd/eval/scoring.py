@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from quakecd.data.grids import Grid
-from quakecd.data.labels import LabelSet
-from quakecd.data.layers import burn, open_layer
-from quakecd.data.maps import failed_ground
-from quakecd.data.rasters import match_by_name, open_raster
+from quakecd.data.io.grids import Grid
+from quakecd.data.io.labels import LabelSet
+from quakecd.data.io.layers import burn, open_layer
+from quakecd.data.io.rasters import match_by_name, open_raster
 from quakecd.eval.metrics import Counts, summarise
+from quakecd.maps.rasters import failed_ground
 
 PIXELS_AT_ONCE = 2**25
 

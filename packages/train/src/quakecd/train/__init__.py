@@ -4,16 +4,16 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from quakecd.train.pipeline.training import train
-    from quakecd.train.policy.detector import Detector
-    from quakecd.train.policy.rewards import RewardTerm, Rollout
+    from quakecd.train.inference.detector import Detector
+    from quakecd.train.method.rewards import RewardTerm, Rollout
+    from quakecd.train.workflows.train import train
 
 __all__ = ["Detector", "RewardTerm", "Rollout", "train"]
 _HOMES = {
-    "Detector": "policy.detector",
-    "RewardTerm": "policy.rewards",
-    "Rollout": "policy.rewards",
-    "train": "pipeline.training",
+    "Detector": "inference.detector",
+    "RewardTerm": "method.rewards",
+    "Rollout": "method.rewards",
+    "train": "workflows.train",
 }
 
 

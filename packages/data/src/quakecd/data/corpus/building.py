@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from quakecd.data.corpus.curation import Candidate, Survey, curate
+from quakecd.data.corpus.sources import Scene, find_scenes
 from quakecd.data.corpus.storage import (
     FORMAT,
     INDEX,
@@ -22,15 +23,14 @@ from quakecd.data.corpus.storage import (
     Trace,
     write_lines,
 )
+from quakecd.data.corpus.tiling import WINDOW, LabelledWindow
 from quakecd.data.errors import InputError, listing
-from quakecd.data.files import replacing, require_unused
-from quakecd.data.sources import Scene, find_scenes
-from quakecd.data.tiling import WINDOW, Tile
+from quakecd.data.io.files import replacing, require_unused
 from quakecd.data.traces.template import template_trace
 from quakecd.data.work import Track, in_parallel, quietly
 
 if TYPE_CHECKING:
-    from quakecd.data.mosaic import Mosaic
+    from quakecd.data.corpus.mosaic import Mosaic
 
 TILES_PER_SHARD = 256
 SURVEY_CHUNKS = 128
@@ -170,7 +170,7 @@ def _group(tiles: Sequence[Candidate]) -> list[list[Candidate]]:
     return groups
 
 
-def _read(tiles: Sequence[Candidate], side: int) -> Iterator[Tile]:
+def _read(tiles: Sequence[Candidate], side: int) -> Iterator[LabelledWindow]:
     for _, group in itertools.groupby(tiles, lambda tile: id(tile.scene)):
         members = list(group)
         places = {(tile.top, tile.left) for tile in members}

@@ -11,8 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 from quakecd.data.corpus import leaks
-from quakecd.data.sources import Scene
-from quakecd.data.tiling import Tile
+from quakecd.data.corpus.sources import Scene
+from quakecd.data.corpus.tiling import LabelledWindow
 
 NOISE_LEAF = 8
 LEAST_PRECISION = 0.2
@@ -33,7 +33,7 @@ class Survey(NamedTuple):
     landmarks: leaks.Landmarks
 
     @classmethod
-    def of(cls, top: int, left: int, tile: Tile) -> "Survey":
+    def of(cls, top: int, left: int, tile: LabelledWindow) -> "Survey":
         changed = int(np.count_nonzero(tile.change))
         leaves = tile.change.reshape(-1, NOISE_LEAF, len(tile.change)).any(1).reshape(-1, NOISE_LEAF).any(1)
         noisy = changed < LEAST_PRECISION * int(leaves.sum()) * NOISE_LEAF**2

@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Bool, Int, Shaped, UInt8
 from scipy import ndimage
 
-from quakecd.data.tiling import Tile
+from quakecd.data.corpus.tiling import LabelledWindow
 
 LANDMARKS_PER_IMAGE = 32
 MARGIN = 24
@@ -31,7 +31,7 @@ _TURNS = np.array([np.diag([down, right])[::swap] for swap in (1, -1) for down i
 _POINTS = np.einsum("tij,jp->tip", _TURNS, np.mgrid[-15:16:6, -15:16:6].reshape(2, -1))
 
 
-def landmarks(tile: Tile) -> Landmarks:
+def landmarks(tile: LabelledWindow) -> Landmarks:
     """Those of both dates."""
     # Every edge of missing ground looks the same.
     clear = tile.known if tile.known.all() else ndimage.minimum_filter(tile.known, 2 * MARGIN + 1)

@@ -10,9 +10,9 @@ import pydantic
 from array_record.python.array_record_module import ArrayRecordReader, ArrayRecordWriter
 from etils import epath
 
+from quakecd.data.corpus.tiling import LabelledWindow
 from quakecd.data.errors import InputError
-from quakecd.data.files import replacing
-from quakecd.data.tiling import Tile
+from quakecd.data.io.files import replacing
 
 FORMAT = 1
 MANIFEST, INDEX, TRACES, UNFINISHED = "corpus.json", "tiles.jsonl", "traces.jsonl", "unfinished"
@@ -62,7 +62,7 @@ class Shards:
     def path(self, shard: int) -> epath.Path:
         return self.folder / f"tiles-{shard:05}.arrayrecord"
 
-    def write(self, shard: int, tiles: Iterable[Tile]) -> None:
+    def write(self, shard: int, tiles: Iterable[LabelledWindow]) -> None:
         with replacing(self.path(shard)) as partial:
             writer = ArrayRecordWriter(str(partial), "group_size:1,uncompressed,max_parallelism:1")
             try:
@@ -71,9 +71,9 @@ class Shards:
             finally:
                 writer.close()
 
-    def read(self, entry: Entry) -> Tile:
+    def read(self, entry: Entry) -> LabelledWindow:
         try:
-            return Tile.from_bytes(self._reader(entry.shard).read([entry.record])[0], self.side)
+            return LabelledWindow.from_bytes(self._reader(entry.shard).read([entry.record])[0], self.side)
         except (RuntimeError, IndexError) as error:
             raise InputError(f"{self.path(entry.shard)} is damaged ({error}). Build the corpus again.") from error
 
@@ -97,7 +97,7 @@ class Corpus:
             )
         self.side: int = self.manifest["side"]
         self.entries = self._read_lines(Entry, INDEX)
-        self.tile = Shards(folder, self.side).read
+        self.window = Shards(folder, self.side).read
 
     @staticmethod
     def is_at(folder: epath.PathLike) -> bool:

@@ -7,8 +7,8 @@ import pydantic
 
 from quakecd.data.corpus.storage import TRACES, Corpus, write_lines
 from quakecd.data.errors import InputError, listing
-from quakecd.data.files import staged
-from quakecd.data.lines import numbered_lines, parse_lines
+from quakecd.data.io.files import staged
+from quakecd.data.io.lines import numbered_lines, parse_lines
 from quakecd.data.traces.checks import contradiction, unusable
 
 ORIGIN = "imported"

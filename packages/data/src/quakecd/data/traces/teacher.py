@@ -14,10 +14,10 @@ import openai
 from scipy import ndimage
 
 from quakecd.data.corpus.storage import TRACES, Corpus, Entry, Trace, write_lines
+from quakecd.data.corpus.tiling import LabelledWindow
 from quakecd.data.errors import InputError
-from quakecd.data.files import replacing
-from quakecd.data.rasters import png_url
-from quakecd.data.tiling import Tile
+from quakecd.data.io.files import replacing
+from quakecd.data.io.rasters import png_url
 from quakecd.data.traces import exchange
 from quakecd.data.traces.checks import contradiction, unusable
 from quakecd.data.work import Track, in_parallel, quietly
@@ -54,7 +54,7 @@ class Teacher:
 
     def count_requests(self, corpus: Corpus) -> dict[str, int]:
         """How many requests `teach` would send, and how many replies it already has."""
-        files = [self._cache_file(corpus.tile(entry), kind) for entry, kind in _wanted(corpus, corpus.read_traces())]
+        files = [self._cache_file(corpus.window(entry), kind) for entry, kind in _wanted(corpus, corpus.read_traces())]
         return {"requests": len({file for file in files if not file.exists()}), "cached": sum(map(Path.exists, files))}
 
     def teach(self, corpus: Corpus, track: Track = quietly) -> dict[str, Any]:
@@ -65,7 +65,9 @@ class Teacher:
         accepted = failed = in_a_row = 0
         key = os.environ.get(KEY_VARIABLE) or "none"  # A local server needs no key, but the client does.
         with openai.OpenAI(base_url=self.url, api_key=key, max_retries=self.retries, timeout=self.timeout) as client:
-            replies = in_parallel(lambda job: self._ask(client, corpus.tile(job[0]), job[1]), wanted, self.concurrency)
+            replies = in_parallel(
+                lambda job: self._ask(client, corpus.window(job[0]), job[1]), wanted, self.concurrency
+            )
             for (entry, kind), reply in zip(wanted, track(replies, len(wanted), "asking"), strict=True):
                 in_a_row = in_a_row + 1 if "error" in reply else 0
                 if in_a_row >= min(MOST_FAILURES_IN_A_ROW, len(wanted)):
@@ -83,13 +85,13 @@ class Teacher:
         write_lines(corpus.folder / TRACES, traces.values())
         return {"accepted": accepted, "rejected": dict(rejected), "failed": failed}
 
-    def _cache_file(self, tile: Tile, kind: str) -> Path:
+    def _cache_file(self, tile: LabelledWindow, kind: str) -> Path:
         """Named by what is asked, so that a reply serves any corpus that holds the tile."""
         digest = hashlib.sha256(f"{self.model}\n{PROMPTS[kind]}\n".encode() + tile.to_bytes()).hexdigest()
         home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         return home / "quakecd" / "teacher" / digest[:2] / f"{digest}.json"
 
-    def _ask(self, client: openai.OpenAI, tile: Tile, kind: str) -> dict[str, Any]:
+    def _ask(self, client: openai.OpenAI, tile: LabelledWindow, kind: str) -> dict[str, Any]:
         """A reply is cached even if it will be rejected, since it was paid for. A failure is not."""
         file = self._cache_file(tile, kind)
         if file.exists():

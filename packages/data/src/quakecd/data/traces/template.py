@@ -11,7 +11,7 @@ from jaxtyping import Bool, Float, UInt8
 from scipy import ndimage
 
 from quakecd.data.corpus.storage import Entry, Trace
-from quakecd.data.tiling import Tile
+from quakecd.data.corpus.tiling import LabelledWindow
 
 ORIGIN = "template"
 PLACES = ("upper left", "top", "upper right", "left", "centre", "right", "lower left", "bottom", "lower right")
@@ -37,7 +37,7 @@ class Facts:
     """The colour that the changed pixels moved toward."""
 
 
-def measure(tile: Tile) -> Facts:
+def measure(tile: LabelledWindow) -> Facts:
     light = _direction(_colour_shift(tile.pair, tile.known).mean())
     components, regions = ndimage.label(tile.change, np.ones((3, 3)))
     if not regions:
@@ -111,7 +111,7 @@ def contradict(facts: Facts, side: int, rng: np.random.Generator) -> Facts:
     )
 
 
-def template_trace(entry: Entry, tile: Tile, seed: int) -> Trace:
+def template_trace(entry: Entry, tile: LabelledWindow, seed: int) -> Trace:
     """A tile's trace, and its hard negative if it is in the RL subset."""
     rng, facts = _generator(entry, seed), measure(tile)
     trace = Trace(id=entry.id, trace=describe(facts, rng), origin=ORIGIN)
@@ -121,7 +121,7 @@ def template_trace(entry: Entry, tile: Tile, seed: int) -> Trace:
     return dataclasses.replace(trace, negative=negative, negative_origin=ORIGIN)
 
 
-def negative_trace(entry: Entry, tile: Tile, seed: int) -> str:
+def negative_trace(entry: Entry, tile: LabelledWindow, seed: int) -> str:
     """A hard negative for any tile."""
     rng = _generator(entry, seed)
     return describe(contradict(measure(tile), len(tile.change), rng), rng)

@@ -1,1 +1,1 @@
-"""The model speaking the mask language: its prompt, sampling, scoring, and the `Detector`."""
+"""A backbone speaking the mask language: its prompt, grammar, sampling and scoring. Arrays only, no files."""

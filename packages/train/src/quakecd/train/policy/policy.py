@@ -9,14 +9,14 @@ from flax import nnx
 from jaxtyping import Array, Float, Int, UInt8
 
 from quakecd.codec.alphabet import TILE
-from quakecd.train.model.config import Compute, Config
-from quakecd.train.model.conv_tower import ConvTower
-from quakecd.train.model.decoder import Hidden, Positions, Prefix
-from quakecd.train.model.layers import Linear
-from quakecd.train.model.qwen import Qwen3VL
-from quakecd.train.model.vision import Sight
-from quakecd.train.policy.choices import Choices
-from quakecd.train.policy.phases import Phases
+from quakecd.train.models.decoder import Hidden, Positions, Prefix
+from quakecd.train.models.layers import Linear
+from quakecd.train.models.qwen3_vl.config import Compute, Config
+from quakecd.train.models.qwen3_vl.model import Qwen3VL
+from quakecd.train.models.qwen3_vl.vision import Sight
+from quakecd.train.models.towers.convolutional import ConvTower
+from quakecd.train.policy.grammar import Phases
+from quakecd.train.policy.next_token import Choices
 from quakecd.train.policy.settings import Decoding, PolicySettings
 from quakecd.train.policy.tile_layers import LeafHead, SceneSummary, both_dates
 from quakecd.train.policy.tokens import Tokens

@@ -6,8 +6,8 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from quakecd.train.model.layers import Linear
-from quakecd.train.model.qwen import Qwen3VL
+from quakecd.train.models.layers import Linear
+from quakecd.train.models.qwen3_vl.model import Qwen3VL
 from quakecd.train.policy.policy import Pairs, Policy
 from quakecd.train.policy.settings import PolicySettings, TileOptions
 from quakecd.train.policy.tokens import NO_TOKEN, Tokens

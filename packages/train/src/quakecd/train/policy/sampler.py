@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from quakecd.train.model.decoder import Cache
-from quakecd.train.policy.choices import Choices
-from quakecd.train.policy.phases import DONE, Phases, Progress
+from quakecd.train.distributed.sharding import constrain
+from quakecd.train.models.decoder import Cache
+from quakecd.train.policy.grammar import DONE, Phases, Progress
+from quakecd.train.policy.next_token import Choices
 from quakecd.train.policy.policy import Context, Policy
-from quakecd.train.sharding import constrain
 
 FIRST_CAPACITY = 128
 

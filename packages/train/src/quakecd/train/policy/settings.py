@@ -3,7 +3,7 @@
 import dataclasses
 
 from quakecd.codec import Automaton, Codec
-from quakecd.train.model.conv_tower import ConvConfig
+from quakecd.train.models.towers.convolutional import ConvConfig
 
 INSTRUCTION = "These two images show one place, before and after. Find what changed, and give the change mask."
 

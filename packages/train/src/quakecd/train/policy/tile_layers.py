@@ -6,8 +6,8 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float
 
-from quakecd.train.model.layers import Linear, RMSNorm
-from quakecd.train.model.vision import Sight
+from quakecd.train.models.layers import Linear, RMSNorm
+from quakecd.train.models.qwen3_vl.vision import Sight
 
 CELLS = 3
 """Along each side of a summary."""

@@ -12,7 +12,7 @@ from etils.epath import Path, PathLike
 
 from quakecd.codec import TOKENS, Codec, Vocabulary
 from quakecd.data.errors import InputError
-from quakecd.train.folders import children, read_json, write_whole
+from quakecd.train.distributed.folders import children, read_json, write_whole
 
 if TYPE_CHECKING:
     from jaxtyping import Int

@@ -1,0 +1,1 @@
+"""Reading and writing rasters, labels and vector layers."""

@@ -1,0 +1,80 @@
+"""Change maps: written window by window, and read back for scoring."""
+
+import contextlib
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import rasterio
+import rasterio.shutil
+import shapely
+from jaxtyping import Bool, Int
+from rasterio import Affine, features
+from rasterio.windows import Window
+
+from quakecd.data.errors import InputError
+from quakecd.data.io.grids import Grid
+from quakecd.data.io.rasters import NO_ANSWER, mask_driver
+
+FORMAT = 1
+COLOURS = {0: (0, 0, 0), NO_ANSWER: (128, 128, 128), 255: (255, 48, 32)}
+_FORMAT_TAG, _FAILED_TAG = "QUAKECD_FORMAT", "QUAKECD_FAILED"
+_CREATION: dict[str, dict[str, Any]] = {
+    "GTiff": {"driver": "COG", "compress": "deflate", "resampling": "nearest", "bigtiff": "if_safer"},
+    "PNG": {"driver": "PNG", "write_metadata_as_text": True},
+}
+
+
+class MapWriter:
+    """Failed windows and missing imagery are both nodata. A score must tell them apart, so a tag outlines the first."""
+
+    def __init__(self, raster: rasterio.io.DatasetWriter) -> None:
+        self._raster = raster
+        self.failed: list[shapely.Polygon] = []
+
+    def write(self, place: Window, change: Bool[np.ndarray, "h w"], seen: Bool[np.ndarray, "h w"]) -> None:
+        self._raster.write(np.where(seen, change * np.uint8(255), np.uint8(NO_ANSWER)), 1, window=place)
+
+    def write_failure(self, place: Window, seen: Bool[np.ndarray, "h w"]) -> None:
+        self.failed += [shape for shape, _ in outlines(seen.astype(np.uint8), place)]
+
+
+@contextlib.contextmanager
+def open_map(path: Path, grid: Grid) -> Iterator[MapWriter]:
+    """A Cloud-Optimised GeoTIFF or a PNG, by its name. What is never written is nodata.
+
+    Neither can be written out of order, so the map goes to a tiled draft first.
+    """
+    driver, (height, width) = mask_driver(path), grid.shape
+    profile = {"count": 1, "dtype": "uint8", "nodata": NO_ANSWER, "tiled": True, "compress": "zstd", "zstd_level": 1}
+    if grid.is_placed:
+        profile |= {"crs": grid.crs, "transform": grid.transform}
+    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+        draft = Path(scratch) / "draft.tif"
+        with rasterio.open(draft, "w", height=height, width=width, bigtiff="yes", **profile) as raster:
+            if driver == "GTiff":  # A PNG stays grey, as other programs' scoring scripts expect.
+                raster.write_colormap(1, COLOURS)
+            yield (writer := MapWriter(raster))
+            failed = grid.place(shapely.union_all(writer.failed).simplify(0))
+            raster.update_tags(**{_FORMAT_TAG: FORMAT, _FAILED_TAG: failed.wkt})
+        rasterio.shutil.copy(draft, path, **_CREATION[driver])
+
+
+def failed_ground(raster: rasterio.DatasetReader) -> shapely.STRtree | None:
+    """Where a map's nodata is a failed window, and not missing imagery. None for a mask that does not say."""
+    tags = raster.tags()
+    if _FORMAT_TAG not in tags:
+        return None
+    if tags[_FORMAT_TAG] != str(FORMAT):
+        raise InputError(f"{raster.name} has format {tags[_FORMAT_TAG]}, and this release reads {FORMAT}. Upgrade it.")
+    failed = shapely.from_wkt(tags.get(_FAILED_TAG), on_invalid="ignore")
+    return None if failed is None else shapely.STRtree(shapely.get_parts(failed))
+
+
+def outlines(values: Int[np.ndarray, "h w"], place: Window) -> Iterator[tuple[shapely.Polygon, int]]:
+    """Each region of one value other than 0 in a window, in the map's pixels."""
+    corner = Affine.translation(place.col_off, place.row_off)
+    for shape, value in features.shapes(values, values > 0, transform=corner):
+        yield shapely.geometry.shape(shape), int(value)

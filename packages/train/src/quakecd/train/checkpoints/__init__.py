@@ -1,0 +1,1 @@
+"""Models and runs as they are stored."""

@@ -1,0 +1,144 @@
+"""A policy or a reward model with its tokenizer and Hugging Face files, and the folders that store them.
+
+Every such folder holds `config.json`, the tokenizer, and a manifest. A stage's folder keeps its weights as checkpoints,
+an exported one as Qwen's safetensors, and the shipped one packed in one file.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import sys
+from typing import TYPE_CHECKING, Any
+
+import jax
+import pydantic
+from etils.epath import Path, PathLike
+from flax import nnx
+
+from quakecd.data.errors import InputError
+from quakecd.train.checkpoints import packed
+from quakecd.train.checkpoints import run_folder as runs
+from quakecd.train.checkpoints import saving as checkpoints
+from quakecd.train.distributed.folders import read_json, write_json
+from quakecd.train.models.hub import SHIPPED, locate, read_config
+from quakecd.train.models.lora import Lora, add_adapters
+from quakecd.train.models.qwen3_vl.config import FRAMES, MERGE, PATCH, Compute
+from quakecd.train.models.weights import load_model
+from quakecd.train.policy.policy import Policy, random_backbone
+from quakecd.train.policy.reward_model import RewardModel
+from quakecd.train.policy.settings import PolicySettings
+from quakecd.train.policy.tokens import Tokens, load_tokenizer, save_tokenizer
+
+if TYPE_CHECKING:
+    from jax.sharding import Mesh
+    from transformers import PreTrainedTokenizerBase as Tokenizer
+
+FORMAT = 1
+MANIFESTS = {Policy: runs.POLICY, RewardModel: runs.REWARD_MODEL}
+IMAGE_SETTINGS = {
+    "patch_size": PATCH,
+    "merge_size": MERGE,
+    "temporal_patch_size": FRAMES,
+    "image_mean": [0.5, 0.5, 0.5],
+    "image_std": [0.5, 0.5, 0.5],
+}
+SHIPPED_NOTICE = (
+    "Using the shipped model. It finds buildings built or removed, in colour imagery of 0.5 m a pixel. "
+    "It was trained on LEVIR-CD, whose terms allow academic use only."
+)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Manifest:
+    """The content of `quakecd.json`, or of a reward model's `reward.json`."""
+
+    format: int = FORMAT
+    policy: PolicySettings
+    dtype: str
+    """What the model computed in when it was trained."""
+    lora: Lora = dataclasses.field(default_factory=Lora)
+
+    @classmethod
+    def read(cls, model: PathLike, name: str = runs.POLICY) -> Manifest | None:
+        """None for a model that was never taught the mask language."""
+        path = runs.policy_folder(model) / name
+        if not path.exists():
+            return None
+        content = read_json(path)
+        if content.get("format") != FORMAT:
+            raise InputError(f"{path} has format {content.get('format')}, and this release reads {FORMAT}. Upgrade it.")
+        try:
+            return pydantic.TypeAdapter(cls).validate_python(content)
+        except pydantic.ValidationError as error:
+            raise InputError(f"{path} is damaged. Restore it. {error}") from error
+
+
+@dataclasses.dataclass(frozen=True)
+class Bundle:
+    policy: Policy
+    tokenizer: Tokenizer
+    config: dict[str, Any]
+    """`config.json`, kept whole for the programs that will read an export."""
+    lora: Lora
+
+    @classmethod
+    def load(
+        cls,
+        model: PathLike,
+        mesh: Mesh,
+        compute: Compute | None = None,
+        *,
+        kind: type[Policy] = Policy,
+        dtype: str | None = None,
+    ) -> Bundle:
+        """From a run, one of its stages, or an export. A checkpoint's weights are cast to `dtype`, if one is given."""
+        folder = runs.policy_folder(model)
+        config, manifest = read_config(folder), Manifest.read(folder, MANIFESTS[kind])
+        if manifest is None:
+            raise InputError(
+                f"{folder} has no {MANIFESTS[kind]}, so it was never taught the mask language. "
+                f"Train it first: quakecd train RECIPE --init {folder}"
+            )
+        compute = compute or Compute(dtype=manifest.dtype)  # type: ignore[arg-type]
+        tokenizer = load_tokenizer(folder)
+        tokens = Tokens.of(tokenizer, manifest.policy.instruction)
+
+        def create() -> Policy:
+            rngs = nnx.Rngs(0)
+            backbone = random_backbone(config, compute, manifest.policy, rngs)
+            if manifest.lora.rank:
+                add_adapters(backbone, manifest.lora, tokens.new, rngs)
+            return kind(backbone, tokens, manifest.policy, rngs)
+
+        if step := checkpoints.read_progress(folder).chosen:
+            policy = checkpoints.restore(folder, step, checkpoints.WEIGHTS, jax.eval_shape(create), mesh, dtype)
+        elif (folder / packed.FILE).exists():
+            policy = packed.unpack(folder, jax.eval_shape(create), mesh)
+        else:
+            policy = kind(load_model(folder, compute, mesh), tokens, manifest.policy, nnx.Rngs(0))
+        return cls(policy, tokenizer, read_json(folder / "config.json"), manifest.lora)
+
+    @classmethod
+    def open(cls, model: PathLike, mesh: Mesh) -> Bundle:
+        """A model as a user names it, for prediction."""
+        if model == SHIPPED:
+            print(SHIPPED_NOTICE, file=sys.stderr)
+        return cls.load(locate(model), mesh)
+
+    def tokenize(self, text: str) -> list[int]:
+        return self.tokenizer.encode(text, add_special_tokens=False)
+
+    def describe(self, folder: PathLike) -> None:
+        """Writes everything but the weights."""
+        manifest = Manifest(policy=self.policy.settings, dtype=self.policy.model.compute.dtype, lora=self.lora)
+        write_json(Path(folder) / "config.json", self.config)
+        save_tokenizer(self.tokenizer, folder)
+        write_json(Path(folder) / MANIFESTS[type(self.policy)], dataclasses.asdict(manifest))
+
+
+def require_qwen_image_settings(folder: PathLike) -> None:
+    path = Path(folder) / "preprocessor_config.json"
+    settings = read_json(path) if path.exists() else {}
+    for key, supported in IMAGE_SETTINGS.items():
+        if settings.get(key, supported) != supported:
+            raise InputError(f"{path} sets {key} to {settings[key]}, and only Qwen3-VL's {supported} is supported.")

@@ -1,0 +1,156 @@
+"""One stage's checkpoints, by orbax. Each is atomic, and is tied to no mesh and no number of hosts."""
+
+import contextlib
+import dataclasses
+import glob
+import re
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, Self
+
+import jax
+from etils.epath import Path
+from jax.sharding import Mesh
+
+from quakecd.data.errors import InputError
+from quakecd.train.distributed import hosts
+from quakecd.train.distributed.folders import children
+from quakecd.train.distributed.sharding import weight_shardings
+
+WEIGHTS, TRAINING = "weights", "training"
+_COMMITTED = "commit_success.txt"
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Progress:
+    """Where a stage stood at a checkpoint. Random keys and the place in the data follow from the step."""
+
+    step: int = 0
+    seconds: float = 0.0
+    best_step: int | None = None
+    best_scores: dict[str, float] = dataclasses.field(default_factory=dict)
+    totals: dict[str, float] = dataclasses.field(default_factory=dict)
+
+    @property
+    def chosen(self) -> int:
+        """The checkpoint that stands for the stage: the best by validation, or the latest if there was none."""
+        return self.step if self.best_step is None else self.best_step
+
+
+def saved_steps(folder: Path) -> list[int]:
+    return sorted(int(path.name) for path in children(folder) if path.name.isdecimal() and (path / _COMMITTED).exists())
+
+
+def read_progress(folder: Path) -> Progress:
+    from orbax.checkpoint import v1 as orbax  # Slow to import.
+
+    if not (steps := saved_steps(folder)):
+        return Progress()
+    with _reading(path := _path(folder, steps[-1])):
+        noted: Any = orbax.checkpointables_metadata(path).custom_metadata
+        return Progress(**noted)
+
+
+def restore[Tree](folder: Path, step: int, part: str, shapes: Tree, mesh: Mesh, dtype: str | None = None) -> Tree:
+    """A tree like `shapes`, on the mesh, in `dtype` or else as it was saved."""
+    from orbax.checkpoint import v1 as orbax
+
+    shardings = by_name(weight_shardings(shapes, mesh))
+    with _reading(path := _path(folder, step)):
+        saved: Any = orbax.metadata(path, part).metadata
+        wanted = {
+            name: jax.ShapeDtypeStruct(array.shape, dtype or saved[name].dtype, sharding=shardings[name])
+            for name, array in by_name(shapes).items()
+        }
+        restored: Any = orbax.load(path, wanted, checkpointable_name=part)
+    return jax.tree.unflatten(jax.tree.structure(shapes), [restored[name] for name in wanted])
+
+
+class Saver:
+    """Saves in the background, one checkpoint at a time. The latest and the best are kept. A failure raises."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._thread = folder, ThreadPoolExecutor(1)
+        self._saving: Future[None] | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        with self._thread:
+            self._wait()
+
+    def save(self, progress: Progress, weights: Any, training: Any = None) -> None:
+        """Returns once the arrays are copied. `training` is what else a resume needs."""
+        from orbax.checkpoint import v1 as orbax
+
+        self._wait()
+        parts = {name: by_name(tree) for name, tree in ((WEIGHTS, weights), (TRAINING, training)) if tree is not None}
+        path = _path(self._folder, progress.step)
+        with _writing(path), jax.set_mesh(None):
+            response = orbax.save_checkpointables_async(path, parts, custom_metadata=dataclasses.asdict(progress))
+
+        def finish() -> None:
+            with _writing(path):
+                response.result()
+            if hosts.is_lead():
+                keep_only(self._folder, progress)
+
+        self._saving = self._thread.submit(finish)
+
+    def check(self) -> None:
+        """Raises now if the save under way has failed."""
+        if self._saving and self._saving.done():
+            self._wait()
+
+    def _wait(self) -> None:
+        saving, self._saving = self._saving, None
+        if saving:
+            saving.result()
+
+
+def keep_only(folder: Path, progress: Progress) -> None:
+    """Removes every checkpoint but the latest and the best, and what a killed save left."""
+    for path in children(folder):
+        if path.name[0].isdecimal() and path.name not in (str(progress.step), str(progress.chosen)):
+            path.rmtree()
+
+
+def require_plain_path(folder: Path) -> None:
+    """Orbax reads a path as a glob, so under such a name it would save, and then never load."""
+    if glob.has_magic(str(whole := folder.resolve())):
+        raise InputError(f"{whole} has one of * ? [ in its path, where checkpoints cannot be read. Use another path.")
+
+
+def _path(folder: Path, step: int) -> Path:
+    require_plain_path(folder)
+    return Path(folder).resolve() / str(step)
+
+
+def by_name(tree: Any) -> dict[str, Any]:
+    leaves = jax.tree.leaves_with_path(tree)
+    return {jax.tree_util.keystr(path, simple=True, separator=".").removesuffix(".value"): at for path, at in leaves}
+
+
+def _brief(error: Exception) -> str:
+    """TensorStore follows the cause with its source locations and its whole specification."""
+    return re.split(r" \[source locations| \[tensorstore_spec|\. See full TensorStore", str(error))[0]
+
+
+@contextlib.contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # Orbax raises the bare class for an unreadable array.
+        raise InputError(f"{path} is damaged, or is not this model's ({_brief(error)}). Restore it.") from error
+
+
+@contextlib.contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise InputError(
+            f"{path} could not be saved ({_brief(error)}). Earlier checkpoints are intact. "
+            "If the disk is full, make room, and run the same command again."
+        ) from error

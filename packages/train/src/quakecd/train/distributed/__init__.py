@@ -1,0 +1,1 @@
+"""Hosts, the mesh, and arrays and files that all hosts share."""

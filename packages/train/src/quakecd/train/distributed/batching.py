@@ -1,0 +1,56 @@
+"""Examples on the mesh. Each host reads only the rows that its own devices hold."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from quakecd.train.distributed.sharding import batch_sharding, shards
+
+WINDOWS_PER_DEVICE = 16
+
+
+class Examples(Protocol):
+    """Trees of arrays, which may be read only when asked for."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, number: int, /) -> Any: ...
+
+
+def stacked(examples: Examples, numbers: Sequence[int]) -> Any:
+    return jax.tree.map(lambda *rows: np.stack(rows), *(examples[number] for number in numbers))
+
+
+def global_batch(examples: Examples, numbers: Sequence[int], mesh: Mesh) -> Any:
+    sharding, size = batch_sharding(mesh), len(numbers)
+    local = {index[0] for index in sharding.addressable_devices_indices_map((size,)).values() if index}
+    parts = {rows: stacked(examples, numbers[rows]) for rows in local}
+
+    def place(*arrays: np.ndarray) -> jax.Array:
+        by_rows = dict(zip(parts, arrays, strict=True))
+        shape = (size, *arrays[0].shape[1:])
+        return jax.make_array_from_callback(shape, sharding, lambda index: by_rows[index[0]])  # type: ignore[index]
+
+    return jax.tree.map(place, *parts.values())
+
+
+def gathered(results: Any, mesh: Mesh) -> Any:
+    """Whole, on every host."""
+    return jax.device_get(jax.device_put(results, NamedSharding(mesh, PartitionSpec())))
+
+
+def in_batches(
+    function: Callable[[Any], Any], examples: Examples, mesh: Mesh, per_device: int = WINDOWS_PER_DEVICE
+) -> Any:
+    """A compiled function's result for each example. The last batch is filled up, and what filled it is dropped."""
+    count, devices = len(examples), shards("batch", mesh)
+    size = devices * (1 if count <= devices else per_device)  # One window does not pay for a whole batch.
+    with jax.set_mesh(mesh):
+        results = [
+            function(global_batch(examples, [min(start + row, count - 1) for row in range(size)], mesh))
+            for start in range(0, count, size)
+        ]
+    return jax.tree.map(lambda *parts: np.concatenate(parts)[:count], *gathered(results, mesh))

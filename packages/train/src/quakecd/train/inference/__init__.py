@@ -1,0 +1,1 @@
+"""Trained models in use: detection, attention maps and export."""

@@ -1,0 +1,18 @@
+"""A trained model as a method to evaluate."""
+
+from pathlib import Path
+
+from quakecd.eval.methods import Method
+from quakecd.eval.representations import Quadtree
+from quakecd.train.checkpoints.model_folder import Bundle
+from quakecd.train.distributed.sharding import MeshShape
+from quakecd.train.inference.detector import Predictor
+
+
+def load_method(model: str | Path) -> Method:
+    """Its oracle is that of its own dialect."""
+    mesh = MeshShape().build()
+    bundle = Bundle.open(model, mesh)
+    dialect = bundle.policy.settings.dialect
+    representation = Quadtree(dialect.leaf, dialect.compact, dialect.min_cover)
+    return Method.of_predictor(str(model), Predictor(bundle, mesh), representation, dialect.window)

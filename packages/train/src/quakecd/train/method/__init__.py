@@ -1,0 +1,1 @@
+"""The paper's method, one file for each step."""

@@ -1,1 +1,0 @@
-"""Qwen3-VL in Flax NNX. It knows nothing of masks."""

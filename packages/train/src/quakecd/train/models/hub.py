@@ -1,0 +1,63 @@
+"""Finding a Hugging Face checkpoint, and reading its configuration."""
+
+import re
+
+from etils.epath import Path, PathLike
+
+from quakecd.data.errors import InputError
+from quakecd.train.distributed.folders import children, read_json
+from quakecd.train.models.qwen3_vl.config import Config
+
+SHIPPED = "shipped"
+CONFIGS = Path(__file__).with_name("qwen3_vl") / "configs"
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_FILES = ["*.json", "*.jinja", "merges.txt"]
+
+
+def locate(model: PathLike, *, weights: bool = True) -> Path:
+    """A folder as it is, or a Hub model's, downloaded once. The architecture is checked before any weight is.
+
+    The text `shipped` always means the model in this package. A folder of that name is `./shipped`.
+    """
+    if model == SHIPPED:
+        return Path(__file__).parents[1] / SHIPPED
+    if (path := Path(model).expanduser()).is_dir():
+        return path
+    read_config(folder := _download(model, _FILES))
+    return _download(model, [*_FILES, "*.safetensors"]) if weights else folder
+
+
+def locate_weights(model: PathLike) -> Path:
+    """The one safetensors file of a model of any architecture, in a folder or on the Hub."""
+    path, name = Path(model).expanduser(), "model.safetensors"
+    return (path if path.is_dir() else _download(model, [name])) / name
+
+
+def _download(model: PathLike, patterns: list[str]) -> Path:
+    if not _HUB_NAME.fullmatch(str(model)) or Path(model).parent.is_dir():
+        raise InputError(f"{model} is not a folder. Give a run folder, a Hugging Face folder, or a name on the Hub.")
+
+    import huggingface_hub  # Slow to import.
+
+    try:
+        return Path(huggingface_hub.snapshot_download(str(model), allow_patterns=patterns))
+    except Exception as error:  # The client's errors share no base class.
+        cause = str(error).strip().splitlines()[0]
+        raise InputError(
+            f"{model} is not a folder, and could not be fetched from the Hugging Face Hub ({cause}). "
+            "Check the name and the network, or download it elsewhere and give its folder."
+        ) from error
+
+
+def known_config(name: str) -> Config | None:
+    """That of one of Qwen's dense checkpoints, by its name on the Hub, with no network."""
+    known = {f"Qwen/{path.stem}": path for path in children(CONFIGS) if path.suffix == ".json"}
+    return Config.from_dict(read_json(known[name])) if name in known else None
+
+
+def read_config(folder: PathLike) -> Config:
+    content = read_json(path := Path(folder) / "config.json")
+    try:
+        return Config.from_dict(content)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from error

@@ -1,0 +1,42 @@
+"""Low-rank adapters on the decoder, with a few whole rows of the token tables."""
+
+import dataclasses
+
+import jax.numpy as jnp
+from flax import nnx
+
+from quakecd.train.models.layers import Linear, LowRank, RowUpdate, TokenTable
+from quakecd.train.models.qwen3_vl.model import Qwen3VL
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Lora:
+    rank: int = 0
+    """0 trains the decoder's own weights instead."""
+    alpha: float = 32.0
+
+    def __post_init__(self) -> None:
+        if self.rank < 0 or not self.alpha > 0:
+            raise ValueError("rank must be 0 or more, and alpha above 0")
+
+
+def add_adapters(model: Qwen3VL, lora: Lora, token_ids: tuple[int, ...], rngs: nnx.Rngs) -> None:
+    """Adapts every projection of the decoder, and the rows of `token_ids`. The model's outputs do not change."""
+    for _, module in list(nnx.iter_modules(model.language_model.layers)):
+        if isinstance(module, Linear):
+            module.adapter = LowRank(module.weight, lora.rank, lora.alpha, rngs)
+    for table in model.token_tables:
+        table.adapter = RowUpdate(table.weight, token_ids)
+
+
+def merge_adapters(model: Qwen3VL) -> None:
+    """Folds any adapters into the weights that they update, which become float32."""
+    for _, module in list(nnx.iter_modules(model)):
+        if not isinstance(module, Linear | TokenTable) or module.adapter is None:
+            continue
+        weight, adapter = module.weight[...].astype(jnp.float32), module.adapter
+        if isinstance(adapter, LowRank):
+            weight += adapter.scale * jnp.matmul(adapter.up[...], adapter.down[...], precision="highest")
+        else:
+            weight = weight.at[jnp.array(adapter.ids)].add(adapter.delta[...])
+        module.weight, module.adapter = nnx.Param(weight, axes=module.weight.axes), None

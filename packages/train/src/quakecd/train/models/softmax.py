@@ -1,0 +1,113 @@
+"""The softmax's denominator. Over Qwen's 151,936 rows it is the largest array of a step, so it is made in pieces."""
+
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from quakecd.train.distributed.sharding import constrain, shards
+
+NEVER = -1e30
+"""The logit of what is ruled out. It is finite, so that it times 0 is 0."""
+BLOCK_ROWS, BLOCK_TOKENS = 1024, 256
+"""About so many logits stay in a CPU's cache."""
+
+type Blocks = Float[Array, "blocks rows width"]
+type Chunks = Float[Array, "chunks tokens width"]
+type Totals = Float[Array, "chunks tokens"]
+
+
+def log_partition(
+    table: Float[Array, "rows width"],
+    hidden: Float[Array, "batch *length width"],
+    among: Bool[np.ndarray, "rows"],
+    needed: Bool[Array, "batch *length"],
+    *,
+    temperature: float,
+    chunk: int,
+) -> Float[Array, "batch *length"]:
+    """`logsumexp(logits[among] / temperature)` where it is `needed`, and NEVER elsewhere.
+
+    Each device packs the tokens that need it together, and takes at most `chunk` at a time, so padding costs nothing.
+    """
+    blocks = block_count(len(table)) if jax.default_backend() == "cpu" and shards("vocab") == 1 else 1
+    devices = math.gcd(len(hidden), shards("batch"))
+    idle = ~needed.reshape(devices, -1)
+    order, count = jnp.argsort(idle, axis=1), idle.shape[1]
+    size = min(count, chunk, BLOCK_TOKENS if blocks > 1 else chunk)
+    packed = jnp.take_along_axis(hidden.reshape(devices, count, -1), order[..., None], axis=1)
+    packed = jnp.pad(packed, [(0, 0), (0, -count % size), (0, 0)]).reshape(devices, -1, size, hidden.shape[-1])
+    totals = _totals(
+        table.reshape(blocks, -1, table.shape[1]),
+        constrain(jax.lax.collapse(packed.swapaxes(0, 1), 1, 3), None, "batch"),
+        jnp.asarray(among).reshape(blocks, -1),
+        -(-(~idle).sum(1).max() // size),
+        temperature,
+    )
+    by_device = totals.reshape(-1, devices, size).swapaxes(0, 1).reshape(devices, -1)
+    unpacked = jnp.take_along_axis(by_device, jnp.argsort(order, axis=1), axis=1)
+    return jnp.where(needed, unpacked.reshape(needed.shape), NEVER)
+
+
+def block_count(rows: int) -> int:
+    """The most equal blocks of at least BLOCK_ROWS rows."""
+    return max(count for count in range(1, max(1, rows // BLOCK_ROWS) + 1) if rows % count == 0)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(4,))
+def _totals(
+    table: Blocks, x: Chunks, among: Bool[Array, "blocks rows"], busy: Int[Array, ""], temperature: float
+) -> Totals:
+    """Of the first `busy` chunks."""
+
+    def add_block(totals: Totals, block: tuple[Array, Array]) -> tuple[Totals, None]:
+        rows, counted = block[0].astype(x.dtype), block[1]
+
+        def add_chunk(index: Array, totals: Totals) -> Totals:
+            part = jax.nn.logsumexp(_logits(rows, x[index], counted, temperature), axis=-1)
+            return totals.at[index].set(jnp.logaddexp(totals[index], part))
+
+        return jax.lax.fori_loop(0, busy, add_chunk, totals), None
+
+    return jax.lax.scan(add_block, jnp.full(x.shape[:-1], NEVER, jnp.float32), (table, among))[0]
+
+
+def _forward(*arguments: Any) -> tuple[Totals, Any]:
+    totals = _totals(*arguments)
+    return totals, (*arguments[:-1], totals)
+
+
+def _backward(temperature: float, saved: Any, slopes: Totals) -> tuple[Blocks, Chunks, None, None]:
+    """The slope of a logit is its probability. Logits are made again, piece by piece."""
+    table, x, among, busy, totals = saved
+
+    def over_block(to_x: Chunks, block: tuple[Array, Array]) -> tuple[Chunks, Array]:
+        rows, counted = block[0].astype(x.dtype), block[1]
+
+        def over_chunk(index: Array, sums: tuple[Chunks, Array]) -> tuple[Chunks, Array]:
+            chances = jnp.exp(_logits(rows, x[index], counted, temperature) - totals[index][..., None])
+            to_logits = (chances * (slopes[index] / temperature)[..., None]).astype(x.dtype)
+            to_logits = jax.lax.optimization_barrier(to_logits)  # Or each product below makes them for itself.
+            to_chunk = jnp.dot(to_logits, rows, preferred_element_type=jnp.float32)
+            to_rows = jnp.dot(x[index].T, to_logits, preferred_element_type=jnp.float32)
+            return sums[0].at[index].set(sums[0][index] + to_chunk), sums[1] + constrain(to_rows, "embed", "vocab")
+
+        to_x, to_rows = jax.lax.fori_loop(0, busy, over_chunk, (to_x, jnp.zeros(rows.T.shape)))
+        return to_x, to_rows.T.astype(table.dtype)
+
+    to_x, to_table = jax.lax.scan(over_block, jnp.zeros_like(x, jnp.float32), (table, among))
+    return to_table, to_x.astype(x.dtype), None, None
+
+
+_totals.defvjp(_forward, _backward)
+
+
+def _logits(
+    rows: Float[Array, "rows width"], x: Float[Array, "tokens width"], counted: Array, temperature: float
+) -> Float[Array, "tokens rows"]:
+    logits = constrain(jnp.dot(x, rows.T, preferred_element_type=jnp.float32), "batch", "vocab")
+    return jnp.where(counted[None], jax.lax.optimization_barrier(logits) / temperature, NEVER)

@@ -1,0 +1,1 @@
+"""Vision layers of our own, which belong to no family."""

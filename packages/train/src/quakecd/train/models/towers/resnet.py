@@ -1,0 +1,89 @@
+"""The stem and the first two stages of ResNet-18 (He et al. 2016), with batch norm folded in. It is never trained."""
+
+from collections.abc import Mapping
+from os import PathLike
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import safetensors
+import safetensors.numpy
+from flax import nnx
+from jaxtyping import Array, Float
+
+from quakecd.data.errors import InputError
+from quakecd.train.models.layers import like
+
+STRIDE, FINE, COARSE = 8, 64, 128
+PRODUCTS = 16 * 49 * 3 * FINE + 4 * 36 * FINE**2 + 10 * FINE * COARSE + 27 * COARSE**2
+"""Multiply-adds for each cell of the coarse map."""
+MEAN, DEVIATION = np.array([0.485, 0.456, 0.406]), np.array([0.229, 0.224, 0.225])
+"""ImageNet's."""
+
+type Maps = Float[Array, "images rows columns channels"]
+type Tensors = Mapping[str, np.ndarray]
+
+
+class Trunk(nnx.Module):
+    def __init__(self, rngs: nnx.Rngs) -> None:
+        self.stem = Convolution(3, FINE, 7, 2, rngs)
+        self.layer1 = nnx.List([Block(FINE, FINE, rngs), Block(FINE, FINE, rngs)])
+        self.layer2 = nnx.List([Block(FINE, COARSE, rngs), Block(COARSE, COARSE, rngs)])
+
+    def __call__(self, pixels: Float[Array, "images height width 3"]) -> tuple[Maps, Maps]:
+        """Of pixels from -1 to 1: the maps at a stride of 4, and of 8."""
+        x = (pixels - like(jnp.asarray(2 * MEAN - 1), pixels)) / like(jnp.asarray(2 * DEVIATION), pixels)
+        x = jax.nn.relu(nnx.max_pool(self.stem(x), (3, 3), (2, 2), [(1, 1), (1, 1)]))
+        fine = self.layer1[1](self.layer1[0](x))
+        return fine, self.layer2[1](self.layer2[0](fine))
+
+    def take(self, tensors: Tensors) -> None:
+        """Sets its weights from a checkpoint with timm's and torchvision's names."""
+        self.stem.take(tensors, "conv1", "bn1")
+        for layer, blocks in (("layer1", self.layer1), ("layer2", self.layer2)):
+            for index, block in enumerate(blocks):
+                name = f"{layer}.{index}"
+                block.conv1.take(tensors, f"{name}.conv1", f"{name}.bn1")
+                block.conv2.take(tensors, f"{name}.conv2", f"{name}.bn2")
+                if block.downsample is not None:
+                    block.downsample.take(tensors, f"{name}.downsample.0", f"{name}.downsample.1")
+
+
+class Block(nnx.Module):
+    def __init__(self, inputs: int, outputs: int, rngs: nnx.Rngs) -> None:
+        stride = outputs // inputs
+        self.conv1 = Convolution(inputs, outputs, 3, stride, rngs)
+        self.conv2 = Convolution(outputs, outputs, 3, 1, rngs)
+        self.downsample = Convolution(inputs, outputs, 1, stride, rngs) if stride > 1 else None
+
+    def __call__(self, x: Maps) -> Maps:
+        shortcut = x if self.downsample is None else self.downsample(x)
+        return jax.nn.relu(shortcut + self.conv2(jax.nn.relu(self.conv1(x))))
+
+
+class Convolution(nnx.Module):
+    def __init__(self, inputs: int, outputs: int, size: int, stride: int, rngs: nnx.Rngs) -> None:
+        self.weight = nnx.Param(rngs.normal((size, size, inputs, outputs)) * inputs**-0.5 / size)
+        self.bias = nnx.Param(jnp.zeros(outputs))
+        self.stride = stride
+
+    def __call__(self, x: Maps) -> Maps:
+        weight, padding = self.weight[...].astype(x.dtype), [(self.weight.shape[0] // 2,) * 2] * 2
+        layout = ("NHWC", "HWIO", "NHWC")
+        y = jax.lax.conv_general_dilated(x, weight, (self.stride,) * 2, padding, dimension_numbers=layout)
+        return y + like(self.bias[...], y)
+
+    def take(self, tensors: Tensors, convolution: str, norm: str) -> None:
+        scale = tensors[f"{norm}.weight"] / np.sqrt(tensors[f"{norm}.running_var"] + 1e-5)
+        weight = tensors[f"{convolution}.weight"].transpose(2, 3, 1, 0)
+        if weight.shape != self.weight.shape:
+            raise ValueError(f"{convolution}.weight has shape {weight.shape}, not {self.weight.shape}")
+        self.weight.set_value(jnp.asarray(weight * scale))
+        self.bias.set_value(jnp.asarray(tensors[f"{norm}.bias"] - tensors[f"{norm}.running_mean"] * scale))
+
+
+def load_trunk(trunk: Trunk, file: PathLike[str]) -> None:
+    try:
+        trunk.take(safetensors.numpy.load_file(file))
+    except (OSError, KeyError, ValueError, safetensors.SafetensorError) as error:
+        raise InputError(f"{file} is not a ResNet-18 in timm's format ({error!r}). Check tower.resnet.") from error

@@ -1,0 +1,1 @@
+"""Whether a stage fits an accelerator, by arithmetic on shapes."""

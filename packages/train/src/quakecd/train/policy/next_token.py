@@ -1,0 +1,114 @@
+"""The distribution of an answer's next token, in two steps: its kind, and then, if that is ordinary text, the word.
+
+All other kinds are one token each. So where text is not allowed, as in a mask held to the grammar, the head is 36 rows.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+
+from quakecd.codec.alphabet import FOREIGN
+from quakecd.train.distributed.sharding import constrain
+from quakecd.train.models.layers import project
+from quakecd.train.models.qwen3_vl.model import Qwen3VL
+from quakecd.train.models.softmax import NEVER, log_partition
+from quakecd.train.policy.tokens import NO_TOKEN, Tokens
+
+BLOCKS = 128
+
+
+class Choice(NamedTuple):
+    token: Int[Array, "batch group"]
+    log_prob: Float[Array, "batch group"]
+    entropy: Float[Array, "batch group"]
+
+
+class _Word(NamedTuple):
+    token: Int[Array, "batch group"]
+    logit: Float[Array, "batch group"]
+    log_partition: Float[Array, "batch group"]
+    mean_logit: Float[Array, "batch group"]
+
+
+class Choices:
+    def __init__(self, model: Qwen3VL, tokens: Tokens, temperature: float) -> None:
+        self.head, self.chunk, self.temperature = model.token_tables[-1], model.compute.logit_chunk, temperature
+        named = [*tokens.vocabulary.ids, tokens.think, tokens.end_think, tokens.end]
+        self.ids = np.insert(np.array(named, np.int32), FOREIGN, NO_TOKEN)
+        self.rows = self.head.embed(jnp.asarray(self.ids))
+        every = np.arange(self.head.weight.shape[0])
+        self.is_word = (every < tokens.used) & ~np.isin(every, [*tokens.banned, *named])
+
+    def log_probs(
+        self,
+        hidden: Float[Array, "batch group length width"],
+        allowed: Bool[Array, "batch group length kinds"],
+        targets: Int[Array, "batch group length"],
+    ) -> Float[Array, "batch group length"]:
+        table, may_be_word = self.head.weight[...], allowed[..., FOREIGN]
+        words = log_partition(table, hidden, self.is_word, may_be_word, temperature=self.temperature, chunk=self.chunk)
+        kinds = self._kinds(hidden, allowed, words)
+        rows = constrain(self.head.embed(targets).astype(hidden.dtype), "batch")
+        logit = jnp.einsum("...d,...d->...", hidden, rows, preferred_element_type=jnp.float32) / self.temperature
+        logit = jnp.where(may_be_word & jnp.asarray(self.is_word)[targets], logit, NEVER)
+        is_kind = targets[..., None] == self.ids[None, None, None]
+        return jnp.where(is_kind.any(-1), kinds.sum(-1, where=is_kind), logit) - jax.nn.logsumexp(kinds, axis=-1)
+
+    def choose(
+        self,
+        hidden: Float[Array, "batch group width"],
+        allowed: Bool[Array, "batch group kinds"],
+        key: PRNGKeyArray | None,
+    ) -> Choice:
+        """A sample, or the likeliest token if there is no `key`."""
+        kind_key, *word_keys = [None] * 3 if key is None else jax.random.split(key, 3)
+        no_word = _Word(jnp.zeros(hidden.shape[:2], jnp.int32), *[jnp.zeros(hidden.shape[:2])] * 3)
+        word = jax.lax.cond(allowed[..., FOREIGN].any(), lambda: self._word(hidden, *word_keys), lambda: no_word)
+        kinds, logits, means = (
+            self._kinds(hidden, allowed, it) for it in (word.log_partition, word.logit, word.mean_logit)
+        )
+        kind = _pick(logits if key is None else kinds, kind_key, axis=-1)
+        total = jax.nn.logsumexp(kinds, axis=-1)
+        return Choice(
+            token=jnp.where(kind == FOREIGN, word.token, jnp.asarray(self.ids)[kind]),
+            log_prob=jnp.take_along_axis(logits, kind[..., None], axis=-1)[..., 0] - total,
+            entropy=total - (jax.nn.softmax(kinds) * means).sum(-1),
+        )
+
+    def _kinds(
+        self, hidden: Float[Array, "*batch width"], allowed: Bool[Array, "*batch kinds"], words: Float[Array, "*batch"]
+    ) -> Float[Array, "*batch kinds"]:
+        logits = project(hidden, self.rows, jnp.float32) / self.temperature
+        is_text = jax.lax.broadcast_to_rank(jnp.arange(len(self.ids)) == FOREIGN, allowed.ndim)
+        return jnp.where(allowed, jnp.where(is_text, words[..., None], logits), NEVER)
+
+    def _word(
+        self, hidden: Float[Array, "batch group width"], block_key: PRNGKeyArray | None, row_key: PRNGKeyArray | None
+    ) -> _Word:
+        """Picks a block of rows and then a row in it, which takes far fewer random numbers."""
+        table = self.head.weight[...].astype(hidden.dtype)
+        # With the rows first, a CPU streams the table past the few tokens, five times as fast.
+        logits = jax.lax.dot_general(table, hidden, (((1,), (2,)), ((), ())), preferred_element_type=jnp.float32)
+        logits = jnp.where(self.is_word[:, None, None], constrain(logits, "vocab", "batch") / self.temperature, NEVER)
+        logits = jnp.pad(logits, [(0, -len(table) % BLOCKS), (0, 0), (0, 0)], constant_values=NEVER)
+        logits = logits.reshape(BLOCKS, -1, *hidden.shape[:2])
+        peaks = logits.max(1)
+        weights = jnp.exp(logits - peaks[:, None])
+        totals = weights.sum(1)
+        blocks, means = peaks + jnp.log(totals), (weights * logits).sum(1) / totals
+        block = _pick(peaks if block_key is None else blocks, block_key, axis=0)
+        within = jnp.take_along_axis(logits, block[None, None], axis=0)[0]
+        row = _pick(within, row_key, axis=0)
+        return _Word(
+            token=block * len(within) + row,
+            logit=jnp.take_along_axis(within, row[None], axis=0)[0],
+            log_partition=jax.nn.logsumexp(blocks, axis=0),
+            mean_logit=(jax.nn.softmax(blocks, axis=0) * means).sum(0),
+        )
+
+
+def _pick(logits: Float[Array, "*shape"], key: PRNGKeyArray | None, axis: int) -> Int[Array, "..."]:
+    return logits.argmax(axis) if key is None else jax.random.categorical(key, logits, axis)

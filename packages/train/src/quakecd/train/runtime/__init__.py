@@ -1,1 +1,0 @@
-"""Batches, updates, logs, and the one loop that every stage runs in."""

@@ -1,1 +1,0 @@
-"""The kinds of stage. Each gives the loop its step."""

@@ -1,0 +1,1 @@
+"""Batches, the optimiser, logs, validation, and the one training loop."""

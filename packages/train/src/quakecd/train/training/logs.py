@@ -1,0 +1,49 @@
+"""What a run records: `metrics.jsonl`, TensorBoard's events, and pictures. Only the lead writes."""
+
+import io
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from etils.epath import Path
+from jaxtyping import UInt8
+
+from quakecd.train.distributed import hosts
+from quakecd.train.distributed.folders import write_json, write_whole
+
+METRICS, TENSORBOARD, ROLLOUTS = "metrics.jsonl", "tensorboard", "rollouts"
+
+
+class StageLog:
+    def __init__(self, run: Path, name: str, start: int) -> None:
+        """What an earlier try logged after step `start` is dropped, since those steps are taken again."""
+        from tensorboardX import SummaryWriter  # Slow to import.
+
+        self._run, self._name = run, name
+        earlier = (run / METRICS).read_text().splitlines() if hosts.is_lead() and (run / METRICS).exists() else []
+        self._lines = [line for line in earlier if (old := json.loads(line))["stage"] != name or old["step"] <= start]
+        self._board = SummaryWriter(str(run / TENSORBOARD / name), purge_step=start + 1) if hosts.is_lead() else None
+
+    def record(self, step: int, split: str, seconds: float, values: Mapping[str, float]) -> None:
+        if not self._board:
+            return
+        record = {"stage": self._name, "step": step, "split": split, "seconds": round(seconds, 1), **values}
+        self._lines.append(json.dumps(record))
+        write_whole(self._run / METRICS, "\n".join([*self._lines, ""]).encode())  # A bucket cannot append.
+        for key, value in values.items():
+            self._board.add_scalar(f"{split}/{key.replace('>', '_over_')}", value, step)
+
+    def show(self, step: int, picture: UInt8[np.ndarray, "height width 3"], notes: dict[str, Any]) -> None:
+        from PIL import Image
+
+        if not self._board:
+            return
+        Image.fromarray(picture).save(png := io.BytesIO(), "PNG")
+        write_whole(self._run / ROLLOUTS / f"{self._name}-{step}.png", png.getvalue())
+        write_json(self._run / ROLLOUTS / f"{self._name}-{step}.json", notes)
+        self._board.add_image("rollouts", picture, step, dataformats="HWC")
+
+    def close(self) -> None:
+        if self._board:
+            self._board.close()

@@ -1,0 +1,164 @@
+"""The one training loop."""
+
+import collections
+import contextlib
+import dataclasses
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from etils.epath import Path
+from flax import nnx
+from jax.sharding import Mesh
+
+from quakecd.data.errors import InputError
+from quakecd.train.checkpoints import saving as checkpoints
+from quakecd.train.checkpoints.saving import Progress, Saver
+from quakecd.train.distributed import hosts
+from quakecd.train.distributed.batching import Examples
+from quakecd.train.distributed.sharding import create_sharded
+from quakecd.train.method.rewards import RewardTerm
+from quakecd.train.method.stage import Training
+from quakecd.train.method.update import Frozen, Learner
+from quakecd.train.method.workload import Workload
+from quakecd.train.policy.policy import Policy
+from quakecd.train.policy.reward_model import RewardModel
+from quakecd.train.training.batches import read_ahead
+from quakecd.train.training.interruption import Interruptions, Verdict
+from quakecd.train.training.logs import TENSORBOARD, StageLog
+from quakecd.train.training.monitor import Monitor, console
+from quakecd.train.training.optimizer import build_optimizer, split
+
+WARNINGS = {
+    "traces_over_budget": "left out {:.0f} trace(s) for being longer than decoding.trace_budget",
+    "masks_over_budget": "left out {:.0f} mask(s) for being longer than decoding.mask_budget",
+    "rewards_not_finite": "left out {:.0f} answer(s) whose reward was not finite",
+}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Place:
+    """Where a stage runs."""
+
+    run: Path
+    folder: Path
+    name: str
+    seed: tuple[int, int]
+    """The run's seed and the stage's number."""
+    mesh: Mesh
+    interruptions: Interruptions
+
+    def key(self, step: int) -> jax.Array:
+        return jax.random.fold_in(jax.random.fold_in(jax.random.key(self.seed[0]), self.seed[1]), step)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Job:
+    stage: Training
+    examples: Examples
+    """In order: step `n` takes the `n`th batch of them."""
+    workload: Workload
+    validate: Callable[[Any, int, StageLog], dict[str, float]]
+    """Of the model, at a step."""
+    reward_model: RewardModel | None = None
+    terms: tuple[RewardTerm, ...] = ()
+
+
+def train_stage(place: Place, job: Job, model: Policy) -> dict[str, Any] | None:
+    """Trains from the stage's latest checkpoint, or else from `model`, which is used up.
+
+    Gives the scores of the best checkpoint, or None if it was told to stop first.
+    """
+    stage, steps = job.stage, len(job.examples) // job.stage.batch
+    optimizer, progress = build_optimizer(stage, steps), checkpoints.read_progress(place.folder)
+    hosts.on_lead(lambda: checkpoints.keep_only(place.folder, progress))
+    if progress.step == steps:
+        return _result(place.name, progress)
+    learner, frozen = _resume(place, job, model, optimizer.init, progress.step)
+    take_step, totals = stage.step(optimizer), collections.Counter(progress.totals)
+    log = StageLog(place.run, place.name, progress.step)
+    monitor = Monitor(log, place.name, steps, stage.batch, progress.step, progress.seconds)
+
+    def review(step: int, metrics: Any, poll: Any) -> Verdict:
+        values = {key: float(value) for key, value in jax.device_get(metrics).items()}
+        _require_finite(values, place.name, step)
+        monitor.stepped(step, values, stage.work(job.workload, values.get("answer_length", 0)))
+        totals.update({key: values[key] for key in WARNINGS if key in values})
+        return place.interruptions.read(poll)
+
+    batches = read_ahead(job.examples, stage.batch, progress.step, place.mesh)
+    with jax.set_mesh(place.mesh), monitor, Saver(place.folder) as saver, _profiler(place, stage) as profile:
+        unread = None
+        for step, batch in enumerate(monitor.waiting_for(batches), progress.step + 1):
+            profile(step, learner)
+            learner, metrics = take_step(learner, frozen, batch, place.key(step))
+            saver.check()
+            # A step is reviewed while the next one runs, to keep the devices busy.
+            saves = unread and review(*unread).saves
+            unread = step, metrics, place.interruptions.ask()
+            validates = step == steps or step % (stage.validate_every or steps) == 0
+            if not (saves or validates):
+                continue
+
+            stops, unread, model = review(*unread).stops, None, frozen.model(learner.weights)
+            if validates and (scores := job.validate(model, step, log)):
+                monitor.validated(step, scores)
+                if scores[stage.chooses_by] >= progress.best_scores.get(stage.chooses_by, -math.inf):
+                    progress = dataclasses.replace(progress, best_step=step, best_scores=scores)
+            progress = dataclasses.replace(progress, step=step, seconds=monitor.seconds, totals=dict(totals))
+            saver.save(progress, model, (learner.optimizer_state, frozen.reference) if step < steps else None)
+            place.interruptions.saved()
+            if stops:
+                break
+    return _result(place.name, progress) if progress.step == steps else None
+
+
+def _resume(place: Place, job: Job, model: Policy, initialise: Any, step: int) -> tuple[Learner, Frozen]:
+    def fresh(weights: nnx.State) -> tuple[Any, nnx.State | None]:
+        return initialise(weights), jax.tree.map(jnp.copy, weights) if job.stage.keeps_reference else None
+
+    if step:
+        console.print(f"{place.name} goes on from step {step}")
+        given, model = model, jax.eval_shape(lambda model: model, model)
+        jax.tree.map(lambda weight: weight.delete(), given)  # The checkpoint's weights need their room.
+        model = checkpoints.restore(place.folder, step, checkpoints.WEIGHTS, model, place.mesh)
+    graph, weights, rest = split(model, job.stage.trains)
+    if step:
+        shapes = jax.eval_shape(fresh, weights)
+        state, reference = checkpoints.restore(place.folder, step, checkpoints.TRAINING, shapes, place.mesh)
+    else:
+        state, reference = create_sharded(fresh, place.mesh, weights)
+    return Learner(weights, state), Frozen(graph, rest, reference, job.reward_model, job.terms)
+
+
+@contextlib.contextmanager
+def _profiler(place: Place, stage: Training) -> Iterator[Callable[[int, Any], None]]:
+    """Yields what to call before each step, with the results of the last."""
+    with contextlib.ExitStack() as tracing:
+
+        def before(step: int, results: Any) -> None:
+            if stage.profile and hosts.is_lead() and step in (stage.profile[0], stage.profile[1] + 1):
+                jax.block_until_ready(results)
+                tracing.close()
+                if step == stage.profile[0]:
+                    tracing.enter_context(jax.profiler.trace(str(place.run / TENSORBOARD / place.name)))
+
+        yield before
+
+
+def _result(name: str, progress: Progress) -> dict[str, Any]:
+    for key, count in progress.totals.items():
+        if count:
+            console.print(f"warning: {name} {WARNINGS[key].format(count)}.")
+    facts = {"steps": progress.step, "chosen_step": progress.chosen, "seconds": round(progress.seconds, 1)}
+    return progress.best_scores | facts
+
+
+def _require_finite(metrics: dict[str, float], name: str, step: int) -> None:
+    if broken := [key for key, value in metrics.items() if not math.isfinite(value)]:
+        raise InputError(
+            f"Training diverged at step {step} of stage {name}: {', '.join(broken)} not finite. Earlier checkpoints "
+            f"are intact. Start from them with --init and a new output, and lower stages.{name}.learning_rate."
+        )
