@@ -41,8 +41,8 @@ def improve(logits: jax.Array, key: jax.Array) -> tuple[jax.Array, jax.Array, ja
         rewards = mask_reward(codec, symbols, target)
         return (log_probs * (rewards - rewards.mean()) / (rewards.std() + 1e-4)).mean(), (symbols, rewards)
 
-    slope, (symbols, rewards) = jax.grad(objective, has_aux=True)(logits)
-    return logits + 2 * slope, symbols[rewards.argmax()], rewards.mean()
+    grads, (symbols, rewards) = jax.grad(objective, has_aux=True)(logits)
+    return logits + 2 * grads, symbols[rewards.argmax()], rewards.mean()
 
 
 logits = jnp.zeros((codec.max_length, grammar.legal(grammar.start(())).shape[-1]))

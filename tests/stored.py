@@ -7,10 +7,10 @@ import numpy as np
 from etils import epath
 
 from quakecd.data.corpus.storage import Corpus
-from quakecd.train.checkpoints.model_folder import Bundle
+from quakecd.train.checkpoints.model_folder import ModelAndTokenizer
 from quakecd.train.checkpoints.preference_set import read_preferences
 from quakecd.train.distributed.sharding import MeshShape
-from quakecd.train.policy.reward_model import RewardModel
+from quakecd.train.method.reward_model import RewardModel
 
 ANSWER = "<think>I find change.</think><seg><BG>|<FG>\n<Q1000><FG>|<BG></seg>"
 
@@ -19,13 +19,13 @@ def contents(folder):
     """`exact` must come back equal, and `computed` within rounding."""
     corpus, stages, mesh = Corpus(folder / "corpus"), epath.Path(folder) / "run" / "stages", MeshShape().build()
     traces, (_, preferences) = corpus.read_traces(), read_preferences(stages / "02-preferences" / "preferences.jsonl")
-    bundle = Bundle.load(folder / "run", mesh)
-    judge = Bundle.load(stages / "03-reward", mesh, kind=RewardModel).policy
-    pair, answer = corpus.window(corpus.entries[0]).pair[None], np.array([[bundle.tokenize(ANSWER)]])
+    loaded = ModelAndTokenizer.load(folder / "run", mesh)
+    reward_model = ModelAndTokenizer.load(stages / "03-reward", mesh, kind=RewardModel).policy
+    pair, answer = corpus.window(corpus.entries[0]).pair[None], np.array([[loaded.tokenize(ANSWER)]])
 
     @jax.jit
     def log_probs(policy):
-        return policy.log_probs(policy.read(pair), answer, policy.phases(corpus.side, policy.settings.decoding))
+        return policy.log_probs(policy.prefill(pair), answer, policy.grammar(corpus.side))
 
     return {
         "exact": {
@@ -34,7 +34,7 @@ def contents(folder):
             "preferences": [[each.tile, each.kind, each.chosen, each.rejected] for each in preferences],
         },
         "computed": {
-            "log_probs": log_probs(bundle.policy).ravel().tolist(),
-            "reward_model": [sum(np.abs(weight, dtype=float).sum() for weight in jax.tree.leaves(judge))],
+            "log_probs": log_probs(loaded.policy).ravel().tolist(),
+            "reward_model": [sum(np.abs(weight, dtype=float).sum() for weight in jax.tree.leaves(reward_model))],
         },
     }

@@ -14,8 +14,8 @@ from typer.testing import CliRunner
 from quakecd.cli.main import app
 from quakecd.data.corpus.building import build_corpus
 from quakecd.data.corpus.generated import generate_scene, write_scenes
-from quakecd.train.workflows.recipe import load_recipe
-from quakecd.train.workflows.stage_runner import Run
+from quakecd.train.workflows.recipe import Recipe
+from quakecd.train.workflows.stage_runner import StageRunner
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *ROOT.glob("packages/train/src/**/shipped/README.md")]
@@ -38,7 +38,7 @@ def test_every_link_leads_somewhere_and_every_command_parses(page):
         name, *arguments = words.splitlines()
         given = typer.main.get_command(app).commands[name].make_context(name, arguments).params
         if name in ("train", "plan"):
-            load_recipe(given["recipe"], given["overrides"] or ()).check()
+            Recipe.load(given["recipe"], given["overrides"] or ()).check()
 
 
 def write_files_that_the_manual_names():
@@ -66,7 +66,7 @@ def test_every_fenced_example_runs_short_of_its_training_steps(page, tmp_path, m
         return {"steps": 0, "seconds": 0}
 
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(Run, "stage", skip_stage)
+    monkeypatch.setattr(StageRunner, "run", skip_stage)
     names = write_files_that_the_manual_names()
     for language, block in FENCED.findall(page.read_text()):
         if language == "python":

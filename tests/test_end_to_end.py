@@ -15,10 +15,11 @@ from quakecd.data.corpus.generated import write_scenes
 from quakecd.data.io.labels import read_label
 from quakecd.data.io.rasters import read_image
 from quakecd.train import Detector, train
-from quakecd.train.checkpoints.model_folder import Bundle
+from quakecd.train.checkpoints.model_folder import ModelAndTokenizer
 from quakecd.train.distributed.sharding import MeshShape
-from quakecd.train.training.validation import outcomes, tiles_of, validation_entries
-from quakecd.train.workflows.recipe import load_recipe
+from quakecd.train.training.data import TrainingData
+from quakecd.train.training.validation import outcomes
+from quakecd.train.workflows.recipe import Recipe
 
 RECIPE = Path(__file__).with_name("toy.toml")
 
@@ -66,9 +67,10 @@ def test_sft_lowers_the_loss_and_grpo_raises_the_reward(data, run, tmp_path):
     assert losses[-1] < losses[0] / 5
 
     corpus, mesh = build_corpus([data], tmp_path / "corpus", side=64), MeshShape().build()
-    tiles = tiles_of(corpus, validation_entries(corpus, 64) * 8)
-    policies = (Bundle.load(folder, mesh).policy for folder in (run / "stages" / "01-masks", run))
-    sampled = (outcomes(policy, tiles, mesh, policy.settings.decoding, jax.random.key(0)) for policy in policies)
+    used = TrainingData(corpus=corpus, traces={}, most_validation=64)
+    windows = used.windows(used.validation * 8)
+    policies = (ModelAndTokenizer.load(folder, mesh).policy for folder in (run / "stages" / "01-masks", run))
+    sampled = (outcomes(policy, windows, mesh, jax.random.key(0)) for policy in policies)
     before, after = (outcome.reward.mean() for outcome in sampled)
     assert after > before + 0.01
 
@@ -81,7 +83,7 @@ def test_a_tuned_model_keeps_its_dialect_and_its_skill_under_another_recipe(data
         "compute.remat=false",
     ]
     result = train("qwen-2b-lora", data, tmp_path / "again", init=run, overrides=[*overrides, "lora.rank=2"])
-    assert load_recipe(tmp_path / "again" / "recipe.toml").dialect == load_recipe(RECIPE).dialect
+    assert Recipe.load(tmp_path / "again" / "recipe.toml").dialect == Recipe.load(RECIPE).dialect
     ours, theirs = (folder / "stages" / "01-masks" / "tokenizer.json" for folder in (tmp_path / "again", run))
     assert ours.read_text() == theirs.read_text()
     assert result["stages"]["masks"]["f1"] > 0.6

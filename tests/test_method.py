@@ -79,9 +79,21 @@ def test_the_logs_hold_each_part_of_the_reward(run):
 
 def test_the_best_checkpoint_is_kept_beside_the_last(trained):
     run, result, _ = trained
-    best = max(tiny.log(run, "grpo", "validation"), key=lambda record: (record["f1"], record["step"]))
+    best = max(tiny.log(run, "grpo", "validation")[1:], key=lambda record: (record["f1"], record["step"]))
     assert (result["stages"]["grpo"]["chosen_step"], result["stages"]["grpo"]["f1"]) == (best["step"], best["f1"])
     assert tiny.saved_steps(run, "grpo") == sorted({best["step"], 12})
+
+
+def test_every_stage_that_trains_is_validated_before_its_first_step_and_on_free_samples(trained):
+    run, result, _ = trained
+    starts = {name: tiny.log(run, name, "validation")[0] for name in ("sft", "reward", "grpo")}
+    for name, start in starts.items():
+        assert start["step"] == 0
+        assert {*result["stages"][name]["start"].items()} == {
+            item for item in start.items() if item[0] not in ("stage", "step", "split", "seconds")
+        }
+    assert (starts["sft"]["valid_share"], starts["sft"]["free_valid_share"]) == (1, 0)
+    assert starts["grpo"]["reward"] == result["stages"]["sft"]["reward"]
 
 
 def test_predict_returns_the_trace(corpus, run, tmp_path):
@@ -155,7 +167,7 @@ def test_a_changed_recipe_reward_or_corpus_or_a_second_run_is_refused_with_the_d
         (["stages.reward.start=base"], "began from scratch"),
         (["mesh.tensor=4"], "mesh.tensor is 4, .* as these do: 1, 2"),
         (["stages.grpo.batch=6"], "multiple of 4, such as 4 or 8"),
-        (["dialect.window=32"], "has tiles of 64 px"),
+        (["dialect.window=32"], "has windows of 64 px"),
     ],
 )
 def test_a_run_that_cannot_work_is_refused_at_the_start_and_leaves_nothing(overrides, message, corpus, tmp_path):

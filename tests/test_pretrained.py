@@ -10,11 +10,11 @@ from safetensors.numpy import load_file
 import toys
 from quakecd.data.corpus.generated import write_scenes
 from quakecd.train import Detector, train
+from quakecd.train.checkpoints.tokenizer_files import load_tokenizer
 from quakecd.train.distributed.sharding import MeshShape
 from quakecd.train.inference.export import export
-from quakecd.train.policy.tokens import load_tokenizer
-from quakecd.train.workflows.initial_models import starting_policy
-from quakecd.train.workflows.recipe import load_recipe
+from quakecd.train.workflows.initial_models import initial_policy
+from quakecd.train.workflows.recipe import Recipe
 
 SMALL = ["dialect.window=32", "stages.grpo.group=2", "stages.grpo.mu=0"]
 SMALL += [f"stages.{stage}.steps=0" for stage in ("traces", "preferences", "reward")]
@@ -53,7 +53,7 @@ def test_an_export_carries_its_tokenizer_prompt_and_dialect(folder):
     tokenizer = load_tokenizer(exported)
     assert tokenizer.decode(tokenizer.encode("<seg><BG>*2</seg>"), skip_special_tokens=True) == "<seg><BG>*2</seg>"
     assert tokenizer.encode("<seg>") == [NEW.start]
-    assert load_recipe("paper").instruction in (exported / "README.md").read_text()
+    assert Recipe.load("paper").instruction in (exported / "README.md").read_text()
     assert "Codec(height=32, width=32, leaf=8" in (exported / "README.md").read_text()
     assert not {"top_k", "top_p"} & json.loads((exported / "generation_config.json").read_text()).keys()
     image = np.zeros((40, 40, 3), np.uint8)
@@ -61,8 +61,8 @@ def test_an_export_carries_its_tokenizer_prompt_and_dialect(folder):
 
 
 def test_new_rows_are_initialised_once_and_masters_are_float32(folder):
-    recipe = load_recipe("paper", [*SMALL, "stages.masks.trains=['decoder']"])
-    model = starting_policy(recipe, folder / "exported", MeshShape(data=1, fsdp=4).build(), []).policy.model
+    recipe = Recipe.load("paper", [*SMALL, "stages.masks.trains=['decoder']"])
+    model = initial_policy(recipe, folder / "exported", MeshShape(data=1, fsdp=4).build(), []).policy.model
     tuned = load_file(folder / "exported" / "model.safetensors")
     np.testing.assert_array_equal(model.lm_head.weight[...], tuned["lm_head.weight"].astype(np.float32))
     assert {weight.dtype.name for weight in jax.tree.leaves(model.language_model)} == {"float32"}

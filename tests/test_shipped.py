@@ -14,10 +14,10 @@ from quakecd.data.io.rasters import read_pair
 from quakecd.eval.metrics import Counts, summarise
 from quakecd.train import Detector, train
 from quakecd.train.checkpoints import packed
-from quakecd.train.checkpoints.model_folder import Bundle
+from quakecd.train.checkpoints.model_folder import ModelAndTokenizer
 from quakecd.train.distributed.sharding import MeshShape
 from quakecd.train.models.hub import locate
-from quakecd.train.workflows.recipe import load_recipe
+from quakecd.train.workflows.recipe import Recipe
 
 
 def quakecd(*arguments):
@@ -26,15 +26,15 @@ def quakecd(*arguments):
 
 def test_it_is_small_and_its_recipe_is_the_built_in_one():
     assert sum(file.stat().length for file in locate("shipped").iterdir()) < 8e6
-    assert load_recipe(locate("shipped") / "recipe.toml") == load_recipe("shipped")
+    assert Recipe.load(locate("shipped") / "recipe.toml") == Recipe.load("shipped")
 
 
 def test_packing_rounds_to_float16_and_damage_is_named(tmp_path):
     folder, mesh = shutil.copytree(locate("shipped"), tmp_path / "copy"), MeshShape().build()
-    policy = jax.tree.map(lambda weight: np.asarray(weight) / 3, Bundle.load(folder, mesh).policy)
+    policy = jax.tree.map(lambda weight: np.asarray(weight) / 3, ModelAndTokenizer.load(folder, mesh).policy)
     packed.pack(policy, folder)
     rounded = jax.tree.map(lambda weight: weight.astype(np.float16), policy)
-    toys.assert_close(Bundle.load(folder, mesh).policy, rounded, atol=0)
+    toys.assert_close(ModelAndTokenizer.load(folder, mesh).policy, rounded, atol=0)
     (folder / packed.FILE).write_bytes((folder / packed.FILE).read_bytes()[:-9])
     with pytest.raises(ValueError, match=r"policy\.safetensors is damaged"):
         Detector.load(folder)
@@ -75,7 +75,9 @@ def test_tuning_moves_every_weight_but_the_resnets(tmp_path):
     write_scenes(tmp_path / "data", 3, 0)
     overrides = ["stages.traces.steps=2", "stages.traces.crop=64", "stages.traces.optimizer=adamw"]
     train("tune", tmp_path / "data", tmp_path / "run", overrides=overrides)
-    before, after = (Bundle.load(model, MeshShape().build()).policy for model in (locate("shipped"), tmp_path / "run"))
+    before, after = (
+        ModelAndTokenizer.load(model, MeshShape().build()).policy for model in (locate("shipped"), tmp_path / "run")
+    )
     everything = toys.changed(before, jax.tree.map(lambda weight: np.asarray(weight) + 1, before))
     assert toys.changed(before, after) == {name for name in everything if ".trunk." not in name} != everything
 
@@ -83,7 +85,7 @@ def test_tuning_moves_every_weight_but_the_resnets(tmp_path):
 @pytest.mark.slow
 def test_the_demo_runs_every_stage_and_goes_on_in_its_own_folder_only(tmp_path, monkeypatch):
     monkeypatch.setattr("quakecd.train.workflows.demo.SCENES", {"train": 4, "val": 1, "test": 1})
-    stages = load_recipe("demo").stages
+    stages = Recipe.load("demo").stages
     short = [f"stages.{name}.steps=1" for name in stages] + ["dialect.window=64", "stages.grpo.group=2"]
     short += [f"stages.{name}.optimizer=adamw" for name in stages if name != "preferences"]  # Quicker to compile.
     first, again = (json.loads(quakecd("demo", "-o", tmp_path / "demo", *short).stdout) for _ in range(2))

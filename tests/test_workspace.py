@@ -54,5 +54,9 @@ def test_the_public_names():
         "mask_reward",
         "trl_reward",
     ]
-    assert quakecd.train.__all__ == ["Detector", "RewardTerm", "Rollout", "train"]
+    classes = "Detector InputError Policy Recipe RewardTerm Rollout"
+    functions = "encode_answers group_advantages grpo_loss load_policy log_probs open_corpus reward_model_loss sample"
+    assert quakecd.train.__all__ == f"{classes} {functions} score_masks sft_loss split_policy train".split()
+    manual = (ROOT / "docs" / "api.md").read_text()
+    assert [name for name in quakecd.train.__all__ if f"`{getattr(quakecd.train, name).__name__}" not in manual] == []
     assert quakecd.cli.__all__ == quakecd.data.__all__ == quakecd.eval.__all__ == []

@@ -10,7 +10,7 @@ from etils import epath
 
 from quakecd.data.corpus.building import build_corpus
 from quakecd.data.corpus.generated import write_scenes
-from quakecd.train.checkpoints import saving as checkpoints
+from quakecd.train.checkpoints import saving
 
 RECIPE = Path(__file__).with_name("tiny.toml")
 QUAKECD = [str(Path(sys.executable).with_name("quakecd"))]
@@ -33,7 +33,7 @@ def log(run, stage, split="train"):
 
 
 def saved_steps(run, stage):
-    return checkpoints.saved_steps(epath.Path(run) / "stages" / f"{STAGES.index(stage) + 1:02}-{stage}")
+    return saving.saved_steps(epath.Path(run) / "stages" / f"{STAGES.index(stage) + 1:02}-{stage}")
 
 
 def outputs(run):

@@ -3,7 +3,6 @@
 uv run tools/benchmark_loading.py FOLDER     # writes 4.3 GB there, the first time
 """
 
-import dataclasses
 import subprocess
 import sys
 import time
@@ -19,11 +18,12 @@ from quakecd.data.corpus.generated import generate_scene
 from quakecd.train import Detector
 from quakecd.train.checkpoints.model_folder import Manifest
 from quakecd.train.checkpoints.run_folder import POLICY
+from quakecd.train.checkpoints.tokenizer_files import load_tokenizer, with_new_tokens
 from quakecd.train.distributed.folders import write_json
-from quakecd.train.models.qwen3_vl.config import Compute, Config
+from quakecd.train.models.compute import Compute
+from quakecd.train.models.families import parse_config
 from quakecd.train.models.weights import abstract_model, save_model
 from quakecd.train.policy.settings import Decoding, PolicySettings
-from quakecd.train.policy.tokens import add_mask_tokens, load_tokenizer
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "packages" / "train" / "tests"))
 import toys
@@ -31,13 +31,11 @@ import toys
 
 def write_checkpoint(folder: Path) -> None:
     toys.write_real_tokenizer(folder)
-    tokenizer = load_tokenizer(folder)
-    add_mask_tokens(tokenizer)
-    tokenizer.save_pretrained(folder)
+    with_new_tokens(load_tokenizer(folder), toys.CHAT).save_pretrained(folder)
     write_json(folder / "config.json", toys.real_config("2B"))
     settings = PolicySettings(decoding=Decoding(mask_budget=64))
-    write_json(folder / POLICY, dataclasses.asdict(Manifest(policy=settings, dtype="bfloat16")))
-    rng, shapes = np.random.default_rng(0), abstract_model(Config.from_dict(toys.real_config("2B")), Compute())
+    Manifest(policy=settings, dtype="bfloat16").write(folder / POLICY)
+    rng, shapes = np.random.default_rng(0), abstract_model(parse_config(toys.real_config("2B")), Compute())
     model = jax.tree.map(lambda like: (rng.standard_normal(like.shape, np.float32) / 50).astype(jnp.bfloat16), shapes)
     save_model(model, folder, "bfloat16")
 

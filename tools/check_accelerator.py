@@ -21,14 +21,15 @@ from quakecd.codec import Codec, Status
 from quakecd.train.distributed import hosts
 from quakecd.train.distributed.sharding import MeshShape, batch_sharding, create_sharded
 from quakecd.train.method.workload import Workload
-from quakecd.train.models.attention import Memory, attend, best_kernel
-from quakecd.train.models.hub import known_config, read_config
-from quakecd.train.models.qwen3_vl.config import Compute, Config
+from quakecd.train.models.attention import KeyValues, attend, best_kernel
+from quakecd.train.models.compute import Compute
+from quakecd.train.models.families import published_config
+from quakecd.train.models.hub import read_config
 from quakecd.train.models.weights import load_model
 from quakecd.train.planning.accelerators import peak_flops
-from quakecd.train.planning.divisibility import require_fit
+from quakecd.train.planning.divisibility import require_divisible
 from quakecd.train.training.optimizer import build_optimizer
-from quakecd.train.workflows.recipe import Recipe, load_recipe
+from quakecd.train.workflows.recipe import Recipe
 from quakecd.train.workflows.stand_ins import random_arguments
 
 PACKAGES = Path(__file__).parents[1] / "packages"
@@ -41,7 +42,7 @@ def parity_error() -> float:
     reference, mesh = np.load(FIXTURE / "reference.npz"), MeshShape().build()
     ids, images = reference["ids"], reference["images"]
     with jax.set_mesh(mesh), jax.default_matmul_precision("highest"):
-        run = jax.jit(lambda model: model.logits(model.prefill(ids, ids != 0, model.see(images))[0]))
+        run = jax.jit(lambda model: model.logits(model.prefill(ids, ids != 0, model.encode_images(images))[0]))
         logits = run(load_model(FIXTURE, Compute(attention="xla"), mesh))
     return float(np.abs(np.asarray(logits) - reference["logits"])[ids != 0].max())
 
@@ -58,7 +59,7 @@ def attention_errors() -> dict[str, float]:
     @jax.jit(static_argnames="kernel")
     def results(arrays: list[jax.Array], kernel: Any) -> jax.Array:
         mixed, backward = jax.vjp(
-            lambda q, k, v, *shared: attend(q, Memory(k, v), Memory(*shared, valid), causal=True, kernel=kernel),
+            lambda q, k, v, *shared: attend(q, KeyValues(k, v), KeyValues(*shared, valid), causal=True, kernel=kernel),
             *arrays,
         )
         return jnp.concatenate([array.ravel().astype(jnp.float32) for array in (mixed, *backward(arrays[0]))])
@@ -121,9 +122,9 @@ def main() -> None:
     devices = jax.device_count()
     batches = [f"stages.{name}.batch={size * devices}" for name, size in (("traces", 16), ("grpo", 4))]
     unused = [f"stages.{name}.steps=0" for name in ("masks", "preferences", "reward")]
-    recipe = load_recipe("qwen-2b-lora", [*batches, *unused, *SMALL * options.small, *options.overrides])
-    config = read_config(FIXTURE) if options.small else known_config(recipe.base)
-    require_fit(recipe, config, recipe.mesh.sizes(devices))
+    recipe = Recipe.load("qwen-2b-lora", [*batches, *unused, *SMALL * options.small, *options.overrides])
+    config = read_config(FIXTURE) if options.small else published_config(recipe.base)
+    require_divisible(recipe.active_stages, config, recipe.mesh.sizes(devices))
     print(f"{devices} x {jax.devices()[0].device_kind}, jax {jax.__version__}")
 
     passed = [report("parity", (error := parity_error()) < 1e-4, f"logits within {error:.1e} of transformers'")]

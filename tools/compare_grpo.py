@@ -1,9 +1,9 @@
-"""Does GRPO help? A run's SFT policy on validation tiles, beside more SFT and GRPO under several seeds.
+"""Does GRPO help? A run's SFT policy on validation windows, beside more SFT and GRPO under several seeds.
 
 uv run tools/compare_grpo.py RECIPE RUN CORPUS OUTPUT --sft-steps N [key=value ...]
 
 RECIPE has stages named `traces` and `grpo`, and RUN has run it up to GRPO, or further.
-Each try is scored at its last step, so the tiles choose no checkpoint. Intervals are 95%, by a paired bootstrap.
+Each try is scored at its last step, so the windows choose no checkpoint. Intervals are 95%, by a paired bootstrap.
 """
 
 import argparse
@@ -16,30 +16,29 @@ from jax.sharding import Mesh
 
 from quakecd.codec import Status
 from quakecd.data.corpus.storage import Corpus
-from quakecd.data.corpus.tiling import LabelledWindow
 from quakecd.train import train
-from quakecd.train.checkpoints.model_folder import Bundle
+from quakecd.train.checkpoints.model_folder import ModelAndTokenizer
 from quakecd.train.distributed.batching import Examples, in_batches
 from quakecd.train.distributed.sharding import MeshShape
 from quakecd.train.policy.policy import Policy
-from quakecd.train.policy.sampler import sample
-from quakecd.train.training.validation import outcomes, tiles_of, validation_entries
-from quakecd.train.workflows.recipe import load_recipe
+from quakecd.train.policy.sampler import generate
+from quakecd.train.training.data import TrainingData
+from quakecd.train.training.validation import WindowBatch, accumulated, outcomes
+from quakecd.train.workflows.recipe import Recipe
 
 ROLLOUTS = 4
 
 
 @jax.jit(static_argnames="temperature")
-def _valid_shares(policy: Policy, tiles: LabelledWindow, key: jax.Array, temperature: float) -> jax.Array:
-    phases = policy.phases(tiles.pair.shape[2], policy.settings.decoding.held(False))
-    ids = sample(policy, policy.read(tiles.pair), phases, key=key, group=ROLLOUTS, temperature=temperature).ids
-    return (phases.codec.decode(policy.tokens.vocabulary.to_symbols(ids))[1] == Status.VALID).mean(-1)
+def _valid_shares(policy: Policy, batch: WindowBatch, key: jax.Array, temperature: float) -> jax.Array:
+    samples = generate(policy, batch[0].pair, key=key, group=ROLLOUTS, temperature=temperature, constrained=False)
+    return (samples.status == Status.VALID).mean(-1)
 
 
-def valid_shares(policy: Policy, tiles: Examples, mesh: Mesh, temperature: float) -> np.ndarray:
-    """Of each tile's free rollouts. Every policy gets the same random numbers."""
+def valid_shares(policy: Policy, windows: Examples, mesh: Mesh, temperature: float) -> np.ndarray:
+    """Of each window's free rollouts. Every policy gets the same random numbers."""
     keys = map(jax.random.key, itertools.count())
-    return in_batches(lambda batch: _valid_shares(policy, batch, next(keys), temperature), tiles, mesh)
+    return in_batches(lambda batch: _valid_shares(policy, batch, next(keys), temperature), windows, mesh)
 
 
 def main() -> None:
@@ -51,9 +50,9 @@ def main() -> None:
     parser.add_argument("--sft-steps", type=int, required=True, help="for the try that goes on with SFT")
     parser.add_argument("--seeds", type=int, default=3)
     arguments = parser.parse_intermixed_args()
-    recipe = load_recipe(arguments.recipe, arguments.overrides)
+    recipe = Recipe.load(arguments.recipe, arguments.overrides)
     if recipe.stages["grpo"].validate_every:
-        parser.error("the GRPO stage would choose its checkpoint on the tiles that are to judge it")
+        parser.error("the GRPO stage would choose its checkpoint on the windows that are to judge it")
     [sft] = (arguments.run / "stages").glob("*-traces")
 
     def go_on(name: str, stage: str, *overrides: str) -> Path:
@@ -74,13 +73,14 @@ def main() -> None:
     models |= {f"GRPO, seed {seed}": go_on(f"grpo-{seed}", "grpo", f"seed={seed}") for seed in seeds}
 
     corpus, mesh = Corpus(arguments.corpus), MeshShape().build()
-    entries = validation_entries(corpus, len(corpus.entries))
-    tiles, changed = tiles_of(corpus, entries), np.array([entry.changed > 0 for entry in entries])
+    data = TrainingData(corpus=corpus, traces={}, most_validation=len(corpus.entries))
+    entries = data.validation
+    windows, changed = data.windows(entries), np.array([entry.changed > 0 for entry in entries])
     rows, temperature = {}, recipe.stages["grpo"].temperature
     for name, model in models.items():
-        policy = Bundle.load(model, mesh).policy
-        greedy = outcomes(policy, tiles, mesh, policy.settings.decoding)
-        rows[name] = greedy.reward, greedy.scores()["f1"], valid_shares(policy, tiles, mesh, temperature)
+        policy = ModelAndTokenizer.load(model, mesh).policy
+        greedy = outcomes(policy, windows, mesh)
+        rows[name] = greedy.reward, accumulated(greedy.counts)["f1"], valid_shares(policy, windows, mesh, temperature)
     rows["GRPO, mean"] = tuple(np.mean(column, 0) for column in zip(*list(rows.values())[2:], strict=True))
 
     def cell(name: str, column: int, chosen: np.ndarray | slice = slice(None)) -> str:
@@ -90,7 +90,7 @@ def main() -> None:
         return f"{values.mean():.3f}" + (f" ({low:+.3f} to {high:+.3f})" if gains.any() else "")
 
     print(
-        "| policy | R_q (gain) | R_q on changed tiles (gain) | F1 | free rollouts valid (gain) |\n" + "|---" * 5 + "|"
+        "| policy | R_q (gain) | R_q on changed windows (gain) | F1 | free rollouts valid (gain) |\n" + "|---" * 5 + "|"
     )
     for name, (_, f1, _) in rows.items():
         print(f"| {name} | {cell(name, 0)} | {cell(name, 0, changed)} | {f1:.3f} | {cell(name, 2)} |")

@@ -7,7 +7,7 @@ import shutil
 import sys
 from pathlib import Path
 
-from quakecd.train.checkpoints.model_folder import Bundle
+from quakecd.train.checkpoints.model_folder import ModelAndTokenizer
 from quakecd.train.checkpoints.packed import pack
 from quakecd.train.distributed.sharding import MeshShape
 from quakecd.train.models.hub import SHIPPED, locate
@@ -17,8 +17,8 @@ if __name__ == "__main__":
     if len(sys.argv) != 2:
         sys.exit(__doc__)
     run, folder = Path(sys.argv[1]), locate(SHIPPED)
-    bundle = Bundle.load(run, MeshShape().build())
+    loaded = ModelAndTokenizer.load(run, MeshShape().build())
     folder.mkdir(exist_ok=True)
-    bundle.describe(folder)
-    pack(bundle.policy, folder)
+    loaded.save_metadata(folder)
+    pack(loaded.policy, folder)
     shutil.copyfile(run / RECIPE, folder / RECIPE)

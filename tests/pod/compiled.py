@@ -3,7 +3,6 @@
 import jax
 
 from quakecd.train.distributed.sharding import batch_sharding, weight_shardings
-from quakecd.train.method.sft import Sft, write_answers
 from quakecd.train.training.optimizer import build_optimizer
 from quakecd.train.workflows.stand_ins import random_arguments
 
@@ -14,10 +13,7 @@ def lower(recipe, config, name, mesh, platform):
     optimizer, shapes = build_optimizer(stage, 100), jax.eval_shape(lambda: random_arguments(recipe, config, name))
 
     def step(learner, frozen, batch):
-        if not isinstance(stage, Sft):
-            return stage.step(optimizer)(learner, frozen, batch, jax.random.key(0))
-        phases = stage.phases(frozen.model(learner.weights), batch.pairs.shape[2])
-        return stage.learn(optimizer, learner, frozen, batch, write_answers(phases, batch), phases.length)
+        return stage.longest_step(optimizer)(learner, frozen, batch, jax.random.key(0))
 
     shardings = *weight_shardings(shapes[:2], mesh), jax.tree.map(lambda _: batch_sharding(mesh), shapes.batch)
     arguments = jax.tree.map(

@@ -8,10 +8,10 @@ import pytest
 import toys
 from quakecd.train.distributed.sharding import MESH_AXES, batch_sharding, weight_shardings
 from quakecd.train.method.grpo import Experience, Grpo, group_advantages
-from quakecd.train.method.sft import Examples, Sft, write_answers
+from quakecd.train.method.sft import Examples, Sft
 from quakecd.train.method.update import Frozen, gradient_of
+from quakecd.train.policy.parts import split_policy
 from quakecd.train.policy.settings import Decoding
-from quakecd.train.training.optimizer import split
 
 pytestmark = pytest.mark.slow
 
@@ -21,13 +21,13 @@ def gradients(kind, sizes):
     mesh = jax.sharding.Mesh(np.reshape(jax.devices()[: np.prod(sizes)], sizes), MESH_AXES)
     decoding, batch = Decoding(constrained=False), toys.batch(4)
     policy, reference = (toys.policy(decoding, seed=seed) for seed in range(2))
-    phases = policy.phases(toys.SIDE, decoding)
-    ids, taught = jax.device_get(write_answers(phases, batch))
-    graph, weights, rest = split(jax.device_put(policy, weight_shardings(policy, mesh)), ("vision", "decoder"))
-    reference = split(jax.device_put(reference, weight_shardings(reference, mesh)), ("vision", "decoder"))[1]
+    grammar = policy.grammar(toys.SIDE)
+    ids, taught = jax.device_get(toys.targets(grammar, batch))
+    graph, weights, rest = split_policy(jax.device_put(policy, weight_shardings(policy, mesh)), ("vision", "decoder"))
+    reference = split_policy(jax.device_put(reference, weight_shardings(reference, mesh)), ("vision", "decoder"))[1]
 
     if kind == "sft":
-        examples = Examples(batch.pairs, batch.masks, ids, taught / taught.sum())
+        examples = Examples(batch, ids, taught / taught.sum())
         gradient = functools.partial(gradient_of, Sft(batch=4, learning_rate=1, leaf_weight=3).loss)
     else:
         stage, ids, rng = (
@@ -37,7 +37,7 @@ def gradients(kind, sizes):
         )
         old = rng.normal(-6, 0.5, ids.shape).astype(np.float32) * (ids != policy.tokens.pad)
         examples = Experience(
-            batch.pairs, group_advantages(rng.random((4, 2))), ids, old, stage.token_weights(phases, ids)
+            batch.pairs, group_advantages(rng.random((4, 2))), ids, old, stage.weights(ids, policy.tokens)
         )
         gradient = stage.gradient
     examples = jax.device_put(examples, batch_sharding(mesh))

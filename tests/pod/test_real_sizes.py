@@ -6,9 +6,9 @@ from compiled import lower
 from jax.sharding import AbstractMesh, AxisType
 
 from quakecd.train.distributed.sharding import MESH_AXES
-from quakecd.train.models.hub import known_config
+from quakecd.train.models.families import published_config
 from quakecd.train.workflows.plan import plan
-from quakecd.train.workflows.recipe import load_recipe
+from quakecd.train.workflows.recipe import Recipe
 
 pytestmark = pytest.mark.slow
 
@@ -18,10 +18,10 @@ pytestmark = pytest.mark.slow
 def test_the_8b_steps_lower_on_64_devices_with_every_large_weight_sharded(name, platform, kernel, sizes):
     """cuDNN's kernel needs a GPU even to lower."""
     recipe, mesh = (
-        load_recipe("paper", [f"compute.attention={kernel}"]),
+        Recipe.load("paper", [f"compute.attention={kernel}"]),
         AbstractMesh(sizes, MESH_AXES, (AxisType.Auto,) * 3),
     )
-    lowered, (learner, frozen, _) = lower(recipe, known_config(recipe.base), name, mesh, platform)
+    lowered, (learner, frozen, _) = lower(recipe, published_config(recipe.base), name, mesh, platform)
     program = lowered.as_text()
     assert "callback" not in program
     assert ("tpu_custom_call" in program) == (platform == "tpu")
@@ -42,9 +42,11 @@ def test_the_8b_steps_lower_on_64_devices_with_every_large_weight_sharded(name, 
     ids=["8B, full, FSDP", "2B, LoRA, no rematerialisation", "2B, LoRA, GRPO"],
 )
 def test_a_plan_is_within_20_percent_of_the_compiler(source, name, keys):
-    others = [f"stages.{other}.steps=0" for other in load_recipe(source).stages if other != name]
-    recipe = load_recipe(source, keys := [*keys, *others, "compute.dtype=float32", "compute.attention=xla"])
-    memory = lower(recipe, known_config(recipe.base), name, recipe.mesh.build(), "cpu")[0].compile().memory_analysis()
+    others = [f"stages.{other}.steps=0" for other in Recipe.load(source).stages if other != name]
+    recipe = Recipe.load(source, keys := [*keys, *others, "compute.dtype=float32", "compute.attention=xla"])
+    memory = (
+        lower(recipe, published_config(recipe.base), name, recipe.mesh.build(), "cpu")[0].compile().memory_analysis()
+    )
     compiled = memory.argument_size_in_bytes + memory.temp_size_in_bytes
     compiled += memory.output_size_in_bytes - memory.alias_size_in_bytes
     planned = plan(source, "h100-4", keys)["stages"][name]["bytes"]

@@ -14,10 +14,10 @@ import numpy as np
 from quakecd.data.corpus.generated import write_scenes
 from quakecd.data.io.rasters import write_image, write_mask
 from quakecd.train import Detector, train
-from quakecd.train.checkpoints.model_folder import Bundle
+from quakecd.train.checkpoints.model_folder import ModelAndTokenizer
 from quakecd.train.distributed.sharding import MeshShape
 from quakecd.train.inference.export import export
-from quakecd.train.policy.sampler import sample
+from quakecd.train.policy.sampler import generate_after
 
 sys.path.insert(0, str(Path(__file__).parents[2] / "packages" / "train" / "tests"))
 import toys
@@ -51,12 +51,12 @@ def write_data(folder: Path) -> tuple[np.ndarray, np.ndarray]:
 
 def record(run: Path, pairs: np.ndarray) -> dict[str, np.ndarray]:
     """The run's own greedy answers, adapters unmerged, and its logits over prompt and answer."""
-    policy = Bundle.load(run, MeshShape().build()).policy
-    model, phases = policy.model, policy.phases(256, policy.settings.decoding)
-    answers = jax.jit(lambda policy: sample(policy, policy.read(pairs), phases).ids[:, 0])(policy)
+    policy = ModelAndTokenizer.load(run, MeshShape().build()).policy
+    model, grammar = policy.model, policy.grammar(256)
+    answers = jax.jit(lambda policy: generate_after(policy, policy.prefill(pairs), grammar).ids[:, 0])(policy)
     ids = np.concatenate([np.stack([policy.tokens.prompt(64)] * 2), answers], axis=1)
     valid = ids != policy.tokens.pad
-    logits = jax.jit(lambda model: model.logits(model.prefill(ids, valid, model.see(pairs))[0]))(model)
+    logits = jax.jit(lambda model: model.logits(model.prefill(ids, valid, model.encode_images(pairs))[0]))(model)
     return {"ids": ids, "valid": valid, "logits": np.asarray(logits)}
 
 

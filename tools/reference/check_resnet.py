@@ -33,10 +33,10 @@ def record(folder: Path) -> None:
 def compare(folder: Path) -> None:
     from flax import nnx
 
-    from quakecd.train.models.qwen3_vl.model import normalise
     from quakecd.train.models.towers.resnet import Trunk, load_trunk
+    from quakecd.train.models.vit import normalise
 
-    load_trunk(trunk := Trunk(nnx.Rngs(0)), folder / "resnet.safetensors")
+    load_trunk(trunk := Trunk(nnx.Rngs(0)), file=folder / "resnet.safetensors")
     for ours, theirs in zip(trunk(normalise(PIXELS)), np.load(folder / "maps.npz").values(), strict=True):
         np.testing.assert_allclose(ours, theirs, rtol=0, atol=1e-4, equal_nan=False)
 

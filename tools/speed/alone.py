@@ -19,7 +19,7 @@ from worker import GROUP, Inputs
 from quakecd.codec import Codec, mask_reward
 from quakecd.train import Detector
 from quakecd.train.method import rewards
-from quakecd.train.policy.sampler import sample
+from quakecd.train.policy.sampler import Samples, generate
 
 
 def seconds(work: Callable[[], object], repeats: int = 5) -> float:
@@ -51,16 +51,16 @@ def codec_growth(inputs: Inputs) -> None:
 
 def reward_in_grpo(inputs: Inputs) -> None:
     policy = endless(inputs)
-    batch, phases = batch_of(inputs, inputs.size.prompts), policy.phases(256, policy.settings.decoding)
-    ids = jax.jit(lambda it: sample(it, it.read(batch.pairs), phases, key=jax.random.key(0), group=GROUP).ids)(policy)
+    batch, grammar = batch_of(inputs, inputs.size.prompts), policy.grammar(256)
+    drawn = jax.jit(lambda policy: generate(policy, batch.pairs, key=jax.random.key(0), group=GROUP))(policy)
 
     @jax.jit
-    def judge(ids: jax.Array, masks: jax.Array) -> tuple[jax.Array, ...]:
-        rollouts = rewards.parse(phases, ids, batch.pairs, masks)
-        return rollouts.mask, rollouts.status, rewards.mask_part(phases, rollouts, 0.3, 0.7)
+    def score(drawn: Samples, masks: jax.Array) -> tuple[jax.Array, ...]:
+        samples = Samples.decode(grammar, drawn.ids, drawn.log_probs, drawn.entropy)
+        return samples.masks, samples.status, rewards.mask_rewards(grammar, samples, masks)
 
     print(
-        f"Parsing and reward for the grpo row's rollouts take {seconds(lambda: judge(ids, batch.masks)) * 1e3:.1f} ms."
+        f"Parsing and reward for the grpo row's rollouts take {seconds(lambda: score(drawn, batch.masks)) * 1e3:.1f} ms."
     )
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from worker import GROUP, KL, LEARNING_RATE, Inputs, Row, serve
 
 import quakecd.codec
-from quakecd.train.checkpoints.model_folder import Bundle
+from quakecd.train.checkpoints.model_folder import ModelAndTokenizer
 from quakecd.train.distributed.sharding import MeshShape
 from quakecd.train.method.grpo import Grpo
 from quakecd.train.method.sft import Sft
@@ -16,10 +16,11 @@ from quakecd.train.method.stage import Batch, PolicyTraining
 from quakecd.train.method.update import Frozen, Learner
 from quakecd.train.method.workload import Workload
 from quakecd.train.planning.accelerators import peak_flops
+from quakecd.train.policy.parts import split_policy
 from quakecd.train.policy.policy import Policy
-from quakecd.train.policy.sampler import sample
+from quakecd.train.policy.sampler import generate
 from quakecd.train.policy.settings import Decoding
-from quakecd.train.training.optimizer import build_optimizer, split
+from quakecd.train.training.optimizer import build_optimizer
 
 CODEC = quakecd.codec.Codec(256, 256)
 
@@ -42,7 +43,7 @@ def encode(inputs: Inputs) -> Row:
 
 def load(inputs: Inputs) -> Policy:
     jax.set_mesh(mesh := MeshShape().build())
-    return Bundle.load(inputs.model, mesh).policy
+    return ModelAndTokenizer.load(inputs.model, mesh).policy
 
 
 def endless(inputs: Inputs) -> Policy:
@@ -50,24 +51,24 @@ def endless(inputs: Inputs) -> Policy:
     policy = load(inputs)
     tokens, decoding = policy.tokens, Decoding(constrained=False, mask_budget=inputs.size.new_tokens - 1)
     policy.tokens = dataclasses.replace(tokens, end=tokens.used, banned=(*tokens.banned, tokens.end))
-    policy.settings = dataclasses.replace(policy.settings, decoding=decoding)
+    policy.settings = dataclasses.replace(policy.settings, decoding=decoding, writes_trace=False)
     return policy
 
 
 def batch_of(inputs: Inputs, count: int) -> Batch:
-    return jax.device_put(Batch(*(inputs[f"batch_{field}"][:count] for field in Batch._fields)))
+    return jax.device_put(Batch(*(inputs[f"batch_{field}"][:count] for field in Batch._fields[:4])))
 
 
 def log_probs(inputs: Inputs) -> Row:
     policy, pairs, answers = load(inputs), inputs["batch_pairs"], inputs["answers"][:, None]
-    phases = policy.phases(256, Decoding(constrained=False, mask_budget=answers.shape[-1]))
-    score = jax.jit(lambda policy, pairs, answers: policy.log_probs(policy.read(pairs), answers, phases)[:, 0])
+    grammar = dataclasses.replace(policy.grammar(256, False), writes_trace=False, mask_limit=answers.shape[-1])
+    score = jax.jit(lambda policy, pairs, answers: policy.log_probs(policy.prefill(pairs), answers, grammar)[:, 0])
     note = f"{(answers == policy.tokens.pad).mean():.0%} of {answers.size} answer tokens are padding"
     return Row(lambda: score(policy, pairs, answers).block_until_ready(), note=lambda _: note)
 
 
 def training(stage: PolicyTraining, policy: Policy, batch: Batch) -> Row:
-    optimizer, (graph, weights, rest) = build_optimizer(stage, 10**6), split(policy, stage.trains)
+    optimizer, (graph, weights, rest) = build_optimizer(stage, 10**6), split_policy(policy, stage.trains)
     weights = jax.tree.map(lambda weight: weight.astype(jnp.float32), weights)
     frozen = Frozen(graph, rest, jax.tree.map(jnp.copy, weights) if stage.keeps_reference else None)
     step, workload = stage.step(optimizer), Workload.of(policy)
@@ -100,8 +101,9 @@ def grpo(inputs: Inputs) -> Row:
 
 def sampling(inputs: Inputs, policy: Policy, decoding: Decoding) -> Row:
     """Its result is the number of tokens in the longest answer, which the peer is then asked for."""
-    pairs, phases = batch_of(inputs, inputs.size.prompts).pairs, policy.phases(256, decoding)
-    draw = jax.jit(lambda policy, pairs, key: sample(policy, policy.read(pairs), phases, key=key, group=GROUP).ids)
+    policy.settings = dataclasses.replace(policy.settings, decoding=decoding, writes_trace=False)
+    pairs = batch_of(inputs, inputs.size.prompts).pairs
+    draw = jax.jit(lambda policy, pairs, key: generate(policy, pairs, key=key, group=GROUP).ids)
 
     decoder_bytes = sum(weight.nbytes for weight in jax.tree.leaves(policy.model.language_model))
 

@@ -14,23 +14,27 @@ from worker import SIZES, TRACE_TOKENS, Inputs, Size
 
 from quakecd.data.corpus.tiling import LabelledWindow
 from quakecd.data.traces import template
-from quakecd.train.checkpoints.model_folder import Bundle
+from quakecd.train.checkpoints.model_folder import ModelAndTokenizer
+from quakecd.train.checkpoints.tokenizer_files import load_tokenizer, with_new_tokens
 from quakecd.train.inference.export import write_serving_files
-from quakecd.train.method.sft import Sft, write_answers
+from quakecd.train.method.sft import Sft
 from quakecd.train.method.stage import Batch
 from quakecd.train.method.update import Frozen, Learner
+from quakecd.train.models.compute import Compute
 from quakecd.train.models.lora import Lora
-from quakecd.train.models.qwen3_vl.config import Compute
 from quakecd.train.models.weights import save_model
+from quakecd.train.policy.parts import split_policy
 from quakecd.train.policy.policy import Policy
 from quakecd.train.policy.settings import Decoding, PolicySettings
-from quakecd.train.policy.tokens import NO_TOKEN, Tokens, add_mask_tokens, load_tokenizer
-from quakecd.train.training.optimizer import build_optimizer, split
+from quakecd.train.policy.tokens import NO_TOKEN, Tokens
+from quakecd.train.training.optimizer import build_optimizer
 
 sys.path.insert(0, str(Path(__file__).parents[2] / "packages" / "train" / "tests"))
 import toys
 
-SETTINGS = PolicySettings(decoding=Decoding(constrained=False, trace_budget=TRACE_TOKENS, mask_budget=767))
+SETTINGS = PolicySettings(
+    decoding=Decoding(constrained=False, trace_budget=TRACE_TOKENS, mask_budget=767), writes_trace=True
+)
 SHAPES = {"toy": (1, 16, 16), "small": (4, 256, 128)}
 """Layers, and the widths of the decoder and the vision tower."""
 
@@ -48,14 +52,14 @@ def config_of(size: str) -> dict:
     return config
 
 
-def tile_source(corpus_folder: str, rng: np.random.Generator) -> Callable[[], LabelledWindow]:
+def window_source(corpus_folder: str, rng: np.random.Generator) -> Callable[[], LabelledWindow]:
     if corpus_folder:
         from quakecd.data.corpus.storage import Corpus
 
         corpus = Corpus(corpus_folder)
         entries = corpus.training("all")
-        tiles = (corpus.window(entries[index]) for _ in range(10**6) for index in rng.permutation(len(entries)))
-        return tiles.__next__
+        windows = (corpus.window(entries[index]) for _ in range(10**6) for index in rng.permutation(len(entries)))
+        return windows.__next__
     from quakecd.data.corpus.generated import generate_scene
 
     scenes = [generate_scene(rng) for _ in range(32)]
@@ -65,7 +69,7 @@ def tile_source(corpus_folder: str, rng: np.random.Generator) -> Callable[[], La
 
 def tuned(policy: Policy, size: Size, draw_batch: Callable[[int], Batch]) -> Policy:
     stage = Sft(batch=2, target="trace_and_mask", trains=("decoder",), learning_rate=3e-3, warmup=0.1, final_rate=0.1)
-    optimizer, (graph, weights, rest) = build_optimizer(stage, size.tuning_steps), split(policy, stage.trains)
+    optimizer, (graph, weights, rest) = build_optimizer(stage, size.tuning_steps), split_policy(policy, stage.trains)
     step, learner, frozen = stage.step(optimizer), Learner(weights, optimizer.init(weights)), Frozen(graph, rest)
     for number in range(size.tuning_steps):
         learner, metrics = step(learner, frozen, draw_batch(stage.batch), jax.random.key(0))
@@ -81,30 +85,33 @@ def main(folder: Path, name: str, corpus: str) -> None:
         return
     size, config, rng = SIZES[name], config_of(name), np.random.default_rng(0)
     toys.write_real_tokenizer(folder / "tokenizer")
-    tokenizer, draw = load_tokenizer(folder / "tokenizer"), tile_source(corpus, rng)
-    add_mask_tokens(tokenizer)
-    policy = Policy(toys.random_model(config), Tokens.of(tokenizer, SETTINGS.instruction), SETTINGS, nnx.Rngs(0))
+    tokenizer, draw = with_new_tokens(load_tokenizer(folder / "tokenizer"), toys.CHAT), window_source(corpus, rng)
+    policy = Policy(
+        toys.random_model(config), Tokens.of(tokenizer, toys.CHAT, SETTINGS.instruction), SETTINGS, nnx.Rngs(0)
+    )
 
-    def example(tile: LabelledWindow) -> tuple[np.ndarray | bool, ...]:
-        words = tokenizer.encode(template.describe(template.measure(tile), rng), add_special_tokens=False)
-        return tile.pair, tile.change, np.append(np.resize(words, TRACE_TOKENS), NO_TOKEN).astype(np.int32), True
+    def example(window: LabelledWindow) -> tuple[np.ndarray | bool, ...]:
+        words = tokenizer.encode(template.describe(template.measure(window), rng), add_special_tokens=False)
+        return window.pair, window.change, np.append(np.resize(words, TRACE_TOKENS), NO_TOKEN).astype(np.int32), True
 
     def draw_batch(count: int) -> Batch:
         return Batch(*map(np.stack, zip(*(example(draw()) for _ in range(count)), strict=True)))
 
     batch, masks = draw_batch(size.batch), np.stack([draw().change for _ in range(size.masks)])
-    answers = np.asarray(write_answers(policy.phases(256, SETTINGS.decoding), batch).ids)
+    answers = np.asarray(toys.targets(policy.grammar(256), batch).ids)
     answers = answers[:, : (answers != policy.tokens.pad).sum(-1).max()]
     codec = SETTINGS.dialect.codec()
     symbols = np.asarray(codec.encode(masks))
     truths = np.roll(masks, 3, axis=-1)  # The truth is the answer's own mask, a little displaced.
 
-    bundle = Bundle(tuned(policy, size, draw_batch) if size.tuning_steps else policy, tokenizer, config, Lora())
-    bundle.policy.model.compute = Compute(dtype=size.dtype)
+    loaded = ModelAndTokenizer(
+        tuned(policy, size, draw_batch) if size.tuning_steps else policy, tokenizer, config, Lora()
+    )
+    loaded.policy.model.compute = Compute(dtype=size.dtype)
     (folder / "model").mkdir(exist_ok=True)
-    bundle.describe(folder / "model")
-    write_serving_files(bundle, folder / "model")
-    save_model(bundle.policy.model, folder / "model", size.dtype)
+    loaded.save_metadata(folder / "model")
+    write_serving_files(loaded, folder / "model")
+    save_model(loaded.policy.model, folder / "model", size.dtype)
     np.savez_compressed(
         folder / "inputs.npz",
         size=name,

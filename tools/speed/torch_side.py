@@ -37,10 +37,10 @@ def images(inputs: Inputs, count: int) -> list[list[Image.Image]]:
 def taught(inputs: Inputs) -> tuple[dict[str, Any], torch.Tensor]:
     """The model's arguments for the SFT batch, and its targets, with -100 for padding."""
     batch, answers = prompts(inputs, inputs.size.batch), torch.tensor(inputs["answers"], device=DEVICE).long()
-    spoken = answers != GenerationConfig.from_pretrained(inputs.model).pad_token_id
-    for name, rest in (("input_ids", answers), ("attention_mask", spoken), ("mm_token_type_ids", 0 * answers)):
+    token_mask = answers != GenerationConfig.from_pretrained(inputs.model).pad_token_id
+    for name, rest in (("input_ids", answers), ("attention_mask", token_mask), ("mm_token_type_ids", 0 * answers)):
         batch[name] = torch.cat([batch[name], rest[:, :-1].long()], dim=1)
-    return batch | {"logits_to_keep": answers.shape[1], "use_cache": False}, answers.where(spoken, -100)
+    return batch | {"logits_to_keep": answers.shape[1], "use_cache": False}, answers.where(token_mask, -100)
 
 
 def precision(inputs: Inputs) -> contextlib.AbstractContextManager[Any]:

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from quakecd.train.distributed.sharding import MeshShape
-from quakecd.train.models.attention import Memory, attend
+from quakecd.train.models.attention import KeyValues, attend
 
 CASES = {
     "vision": {"group": 1, "count": 24, "length": 24, "shared": 0, "causal": False, "dim": 72},
@@ -25,9 +25,9 @@ def problem(group, count, length, shared, causal, dim):
     matters = np.ones((2, count), bool) if shared else valid
 
     def run(kernel, queries, keys, values, shared_keys, shared_values):
-        own = Memory(keys, values, None if shared else valid)
+        own = KeyValues(keys, values, None if shared else valid)
         mixed = attend(
-            queries, own, Memory(shared_keys, shared_values, valid) if shared else None, causal=causal, kernel=kernel
+            queries, own, KeyValues(shared_keys, shared_values, valid) if shared else None, causal=causal, kernel=kernel
         )
         return mixed * matters[:, None, :, None, None]
 

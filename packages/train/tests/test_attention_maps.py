@@ -4,20 +4,21 @@ import numpy as np
 
 import toys
 from quakecd.codec import Status
-from quakecd.train.checkpoints.model_folder import Bundle
+from quakecd.train.checkpoints.model_folder import ModelAndTokenizer
 from quakecd.train.distributed.sharding import MeshShape
-from quakecd.train.inference.explainer import Explainer, attention_weights
+from quakecd.train.inference.explainer import Explainer
 from quakecd.train.models import decoder
-from quakecd.train.models.attention import Memory, attend
+from quakecd.train.models.attention import KeyValues, attend
 from quakecd.train.models.lora import Lora
-from quakecd.train.policy.sampler import sample
+from quakecd.train.policy.image_attention import attention_weights
+from quakecd.train.policy.sampler import generate_after
 from quakecd.train.policy.settings import Decoding
 
 
 def test_the_weights_are_those_that_attention_mixes_values_with():
     rng = np.random.default_rng(0)
     queries = rng.normal(size=(2, 3, 5, 4, 8))
-    own, shared = Memory(*rng.normal(size=(2, 2, 3, 5, 2, 8))), Memory(*rng.normal(size=(2, 2, 7, 2, 8)))
+    own, shared = KeyValues(*rng.normal(size=(2, 2, 3, 5, 2, 8))), KeyValues(*rng.normal(size=(2, 2, 7, 2, 8)))
     values = np.concatenate([shared.values[:, None].repeat(3, 1), own.values], axis=2).repeat(2, axis=3)
     mixed = np.einsum("bghqk,bgkhd->bgqhd", jax.jit(attention_weights)(queries, shared.keys, own.keys), values)
     np.testing.assert_allclose(mixed, jax.jit(lambda *all: attend(*all, causal=True))(queries, own, shared), atol=1e-5)
@@ -25,7 +26,7 @@ def test_the_weights_are_those_that_attention_mixes_values_with():
 
 def test_a_tokens_map_is_what_the_sampler_attended_to_as_it_chose_that_token(monkeypatch):
     policy, pairs = toys.policy(Decoding(trace_budget=3, mask_budget=24)), toys.batch(1).pairs
-    (explanation,) = Explainer(Bundle(policy, toys.tokenizer(), {}, Lora()), MeshShape().build())(pairs)
+    (explanation,) = Explainer(ModelAndTokenizer(policy, toys.tokenizer(), {}, Lora()), MeshShape().build())(pairs)
 
     visual, steps = np.flatnonzero(policy.tokens.prompt(4) == policy.tokens.image), {}
 
@@ -38,8 +39,8 @@ def test_a_tokens_map_is_what_the_sampler_attended_to_as_it_chose_that_token(mon
         return attend(queries, own, shared, **options)
 
     monkeypatch.setattr(decoder, "attend", spy)
-    phases = policy.phases(toys.SIDE, policy.settings.decoding)
-    ids = np.asarray(jax.jit(lambda policy: sample(policy, policy.read(pairs), phases).ids[0, 0])(policy))
+    grammar = policy.grammar(toys.SIDE)
+    ids = np.asarray(jax.jit(lambda policy: generate_after(policy, policy.prefill(pairs), grammar).ids[0, 0])(policy))
     jax.effects_barrier()
     opened, closed = (ids.tolist().index(token) for token in policy.tokens.new[:2])
     expected = [np.mean(steps[step], 0)[:8].reshape(2, 4) for step in range(opened + 1, closed + 1)]

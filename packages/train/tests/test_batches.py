@@ -1,5 +1,6 @@
 import dataclasses
 
+import jax
 import numpy as np
 import pytest
 
@@ -13,7 +14,8 @@ from quakecd.train.method.grpo import Grpo
 from quakecd.train.method.sft import Sft
 from quakecd.train.policy.settings import Decoding, Dialect, PolicySettings
 from quakecd.train.training.augment import Augment
-from quakecd.train.training.batches import TileExamples, read_ahead
+from quakecd.train.training.batches import WindowExamples, read_ahead
+from quakecd.train.training.data import TrainingData
 
 WHITE = np.array([255, 254, 253], np.uint8)
 TRACED = {"target": "trace_and_mask"}
@@ -37,9 +39,9 @@ def corpus(tmp_path_factory):
 
 
 def batches(corpus, seed=(0, 1), origin="template", kind=Sft, **stage):
-    return TileExamples(
-        corpus=corpus,
-        traces={id: dataclasses.replace(trace, origin=origin) for id, trace in corpus.read_traces().items()},
+    traces = {id: dataclasses.replace(trace, origin=origin) for id, trace in corpus.read_traces().items()}
+    return WindowExamples(
+        data=TrainingData(corpus=corpus, traces=traces),
         tokenize=lambda text: list(text.encode()),
         stage=kind(**{"batch": 8, "steps": 20, "learning_rate": 1} | stage),
         augment=Augment(turns=True),
@@ -67,7 +69,7 @@ def test_a_batch_depends_only_on_seed_stage_and_step(corpus):
     whole = at(made(), 7)
     for mesh, start in ((MeshShape(), 0), (MeshShape(data=1, fsdp=2, tensor=2), 7)):
         read = list(read_ahead(made(), 8, start, mesh.build()))
-        np.testing.assert_equal(tuple(map(np.asarray, read[7 - start])), tuple(whole))
+        np.testing.assert_equal(tuple(jax.device_get(read[7 - start])), tuple(whole))
     for other in (at(made(), 8), at(made((0, 2)), 7), at(made((1, 1)), 7)):
         assert not np.array_equal(other.pairs, whole.pairs)
 
@@ -93,6 +95,22 @@ def test_turns_reach_all_eight_orientations(corpus):
 def test_shortest_first(corpus):
     ordered = batches(corpus, order="shortest_first", batch=2, steps=4, subset="all")
     assert [number for step in range(4) for number in numbers(at(ordered, step))] == list(range(8))
+
+
+def test_shortest_change_first_sorts_the_changed_windows_and_leaves_the_empty_ones_among_them(corpus):
+    shuffled, ordered = (
+        numbers(at(batches(corpus, order=order, batch=40, steps=1, subset="all"), 0))
+        for order in ("shuffled", "shortest_change_first")
+    )
+    assert [number for number in ordered if number] == sorted(5 * [*range(1, 8)])
+    assert [number == 0 for number in ordered] == [number == 0 for number in shuffled]
+    assert ordered[20:].count(0) >= 2
+
+
+def test_a_limit_on_training_windows_holds_for_both_subsets_together(corpus):
+    data = TrainingData(corpus=corpus, traces={}, most_training=5)
+    assert len(data.training("all")) == len(data.training("sft")) + len(data.training("rl")) == 5
+    assert [entry.split for entry in data.validation] == ["val"]
 
 
 def test_jitter_treats_each_date_by_itself_and_moves_nothing():

@@ -1,3 +1,4 @@
+import dataclasses
 import functools
 
 import jax
@@ -11,20 +12,17 @@ from quakecd.data.io.labels import read_label
 from quakecd.data.io.rasters import write_mask
 from quakecd.maps.windows import Windows
 from quakecd.train.inference.detector import Detector, tile_probabilities
-from quakecd.train.policy.grammar import Phases
-from quakecd.train.policy.settings import INSTRUCTION, Decoding
-from quakecd.train.policy.tokens import Tokens
 
 
 def test_a_tiles_probability_is_the_mean_of_its_own_tokens():
-    tokens, codec = Tokens.of(toys.tokenizer(), INSTRUCTION), Codec(64, 96)
-    phases = Phases(tokens, codec, Decoding())
+    tokens, codec = toys.policy().tokens, Codec(64, 96)
+    grammar = dataclasses.replace(toys.policy().grammar(64), codec=codec)
     text = "<seg><Q1000><FG>|<BG>*2\n<FG>*3</seg>"
     probabilities = np.array([[0.01, 0.2, 0.4, 0.01, 0.5, 0.6, 0.7, 0.01, 0.7, 0.8, 0.9, 0.01]] * 2)
     # The second answer's first row is too short.
     ids = np.array(tokens.vocabulary.ids)[codec.from_text([text, text.replace("|", "\n")])][:, :12]
     status = np.array([Status.VALID, Status.DIMENSION_MISMATCH])
-    found = jax.jit(functools.partial(tile_probabilities, phases))(ids, np.log(probabilities), status)
+    found = jax.jit(functools.partial(tile_probabilities, grammar))(ids, np.log(probabilities), status)
     expected = [[[0.3, 0.6, 0.6], [0.8, 0.8, 0.8]], [[0.3, np.nan, np.nan], [np.nan] * 3]]
     np.testing.assert_allclose(found, expected, rtol=1e-6)
 

@@ -12,16 +12,16 @@ import toys
 from quakecd.codec import Status, Vocabulary
 from quakecd.train import RewardTerm
 from quakecd.train.distributed.sharding import MeshShape
-from quakecd.train.method import grpo, rewards
+from quakecd.train.method import grpo
 from quakecd.train.method.grpo import Experience, Grpo, group_advantages
 from quakecd.train.method.update import Frozen, Learner, accumulate
+from quakecd.train.models.compute import Compute
 from quakecd.train.models.lora import Lora, add_adapters
-from quakecd.train.models.qwen3_vl.config import Compute
 from quakecd.train.models.weights import load_model, named_weights
+from quakecd.train.policy.parts import split_policy
 from quakecd.train.policy.policy import Policy
 from quakecd.train.policy.settings import Decoding, Dialect, PolicySettings
 from quakecd.train.policy.tokens import Tokens
-from quakecd.train.training.optimizer import split
 from toys import assert_close, take_steps
 
 TRL_CASES = {
@@ -59,13 +59,15 @@ def test_advantages_loss_and_gradient_equal_trls(case):
     stage = Grpo(batch=2, group=4, learning_rate=1, temperature=1.3, **TRL_CASES[case])
     (policy, ids), (reference, _), pairs = policy_like_trls(fixture), policy_like_trls(fixture), fixture["pairs"]
     reference.model.language_model.norm.weight[...] *= 0.5
-    phases = stage.phases(policy, pairs)
-    total, _ = stage.reward(phases, rewards.parse(phases, ids, pairs, fixture["masks"]), Frozen(None, None))
+    grammar = policy.grammar(64)
+    total, _ = stage.reward(
+        grammar, toys.samples(grammar, ids), toys.without_traces(pairs, fixture["masks"]), Frozen(None, None)
+    )
     advantages = group_advantages(total)
     assert_close(advantages.ravel(), fixture["advantages"], 1e-5)
 
     old = fixture["old_per_token_logps"].reshape(ids.shape)
-    experience = Experience(pairs, advantages, ids, old, stage.token_weights(phases, ids))
+    experience = Experience(pairs, advantages, ids, old, stage.weights(ids, policy.tokens))
     as_compiled = dataclasses.replace(stage, loss_type="grpo", skip_unfinished=False)  # Both are in the weights.
     (loss, metrics), gradient = loss_and_gradient(as_compiled, policy, experience, reference)
     assert 0.03 < metrics["clipped"] < 0.9
@@ -87,13 +89,15 @@ def test_advantages_by_hand():
 
 def test_the_whole_reward_adds_the_trace_only_behind_the_gate():
     model, batch = toys.reward_model(TRACED), toys.batch(2)
-    stage, phases = Grpo(batch=2, group=3, learning_rate=1, mu=0.1), model.phases(toys.SIDE, TRACED)
+    stage, grammar = Grpo(batch=2, group=3, learning_rate=1, mu=0.1), model.grammar(toys.SIDE)
     empty = "<seg><BG>*2\n<BG>*2</seg>"
     texts = [f"<think>a</think>{empty}", f"<think>bc</think>{empty[:11]}</seg>", f"<think>a</think>{empty[:11]}"]
     texts += [f"<think>{trace}</think>{empty}" for trace in "abc"]
-    rollouts = rewards.parse(phases, toys.answers(texts, phases.length).reshape(2, 3, -1), batch.pairs, batch.masks)
+    samples = toys.samples(grammar, toys.answers(texts, grammar.length).reshape(2, 3, -1))
     term = RewardTerm("cut_off", lambda rollout: rollout.status == int(Status.TRUNCATED), weight=-2)
-    total, logged = jax.jit(stage.reward, static_argnums=0)(phases, rollouts, Frozen(None, None, None, model, (term,)))
+    total, logged = jax.jit(stage.reward, static_argnums=0)(
+        grammar, samples, batch, Frozen(None, None, None, model, (term,))
+    )
 
     traces = np.array([[[64, -1], [65, 66], [64, -1]], [[64, -1], [65, -1], [66, -1]]])
     trace_part = jax.nn.sigmoid(jax.jit(type(model).score)(model, batch.pairs, traces)) * np.array([[1, 1, 0], [1] * 3])
@@ -110,13 +114,13 @@ def test_a_reward_term_needs_a_name_of_its_own_and_a_finite_weight(arguments):
 
 def test_neither_microbatches_nor_their_shorter_lengths_change_the_gradient(monkeypatch):
     policy, stage = toys.policy(TRACED), Grpo(batch=2, group=2, learning_rate=1, kl=0, trains=("decoder",))
-    phases, pairs = policy.phases(toys.SIDE, TRACED), toys.batch(2).pairs
-    ids = toys.answers(["a<|im_end|>", "abc<seg><BG><|im_end|>", "b<|im_end|>", "<seg>" + "<FG>" * 12], phases.length)
+    grammar, pairs = policy.grammar(toys.SIDE), toys.batch(2).pairs
+    ids = toys.answers(["a<|im_end|>", "abc<seg><BG><|im_end|>", "b<|im_end|>", "<seg>" + "<FG>" * 12], grammar.length)
     ids = ids.reshape(2, 2, -1)
     experience = Experience(
-        pairs, np.array([[1, -1], [-0.5, 0.5]]), ids, ids * 0 - 6.0, stage.token_weights(phases, ids)
+        pairs, np.array([[1, -1], [-0.5, 0.5]]), ids, ids * 0 - 6.0, stage.weights(ids, policy.tokens)
     )
-    graph, weights, rest = split(policy, stage.trains)
+    graph, weights, rest = split_policy(policy, stage.trains)
 
     def gradient(microbatches):
         return jax.jit(
@@ -124,7 +128,7 @@ def test_neither_microbatches_nor_their_shorter_lengths_change_the_gradient(monk
         )
 
     whole = gradient(1)(weights)
-    monkeypatch.setattr(grpo, "SHORTEST_BUCKET", phases.length * 3 // 4)
+    monkeypatch.setattr(grpo, "SHORTEST_BUCKET", grammar.length * 3 // 4)
     assert optax.tree.norm(whole[0]) > 0.1
     assert_close(gradient(2)(weights), whole, 1e-5)
 
@@ -140,7 +144,7 @@ def test_kl_starts_at_zero_against_the_tuned_adapters_and_a_nan_reward_spoils_no
     assert second["kl"] > 1e-5
     assert 0 < first["rewards_not_finite"] < 16
     assert all(np.isfinite(array).all() for array in jax.tree.leaves((after, first, second)))
-    reference = split(policy, stage.trains)[1]
+    reference = split_policy(policy, stage.trains)[1]
     assert all("adapter" in path or "tile_feed" in path for path, _ in nnx.to_flat_state(reference))
 
 
@@ -162,7 +166,7 @@ def test_later_updates_of_a_batch_meet_the_clip():
 
 def test_rollout_through_update_traces_abstractly_and_lowers_with_no_callback():
     stage, optimizer = Grpo(batch=2, learning_rate=1, mu=0.1, updates=2), optax.sgd(1)
-    graph, weights, rest = split(toys.policy(TRACED), stage.trains)
+    graph, weights, rest = split_policy(toys.policy(TRACED), stage.trains)
     terms = (RewardTerm("area", lambda rollout: rollout.mask.mean()),)
     frozen = Frozen(graph, rest, weights, toys.reward_model(TRACED), terms)
     arguments = jax.eval_shape(

@@ -11,10 +11,10 @@ import toys
 from quakecd.cli.main import app
 from quakecd.data.errors import InputError
 from quakecd.train.distributed.sharding import arrange
-from quakecd.train.models.flops import decoder_flops, head_flops, vision_flops
+from quakecd.train.models.families import scratch_config
 from quakecd.train.planning import accelerators
 from quakecd.train.workflows.plan import plan
-from quakecd.train.workflows.recipe import load_recipe
+from quakecd.train.workflows.recipe import Recipe
 
 ONLY_GRPO = [f"stages.{name}.steps=0" for name in ("masks", "traces", "preferences", "reward")]
 PARAMETERS = json.loads((toys.FIXTURES / "transformers.json").read_text())["parameters"]
@@ -64,16 +64,14 @@ def test_a_refusal_gives_the_values_that_would_work(accelerator, keys, message):
 
 
 def test_flops_agree_with_the_compilers_count():
-    recipe = load_recipe("nano", ["scratch.text_width=512", "scratch.vision_width=512"])
-    config = recipe.scratch.config(toys.tokenizer().get_vocab())
+    recipe = Recipe.load("nano", ["scratch.text_width=512", "scratch.vision_width=512"])
+    config = scratch_config(recipe.scratch, toys.tokenizer().get_vocab())
     model = toys.random_model(config)
     text, vision = model.config.text, model.config.vision
     ids, images = np.ones((1, 32), np.int32), np.zeros((1, 1, 128, 128, 3), np.uint8)
-    forward = jax.jit(lambda model, images: model.logits(model.prefill(ids, ids > 0, model.see(images))[0]))
+    forward = jax.jit(lambda model, images: model.logits(model.prefill(ids, ids > 0, model.encode_images(images))[0]))
     counted = forward.lower(model, images).cost_analysis()["flops"]
-    assert vision_flops(vision, 128) + decoder_flops(text, 32) + head_flops(text, 32) == pytest.approx(
-        counted, rel=0.05
-    )
+    assert vision.flops(128) + text.flops(32) + text.head_flops(32) == pytest.approx(counted, rel=0.05)
 
 
 @dataclasses.dataclass(frozen=True)

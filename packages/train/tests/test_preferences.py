@@ -8,12 +8,10 @@ from flax import nnx
 
 import toys
 from quakecd.data.errors import InputError
-from quakecd.train.checkpoints.preference_set import Header, Preference, read_preferences, write_preferences
-from quakecd.train.method import rewards
-from quakecd.train.method.preferences import RANKS, Preferences, choose, rollout_ious
-from quakecd.train.method.reward_model import Comparisons, Reward
+from quakecd.train.checkpoints.preference_set import Header, read_preferences, write_preferences
+from quakecd.train.method.preferences import RANKS, Preference, Preferences, ordered_pairs, rank_rollouts, rollout_ious
+from quakecd.train.method.reward_model import Comparisons, Reward, RewardModel
 from quakecd.train.models.lora import Lora, add_adapters
-from quakecd.train.policy.reward_model import RewardModel, cut_traces
 from quakecd.train.policy.settings import Decoding
 from quakecd.train.training.comparisons import correlation_within
 
@@ -26,19 +24,19 @@ PAIR = Preference(
 def test_the_middle_rollout_is_the_farthest_from_both_ends():
     ious = np.random.default_rng(0).random((50, 10)).round(1)
     ious[0] = 0
-    for row, (best, middle, worst) in zip(ious, np.asarray(choose(ious)), strict=True):
+    for row, (best, middle, worst) in zip(ious, np.asarray(rank_rollouts(ious)), strict=True):
         spread = abs(row - row.max()) * abs(row - row.min())
         assert len({best, middle, worst}) == 3
         assert (row[best], spread[middle], row[worst]) == pytest.approx((row.max(), spread.max(), row.min()))
 
 
 def test_iou_is_as_usual_after_a_repair_and_0_after_a_failure_even_if_nothing_changed():
-    phases = toys.policy().phases(toys.SIDE, TRACED)
+    grammar = toys.policy(TRACED).grammar(toys.SIDE)
     texts = ["<seg><BG>*2\n<BG>*2</seg>", "<seg><FG>*3</seg>", "<seg>|</seg>", "<seg><BG>*2\n<BG>*2"]
     masks = np.zeros((2, 64, 64), bool)
     masks[1, :32, :32] = True
-    rollouts = rewards.parse(phases, np.stack([toys.answers(texts, 12)] * 2), None, masks)
-    assert rollout_ious(rollouts).tolist() == [[1, 0, 0, 0], [0, 0.5, 0, 0]]
+    samples = toys.samples(grammar, np.stack([toys.answers(texts, 12)] * 2))
+    assert rollout_ious(samples, masks).tolist() == [[1, 0, 0, 0], [0, 0.5, 0, 0]]
 
 
 def test_pairs_follow_the_order_but_for_close_rollouts_and_equal_traces():
@@ -46,7 +44,7 @@ def test_pairs_follow_the_order_but_for_close_rollouts_and_equal_traces():
 
     def missing(traces, *ious):
         ious = dict(zip(RANKS[1:4], np.float32(ious).tolist(), strict=True))
-        return set(itertools.combinations(RANKS, 2)) - set(stage.ordered_pairs(traces, ious))
+        return set(itertools.combinations(RANKS, 2)) - set(ordered_pairs(traces, ious, stage.margin))
 
     assert missing(traces, 0.9, 0.8, 0.7) == set()
     assert missing(traces, 0.9, 0.81, 0) == {("best", "middle")}
@@ -55,7 +53,7 @@ def test_pairs_follow_the_order_but_for_close_rollouts_and_equal_traces():
 
 def test_a_trace_is_cut_from_any_answer():
     texts = ["<think>ab</think><seg><BG>", "<think></think>a", "abc<seg>d", "<think>a<|im_end|>", "<seg>", "abcde"]
-    cut = cut_traces(toys.answers(texts, 8), toys.policy().tokens, 4)
+    cut = toys.policy(TRACED).grammar(toys.SIDE).traces(toys.answers(texts, 8))
     assert [toys.tokenizer().decode(ids[ids >= 0]) for ids in np.asarray(cut)] == ["ab", "", "abc", "a", "", "abcd"]
 
 

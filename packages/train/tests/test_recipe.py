@@ -6,16 +6,16 @@ import pytest
 from quakecd.data.errors import InputError
 from quakecd.train.distributed.sharding import MeshShape
 from quakecd.train.policy.settings import Dialect, TileOptions
-from quakecd.train.workflows.recipe import BUILT_IN, _keys, load_recipe
+from quakecd.train.workflows.recipe import BUILT_IN, Recipe, _keys
 
 
-@pytest.mark.parametrize("name", ["demo", "nano", "paper", "qwen-2b-lora", "shipped", "tune"])
+@pytest.mark.parametrize("name", ["demo", "nano", "paper", "qwen-2b-lora", "shipped", "smolvlm", "tune"])
 def test_a_resolved_recipe_reads_back_the_same_as_windows_saves_it(name, tmp_path):
-    recipe = load_recipe(name)
+    recipe = Recipe.load(name)
     recipe.check()
     (tmp_path / "mine.toml").write_text(recipe.to_toml(), encoding="utf-8-sig", newline="\r\n")
-    assert load_recipe(tmp_path / "mine.toml") == recipe
-    assert list(load_recipe(tmp_path / "mine.toml").stages) == list(recipe.stages)
+    assert Recipe.load(tmp_path / "mine.toml") == recipe
+    assert list(Recipe.load(tmp_path / "mine.toml").stages) == list(recipe.stages)
 
 
 @pytest.mark.parametrize("name", ["paper", "qwen-2b-lora"])
@@ -26,12 +26,12 @@ def test_each_value_is_marked_as_the_papers_or_ours(name):
 
 
 def test_the_paper_recipe_has_every_extension_off():
-    recipe = load_recipe("paper")
+    recipe = Recipe.load("paper")
     assert (recipe.dialect, recipe.tiles, recipe.decoding.constrained) == (Dialect(), TileOptions(), False)
 
 
 def test_overrides_are_toml_or_plain_text():
-    recipe = load_recipe("nano", ["stages.grpo.steps=0", "stages.masks.trains=['decoder']", "compute.dtype=bfloat16"])
+    recipe = Recipe.load("nano", ["stages.grpo.steps=0", "stages.masks.trains=['decoder']", "compute.dtype=bfloat16"])
     assert "grpo" not in recipe.active_stages
     assert (recipe.stages["masks"].trains, recipe.compute.dtype) == (("decoder",), "bfloat16")
 
@@ -58,7 +58,7 @@ def test_overrides_are_toml_or_plain_text():
 )
 def test_a_mistake_names_its_key(override, message):
     with pytest.raises(InputError, match=message):
-        load_recipe("nano", [override]).check()
+        Recipe.load("nano", [override]).check()
 
 
 @pytest.mark.parametrize("shape", [{"data": 3}, {"fsdp": 3}, {"fsdp": -1}, {"tensor": 0}])

@@ -10,14 +10,14 @@ import scipy.special
 import toys
 from quakecd.codec import Status
 from quakecd.train.policy import sampler
-from quakecd.train.policy.next_token import Choices
-from quakecd.train.policy.sampler import sample
+from quakecd.train.policy.next_token import NextToken
+from quakecd.train.policy.sampler import generate_after
 from quakecd.train.policy.settings import Decoding, TileOptions
 
 TEMPERATURE = 1.7
 DECODINGS = {
-    "held": Decoding(mask_budget=20),
-    "held, with a trace": Decoding(mask_budget=9, trace_budget=6),
+    "constrained": Decoding(mask_budget=20),
+    "constrained, with a trace": Decoding(mask_budget=9, trace_budget=6),
     "free": Decoding(constrained=False, mask_budget=30),
     "free, with a trace": Decoding(constrained=False, mask_budget=20, trace_budget=6),
 }
@@ -26,17 +26,17 @@ DECODINGS = {
 @functools.cache
 def sampled(name):
     policy = toys.policy(DECODINGS[name], TileOptions() if name == "free" else toys.ALL_TILE_OPTIONS)
-    phases = policy.phases(toys.SIDE, DECODINGS[name])
+    grammar = policy.grammar(toys.SIDE)
 
     @jax.jit
     def run(policy, pairs):
-        context = policy.read(pairs)
-        answers = sample(policy, context, phases, key=jax.random.key(0), group=64, temperature=TEMPERATURE)
-        return answers, policy.log_probs(context, answers.ids, phases, TEMPERATURE)
+        context = policy.prefill(pairs)
+        answers = generate_after(policy, context, grammar, key=jax.random.key(0), group=64, temperature=TEMPERATURE)
+        return answers, policy.log_probs(context, answers.ids, grammar, TEMPERATURE)
 
     with mock.patch.object(sampler, "FIRST_CAPACITY", 8 if name == "free, with a trace" else 128):  # So that it grows.
         answers, recomputed = jax.device_get(run(policy, toys.batch(2).pairs))
-    return phases, answers, recomputed
+    return grammar, answers, recomputed
 
 
 @pytest.mark.parametrize("name", DECODINGS)
@@ -46,11 +46,11 @@ def test_the_trainer_recomputes_the_samplers_own_log_probabilities(name):
     np.testing.assert_allclose(recomputed, answers.log_probs, atol=2e-5)
 
 
-@pytest.mark.parametrize("name", ["held", "held, with a trace"])
-def test_held_to_the_grammar_every_answer_is_valid_within_its_budget(name):
-    phases, answers, _ = sampled(name)
-    tokens, ids = phases.tokens, answers.ids.reshape(128, -1)
-    assert (phases.codec.decode(tokens.vocabulary.to_symbols(ids))[1] == Status.VALID).all()
+@pytest.mark.parametrize("name", ["constrained", "constrained, with a trace"])
+def test_constrained_by_the_grammar_every_answer_is_valid_within_its_budget(name):
+    grammar, answers, _ = sampled(name)
+    tokens, ids = grammar.tokens, answers.ids.reshape(128, -1)
+    assert (grammar.codec.decode(tokens.vocabulary.to_symbols(ids))[1] == Status.VALID).all()
     lengths = (ids != tokens.pad).sum(-1)
     assert (ids[np.arange(128), lengths - 1] == tokens.end).all()
     mask_lengths = lengths - 1 - (ids == tokens.new[0]).argmax(-1)
@@ -58,32 +58,32 @@ def test_held_to_the_grammar_every_answer_is_valid_within_its_budget(name):
 
 
 def test_a_trace_cannot_use_up_the_masks_budget():
-    phases, answers, _ = sampled("held, with a trace")
+    grammar, answers, _ = sampled("constrained, with a trace")
     ids = answers.ids.reshape(128, -1)
-    assert (ids[:, 0] == phases.tokens.think).all()
-    closed_at = (ids == phases.tokens.end_think).argmax(-1)
+    assert (ids[:, 0] == grammar.tokens.think).all()
+    closed_at = (ids == grammar.tokens.end_think).argmax(-1)
     assert closed_at.min() >= 1
     assert closed_at.max() == 7
-    assert (ids[np.arange(128), closed_at + 1] == phases.tokens.new[0]).all()
+    assert (ids[np.arange(128), closed_at + 1] == grammar.tokens.new[0]).all()
 
 
 @pytest.mark.parametrize("name", ["free", "free, with a trace"])
 def test_a_free_sampler_never_says_a_placeholder_or_a_spare_row(name):
-    phases, answers, _ = sampled(name)
-    said = set(answers.ids.ravel().tolist()) - {phases.tokens.pad}
+    grammar, answers, _ = sampled(name)
+    said = set(answers.ids.ravel().tolist()) - {grammar.tokens.pad}
     assert len(said) > 250
-    assert phases.tokens.image in phases.tokens.banned
-    assert not said & set(phases.tokens.banned)
-    assert max(said) < phases.tokens.used
-    assert (np.diff((answers.ids == phases.tokens.pad).astype(int)) >= 0).all()
+    assert grammar.tokens.image in grammar.tokens.banned
+    assert not said & set(grammar.tokens.banned)
+    assert max(said) < grammar.tokens.used
+    assert (np.diff((answers.ids == grammar.tokens.pad).astype(int)) >= 0).all()
 
 
 def test_scoring_bans_what_sampling_bans():
-    policy = toys.policy()
-    phases, tokens = policy.phases(toys.SIDE, DECODINGS["free"]), policy.tokens
+    policy = toys.policy(DECODINGS["free"])
+    grammar, tokens = policy.grammar(toys.SIDE), policy.tokens
     answers = jnp.arange(tokens.used + toys.SPARE_ROWS)[None, :, None]
     chances = np.exp(
-        jax.jit(lambda policy: policy.log_probs(policy.read(toys.batch(1).pairs), answers, phases))(policy)
+        jax.jit(lambda policy: policy.log_probs(policy.prefill(toys.batch(1).pairs), answers, grammar))(policy)
     )
     chances = np.where(answers == tokens.pad, 0, chances).ravel()
     assert chances.sum() == pytest.approx(1, abs=1e-5)
@@ -92,7 +92,7 @@ def test_scoring_bans_what_sampling_bans():
 
 def test_choices_follow_the_plain_softmax():
     policy, draws = toys.policy(), 20_000
-    tokens, phases = policy.tokens, policy.phases(toys.SIDE, DECODINGS["free"])
+    tokens, grammar = policy.tokens, policy.grammar(toys.SIDE, constrained=False)
     hidden = 3 * np.random.default_rng(0).standard_normal((1, 1, 32), np.float32)
     logits = np.array(policy.model.logits(hidden)[0, 0]) / TEMPERATURE
     logits[[*tokens.banned, *range(tokens.used, len(logits))]] = -np.inf
@@ -100,7 +100,10 @@ def test_choices_follow_the_plain_softmax():
 
     @jax.jit
     def run(policy):
-        choose, allowed = Choices(policy.model, tokens, TEMPERATURE).choose, phases.allowed(phases.start((1, draws)))
+        choose, allowed = (
+            NextToken(policy.model, tokens, TEMPERATURE).choose,
+            grammar.allowed(grammar.start((1, draws))),
+        )
         return choose(hidden.repeat(draws, 1), allowed, jax.random.key(0)), choose(hidden, allowed[:, :1], None)
 
     drawn, greedy = jax.device_get(run(policy))
@@ -112,13 +115,15 @@ def test_choices_follow_the_plain_softmax():
 
 
 def test_greedy_is_the_limit_of_a_low_temperature():
-    policy = toys.policy()
-    phases = policy.phases(toys.SIDE, DECODINGS["held"])
+    policy = toys.policy(DECODINGS["constrained"])
+    grammar = policy.grammar(toys.SIDE)
 
     @jax.jit
     def run(policy):
-        context = policy.read(toys.batch(2).pairs)
-        return sample(policy, context, phases), sample(policy, context, phases, key=jax.random.key(1), temperature=1e-5)
+        context = policy.prefill(toys.batch(2).pairs)
+        return generate_after(policy, context, grammar), generate_after(
+            policy, context, grammar, key=jax.random.key(1), temperature=1e-5
+        )
 
     greedy, cold = run(policy)
     np.testing.assert_array_equal(greedy.ids, cold.ids)
@@ -126,19 +131,19 @@ def test_greedy_is_the_limit_of_a_low_temperature():
 
 def test_the_summary_reaches_only_tokens_outside_the_mask_and_knows_where_things_are():
     policy, pairs = toys.policy(tiles=TileOptions(summary=True)), toys.batch(1).pairs
-    context = jax.jit(lambda policy: policy.read(pairs))(policy)
+    context = jax.jit(lambda policy: policy.prefill(pairs))(policy)
     previous = jnp.full((1, 1, 2), 64)
-    x, _ = policy.inputs(context, previous, jnp.arange(2), jnp.array([[[-1, 0]]]))
+    x, _ = policy.decoder_inputs(context, previous, jnp.arange(2), jnp.array([[[-1, 0]]]))
     np.testing.assert_allclose((x - policy.model.embed(previous))[0, 0], [context.summary[0], np.zeros(32)], atol=1e-5)
-    mirrored = context.sight._replace(tokens=context.sight.tokens[:, :, :, ::-1])
+    mirrored = context.tiles[:, :, :, ::-1]
     assert abs(policy.scene_summary(mirrored) - context.summary).max() > 0.01
 
 
 def test_tile_options_tie_an_input_to_its_tile_in_the_second_image():
     policy = toys.policy()
-    context = jax.jit(lambda policy: policy.read(toys.batch(1).pairs))(policy)
+    context = jax.jit(lambda policy: policy.prefill(toys.batch(1).pairs))(policy)
     previous = jnp.full((1, 1, 3), policy.tokens.new[2])
-    x, positions = policy.inputs(context, previous, jnp.arange(3), jnp.array([[[-1, 1, 2]]]))
+    x, positions = policy.decoder_inputs(context, previous, jnp.arange(3), jnp.array([[[-1, 1, 2]]]))
     prompt = policy.tokens.prompt(4)
     origin = np.flatnonzero(prompt == policy.tokens.image)[4] - 2  # The first image's 4 tokens take 2 positions.
     start = len(prompt) - 1 - 4

@@ -10,9 +10,9 @@ import pytest
 from flax import nnx
 
 import toys
-from quakecd.train.method.sft import Sft, write_answers
+from quakecd.train.method.sft import Sft
+from quakecd.train.models.compute import Compute
 from quakecd.train.models.lora import Lora, add_adapters, merge_adapters
-from quakecd.train.models.qwen3_vl.config import Compute
 from quakecd.train.policy.settings import Decoding
 from quakecd.train.training.optimizer import build_optimizer
 from toys import assert_close, changed, take_steps
@@ -29,9 +29,9 @@ def test_accumulation_does_not_change_an_sft_step():
 def test_an_answer_over_the_budget_is_left_out_and_counted_not_cut():
     policy, batch = toys.policy(Decoding(mask_budget=20)), toys.batch(8)
     stage = Sft(batch=8, learning_rate=1)
-    phases = stage.phases(policy, toys.SIDE)
-    lengths = np.count_nonzero(phases.codec.encode(batch.masks), axis=-1)
-    written = np.sum(write_answers(phases, batch).ids != policy.tokens.pad, axis=-1)
+    grammar = policy.grammar(toys.SIDE, constrained=False)
+    lengths = np.count_nonzero(grammar.codec.encode(batch.masks), axis=-1)
+    written = np.sum(toys.targets(grammar, batch).ids != policy.tokens.pad, axis=-1)
     np.testing.assert_array_equal(written, np.where(lengths <= 20, lengths + 1, 0))
     assert 0 < take_steps(stage, policy, batch)[1][0]["masks_over_budget"] == (lengths > 20).sum() < 8
 
@@ -41,7 +41,7 @@ def test_an_answer_is_its_trace_then_its_mask_and_only_its_own_trace_is_taught()
     traces = np.array([[64, 65, 66, -1], [64, -1, -1, -1], [-1, -1, -1, -1], [64, 65, 66, 67]])
     batch = toys.batch(4)._replace(traces=traces, own_trace=np.array([True, False, False, True]))
     batch.masks[:] = False
-    ids, taught = jax.device_get(write_answers(stage.phases(policy, toys.SIDE), batch))
+    ids, taught = jax.device_get(toys.targets(policy.grammar(toys.SIDE, constrained=False), batch))
     rest = "<BG>*2\n<BG>*2</seg><|im_end|>"
     assert [toys.tokenizer().decode(row[row != policy.tokens.pad]) for row in ids] == [
         f"{trace}<seg>{rest}" for trace in ("<think>abc</think>", "<think>a</think>", "", "")
@@ -68,9 +68,9 @@ def test_lora_trains_the_19_rows_and_no_frozen_weight_even_with_decay(tied):
     tuned, _ = take_steps(stage, policy, batch._replace(masks=masks), steps=2)
     assert all("adapter" in name or "tile_feed" in name for name in changed(policy, tuned))
 
-    logits = jax.jit(lambda policy: policy.log_probs(policy.read(batch.pairs), answers, phases))
-    phases = stage.phases(policy, toys.SIDE)
-    answers = write_answers(phases, batch).ids[:, None]
+    logits = jax.jit(lambda policy: policy.log_probs(policy.prefill(batch.pairs), answers, grammar))
+    grammar = policy.grammar(toys.SIDE, constrained=False)
+    answers = toys.targets(grammar, batch).ids[:, None]
     adapted = logits(tuned)
     merge_adapters(tuned.model)
     assert_close(logits(tuned), adapted, 1e-4)
@@ -87,8 +87,8 @@ def test_weight_decay_spares_tables_norms_and_biases():
 
         @jax.jit
         def decay(weights, optimizer=optimizer):
-            changes, _ = optimizer.update(jax.tree.map(jnp.zeros_like, weights), optimizer.init(weights), weights)
-            return optax.apply_updates(weights, changes)
+            updates, _ = optimizer.update(jax.tree.map(jnp.zeros_like, weights), optimizer.init(weights), weights)
+            return optax.apply_updates(weights, updates)
 
         decayed = changed(policy, nnx.merge(nnx.graphdef(policy), decay(weights)))
         assert {"model.visual.patch_embed.weight", "model.language_model.layers.mlp.up_proj.weight"} <= decayed
@@ -98,9 +98,9 @@ def test_weight_decay_spares_tables_norms_and_biases():
 def test_logits_exist_for_one_chunk_of_the_answer_at_a_time():
     policy = toys.policy()
     policy.model.compute = Compute(logit_chunk=20)
-    phases, batch = policy.phases(toys.SIDE, Decoding()), toys.batch(4)
-    answers, vocabulary = write_answers(phases, batch).ids[:, None], policy.model.config.text.vocab_size
-    gradient = jax.grad(lambda policy: policy.log_probs(policy.read(batch.pairs), answers, phases).sum())
+    grammar, batch = policy.grammar(toys.SIDE), toys.batch(4)
+    answers, vocabulary = toys.targets(grammar, batch).ids[:, None], policy.model.config.text.vocab_size
+    gradient = jax.grad(lambda policy: policy.log_probs(policy.prefill(batch.pairs), answers, grammar).sum())
     program = jax.jit(gradient).lower(policy).as_text()
     shapes = [math.prod(map(int, shape.split("x"))) for shape in re.findall(rf"<([\dx]+)x{vocabulary}xf32>", program)]
     width = policy.model.config.text.hidden_size  # Of the table, transposed.

@@ -11,7 +11,7 @@ import toys
 from made_up import SIDE, boxes, loader, whiteness, write_scene
 from quakecd.data.errors import InputError
 from quakecd.train.workflows import sweep as module
-from quakecd.train.workflows.recipe import load_recipe
+from quakecd.train.workflows.recipe import Recipe
 
 WINDOW = f"dialect.window={SIDE}"
 RECIPE = '[scratch]\n[decoding]\ntrace_budget = 8\n[stages.grpo]\nkind = "grpo"\nbatch = 4\nlearning_rate = 1e-3\n'
@@ -34,7 +34,7 @@ def trained(tmp_path, monkeypatch):
     recipes = {}
 
     def train(recipe, data, output, *, init, overrides):
-        recipes[output] = load_recipe(recipe, overrides)
+        recipes[output] = Recipe.load(recipe, overrides)
         if recipes[output].seed == 13:
             raise InputError("Training diverged.")
 

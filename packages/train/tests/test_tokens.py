@@ -9,10 +9,13 @@ from PIL import Image
 import toys
 from quakecd.codec import TOKENS, Codec
 from quakecd.data.errors import InputError
-from quakecd.train.models.qwen3_vl.model import normalise, prompt_positions
+from quakecd.train.checkpoints.tokenizer_files import load_tokenizer, with_new_tokens
+from quakecd.train.models.chat import conversation
+from quakecd.train.models.qwen3_vl.model import Qwen3VL
 from quakecd.train.models.qwen3_vl.vision import to_patches
+from quakecd.train.models.vit import normalise
 from quakecd.train.policy.settings import INSTRUCTION
-from quakecd.train.policy.tokens import Tokens, add_mask_tokens, conversation, load_tokenizer, train_tokenizer
+from quakecd.train.policy.tokens import Tokens
 
 REFERENCE = json.loads((toys.FIXTURES / "transformers.json").read_text())
 
@@ -21,18 +24,16 @@ REFERENCE = json.loads((toys.FIXTURES / "transformers.json").read_text())
 def tokenizer(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tokenizer")
     toys.write_real_tokenizer(folder)
-    tokenizer = load_tokenizer(folder)
-    add_mask_tokens(tokenizer)
-    return tokenizer
+    return with_new_tokens(load_tokenizer(folder), toys.CHAT)
 
 
 @pytest.fixture(scope="module")
 def tokens(tokenizer):
-    return Tokens.of(tokenizer, REFERENCE["noise"]["instruction"])
+    return Tokens.of(tokenizer, toys.CHAT, REFERENCE["noise"]["instruction"])
 
 
 def test_the_mask_tokens_take_spare_rows_once(tokenizer, tokens):
-    add_mask_tokens(tokenizer)
+    tokenizer = with_new_tokens(tokenizer, toys.CHAT)
     assert tokens.new == tuple(range(151_669, 151_688))
     assert len(tokenizer) == tokens.used == 151_688
 
@@ -50,7 +51,7 @@ def test_ids_positions_and_pixels_equal_the_reference_processors(tokens, pair, r
     ids = tokens.prompt(64)[None]
     assert ids[0].tolist() == REFERENCE[pair]["ids"]
     assert (ids == tokens.image).sum() == 2 * 64
-    positions = prompt_positions(ids == tokens.image, np.ones_like(ids, bool), 8, 8)
+    positions = Qwen3VL.prompt_positions(ids == tokens.image, np.ones_like(ids, bool), 8, 8)
     assert positions[0].T.tolist() == REFERENCE[pair]["positions"]
     with jax.disable_jit():
         patches = np.asarray(to_patches(normalise(images)))
@@ -61,7 +62,7 @@ def test_ids_positions_and_pixels_equal_the_reference_processors(tokens, pair, r
 @pytest.mark.parametrize("small", [False, True], ids=["qwen", "trained"])
 def test_the_tokenizer_spells_a_whole_example_as_prompt_and_vocabulary_do(tokenizer, small):
     tokenizer = toys.tokenizer() if small else tokenizer
-    tokens, codec = Tokens.of(tokenizer, INSTRUCTION), Codec(64, 512)
+    tokens, codec = Tokens.of(tokenizer, toys.CHAT, INSTRUCTION), Codec(64, 512)
     mask = np.zeros((64, 512), bool)
     mask[5:40, 20:70] = True
     symbols = np.trim_zeros(np.asarray(codec.encode(mask)))
@@ -74,12 +75,12 @@ def test_the_tokenizer_spells_a_whole_example_as_prompt_and_vocabulary_do(tokeni
 
 @pytest.mark.parametrize("merged", ["12", "*2", "3|", "7\n"])
 def test_a_tokenizer_that_merges_digits_or_separators_is_refused(merged):
-    tokenizer = train_tokenizer([INSTRUCTION], 300)
+    tokenizer = toys.train_tokenizer([INSTRUCTION], 300)
     tokenizer.add_tokens([merged])
     with pytest.raises(InputError, match="merges digits or separators"):
-        Tokens.of(tokenizer, INSTRUCTION)
+        Tokens.of(tokenizer, toys.CHAT, INSTRUCTION)
 
 
 def test_a_trained_tokenizer_keeps_digits_apart_whatever_it_read():
-    tokenizer = train_tokenizer(["*12|*12|\n\n 2024"] * 50, 300)
+    tokenizer = toys.train_tokenizer(["*12|*12|\n\n 2024"] * 50, 300)
     assert len(tokenizer.encode("*12|")) == 4

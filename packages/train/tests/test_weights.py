@@ -10,18 +10,18 @@ from safetensors.numpy import load_file, save_file
 
 import toys
 from quakecd.data.errors import InputError
-from quakecd.train.checkpoints.model_folder import require_qwen_image_settings
 from quakecd.train.distributed.sharding import MeshShape
 from quakecd.train.models import weights
-from quakecd.train.models.hub import locate
-from quakecd.train.models.qwen3_vl.config import Compute, Config
+from quakecd.train.models.compute import Compute
+from quakecd.train.models.families import parse_config
+from quakecd.train.models.hub import locate, read_config, require_image_settings
 from quakecd.train.models.weights import abstract_model, load_model, named_weights, save_model
 
 NORM = "model.language_model.norm.weight"
 
 
 def real_model(size):
-    return abstract_model(Config.from_dict(toys.real_config(size)), Compute())
+    return abstract_model(parse_config(toys.real_config(size)), Compute())
 
 
 def load(folder):
@@ -116,7 +116,7 @@ def test_another_architecture_is_named(folder, old, new, message):
 def test_an_older_models_image_settings_are_refused(tmp_path):
     (tmp_path / "preprocessor_config.json").write_text('{"image_mean": [0.48, 0.46, 0.41]}')
     with pytest.raises(InputError, match="image_mean"):
-        require_qwen_image_settings(tmp_path)
+        require_image_settings(tmp_path, read_config(toys.FIXTURES / "tied"))
 
 
 def test_a_hub_name_is_found_in_the_cache_and_otherwise_blames_the_network(tmp_path, monkeypatch):

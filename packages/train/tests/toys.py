@@ -10,23 +10,33 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from quakecd.train.checkpoints.tokenizer_files import with_new_tokens
 from quakecd.train.distributed.folders import write_json
+from quakecd.train.method.reward_model import RewardModel
+from quakecd.train.method.sft import encode_targets
 from quakecd.train.method.stage import Batch
 from quakecd.train.method.update import Frozen, Learner
-from quakecd.train.models.hub import CONFIGS
-from quakecd.train.models.qwen3_vl.config import Compute, Config
-from quakecd.train.models.qwen3_vl.scratch import Scratch
+from quakecd.train.models.compute import Compute
+from quakecd.train.models.families import parse_config, scratch_config, scratch_tokenizer
+from quakecd.train.models.qwen3_vl.config import CONFIGS, Config
+from quakecd.train.models.scratch import Scratch
 from quakecd.train.models.weights import abstract_model, named_weights, save_model
+from quakecd.train.policy.parts import split_policy
 from quakecd.train.policy.policy import Policy
-from quakecd.train.policy.reward_model import RewardModel
+from quakecd.train.policy.sampler import Samples
 from quakecd.train.policy.settings import INSTRUCTION, Decoding, Dialect, PolicySettings, TileOptions
-from quakecd.train.policy.tokens import Tokens, train_tokenizer
-from quakecd.train.training.optimizer import build_optimizer, split
+from quakecd.train.policy.tokens import Tokens
+from quakecd.train.training.optimizer import build_optimizer
 
 FIXTURES = Path(__file__).with_name("fixtures")
 SIDE = 64
+CHAT = Config.chat
 SPARE_ROWS = 41
 ALL_TILE_OPTIONS = TileOptions(positions=True, feed=True, head=True)
+
+
+def train_tokenizer(texts, size):
+    return with_new_tokens(scratch_tokenizer(texts, size), CHAT)
 
 
 @functools.cache
@@ -37,14 +47,14 @@ def tokenizer():
 @functools.cache
 def _model(tied, seed):
     config = Scratch(vision_layers=1, vision_width=16, text_layers=1, text_width=32, head_dim=8)
-    config = config.config(tokenizer().get_vocab()) | {"tie_word_embeddings": tied}
+    config = scratch_config(config, tokenizer().get_vocab()) | {"tie_word_embeddings": tied}
     config["text_config"]["vocab_size"] += SPARE_ROWS
     return random_model(config, seed)
 
 
 def random_model(config, seed=0):
     """Filled by NumPy: compiling the real initialiser would take longer than most tests."""
-    model, rng = abstract_model(Config.from_dict(config), Compute()), np.random.default_rng(seed)
+    model, rng = abstract_model(parse_config(config), Compute()), np.random.default_rng(seed)
     for tensors, weight in named_weights(model):
         noise = rng.normal(0, np.prod(tensors.shape[1:]) ** -0.5, weight.shape)
         values = noise if len(tensors.shape) > 1 else np.full(weight.shape, tensors.names[0].endswith("weight"))
@@ -53,9 +63,9 @@ def random_model(config, seed=0):
 
 
 def policy(decoding=Decoding(), tiles=ALL_TILE_OPTIONS, tied=True, seed=0):  # noqa: B008
-    settings = PolicySettings(dialect=Dialect(window=SIDE), tiles=tiles, decoding=decoding)
+    settings = PolicySettings(dialect=Dialect(window=SIDE), tiles=tiles, decoding=decoding).with_trace(True)
     model = jax.tree.map(lambda weight: jax.device_put(np.array(weight)), _model(tied, seed))
-    return Policy(model, Tokens.of(tokenizer(), INSTRUCTION), settings, nnx.Rngs(seed))
+    return Policy(model, Tokens.of(tokenizer(), CHAT, INSTRUCTION), settings, nnx.Rngs(seed))
 
 
 def reward_model(decoding, seed=1):
@@ -65,11 +75,11 @@ def reward_model(decoding, seed=1):
     return model
 
 
-def take_steps(stage, model, batch, optimizer=None, steps=1, **judges):
+def take_steps(stage, model, batch, optimizer=None, steps=1, **scorers):
     """The model after some steps, and the metrics of each."""
     optimizer = optimizer or build_optimizer(stage, 100)
-    graph, weights, rest = split(model, stage.trains)
-    frozen, step, history = Frozen(graph, rest, weights, **judges), stage.step(optimizer), []
+    graph, weights, rest = split_policy(model, stage.trains)
+    frozen, step, history = Frozen(graph, rest, weights, **scorers), stage.step(optimizer), []
     learner = jax.jit(lambda weights: Learner(jax.tree.map(jnp.copy, weights), optimizer.init(weights)))(weights)
     for _ in range(steps):
         learner, metrics = step(learner, frozen, batch, jax.random.key(0))
@@ -92,12 +102,25 @@ def answers(texts, length):
     return np.array(ids, np.int32)
 
 
+def samples(grammar, ids):
+    """As if the sampler had written these answers."""
+    return Samples.decode(grammar, jnp.asarray(ids), *jnp.zeros((2, *ids.shape)))
+
+
+def targets(grammar, batch):
+    return encode_targets(grammar, batch.masks, batch.traces, batch.own_trace)
+
+
 def batch(size, seed=0):
     """Random images, with masks from empty to intricate."""
     rng = np.random.default_rng(seed)
     leaves = rng.random((size, SIDE // 8, SIDE // 8)) < np.linspace(0, 0.6, size)[:, None, None] ** 2
     pairs = rng.integers(0, 256, (size, 2, SIDE, SIDE, 3), np.uint8)
-    return Batch(pairs, leaves.repeat(8, 1).repeat(8, 2), np.zeros((size, 0), np.int32), np.zeros(size, bool))
+    return without_traces(pairs, leaves.repeat(8, 1).repeat(8, 2))
+
+
+def without_traces(pairs, masks):
+    return Batch(pairs, masks, np.zeros((len(masks), 0), np.int32), np.zeros(len(masks), bool))
 
 
 def real_config(size):

@@ -22,7 +22,7 @@ def locked(folder: Path) -> contextlib.AbstractContextManager[None]:
 
 @contextlib.contextmanager
 def _flocked(folder: Path) -> Iterator[None]:
-    """The system lets go however the process ends."""
+    """The kernel releases the lock however the process ends."""
     with (folder / LOCK).open("a") as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -38,7 +38,7 @@ def _leased(folder: Path) -> Iterator[None]:
     if lease.exists() and (age := time.time() - float(lease.read_text() or 0)) < LEASE_SECONDS:
         raise InputError(
             f"Another run was using {folder} {age:.0f} s ago. Stop it, or choose another output. "
-            f"If it was killed, its hold ends after {LEASE_SECONDS} s."
+            f"If it was killed, its lease ends after {LEASE_SECONDS} s."
         )
 
     def renew() -> None:

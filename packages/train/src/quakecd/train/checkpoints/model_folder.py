@@ -1,47 +1,36 @@
 """A policy or a reward model with its tokenizer and Hugging Face files, and the folders that store them.
 
 Every such folder holds `config.json`, the tokenizer, and a manifest. A stage's folder keeps its weights as checkpoints,
-an exported one as Qwen's safetensors, and the shipped one packed in one file.
+an exported one as its family's safetensors, and the shipped one packed in one file.
 """
-
-from __future__ import annotations
 
 import dataclasses
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import Any, Self
 
 import jax
+import numpy as np
 import pydantic
 from etils.epath import Path, PathLike
 from flax import nnx
+from jax.sharding import Mesh
+from jaxtyping import Int
 
 from quakecd.data.errors import InputError
-from quakecd.train.checkpoints import packed
-from quakecd.train.checkpoints import run_folder as runs
-from quakecd.train.checkpoints import saving as checkpoints
+from quakecd.train.checkpoints import packed, run_folder, saving
+from quakecd.train.checkpoints.tokenizer_files import load_tokenizer, save_tokenizer
 from quakecd.train.distributed.folders import read_json, write_json
+from quakecd.train.method.reward_model import RewardModel
+from quakecd.train.models.compute import Compute
 from quakecd.train.models.hub import SHIPPED, locate, read_config
 from quakecd.train.models.lora import Lora, add_adapters
-from quakecd.train.models.qwen3_vl.config import FRAMES, MERGE, PATCH, Compute
 from quakecd.train.models.weights import load_model
 from quakecd.train.policy.policy import Policy, random_backbone
-from quakecd.train.policy.reward_model import RewardModel
 from quakecd.train.policy.settings import PolicySettings
-from quakecd.train.policy.tokens import Tokens, load_tokenizer, save_tokenizer
-
-if TYPE_CHECKING:
-    from jax.sharding import Mesh
-    from transformers import PreTrainedTokenizerBase as Tokenizer
+from quakecd.train.policy.tokens import NO_TOKEN, Tokenizer, Tokens
 
 FORMAT = 1
-MANIFESTS = {Policy: runs.POLICY, RewardModel: runs.REWARD_MODEL}
-IMAGE_SETTINGS = {
-    "patch_size": PATCH,
-    "merge_size": MERGE,
-    "temporal_patch_size": FRAMES,
-    "image_mean": [0.5, 0.5, 0.5],
-    "image_std": [0.5, 0.5, 0.5],
-}
+MANIFESTS = {Policy: run_folder.POLICY, RewardModel: run_folder.REWARD_MODEL}
 SHIPPED_NOTICE = (
     "Using the shipped model. It finds buildings built or removed, in colour imagery of 0.5 m a pixel. "
     "It was trained on LEVIR-CD, whose terms allow academic use only."
@@ -59,22 +48,31 @@ class Manifest:
     lora: Lora = dataclasses.field(default_factory=Lora)
 
     @classmethod
-    def read(cls, model: PathLike, name: str = runs.POLICY) -> Manifest | None:
+    def read(cls, model: PathLike, name: str = run_folder.POLICY) -> Self | None:
         """None for a model that was never taught the mask language."""
-        path = runs.policy_folder(model) / name
+        path = run_folder.policy_folder(model) / name
         if not path.exists():
             return None
         content = read_json(path)
         if content.get("format") != FORMAT:
             raise InputError(f"{path} has format {content.get('format')}, and this release reads {FORMAT}. Upgrade it.")
         try:
-            return pydantic.TypeAdapter(cls).validate_python(content)
+            manifest = pydantic.TypeAdapter(cls).validate_python(content)
         except pydantic.ValidationError as error:
             raise InputError(f"{path} is damaged. Restore it. {error}") from error
+        # Some manifests lack the field, and say that there is no trace by a budget of 0.
+        writes_trace = manifest.policy.writes_trace or "writes_trace" not in content["policy"]
+        return dataclasses.replace(manifest, policy=manifest.policy.with_trace(writes_trace))
+
+    def write(self, path: PathLike) -> None:
+        content = dataclasses.asdict(self)
+        if not self.policy.writes_trace:  # Readers of format 1 may know only the budget.
+            content["policy"]["decoding"]["trace_budget"] = 0
+        write_json(path, content)
 
 
 @dataclasses.dataclass(frozen=True)
-class Bundle:
+class ModelAndTokenizer:
     policy: Policy
     tokenizer: Tokenizer
     config: dict[str, Any]
@@ -90,9 +88,9 @@ class Bundle:
         *,
         kind: type[Policy] = Policy,
         dtype: str | None = None,
-    ) -> Bundle:
+    ) -> Self:
         """From a run, one of its stages, or an export. A checkpoint's weights are cast to `dtype`, if one is given."""
-        folder = runs.policy_folder(model)
+        folder = run_folder.policy_folder(model)
         config, manifest = read_config(folder), Manifest.read(folder, MANIFESTS[kind])
         if manifest is None:
             raise InputError(
@@ -101,7 +99,7 @@ class Bundle:
             )
         compute = compute or Compute(dtype=manifest.dtype)  # type: ignore[arg-type]
         tokenizer = load_tokenizer(folder)
-        tokens = Tokens.of(tokenizer, manifest.policy.instruction)
+        tokens = Tokens.of(tokenizer, config.chat, manifest.policy.instruction)
 
         def create() -> Policy:
             rngs = nnx.Rngs(0)
@@ -110,8 +108,8 @@ class Bundle:
                 add_adapters(backbone, manifest.lora, tokens.new, rngs)
             return kind(backbone, tokens, manifest.policy, rngs)
 
-        if step := checkpoints.read_progress(folder).chosen:
-            policy = checkpoints.restore(folder, step, checkpoints.WEIGHTS, jax.eval_shape(create), mesh, dtype)
+        if step := saving.read_progress(folder).chosen:
+            policy = saving.restore(folder, step, saving.WEIGHTS, jax.eval_shape(create), mesh, dtype)
         elif (folder / packed.FILE).exists():
             policy = packed.unpack(folder, jax.eval_shape(create), mesh)
         else:
@@ -119,7 +117,7 @@ class Bundle:
         return cls(policy, tokenizer, read_json(folder / "config.json"), manifest.lora)
 
     @classmethod
-    def open(cls, model: PathLike, mesh: Mesh) -> Bundle:
+    def open(cls, model: PathLike, mesh: Mesh) -> Self:
         """A model as a user names it, for prediction."""
         if model == SHIPPED:
             print(SHIPPED_NOTICE, file=sys.stderr)
@@ -128,17 +126,12 @@ class Bundle:
     def tokenize(self, text: str) -> list[int]:
         return self.tokenizer.encode(text, add_special_tokens=False)
 
-    def describe(self, folder: PathLike) -> None:
+    def detokenize(self, trace: Int[np.ndarray, "slots"]) -> str:
+        return self.tokenizer.decode(trace[trace != NO_TOKEN].tolist())
+
+    def save_metadata(self, folder: PathLike) -> None:
         """Writes everything but the weights."""
         manifest = Manifest(policy=self.policy.settings, dtype=self.policy.model.compute.dtype, lora=self.lora)
         write_json(Path(folder) / "config.json", self.config)
         save_tokenizer(self.tokenizer, folder)
-        write_json(Path(folder) / MANIFESTS[type(self.policy)], dataclasses.asdict(manifest))
-
-
-def require_qwen_image_settings(folder: PathLike) -> None:
-    path = Path(folder) / "preprocessor_config.json"
-    settings = read_json(path) if path.exists() else {}
-    for key, supported in IMAGE_SETTINGS.items():
-        if settings.get(key, supported) != supported:
-            raise InputError(f"{path} sets {key} to {settings[key]}, and only Qwen3-VL's {supported} is supported.")
+        manifest.write(Path(folder) / MANIFESTS[type(self.policy)])

@@ -9,6 +9,7 @@ from etils.epath import Path
 from quakecd.data.errors import InputError, listing
 from quakecd.data.io.lines import numbered_lines, parse_lines
 from quakecd.train.distributed.folders import write_whole
+from quakecd.train.method.preferences import Preference
 
 FORMAT = 1
 
@@ -17,26 +18,9 @@ FORMAT = 1
 class Header:
     format: int = FORMAT
     corpus: str
-    """The fingerprint of the corpus whose tiles are meant."""
+    """The fingerprint of the corpus whose windows are meant."""
     steps: int
     """How many batches of prompts have been mined."""
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Preference:
-    tile: str
-    split: str
-    chosen_rank: str
-    rejected_rank: str
-    chosen_iou: float | None = None
-    """Of the mask that followed the trace. Only rollouts have one."""
-    rejected_iou: float | None = None
-    chosen: str
-    rejected: str
-
-    @property
-    def kind(self) -> str:
-        return f"{self.chosen_rank}>{self.rejected_rank}"
 
 
 def write_preferences(path: Path, header: Header, preferences: Sequence[Preference]) -> None:

@@ -29,6 +29,8 @@ class Progress:
     seconds: float = 0.0
     best_step: int | None = None
     best_scores: dict[str, float] = dataclasses.field(default_factory=dict)
+    start_scores: dict[str, float] = dataclasses.field(default_factory=dict)
+    """Before the first step."""
     totals: dict[str, float] = dataclasses.field(default_factory=dict)
 
     @property
@@ -47,8 +49,8 @@ def read_progress(folder: Path) -> Progress:
     if not (steps := saved_steps(folder)):
         return Progress()
     with _reading(path := _path(folder, steps[-1])):
-        noted: Any = orbax.checkpointables_metadata(path).custom_metadata
-        return Progress(**noted)
+        stored: Any = orbax.checkpointables_metadata(path).custom_metadata
+        return Progress(**stored)
 
 
 def restore[Tree](folder: Path, step: int, part: str, shapes: Tree, mesh: Mesh, dtype: str | None = None) -> Tree:
@@ -128,6 +130,7 @@ def _path(folder: Path, step: int) -> Path:
 
 
 def by_name(tree: Any) -> dict[str, Any]:
+    """A tree's arrays under the dotted names that they are stored by."""
     leaves = jax.tree.leaves_with_path(tree)
     return {jax.tree_util.keystr(path, simple=True, separator=".").removesuffix(".value"): at for path, at in leaves}
 

@@ -1,34 +1,28 @@
 """A trained policy as a function from image pairs to masks."""
 
-from __future__ import annotations
-
 import dataclasses
-import itertools
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
+from jaxtyping import Array, Bool, Float, Int, UInt8
 
 from quakecd.codec import Status
 from quakecd.codec.alphabet import BAR, BG, NEWLINE
 from quakecd.data.errors import InputError
 from quakecd.data.work import with_progress
 from quakecd.maps.windows import Detection, Windows, detect_scene
-from quakecd.train.checkpoints.model_folder import Bundle
+from quakecd.train.checkpoints.model_folder import ModelAndTokenizer
 from quakecd.train.distributed.batching import WINDOWS_PER_DEVICE, in_batches
 from quakecd.train.distributed.sharding import MeshShape, shards
+from quakecd.train.policy.grammar import AnswerGrammar
 from quakecd.train.policy.policy import Pairs, Policy
-from quakecd.train.policy.sampler import sample
-
-if TYPE_CHECKING:
-    from jax.sharding import Mesh
-    from jaxtyping import Array, Bool, Float, Int, UInt8
-
-    from quakecd.train.policy.grammar import Phases
+from quakecd.train.policy.sampler import generate
 
 
 class Detector:
@@ -39,24 +33,24 @@ class Detector:
     detector.predict("before.tif", "after.tif", "change.tif", polygons="change.gpkg")
     """
 
-    def __init__(self, predictor: Predictor) -> None:
+    def __init__(self, predictor: Any) -> None:
         self._predictor = predictor
 
     @classmethod
-    def load(cls, model: str | Path = "shipped") -> Detector:
+    def load(cls, model: str | Path = "shipped") -> Self:
         """`model` is `"shipped"`, a run folder, or an exported model's folder or name on the Hugging Face Hub."""
         return cls(Predictor.load(model))
 
     def __call__(
         self,
-        before: UInt8[np.ndarray, "height width 3"] | str | Path,
-        after: UInt8[np.ndarray, "height width 3"] | str | Path,
+        before: np.ndarray | str | Path,
+        after: np.ndarray | str | Path,
         *,
         bands: str | Sequence[int | str] | None = None,
     ) -> Detection:
-        """The change between two co-registered RGB arrays, or two rasters that fit in memory. Neither is resized.
+        """The change between two co-registered `uint8[height, width, 3]` arrays, or two rasters that fit in memory.
 
-        Rasters are read as `predict` reads them. Where either lacks imagery, `answered` is false.
+        Neither is resized. Rasters are read as `predict` reads them. Where either lacks imagery, `answered` is false.
         """
         if isinstance(before, str | Path) and isinstance(after, str | Path):
             from quakecd.data.io.pairs import Pair
@@ -110,45 +104,36 @@ class Detector:
 class Predictor:
     """A policy's greedy answers for windows."""
 
-    def __init__(self, bundle: Bundle, mesh: Mesh) -> None:
-        self._bundle, self._mesh = bundle, mesh
-        self.window = bundle.policy.settings.dialect.window
+    def __init__(self, model: ModelAndTokenizer, mesh: Mesh) -> None:
+        self._model, self._mesh = model, mesh
+        self.window = model.policy.settings.dialect.window
         self.batch = shards("batch", mesh) * WINDOWS_PER_DEVICE
-        self.resolution = bundle.policy.settings.resolution
+        self.resolution = model.policy.settings.resolution
 
     @classmethod
-    def load(cls, model: str | Path) -> Predictor:
+    def load(cls, model: str | Path) -> Self:
         mesh = MeshShape().build()
-        return cls(Bundle.open(model, mesh), mesh)
+        return cls(ModelAndTokenizer.open(model, mesh), mesh)
 
     def __call__(self, pairs: UInt8[np.ndarray, "windows 2 side side 3"]) -> Windows:
-        policy = self._bundle.policy
-        masks, status, answers, probabilities = in_batches(lambda batch: _detect(policy, batch), pairs, self._mesh)
-        return Windows(masks, status, [self._trace(answer) for answer in answers.tolist()], probabilities)
-
-    def _trace(self, answer: list[int]) -> str:
-        """The text before the mask, without its tags."""
-        tokens = self._bundle.policy.tokens
-        ends = (tokens.end_think, tokens.new[0], tokens.end, tokens.pad)
-        ids = [token for token in itertools.takewhile(lambda token: token not in ends, answer) if token != tokens.think]
-        return str(self._bundle.tokenizer.decode(ids)).strip()
+        policy = self._model.policy
+        masks, status, traces, probabilities = in_batches(lambda batch: _detect(policy, batch), pairs, self._mesh)
+        return Windows(masks, status, [self._model.detokenize(trace).strip() for trace in traces], probabilities)
 
 
 @jax.jit
 def _detect(
     policy: Policy, pairs: Pairs
 ) -> tuple[
-    Bool[Array, "batch side side"], Int[Array, "batch"], Int[Array, "batch length"], Float[Array, "batch rows columns"]
+    Bool[Array, "batch side side"], Int[Array, "batch"], Int[Array, "batch slots"], Float[Array, "batch rows columns"]
 ]:
-    phases = policy.phases(pairs.shape[2], policy.settings.decoding)
-    answers = sample(policy, policy.read(pairs), phases)
-    ids = answers.ids[:, 0]
-    masks, status = phases.codec.decode(policy.tokens.vocabulary.to_symbols(ids))
-    return masks, status, ids, tile_probabilities(phases, ids, answers.log_probs[:, 0], status)
+    answer = jax.tree.map(lambda array: array[:, 0], generate(policy, pairs))
+    probabilities = tile_probabilities(policy.grammar(pairs.shape[2]), answer.ids, answer.log_probs, answer.status)
+    return answer.masks, answer.status, answer.traces, probabilities
 
 
 def tile_probabilities(
-    phases: Phases,
+    grammar: AnswerGrammar,
     ids: Int[Array, "batch length"],
     log_probs: Float[Array, "batch length"],
     status: Int[Array, "batch"],
@@ -157,9 +142,11 @@ def tile_probabilities(
 
     Separators are left out: the grammar mostly forces them. Past a fault that decoding repaired, it is NaN.
     """
-    codec, symbols = phases.codec, phases.tokens.vocabulary.to_symbols(ids)
+    codec, symbols = grammar.codec, grammar.tokens.vocabulary.to_symbols(ids)
     tiles = jnp.arange(codec.rows * codec.columns)[None]
-    written = jnp.where((symbols >= BG) & (symbols != BAR) & (symbols != NEWLINE), phases.tile(phases.follow(ids)), -1)
+    written = jnp.where(
+        (symbols >= BG) & (symbols != BAR) & (symbols != NEWLINE), grammar.tile(grammar.follow(ids)), -1
+    )
     writes = written[..., None] == tiles[None]
     means = jnp.mean(jnp.broadcast_to(jnp.exp(log_probs)[..., None], writes.shape), axis=1, where=writes)
     run_starts = jax.lax.cummax(jnp.where(writes.any(1), tiles, 0), axis=1)

@@ -9,14 +9,14 @@ import jax
 
 from quakecd.data.errors import InputError
 from quakecd.data.io.files import require_unused, staged
-from quakecd.train.checkpoints.model_folder import IMAGE_SETTINGS, Bundle, Manifest
+from quakecd.train.checkpoints.model_folder import Manifest, ModelAndTokenizer
 from quakecd.train.distributed.folders import write_json
 from quakecd.train.distributed.sharding import MeshShape
+from quakecd.train.models.backbone import Backbone
 from quakecd.train.models.hub import locate
 from quakecd.train.models.lora import Lora, merge_adapters
-from quakecd.train.models.qwen3_vl.model import Qwen3VL
 from quakecd.train.models.weights import save_model
-from quakecd.train.policy.settings import PolicySettings
+from quakecd.train.policy.settings import PolicySettings, TileOptions
 
 MODEL_CARD = Path(__file__).with_name("model_card.md")
 
@@ -26,27 +26,26 @@ def export(run: str | Path, output: Path) -> dict[str, Any]:
     folder = locate(run)
     require_unused(output)
     if manifest := Manifest.read(folder):
-        _require_plain_qwen(manifest.policy, run)
-    bundle = Bundle.load(folder, MeshShape(data=1, fsdp=-1).build())
-    policy, dtype = bundle.policy, bundle.policy.model.compute.dtype
+        _require_plain_backbone(manifest.policy, run)
+    loaded = ModelAndTokenizer.load(folder, MeshShape(data=1, fsdp=-1).build())
+    policy, dtype = loaded.policy, loaded.policy.model.compute.dtype
 
-    def merged(model: Qwen3VL) -> Qwen3VL:
+    def merged(model: Backbone) -> Backbone:
         merge_adapters(model)
         return jax.tree.map(lambda weight: weight.astype(dtype), model)
 
     # The leaf head only served training, and is left behind.
-    tiles = dataclasses.replace(policy.settings.tiles, head=False)
-    policy.settings = dataclasses.replace(policy.settings, tiles=tiles)
-    bundle = dataclasses.replace(bundle, config=_with_dtype(bundle.config, dtype), lora=Lora())
+    policy.settings = dataclasses.replace(policy.settings, tiles=TileOptions())
+    loaded = dataclasses.replace(loaded, config=_with_dtype(loaded.config, dtype), lora=Lora())
     with staged(output) as target:
         target.mkdir()
-        bundle.describe(target)
-        write_serving_files(bundle, target)
+        loaded.save_metadata(target)
+        write_serving_files(loaded, target)
         save_model(jax.jit(merged)(policy.model), target, dtype)
     return {"output": str(output), "dtype": dtype}
 
 
-def _require_plain_qwen(settings: PolicySettings, run: str | Path) -> None:
+def _require_plain_backbone(settings: PolicySettings, run: str | Path) -> None:
     if settings.tower:
         raise InputError(f"{run} has a convolutional vision tower, which transformers cannot run. Use it as it is.")
     if used := [f"tiles.{name}" for name in ("positions", "feed", "summary") if getattr(settings.tiles, name)]:
@@ -61,27 +60,24 @@ def _with_dtype(config: dict[str, Any], dtype: str) -> dict[str, Any]:
     return {key: value for key, value in config.items() if key != "torch_dtype"} | sections | {"dtype": dtype}
 
 
-def write_serving_files(bundle: Bundle, folder: Path) -> None:
-    policy = bundle.policy
-    tokens, settings = policy.tokens, policy.settings
-    window = settings.dialect.window
-    length = policy.phases(window, settings.decoding).length
-    shared = IMAGE_SETTINGS | {"processor_class": "Qwen3VLProcessor"}
-    # The processor enlarges an image below its least area, and tiles would then no longer match tokens.
-    size = {"shortest_edge": min(window, 256) ** 2, "longest_edge": 4096**2}
-    write_json(
-        folder / "preprocessor_config.json", shared | {"image_processor_type": "Qwen2VLImageProcessor", "size": size}
-    )
-    write_json(folder / "video_preprocessor_config.json", shared | {"video_processor_type": "Qwen3VLVideoProcessor"})
+def write_serving_files(loaded: ModelAndTokenizer, folder: Path) -> None:
+    policy = loaded.policy
+    tokens, settings, config = policy.tokens, policy.settings, policy.model.config
+    for name, content in config.processor_files(settings.dialect.window).items():
+        write_json(folder / name, content)
     generation = {
         "do_sample": False,
-        "max_new_tokens": length,
+        "max_new_tokens": policy.grammar(settings.dialect.window).length,
         "eos_token_id": tokens.end,
         "pad_token_id": tokens.pad,
-        "suppress_tokens": [*tokens.banned, *range(tokens.used, policy.model.config.text.vocab_size)],
+        "suppress_tokens": [*tokens.banned, *range(tokens.used, config.text.vocab_size)],
     }
     write_json(folder / "generation_config.json", generation)
     card = Template(MODEL_CARD.read_text(encoding="utf-8")).substitute(
-        dataclasses.asdict(settings.dialect), instruction=repr(settings.instruction), codec=settings.dialect.codec()
+        dataclasses.asdict(settings.dialect),
+        instruction=repr(settings.instruction),
+        codec=policy.codec,
+        family=config.family,
+        model_type=loaded.config["model_type"],
     )
     (folder / "README.md").write_text(card, encoding="utf-8")

@@ -1,30 +1,89 @@
-"""Group relative policy optimisation (Shao et al. 2024). A whole step is one compiled program."""
+"""Step 4, group relative policy optimisation (Shao et al. 2024). A whole step is one compiled program."""
 
 import dataclasses
 import functools
-from typing import Annotated, Literal, NamedTuple
+from typing import Annotated, ClassVar, Literal, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import optax
 from flax import nnx
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 from pydantic import Field
 
 from quakecd.codec import Status
-from quakecd.train.method import rewards
-from quakecd.train.method.stage import Batch, Count, PolicyTraining, Positive, Step, Weight
+from quakecd.train.method.rewards import MASK, TRACE, Rewards, mask_rewards, trace_rewards
+from quakecd.train.method.stage import Artifact, Batch, Count, PolicyTraining, Positive, Sampling, Step, Subset, Weight
 from quakecd.train.method.update import Frozen, Gradient, Learner, Metrics, gradient_of, update
 from quakecd.train.method.workload import Work, Workload
-from quakecd.train.policy.grammar import Phases
+from quakecd.train.models.backbone import ImageFeatures
+from quakecd.train.policy.grammar import AnswerGrammar
 from quakecd.train.policy.policy import Pairs, Policy
-from quakecd.train.policy.sampler import sample
+from quakecd.train.policy.sampler import Samples, generate
+from quakecd.train.policy.tokens import NO_TOKEN, Tokens
 
 SHORTEST_BUCKET = 256
 """Below this, a length saves less time than it takes to compile."""
 
-type Rewards = Float[Array, "prompts group"]
-type PerToken = Float[Array, "prompts group length"]
+PerToken = Float[Array, "prompts group length"]
+TokenMask = Bool[Array, "prompts group length"]
+
+
+def group_advantages(rewards: Rewards, *, scaled: bool = True) -> Rewards:
+    """`(R - mean) / (sample std + 1e-4)` within each group, or `R - mean`. A reward that is not finite gets 0.
+
+    >>> group_advantages(jnp.array([[0.0, 0.5, 1.0]]), scaled=False).tolist()
+    [[-0.5, 0.0, 0.5]]
+    """
+    finite = jnp.isfinite(rewards)
+    # Exactly 0 in a tied group, whose mean could be off by a rounding.
+    relative = rewards - rewards.max(-1, keepdims=True, where=finite, initial=-jnp.inf)
+    relative = jnp.where(finite, relative, jnp.nan)
+    unit = jnp.nanstd(relative, -1, ddof=1, keepdims=True) + 1e-4 if scaled else 1
+    return jnp.nan_to_num((relative - jnp.nanmean(relative, -1, keepdims=True)) / unit)
+
+
+def grpo_loss(
+    log_probs: PerToken,
+    old_log_probs: PerToken,
+    advantages: Rewards,
+    token_mask: TokenMask,
+    *,
+    reference_log_probs: PerToken | None = None,
+    kl: float = 0.04,
+    ratio_clip: float = 0.2,
+    upper_clip: float | None = None,
+) -> Float[Array, ""]:
+    """`-min(r A, clip(r) A) + kl * KL`, as a mean over each answer's tokens and then over answers.
+
+    `r` is a token's probability over that which it was sampled with. It is clipped to `1 - ratio_clip` and
+    `1 + upper_clip`, which defaults to `ratio_clip`. With no `reference_log_probs` there is no KL term.
+    """
+    losses, _ = clipped_surrogate(log_probs, old_log_probs, advantages, ratio_clip, upper_clip)
+    if reference_log_probs is not None:
+        losses += kl * kl_estimate(log_probs, reference_log_probs)
+    return (losses * token_weights(token_mask)).sum(where=token_mask)
+
+
+def clipped_surrogate(
+    log_probs: PerToken, old_log_probs: PerToken, advantages: Rewards, lower: float, upper: float | None
+) -> tuple[PerToken, TokenMask]:
+    """Each token's `-min(r A, clip(r) A)`, and whether the clip decided it."""
+    ratio = jnp.exp(log_probs - old_log_probs)
+    gain, clipped_gain = (r * advantages[..., None] for r in (ratio, ratio.clip(1 - lower, 1 + (upper or lower))))
+    return -jnp.minimum(gain, clipped_gain), clipped_gain < gain
+
+
+def kl_estimate(log_probs: PerToken, reference_log_probs: PerToken) -> PerToken:
+    """Schulman's k3 estimate of the divergence from the reference. It is never negative."""
+    gap = reference_log_probs - log_probs
+    return jnp.expm1(gap) - gap
+
+
+def token_weights(token_mask: TokenMask, loss_type: str = "grpo") -> PerToken:
+    """`grpo` takes a mean over each answer's tokens and then over answers; `dapo`, one over all tokens."""
+    lengths = token_mask.sum(-1, keepdims=True)
+    return token_mask / jnp.maximum(token_mask.sum() if loss_type == "dapo" else lengths * lengths.size, 1)
 
 
 class Experience(NamedTuple):
@@ -34,17 +93,22 @@ class Experience(NamedTuple):
     advantages: Rewards
     ids: Int[Array, "prompts group length"]
     old_log_probs: PerToken
+    """The sampler's own. So the ratio also corrects for any rounding between the sampler and the trainer."""
     weights: PerToken
     """Each token's share of the whole batch's loss."""
+    features: ImageFeatures | None = None
 
-    def cut(self, length: int) -> "Experience":
-        return Experience(self.pairs, self.advantages, *(array[..., :length] for array in self[2:]))
+    def cut(self, length: int) -> Self:
+        ids, old_log_probs, weights = (array[..., :length] for array in (self.ids, self.old_log_probs, self.weights))
+        return self._replace(ids=ids, old_log_probs=old_log_probs, weights=weights)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Grpo(PolicyTraining):
+    takes_reward_terms: ClassVar[bool] = True
+
     kind: Literal["grpo"] = "grpo"
-    subset: Literal["sft", "rl", "all"] = "rl"
+    subset: Subset = "rl"
     group: Annotated[int, Field(ge=2)] = 8
     temperature: Positive = 1.0
     constrained: bool | None = None
@@ -59,6 +123,14 @@ class Grpo(PolicyTraining):
     beta: Weight = 0.7
     mu: Weight = 0.0
 
+    def needs(self, name: str) -> dict[Artifact, str]:
+        words = f"traces and a reward model, from an earlier stage or --init. Or set stages.{name}.mu=0"
+        return dict.fromkeys([Artifact.TRACING_POLICY, Artifact.REWARD_MODEL], words) if self.mu else {}
+
+    @property
+    def sampling(self) -> Sampling:
+        return Sampling(self.group, self.temperature, self.constrained)
+
     @property
     def updates_per_step(self) -> int:
         return self.updates
@@ -68,86 +140,79 @@ class Grpo(PolicyTraining):
         return self.kl > 0
 
     def work(self, load: Workload, length: float) -> Work:
-        forward, learning = load.read(self.group, length), load.read(self.group, length, self.trains)
-        judging = load.read(self.group, load.trace, head=False).flops if self.mu else 0
+        forward, learning = load.forward(self.group, length), load.forward(self.group, length, self.trains)
+        scoring = load.forward(self.group, load.trace, head=False).flops if self.mu else 0
         each_update = learning.flops + self.keeps_reference * forward.flops
-        return Work(forward.tokens, forward.flops + judging + self.updates * each_update)
-
-    def phases(self, policy: Policy, pairs: Pairs) -> Phases:
-        return policy.phases(pairs.shape[2], policy.settings.decoding.held(self.constrained))
+        return Work(forward.tokens, forward.flops + scoring + self.updates * each_update)
 
     def step(self, optimizer: optax.GradientTransformation) -> Step:
         @jax.jit(donate_argnames="learner")
         def step(learner: Learner, frozen: Frozen, batch: Batch, key: PRNGKeyArray) -> tuple[Learner, Metrics]:
-            experience, seen = self.roll_out(frozen.model(learner.weights), frozen, batch, key)
+            experience, rollout_metrics = self.roll_out(frozen.model(learner.weights), frozen, batch, key)
 
             def learn(learner: Learner, _: None) -> tuple[Learner, Metrics]:
                 return update(self.gradient(learner.weights, frozen), learner, experience, optimizer, self.microbatches)
 
-            learner, each = jax.lax.scan(learn, learner, length=self.updates)
-            return learner, jax.tree.map(jnp.mean, each) | seen
+            learner, metrics = jax.lax.scan(learn, learner, length=self.updates)
+            return learner, jax.tree.map(jnp.mean, metrics) | rollout_metrics
 
         return step
 
     def roll_out(self, policy: Policy, frozen: Frozen, batch: Batch, key: PRNGKeyArray) -> tuple[Experience, Metrics]:
-        phases, context = self.phases(policy, batch.pairs), policy.read(batch.pairs)
-        answers = sample(policy, context, phases, key=key, group=self.group, temperature=self.temperature)
-        rollouts = rewards.parse(phases, answers.ids, batch.pairs, batch.masks)
-        total, seen = self.reward(phases, rollouts, frozen)
-        weights = self.token_weights(phases, answers.ids)
-        spoken = answers.ids != policy.tokens.pad
-        seen |= {f"status/{status.name}": (rollouts.status == int(status)).mean() for status in Status}
-        advantages = group_advantages(total, scaled=self.scale_rewards)
-        return Experience(batch.pairs, advantages, answers.ids, answers.log_probs, weights), seen | {
-            "entropy": answers.entropy.sum() / spoken.sum(),
-            "answer_length": spoken.sum(-1).mean(),
-            "trace_length": rewards.trace_lengths(phases, rollouts).mean(),
-            "unfinished": 1 - (answers.ids == policy.tokens.end).any(-1).mean(),
-            "predicted_change": rollouts.mask.mean(),
+        samples = generate(policy, batch.pairs, batch.features, key=key, **self.sampling._asdict())
+        rewards, metrics = self.reward(policy.grammar(batch.pairs.shape[2]), samples, batch, frozen)
+        advantages = group_advantages(rewards, scaled=self.scale_rewards)
+        weights = self.weights(samples.ids, policy.tokens)
+        metrics |= {f"status/{status.name}": (samples.status == int(status)).mean() for status in Status}
+        metrics |= {
+            "entropy": samples.entropy.sum() / samples.token_mask.sum(),
+            "answer_length": samples.token_mask.sum(-1).mean(),
+            "trace_length": (samples.traces != NO_TOKEN).sum(-1).mean(),
+            "unfinished": 1 - (samples.ids == policy.tokens.end).any(-1).mean(),
+            "predicted_change": samples.masks.mean(),
             "true_change": batch.masks.mean(),
         }
+        return Experience(batch.pairs, advantages, samples.ids, samples.log_probs, weights, batch.features), metrics
 
-    def reward(self, phases: Phases, rollouts: rewards.Rollout, frozen: Frozen) -> tuple[Rewards, Metrics]:
-        parts = {rewards.MASK: (1.0, rewards.mask_part(phases, rollouts, self.alpha, self.beta))}
+    def reward(self, grammar: AnswerGrammar, samples: Samples, batch: Batch, frozen: Frozen) -> tuple[Rewards, Metrics]:
+        parts = {MASK: (1.0, mask_rewards(grammar, samples, batch.masks, self.alpha, self.beta))}
         if self.mu:
-            assert frozen.reward_model is not None
-            parts[rewards.TRACE] = self.mu, rewards.trace_part(phases, rollouts, frozen.reward_model)
-        parts |= {term.name: (term.weight, term.of(rollouts)) for term in frozen.terms}
+            parts[TRACE] = self.mu, trace_rewards(frozen.reward_model, samples, batch)
+        parts |= {term.name: (term.weight, term.of(samples, batch)) for term in frozen.terms}
         total = functools.reduce(jnp.add, (weight * part for weight, part in parts.values()))
-        tied, masks_tied = (jnp.ptp(values, axis=-1) == 0 for values in (total, parts[rewards.MASK][1]))
+        tied, masks_tied = (jnp.ptp(values, axis=-1) == 0 for values in (total, parts[MASK][1]))
         return total, {f"reward/{name}": _finite_mean(part) for name, (_, part) in parts.items()} | {
             "reward": _finite_mean(total),
             "rewards_not_finite": (~jnp.isfinite(total)).sum(),
             "tied_groups": tied.mean(),
-            # There, scaling cancels mu and every other weight.
+            # In such a group, scaled advantages do not depend on mu or on any other weight.
             "groups_decided_without_mask": (masks_tied & ~tied).mean(),
         }
 
-    def token_weights(self, phases: Phases, ids: Int[Array, "prompts group length"]) -> PerToken:
-        """`grpo` takes a mean over each answer's tokens and then over answers; `dapo`, one over all tokens."""
-        counted = ids != phases.tokens.pad
+    def weights(self, ids: Int[Array, "prompts group length"], tokens: Tokens) -> PerToken:
+        token_mask = ids != tokens.pad
         if self.skip_unfinished:
-            counted &= (ids == phases.tokens.end).any(-1, keepdims=True)
-        each = counted.sum(-1, keepdims=True)
-        return counted / jnp.maximum(counted.sum() if self.loss_type == "dapo" else each * each.size, 1)
+            token_mask &= (ids == tokens.end).any(-1, keepdims=True)
+        return token_weights(token_mask, self.loss_type)
 
     def loss(self, policy: Policy, experience: Experience, reference: Policy | None) -> tuple[Array, Metrics]:
-        """The clipped surrogate, plus the k3 estimate of the KL divergence from the reference."""
-        pairs, advantages, ids, old_log_probs, weights = experience
+        """`grpo_loss`, with weights from the whole batch, so that microbatches add up."""
+        pairs, advantages, ids, old_log_probs, weights, features = experience
+        grammar = policy.grammar(pairs.shape[2], self.constrained)
 
         def log_probs_of(model: Policy) -> PerToken:
-            return model.log_probs(model.read(pairs), ids, self.phases(policy, pairs), self.temperature)
+            return model.log_probs(model.prefill(pairs, features), ids, grammar, self.temperature)
 
         log_probs = log_probs_of(policy)
-        ratio = jnp.exp(log_probs - old_log_probs)
-        bounded = ratio.clip(1 - self.ratio_clip, 1 + (self.upper_clip or self.ratio_clip))
-        gain, bounded_gain = ratio * advantages[..., None], bounded * advantages[..., None]
-        loss = -(jnp.minimum(gain, bounded_gain) * weights).sum()
-        metrics = {"clipped": ((bounded_gain < gain) * weights).sum()}
+        losses, clipped = clipped_surrogate(log_probs, old_log_probs, advantages, self.ratio_clip, self.upper_clip)
+        loss = (losses * weights).sum()
+        metrics = {
+            "clipped": (clipped * weights).sum(),
+            "log_prob_gap": (abs(log_probs - old_log_probs) * weights).sum(),
+        }
         if reference is None:
             return loss, metrics
-        gap = log_probs_of(reference) - log_probs
-        kl = ((jnp.expm1(gap) - gap) * weights).sum()
+        kl = (kl_estimate(log_probs, log_probs_of(reference)) * weights).sum()
         return loss + self.kl * kl, metrics | {"kl": kl}
 
     def gradient(self, weights: nnx.State, frozen: Frozen) -> Gradient:
@@ -163,16 +228,6 @@ class Grpo(PolicyTraining):
             return jax.lax.switch((jnp.array(lengths) < needed).sum(), branches)
 
         return gradient
-
-
-def group_advantages(rewards: Rewards, *, scaled: bool = True) -> Rewards:
-    """Each reward's distance from its group's mean; if scaled, in sample deviations. One not finite is left out."""
-    finite = jnp.isfinite(rewards)
-    # Exactly 0 in a tied group, whose mean could be off by a rounding.
-    relative = rewards - rewards.max(-1, keepdims=True, where=finite, initial=-jnp.inf)
-    relative = jnp.where(finite, relative, jnp.nan)
-    unit = jnp.nanstd(relative, -1, ddof=1, keepdims=True) + 1e-4 if scaled else 1
-    return jnp.nan_to_num((relative - jnp.nanmean(relative, -1, keepdims=True)) / unit)
 
 
 def _finite_mean(values: Rewards) -> Float[Array, ""]:

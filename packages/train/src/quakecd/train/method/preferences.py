@@ -1,24 +1,63 @@
-"""Preference mining: which traces are better than which, as told by the masks that followed them."""
+"""Step 2, preference mining: which traces are better than which, as told by the masks that followed them."""
 
 import dataclasses
 import itertools
-from collections.abc import Iterator, Mapping
-from typing import Annotated, Literal, NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Annotated, ClassVar, Literal, NamedTuple
 
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 from pydantic import Field
 
-from quakecd.train.method import rewards
-from quakecd.train.method.stage import Count, Positive, Share, Stage
+from quakecd.train.method.stage import (
+    NEEDS_TRACES,
+    Artifact,
+    Batch,
+    Count,
+    Positive,
+    Sampling,
+    Share,
+    Stage,
+    StepShape,
+    Subset,
+)
 from quakecd.train.method.workload import Work, Workload
-from quakecd.train.policy.policy import Pairs, Policy
-from quakecd.train.policy.reward_model import cut_traces
-from quakecd.train.policy.sampler import sample
+from quakecd.train.policy.policy import Policy
+from quakecd.train.policy.sampler import Samples, generate
 from quakecd.train.policy.settings import PolicySettings
 
 RANKS = ("truth", "best", "middle", "worst", "negative")
-"""From most to least preferred. The three between are rollouts: the paper's a, c and b."""
+"""From most to least preferred."""
+ROLLOUT_RANKS = RANKS[1:4]
+"""The paper's a, c and b."""
+
+
+def rank_rollouts(ious: Float[Array, "prompts group"]) -> Int[Array, "prompts 3"]:
+    """Three different rollouts: the best `a`, the `c` that maximises `|c - a| |c - b|`, and the worst `b`.
+
+    >>> rank_rollouts(jnp.array([[0.2, 0.9, 0.1, 0.6]])).tolist()
+    [[1, 3, 2]]
+    """
+    order = jnp.argsort(ious, axis=-1, descending=True)
+    ranked = jnp.take_along_axis(ious, order, -1)
+    middle = 1 + ((ranked[:, :1] - ranked) * (ranked - ranked[:, -1:]))[:, 1:-1].argmax(-1, keepdims=True)
+    return jnp.concatenate([order[:, :1], jnp.take_along_axis(order, middle, -1), order[:, -1:]], axis=-1)
+
+
+def ordered_pairs(traces: Mapping[str, str], ious: Mapping[str, float], margin: float) -> Iterator[tuple[str, str]]:
+    """The ranks of each chosen and rejected trace. Two rollouts must differ in IoU by the margin."""
+    for chosen, rejected in itertools.combinations(RANKS, 2):
+        # An IoU is float32, so a gap of exactly the margin may fall a rounding short.
+        too_close = chosen in ious and rejected in ious and ious[chosen] - ious[rejected] < margin - 1e-6
+        if not too_close and traces[chosen] != traces[rejected]:
+            yield chosen, rejected
+
+
+def rollout_ious(samples: Samples, true_masks: Bool[Array, "prompts side side"]) -> Float[Array, "prompts group"]:
+    """0 for an answer that failed or was cut off; 1 if both masks are empty."""
+    true = true_masks[:, None]
+    both, either = (samples.masks & true).sum((-2, -1)), (samples.masks | true).sum((-2, -1))
+    return jnp.where(either > 0, both / jnp.maximum(either, 1), 1) * samples.parsed
 
 
 class Picks(NamedTuple):
@@ -30,48 +69,80 @@ class Picks(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
+class Preference:
+    tile: str
+    """The id of the window that both traces are about."""
+    split: str
+    chosen_rank: str
+    rejected_rank: str
+    chosen_iou: float | None = None
+    """Of the mask that followed the trace. Only rollouts have one."""
+    rejected_iou: float | None = None
+    chosen: str
+    rejected: str
+
+    @property
+    def kind(self) -> str:
+        return f"{self.chosen_rank}>{self.rejected_rank}"
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Preferences(Stage):
+    makes: ClassVar[Artifact] = Artifact.PREFERENCES
+
     kind: Literal["preferences"] = "preferences"
-    subset: Literal["sft", "rl", "all"] = "rl"
+    subset: Subset = "rl"
     rollouts: Annotated[Count, Field(ge=3)] = 10
     temperature: Positive = 1.0
     constrained: bool | None = None
     margin: Share = 0.1
 
+    def needs(self, name: str) -> dict[Artifact, str]:
+        return NEEDS_TRACES
+
     def check(self, policy: PolicySettings) -> None:
         if not policy.decoding.trace_budget:
             raise ValueError("it compares traces, so decoding.trace_budget must be above 0")
 
+    @property
+    def reads(self) -> Subset:
+        return self.subset
+
+    @property
+    def sampling(self) -> Sampling:
+        return Sampling(self.rollouts, self.temperature, self.constrained)
+
+    def shape(self, policy: Policy) -> StepShape:
+        return StepShape(self.rollouts, policy.grammar(self.side(policy.settings)).length)
+
     def work(self, load: Workload, length: float) -> Work:
-        return load.read(self.rollouts, length)
+        return load.forward(self.rollouts, length)
 
-    def pick(self, policy: Policy, pairs: Pairs, masks: Bool[Array, "prompts side side"], key: PRNGKeyArray) -> Picks:
-        phases = policy.phases(pairs.shape[2], policy.settings.decoding.held(self.constrained))
-        ids = sample(policy, policy.read(pairs), phases, key=key, group=self.rollouts, temperature=self.temperature).ids
-        ious = rollout_ious(rewards.parse(phases, ids, pairs, masks))
-        chosen, traces = choose(ious), cut_traces(ids, policy.tokens, phases.decoding.trace_budget)
-        lengths = (ids != policy.tokens.pad).sum(-1).mean(-1)
-        return Picks(jnp.take_along_axis(traces, chosen[..., None], 1), jnp.take_along_axis(ious, chosen, 1), lengths)
+    def pick(self, policy: Policy, batch: Batch, key: PRNGKeyArray) -> Picks:
+        """The part that runs on the devices."""
+        samples = generate(policy, batch.pairs, batch.features, key=key, **self.sampling._asdict())
+        ious = rollout_ious(samples, batch.masks)
+        picked = rank_rollouts(ious)
+        return Picks(
+            traces=jnp.take_along_axis(samples.traces, picked[..., None], 1),
+            ious=jnp.take_along_axis(ious, picked, 1),
+            answer_length=samples.token_mask.sum(-1).mean(-1),
+        )
 
-    def ordered_pairs(self, traces: Mapping[str, str], ious: Mapping[str, float]) -> Iterator[tuple[str, str]]:
-        """The ranks of each chosen and rejected trace. Two rollouts must differ by the margin."""
-        for chosen, rejected in itertools.combinations(RANKS, 2):
-            # An IoU is float32, so a gap of exactly the margin may fall a rounding short.
-            too_close = chosen in ious and rejected in ious and ious[chosen] - ious[rejected] < self.margin - 1e-6
-            if not too_close and traces[chosen] != traces[rejected]:
-                yield chosen, rejected
-
-
-def rollout_ious(rollouts: rewards.Rollout) -> Float[Array, "prompts group"]:
-    """0 for an answer that failed or was cut off; 1 if both masks are empty."""
-    true = rollouts.true_mask[:, None]
-    both, either = (rollouts.mask & true).sum((-2, -1)), (rollouts.mask | true).sum((-2, -1))
-    return jnp.where(either > 0, both / jnp.maximum(either, 1), 1) * rewards.was_parsed(rollouts)
-
-
-def choose(ious: Float[Array, "prompts group"]) -> Int[Array, "prompts 3"]:
-    """Three different rollouts: the best, the one farthest from both ends, and the worst."""
-    order = jnp.argsort(ious, axis=-1, descending=True)
-    ranked = jnp.take_along_axis(ious, order, -1)
-    middle = 1 + ((ranked[:, :1] - ranked) * (ranked - ranked[:, -1:]))[:, 1:-1].argmax(-1, keepdims=True)
-    return jnp.concatenate([order[:, :1], jnp.take_along_axis(order, middle, -1), order[:, -1:]], axis=-1)
+    def preferences(self, window: str, split: str, traces: Sequence[str], ious: Sequence[float]) -> list[Preference]:
+        """Those about one window, from its five traces in the order of RANKS and its three rollouts' IoUs."""
+        texts, scores = dict(zip(RANKS, traces, strict=True)), dict(zip(ROLLOUT_RANKS, ious, strict=True))
+        rounded = {rank: round(iou, 4) for rank, iou in scores.items()}
+        return [
+            Preference(
+                tile=window,
+                split=split,
+                chosen_rank=chosen,
+                rejected_rank=rejected,
+                chosen_iou=rounded.get(chosen),
+                rejected_iou=rounded.get(rejected),
+                chosen=texts[chosen],
+                rejected=texts[rejected],
+            )
+            for chosen, rejected in ordered_pairs(texts, scores, self.margin)
+        ]

@@ -1,4 +1,4 @@
-"""The whole reward of sampled answers, on the devices: `R = R_q + mu * [gate > 0] * sigmoid(score)`, and any more."""
+"""The reward of sampled answers, computed on the devices: the paper's two terms, and any of the user's."""
 
 import dataclasses
 import math
@@ -10,14 +10,34 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, UInt8
 
-from quakecd.codec import Status, mask_reward
+from quakecd.codec import mask_reward
 from quakecd.data.errors import InputError
-from quakecd.train.policy.grammar import Phases
-from quakecd.train.policy.policy import Pairs
-from quakecd.train.policy.reward_model import RewardModel, cut_traces
-from quakecd.train.policy.tokens import NO_TOKEN
+from quakecd.train.method.reward_model import RewardModel
+from quakecd.train.method.stage import Batch
+from quakecd.train.policy.grammar import AnswerGrammar
+from quakecd.train.policy.sampler import Samples
 
 MASK, TRACE = "mask", "trace"
+
+Rewards = Float[Array, "prompts group"]
+
+
+def mask_rewards(
+    grammar: AnswerGrammar,
+    samples: Samples,
+    true_masks: Bool[Array, "prompts side side"],
+    alpha: float = 0.3,
+    beta: float = 0.7,
+) -> Rewards:
+    """`R_q = gate * TP / (TP + alpha FP + beta FN)`, where the gate is 1, 0.5 after a repair, or 0."""
+    symbols = grammar.tokens.vocabulary.to_symbols(samples.ids)
+    return mask_reward(grammar.codec, symbols, true_masks[:, None], alpha, beta)
+
+
+def trace_rewards(reward_model: RewardModel, samples: Samples, batch: Batch) -> Rewards:
+    """`R_t = [gate > 0] * sigmoid(score)`. The paper's whole reward is `R_q + mu * R_t`."""
+    scores = reward_model.score(batch.pairs, samples.traces, batch.features)
+    return jnp.where(samples.parsed, jax.nn.sigmoid(scores), 0)
 
 
 class Rollout(NamedTuple):
@@ -52,34 +72,10 @@ class RewardTerm:
                 f"{MASK!r} and {TRACE!r}. This one has {self.weight} and {self.name!r}."
             )
 
-    def of(self, rollouts: Rollout) -> Float[Array, "prompts group"]:
+    def of(self, samples: Samples, batch: Batch) -> Rewards:
         """For every answer. A group shares its pair and its true mask."""
+        rollouts = Rollout(samples.masks, batch.masks, samples.status, batch.pairs, samples.ids)
         values = jax.vmap(jax.vmap(self.function, (Rollout(0, None, 0, None, 0),)))(rollouts)  # type: ignore[arg-type]
         if values.shape != rollouts.status.shape:
             raise InputError(f"The reward term {self.name!r} must return a scalar, not shape {values.shape[2:]}.")
         return values.astype(jnp.float32)
-
-
-def parse(
-    phases: Phases, ids: Int[Array, "prompts group length"], pairs: Pairs, true_masks: Bool[Array, "prompts side side"]
-) -> Rollout:
-    masks, status = phases.codec.decode(phases.tokens.vocabulary.to_symbols(ids))
-    return Rollout(masks, true_masks, status, pairs, ids)
-
-
-def mask_part(phases: Phases, rollouts: Rollout, alpha: float, beta: float) -> Float[Array, "prompts group"]:
-    symbols = phases.tokens.vocabulary.to_symbols(rollouts.ids)
-    return mask_reward(phases.codec, symbols, rollouts.true_mask[:, None], alpha, beta)
-
-
-def trace_part(phases: Phases, rollouts: Rollout, reward_model: RewardModel) -> Float[Array, "prompts group"]:
-    scores = reward_model.score(rollouts.pair, cut_traces(rollouts.ids, phases.tokens, phases.decoding.trace_budget))
-    return jnp.where(was_parsed(rollouts), jax.nn.sigmoid(scores), 0)
-
-
-def trace_lengths(phases: Phases, rollouts: Rollout) -> Int[Array, "prompts group"]:
-    return (cut_traces(rollouts.ids, phases.tokens, phases.decoding.trace_budget) != NO_TOKEN).sum(-1)
-
-
-def was_parsed(rollouts: Rollout) -> Bool[Array, "prompts group"]:
-    return rollouts.status < int(Status.GRAMMAR_FAILURE)

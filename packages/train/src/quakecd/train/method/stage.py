@@ -1,34 +1,56 @@
-"""What the stages of a recipe have in common, and what they give the loop. `docs/recipes.md` explains each key."""
+"""What every stage of a recipe tells the code that runs and plans it. `docs/recipes.md` explains each key."""
 
 import abc
 import dataclasses
+import enum
 from collections.abc import Callable
-from typing import Annotated, Any, ClassVar, Literal, NamedTuple
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
 import optax
-from jaxtyping import Array, Bool, Int, PRNGKeyArray, UInt8
+from jaxtyping import Array, Bool, Int, PRNGKeyArray
 from pydantic import Field
 
 from quakecd.codec.alphabet import TILE
 from quakecd.train.method.update import Frozen, Learner, Metrics
 from quakecd.train.method.workload import Work, Workload
+from quakecd.train.models.backbone import ImageFeatures
+from quakecd.train.policy.parts import Part
+from quakecd.train.policy.policy import Pairs, Policy
 from quakecd.train.policy.settings import PolicySettings
 
 type Share = Annotated[float, Field(ge=0, le=1)]
 type Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 type Weight = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 type Count = Annotated[int, Field(ge=1, strict=True)]
-type Part = Literal["vision", "decoder"]
+type Subset = Literal["sft", "rl", "all"]
 type Step = Callable[[Learner, Frozen, Any, PRNGKeyArray], tuple[Learner, Metrics]]
 
 
+class Artifact(enum.Enum):
+    """What a stage can need or make."""
+
+    PRETRAINED_BASE = enum.auto()
+    POLICY = enum.auto()
+    TRACING_POLICY = enum.auto()
+    """A policy that writes a trace before its mask."""
+    PREFERENCES = enum.auto()
+    REWARD_MODEL = enum.auto()
+
+
+NEEDS_TRACES = {
+    Artifact.TRACING_POLICY: "a policy that writes traces. Put an SFT stage with target='trace_and_mask' before it"
+}
+
+
 class Batch(NamedTuple):
-    pairs: UInt8[Array, "batch 2 side side 3"]
+    pairs: Pairs
     masks: Bool[Array, "batch side side"]
     traces: Int[Array, "batch slots"]
     """Token ids, then NO_TOKEN. There is one slot more than the trace's budget, or none in a stage without traces."""
     own_trace: Bool[Array, "batch"]
     """Whether the trace is about this pair, and so is to be learned."""
+    features: ImageFeatures | None = None
+    """Of the pairs, if the tower is frozen and they are cached."""
 
 
 class Tracing(NamedTuple):
@@ -39,18 +61,81 @@ class Tracing(NamedTuple):
     expects_teacher: bool
 
 
+class Sampling(NamedTuple):
+    """How a stage samples answers."""
+
+    group: int
+    temperature: float
+    constrained: bool | None
+
+
+class StepShape(NamedTuple):
+    """What a step does with each prompt, at the most. Plans are made from it."""
+
+    answers: int
+    length: int
+    uses_head: bool = True
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Stage(abc.ABC):
+    makes: ClassVar[Artifact]
+    takes_reward_terms: ClassVar[bool] = False
+
     steps: Annotated[int, Field(ge=0, strict=True)] | None = None
     batch: Count
+
+    def needs(self, name: str) -> dict[Artifact, str]:
+        """What must be there before it runs, each with words for the user if it is not. `name` is its own."""
+        return {}
+
+    @abc.abstractmethod
+    def check(self, policy: PolicySettings) -> None:
+        """Raises ValueError if the stage cannot run with such a policy."""
+
+    @abc.abstractmethod
+    def shape(self, policy: Policy) -> StepShape: ...
 
     @abc.abstractmethod
     def work(self, load: Workload, length: float) -> Work:
         """What one example of a step costs, if answers have this mean length."""
 
-    @abc.abstractmethod
-    def check(self, policy: PolicySettings) -> None:
-        """Raises ValueError if the stage cannot run with such a policy."""
+    @property
+    def reads(self) -> Subset | None:
+        """The training windows that it draws its prompts from."""
+        return None
+
+    @property
+    def trained_parts(self) -> tuple[Part, ...]:
+        """Of the model that it makes."""
+        return ()
+
+    @property
+    def tracing(self) -> Tracing | None:
+        """None if its batches need no traces."""
+        return None
+
+    @property
+    def sampling(self) -> Sampling | None:
+        """None if its step generates nothing."""
+        return None
+
+    @property
+    def passes(self) -> int:
+        """The number of parts that a batch is taken in."""
+        return 1
+
+    def in_passes(self, count: int) -> Self:
+        """The same stage with its batch in so many parts, if it can be split."""
+        return self
+
+    def side(self, policy: PolicySettings) -> int:
+        """Of the images in its batches."""
+        return policy.dialect.window
+
+    def writes_trace(self, before: bool) -> bool:
+        """Whether the policy opens its answer with a trace in and after this stage."""
+        return before
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -76,6 +161,21 @@ class Training(Stage):
     def step(self, optimizer: optax.GradientTransformation) -> Step:
         """The function that the loop calls with each batch."""
 
+    def longest_step(self, optimizer: optax.GradientTransformation) -> Step:
+        """The step as one traceable function, at its longest answers, for compilers to be asked about."""
+        return self.step(optimizer)
+
+    @property
+    def trained_parts(self) -> tuple[Part, ...]:
+        return self.trains
+
+    @property
+    def passes(self) -> int:
+        return self.microbatches
+
+    def in_passes(self, count: int) -> Self:
+        return dataclasses.replace(self, microbatches=count)
+
     @property
     def updates_per_step(self) -> int:
         return 1
@@ -91,21 +191,27 @@ class Training(Stage):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class PolicyTraining(Training):
-    """A stage that trains the policy on the corpus's tiles."""
+    """A stage that trains the policy on the corpus's windows."""
 
-    subset: Literal["sft", "rl", "all"] = "sft"
+    makes: ClassVar[Artifact] = Artifact.POLICY
+    trains_answers: ClassVar[bool] = True
+    """If not, only the leaf head's predictions can be validated."""
+
+    subset: Subset = "sft"
     crop: Annotated[int, Field(gt=0, multiple_of=TILE)] | None = None
     focus: Share = 0.0
-    order: Literal["shuffled", "shortest_first"] = "shuffled"
+    order: Literal["shuffled", "shortest_first", "shortest_change_first"] = "shuffled"
 
     def check(self, policy: PolicySettings) -> None:
         if self.crop and self.crop > policy.dialect.window:
             raise ValueError(f"crop must be at most dialect.window, {policy.dialect.window}")
 
-    def tracing(self) -> Tracing | None:
-        """None if the stage's batches need no traces."""
-        return None
+    def shape(self, policy: Policy) -> StepShape:
+        return StepShape(self.sampling.group if self.sampling else 1, policy.grammar(self.side(policy.settings)).length)
 
-    def writes_trace(self, before: bool) -> bool:
-        """Whether the policy opens its answer with a trace in and after this stage."""
-        return before
+    @property
+    def reads(self) -> Subset:
+        return self.subset
+
+    def side(self, policy: PolicySettings) -> int:
+        return self.crop or policy.dialect.window

@@ -8,13 +8,11 @@ import jax
 import jax.numpy as jnp
 import optax
 from flax import nnx
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Real
 
 from quakecd.train.distributed.sharding import constrain, constrain_weights
-from quakecd.train.method.rewards import RewardTerm
-from quakecd.train.policy.reward_model import RewardModel
 
-type Metrics = dict[str, Float[Array, ""]]
+type Metrics = dict[str, Real[Array, ""]]
 type Loss = Callable[[Any, Any], tuple[Float[Array, ""], Metrics]]
 """Of a model and examples. The loss and each metric is a sum over examples, so any split of a batch adds up alike."""
 type Gradient = Callable[[Any], tuple[nnx.State, Metrics]]
@@ -34,8 +32,9 @@ class Frozen(NamedTuple):
     rest: nnx.State
     reference: nnx.State | None = None
     """Earlier values of the trained weights. It shares `rest`, so under LoRA there is no second base model."""
-    reward_model: RewardModel | None = None
-    terms: tuple[RewardTerm, ...] = ()
+    reward_model: Any = None
+    terms: tuple[Any, ...] = ()
+    """A user's `RewardTerm`s."""
 
     def model(self, weights: nnx.State | None) -> Any:
         return nnx.merge(self.graph, weights, self.rest)
@@ -44,8 +43,8 @@ class Frozen(NamedTuple):
 def gradient_of(loss: Loss, weights: nnx.State, frozen: Frozen) -> Gradient:
     def gradient(examples: Any) -> tuple[nnx.State, Metrics]:
         differentiate = jax.value_and_grad(lambda weights: loss(frozen.model(weights), examples), has_aux=True)
-        (value, metrics), slopes = differentiate(weights)
-        return constrain_weights(slopes), {"loss": value, **metrics}
+        (value, metrics), grads = differentiate(weights)
+        return constrain_weights(grads), {"loss": value, **metrics}
 
     return gradient
 
@@ -66,9 +65,9 @@ def accumulate(gradient: Gradient, examples: Any, microbatches: int) -> tuple[nn
 def update(
     gradient: Gradient, learner: Learner, examples: Any, optimizer: optax.GradientTransformation, microbatches: int
 ) -> tuple[Learner, Metrics]:
-    slopes, metrics = accumulate(gradient, examples, microbatches)
-    changes, state = optimizer.update(slopes, learner.optimizer_state, learner.weights)
-    weights: Any = optax.apply_updates(learner.weights, changes)
-    # The weights' norm shows an update that ruins them, before they can be saved.
-    norms = {"gradient_norm": optax.tree.norm(slopes), "weight_norm": optax.tree.norm(weights)}
+    grads, metrics = accumulate(gradient, examples, microbatches)
+    updates, state = optimizer.update(grads, learner.optimizer_state, learner.weights)
+    weights: Any = optax.apply_updates(learner.weights, updates)
+    # The loop stops on a norm that is not finite, so ruined weights are never saved.
+    norms = {"gradient_norm": optax.tree.norm(grads), "weight_norm": optax.tree.norm(weights)}
     return constrain_weights(Learner(weights, state)), metrics | norms

@@ -2,11 +2,10 @@
 
 import dataclasses
 from collections.abc import Collection
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
-from quakecd.codec.alphabet import TILE
-from quakecd.train.models.flops import decoder_flops, head_flops, vision_flops
-from quakecd.train.models.qwen3_vl.config import Config
+from quakecd.train.models.backbone import ModelConfig
+from quakecd.train.models.lora import adapters
 from quakecd.train.models.towers.convolutional import ConvConfig
 from quakecd.train.policy.policy import Policy
 
@@ -16,12 +15,12 @@ class Work(NamedTuple):
 
     tokens: float
     flops: float
-    """Padding and rematerialisation are not counted."""
+    """Of matrix products, at two for each multiply-add. Padding and rematerialisation are not counted."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Workload:
-    config: Config
+    config: ModelConfig
     tower: ConvConfig | None
     side: int
     text_tokens: int
@@ -29,32 +28,43 @@ class Workload:
     trace: float
     """The tokens of a trace, as the reward model reads it."""
     adapters: bool
+    encoder_flops: float
+    """Of a pair in the tile encoder, if there is one."""
+    cached: bool
+    """Whether the tower's features come with the batch."""
 
     @classmethod
-    def of(cls, policy: Policy, side: int | None = None) -> "Workload":
+    def of(cls, policy: Policy, side: int | None = None, *, cached: bool = False) -> Self:
+        side, config = side or policy.settings.dialect.window, policy.model.config
+        patches = config.vision.patches_per_side(side) ** 2
         return cls(
-            config=policy.model.config,
+            config=config,
             tower=policy.settings.tower,
-            side=side or policy.settings.dialect.window,
+            side=side,
             text_tokens=len(policy.tokens.template) - 2,
-            trace=policy.settings.decoding.trace_budget,
-            adapters=policy.model.has_adapters,
+            trace=policy.grammar(side).trace_budget,
+            adapters=bool(adapters(policy.model)),
+            encoder_flops=2 * patches * policy.tile_encoder.products if policy.tile_encoder else 0,
+            cached=cached,
         )
 
     @property
     def prompt(self) -> int:
-        return self.text_tokens + 2 * (self.side // TILE) ** 2
+        return self.text_tokens + 2 * self.config.vision.tokens_per_side(self.side) ** 2
 
-    def see(self, trains: Collection[str] = ()) -> float:
-        """The FLOPs of a pair in the vision tower."""
+    def encode_images(self, trains: Collection[str] = ()) -> float:
+        """The FLOPs of a pair before the decoder."""
+        encoder = self.encoder_flops * (3 if {"vision", "tiles"} & set(trains) else 1)
+        if self.cached:
+            return encoder
         if self.tower:
             return self.tower.flops(self.side, trained="vision" in trains)
-        return 2 * vision_flops(self.config.vision, self.side) * (3 if "vision" in trains else 1)
+        return encoder + 2 * self.config.vision.flops(self.side) * (3 if "vision" in trains else 1)
 
-    def read(self, answers: int, length: float, trains: Collection[str] = (), *, head: bool = True) -> Work:
-        """One prompt and its answers; with `trains`, forward and backward."""
+    def forward(self, answers: int, length: float, trains: Collection[str] = (), *, head: bool = True) -> Work:
+        """One prompt and its answers; with `trains`, the backward pass too."""
         text = self.config.text
-        answer = decoder_flops(text, length, self.prompt) + head * head_flops(text, length)
+        answer = text.flops(length, self.prompt) + head * text.head_flops(length)
         passes = 1 + bool(trains) + ("decoder" in trains and not self.adapters)  # A frozen weight needs no gradient.
-        flops = self.see(trains) + passes * (decoder_flops(text, self.prompt) + answers * answer)
+        flops = self.encode_images(trains) + passes * (text.flops(self.prompt) + answers * answer)
         return Work(self.prompt + answers * length, flops)

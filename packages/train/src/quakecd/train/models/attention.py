@@ -9,14 +9,14 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from quakecd.train.distributed.sharding import partition
-from quakecd.train.models.qwen3_vl.config import Kernel
+from quakecd.train.models.compute import Kernel
 
 LANES = 128
 """The fused kernels work on lengths in multiples of this."""
 
 
-class Memory(NamedTuple):
-    """What can be attended to."""
+class KeyValues(NamedTuple):
+    """What queries attend to."""
 
     keys: Float[Array, "batch *group length kv_heads dim"]
     values: Float[Array, "batch *group length kv_heads dim"]
@@ -25,8 +25,8 @@ class Memory(NamedTuple):
 
 def attend(
     queries: Float[Array, "batch group queries heads dim"],
-    own: Memory,
-    shared: Memory | None = None,
+    own: KeyValues,
+    shared: KeyValues | None = None,
     *,
     causal: bool,
     kernel: Kernel = "auto",
@@ -55,8 +55,8 @@ def best_kernel(queries: Float[Array, "batch group queries heads dim"]) -> Kerne
 
 def _plain(
     queries: Float[Array, "batch group queries heads dim"],
-    own: Memory,
-    shared: Memory | None,
+    own: KeyValues,
+    shared: KeyValues | None,
     visible: Bool[np.ndarray, "queries length"],
 ) -> Float[Array, "batch group queries heads dim"]:
     """Every array is laid out as its product wants it: a transposition of the scores would cost more than the rest."""
@@ -68,9 +68,9 @@ def _plain(
         product = _product(jax.lax.collapse(rows, matrices.ndim - 2, 5), matrices)
         return product.reshape(*rows.shape[:-1], -1)
 
-    def score(memory: Memory) -> Float[Array, "batch kv_heads group repeats queries length"]:
-        scores = times(grouped, jnp.moveaxis(memory.keys, -2, 1).mT) * dim**-0.5
-        return scores if memory.valid is None else jnp.where(memory.valid[:, None, None, None, None], scores, hidden)
+    def score(part: KeyValues) -> Float[Array, "batch kv_heads group repeats queries length"]:
+        scores = times(grouped, jnp.moveaxis(part.keys, -2, 1).mT) * dim**-0.5
+        return scores if part.valid is None else jnp.where(part.valid[:, None, None, None, None], scores, hidden)
 
     scores = score(own)
     parts = [(own, scores if visible.all() else jnp.where(visible[None, None, None, None], scores, hidden))]
@@ -80,10 +80,10 @@ def _plain(
     # One softmax over both parts, without joining them.
     peak = jax.lax.stop_gradient(functools.reduce(jnp.maximum, [scores.max(-1, keepdims=True) for _, scores in parts]))
     total, mixed = jnp.float32(0), jnp.float32(0)
-    for memory, scores in parts:
+    for part, scores in parts:
         weights = jnp.exp(scores - peak)
         total += weights.sum(-1, keepdims=True)
-        mixed += times(weights.astype(queries.dtype), jnp.moveaxis(memory.values, -2, 1))
+        mixed += times(weights.astype(queries.dtype), jnp.moveaxis(part.values, -2, 1))
     return (mixed / total).transpose(0, 2, 4, 1, 3, 5).reshape(queries.shape).astype(queries.dtype)
 
 
@@ -92,12 +92,12 @@ def _product(left: Float[Array, "*batch m k"], right: Float[Array, "*batch k n"]
     return jnp.matmul(left, right, preferred_element_type=jnp.float32)
 
 
-def _product_backward(saved: tuple[Array, Array], slopes: Array) -> tuple[Array, Array]:
-    """Of the two operands that need a transposition, it goes to the narrower."""
-    (left, right), slopes = saved, slopes.astype(saved[0].dtype)
-    if left.shape[-1] < slopes.shape[-1]:
-        return slopes @ right.mT, jax.lax.optimization_barrier(left.mT @ slopes)
-    return slopes @ right.mT, jax.lax.optimization_barrier(slopes.mT @ left).mT
+def _product_backward(saved: tuple[Array, Array], grads: Array) -> tuple[Array, Array]:
+    """The right operand's gradient needs one input transposed, so the narrower is."""
+    (left, right), grads = saved, grads.astype(saved[0].dtype)
+    if left.shape[-1] < grads.shape[-1]:
+        return grads @ right.mT, jax.lax.optimization_barrier(left.mT @ grads)
+    return grads @ right.mT, jax.lax.optimization_barrier(grads.mT @ left).mT
 
 
 _product.defvjp(lambda left, right: (_product(left, right), (left, right)), _product_backward)
@@ -105,16 +105,16 @@ _product.defvjp(lambda left, right: (_product(left, right), (left, right)), _pro
 
 def _fused(
     queries: Float[Array, "batch group queries heads dim"],
-    own: Memory,
-    shared: Memory | None,
+    own: KeyValues,
+    shared: KeyValues | None,
     visible: Bool[np.ndarray, "queries length"],
     kernel: Kernel,
 ) -> Float[Array, "batch group queries heads dim"]:
     """Lays a group end to end after its shared keys, as one sequence with a block mask."""
     batch, group, count = queries.shape[:3]
 
-    def validity(memory: Memory) -> Bool[Array, "batch length"]:
-        return jnp.ones((batch, memory.keys.shape[-3]), bool) if memory.valid is None else memory.valid
+    def validity(part: KeyValues) -> Bool[Array, "batch length"]:
+        return jnp.ones((batch, part.keys.shape[-3]), bool) if part.valid is None else part.valid
 
     keys, values = (jax.lax.collapse(array, 1, 3) for array in own[:2])
     valid = jnp.tile(validity(own), (1, group))

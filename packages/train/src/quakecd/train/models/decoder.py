@@ -1,5 +1,6 @@
-"""The language model. It takes embeddings and positions, for a group of sequences that may share a prefix."""
+"""A decoder in Llama's style. It takes embeddings and positions, for a group of sequences that may share a prefix."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -10,18 +11,48 @@ from flax import nnx
 from jaxtyping import Array, Bool, Float, Int
 
 from quakecd.train.distributed.sharding import constrain
-from quakecd.train.models.attention import Memory, attend
+from quakecd.train.models.attention import KeyValues, attend
+from quakecd.train.models.compute import Compute
 from quakecd.train.models.layers import Linear, RMSNorm, TokenTable, rotate, scan_layers, stack
-from quakecd.train.models.qwen3_vl.config import Compute, TextConfig
 
-type Hidden = Float[Array, "batch group length width"]
-type Positions = Int[Array, "batch group length 3"]
-type Mix = Callable[[Array, Memory], tuple[Array, Any]]
+Hidden = Float[Array, "batch group length width"]
+Positions = Int[Array, "batch group length axes"]
+type Mix = Callable[[Array, KeyValues], tuple[Array, Any]]
 """Attends with a layer's new queries, keys and values. Returns the result, and whatever the caller wants kept."""
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DecoderConfig:
+    vocab_size: int
+    num_hidden_layers: int
+    hidden_size: int
+    intermediate_size: int
+    num_attention_heads: int
+    num_key_value_heads: int
+    head_dim: int
+    rope_theta: float
+    rope_axes: tuple[int, ...]
+    """For each rotary frequency, the axis of a position that it follows: 0 is time, 1 the row and 2 the column."""
+    qk_norm: bool
+    """Whether each head's queries and keys are normalised."""
+    rms_norm_eps: float = 1e-6
+
+    @property
+    def has_spatial_positions(self) -> bool:
+        return any(self.rope_axes)
+
+    def flops(self, tokens: float, after: float = 0) -> float:
+        """For `tokens` that follow `after` others. Attention counts only what the causal mask leaves."""
+        queries, keys = self.num_attention_heads * self.head_dim, self.num_key_value_heads * self.head_dim
+        weights = self.hidden_size * (2 * queries + 2 * keys + 3 * self.intermediate_size)
+        return 2 * tokens * self.num_hidden_layers * (weights + 2 * queries * (after + tokens / 2))
+
+    def head_flops(self, tokens: float) -> float:
+        return 2 * tokens * self.hidden_size * self.vocab_size
+
+
 class Prefix(NamedTuple):
-    """A prompt as later tokens see it. It is differentiable."""
+    """A prompt's keys and values. Gradients flow through them."""
 
     keys: Float[Array, "layers batch length kv_heads dim"]
     values: Float[Array, "layers batch length kv_heads dim"]
@@ -51,7 +82,7 @@ class Cache(NamedTuple):
         keys, values = (constrain(array, None, "batch", "heads") for array in arrays)
         return Cache(keys, values, self.filled)
 
-    def written(self, layer: Int[Array, ""], new: Memory) -> "Cache":
+    def written(self, layer: Int[Array, ""], new: KeyValues) -> "Cache":
         """It is carried whole, so that XLA updates it in place."""
         keys, values = (jnp.moveaxis(array, 3, 1)[None] for array in new[:2])
         return self._replace(
@@ -59,14 +90,14 @@ class Cache(NamedTuple):
             values=jax.lax.dynamic_update_slice(self.values, values, (layer, 0, 0, 0, self.filled, 0)),
         )
 
-    def memory(self, layer: Int[Array, ""]) -> Memory:
-        """Through the token being written."""
+    def at(self, layer: Int[Array, ""]) -> KeyValues:
+        """One layer's keys and values, up to and including the token being written."""
         valid = jnp.broadcast_to(jnp.arange(self.capacity) <= self.filled, (self.keys.shape[1], self.capacity))
-        return Memory(jnp.moveaxis(self.keys[layer].mT, 1, 3), jnp.moveaxis(self.values[layer], 1, 3), valid)
+        return KeyValues(jnp.moveaxis(self.keys[layer].mT, 1, 3), jnp.moveaxis(self.values[layer], 1, 3), valid)
 
 
 class Decoder(nnx.Module):
-    def __init__(self, config: TextConfig, rngs: nnx.Rngs) -> None:
+    def __init__(self, config: DecoderConfig, rngs: nnx.Rngs) -> None:
         self.config = config
         self.embed_tokens = TokenTable(config.vocab_size, config.hidden_size, rngs)
         self.layers = stack(lambda rngs: Layer(config, rngs), config.num_hidden_layers, rngs)
@@ -75,54 +106,53 @@ class Decoder(nnx.Module):
     def prefill(
         self,
         x: Float[Array, "batch length width"],
-        positions: Int[Array, "batch length 3"],
+        positions: Int[Array, "batch length axes"],
         valid: Bool[Array, "batch length"],
         deepstack: tuple[Float[Array, "batch length width"], ...],
         compute: Compute,
     ) -> tuple[Float[Array, "batch length width"], Prefix]:
-        """Reads prompts, padded anywhere. `deepstack[i]` is added to the output of layer `i`."""
+        """Prompts may be padded anywhere. `deepstack[i]` is added to the output of layer `i`."""
         angles = self.angles(positions[:, None])
 
-        def mix(queries: Array, new: Memory) -> tuple[Array, Memory]:
+        def mix(queries: Array, new: KeyValues) -> tuple[Array, KeyValues]:
             return attend(queries, new._replace(valid=valid), causal=True, kernel=compute.attention), new
 
-        def run(x: Hidden, inputs: tuple[Layer, Array]) -> tuple[Hidden, Memory]:
+        def run(x: Hidden, inputs: tuple[Layer, Array]) -> tuple[Hidden, KeyValues]:
             layer, depth = inputs
             x, new = layer(x, angles, mix)
             for index, extra in enumerate(deepstack):
                 x += jnp.where(depth == index, extra[:, None], 0)
             return x, new
 
-        x, memory = scan_layers(run, x[:, None], (self.layers, jnp.arange(self.config.num_hidden_layers)), compute)
-        return self.norm(x[:, 0]), Prefix(memory.keys[:, :, 0], memory.values[:, :, 0], valid)
+        x, kept = scan_layers(run, x[:, None], (self.layers, jnp.arange(self.config.num_hidden_layers)), compute)
+        return self.norm(x[:, 0]), Prefix(kept.keys[:, :, 0], kept.values[:, :, 0], valid)
 
     def extend(self, prefix: Prefix, x: Hidden, positions: Positions, compute: Compute) -> Hidden:
-        """Reads whole answers, padded at the end, with no copy of the prefix for each."""
+        """Answers are padded at the end. The prefix is not copied for each."""
         angles = self.angles(positions)
 
         def run(x: Hidden, inputs: tuple[Layer, Array, Array]) -> tuple[Hidden, None]:
             layer, keys, values = inputs
 
-            def mix(queries: Array, new: Memory) -> tuple[Array, None]:
-                shared = Memory(keys, values, prefix.valid)
+            def mix(queries: Array, new: KeyValues) -> tuple[Array, None]:
+                shared = KeyValues(keys, values, prefix.valid)
                 return attend(queries, new, shared, causal=True, kernel=compute.attention), None
 
             return layer(x, angles, mix)
 
         return self.norm(scan_layers(run, x, (self.layers, prefix.keys, prefix.values), compute)[0])
 
-    def step(
+    def decode_step(
         self, prefix: Prefix, cache: Cache, x: Hidden, positions: Positions, compute: Compute
     ) -> tuple[Hidden, Cache]:
-        """Reads one more token of each answer."""
         angles = self.angles(positions)
 
         def run(carry: tuple[Hidden, Cache], inputs: tuple[Layer, Array, Array, Array]) -> tuple[Any, None]:
             (x, cache), (layer, depth, keys, values) = carry, inputs
 
-            def mix(queries: Array, new: Memory) -> tuple[Array, Cache]:
+            def mix(queries: Array, new: KeyValues) -> tuple[Array, Cache]:
                 updated = cache.written(depth, new)
-                return attend(queries, updated.memory(depth), Memory(keys, values, prefix.valid), causal=False), updated
+                return attend(queries, updated.at(depth), KeyValues(keys, values, prefix.valid), causal=False), updated
 
             return layer(x, angles, mix), None
 
@@ -130,47 +160,48 @@ class Decoder(nnx.Module):
         (x, cache), _ = scan_layers(run, (x, cache), inputs, compute)
         return self.norm(x), cache._replace(filled=cache.filled + 1)
 
-    def angles(self, positions: Positions) -> Float[Array, "batch group length dim/2"]:
-        """Interleaved M-RoPE: the frequencies follow time, row and column in turn; those left over follow time."""
-        index = np.arange(self.config.head_dim // 2)
-        axis = np.where(index < 3 * np.array(self.config.mrope_section)[index % 3], index % 3, 0)
+    def angles(self, positions: Positions) -> Float[Array, "batch group length angles"]:
+        axis, index = np.array(self.config.rope_axes), np.arange(self.config.head_dim // 2)
         frequencies = (self.config.rope_theta ** -(index / len(index))).astype(np.float32)
         return positions[..., axis].astype(jnp.float32) * frequencies[None, None, None]
 
 
 class Layer(nnx.Module):
-    def __init__(self, config: TextConfig, rngs: nnx.Rngs) -> None:
+    def __init__(self, config: DecoderConfig, rngs: nnx.Rngs) -> None:
         self.input_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.self_attn = Attention(config, rngs)
         self.post_attention_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.mlp = FeedForward(config, rngs)
 
-    def __call__(self, x: Hidden, angles: Float[Array, "batch group length dim/2"], mix: Mix) -> tuple[Hidden, Any]:
+    def __call__(self, x: Hidden, angles: Float[Array, "batch group length angles"], mix: Mix) -> tuple[Hidden, Any]:
         mixed, kept = self.self_attn(self.input_layernorm(x), angles, mix)
         x = constrain(x + mixed, "batch")
         return constrain(x + self.mlp(self.post_attention_layernorm(x)), "batch"), kept
 
 
 class Attention(nnx.Module):
-    def __init__(self, config: TextConfig, rngs: nnx.Rngs) -> None:
+    def __init__(self, config: DecoderConfig, rngs: nnx.Rngs) -> None:
         width, self.dim = config.hidden_size, config.head_dim
         self.q_proj = Linear(width, config.num_attention_heads * self.dim, ("embed", "heads"), rngs, bias=False)
         self.k_proj = Linear(width, config.num_key_value_heads * self.dim, ("embed", "heads"), rngs, bias=False)
         self.v_proj = Linear(width, config.num_key_value_heads * self.dim, ("embed", "heads"), rngs, bias=False)
         self.o_proj = Linear(config.num_attention_heads * self.dim, width, ("heads", "embed"), rngs, bias=False)
-        self.q_norm, self.k_norm = RMSNorm(self.dim, config.rms_norm_eps), RMSNorm(self.dim, config.rms_norm_eps)
+        self.q_norm = RMSNorm(self.dim, config.rms_norm_eps) if config.qk_norm else None
+        self.k_norm = RMSNorm(self.dim, config.rms_norm_eps) if config.qk_norm else None
 
-    def __call__(self, x: Hidden, angles: Float[Array, "batch group length dim/2"], mix: Mix) -> tuple[Hidden, Any]:
+    def __call__(self, x: Hidden, angles: Float[Array, "batch group length angles"], mix: Mix) -> tuple[Hidden, Any]:
         queries, keys, values = (
             constrain(linear(x).reshape(*x.shape[:3], -1, self.dim), "batch", None, None, "heads")
             for linear in (self.q_proj, self.k_proj, self.v_proj)
         )
-        mixed, kept = mix(rotate(self.q_norm(queries), angles), Memory(rotate(self.k_norm(keys), angles), values))
+        if self.q_norm and self.k_norm:
+            queries, keys = self.q_norm(queries), self.k_norm(keys)
+        mixed, kept = mix(rotate(queries, angles), KeyValues(rotate(keys, angles), values))
         return self.o_proj(jax.lax.collapse(mixed, 3)), kept
 
 
 class FeedForward(nnx.Module):
-    def __init__(self, config: TextConfig, rngs: nnx.Rngs) -> None:
+    def __init__(self, config: DecoderConfig, rngs: nnx.Rngs) -> None:
         self.gate_proj = Linear(config.hidden_size, config.intermediate_size, ("embed", "mlp"), rngs, bias=False)
         self.up_proj = Linear(config.hidden_size, config.intermediate_size, ("embed", "mlp"), rngs, bias=False)
         self.down_proj = Linear(config.intermediate_size, config.hidden_size, ("mlp", "embed"), rngs, bias=False)

@@ -5,11 +5,11 @@ import re
 from etils.epath import Path, PathLike
 
 from quakecd.data.errors import InputError
-from quakecd.train.distributed.folders import children, read_json
-from quakecd.train.models.qwen3_vl.config import Config
+from quakecd.train.distributed.folders import read_json
+from quakecd.train.models.backbone import ModelConfig
+from quakecd.train.models.families import parse_config
 
 SHIPPED = "shipped"
-CONFIGS = Path(__file__).with_name("qwen3_vl") / "configs"
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _FILES = ["*.json", "*.jinja", "merges.txt"]
 
@@ -49,15 +49,20 @@ def _download(model: PathLike, patterns: list[str]) -> Path:
         ) from error
 
 
-def known_config(name: str) -> Config | None:
-    """That of one of Qwen's dense checkpoints, by its name on the Hub, with no network."""
-    known = {f"Qwen/{path.stem}": path for path in children(CONFIGS) if path.suffix == ".json"}
-    return Config.from_dict(read_json(known[name])) if name in known else None
-
-
-def read_config(folder: PathLike) -> Config:
+def read_config(folder: PathLike) -> ModelConfig:
     content = read_json(path := Path(folder) / "config.json")
     try:
-        return Config.from_dict(content)
+        return parse_config(content)
     except InputError as error:
         raise InputError(f"{path}: {error}") from error
+
+
+def require_image_settings(folder: PathLike, config: ModelConfig) -> None:
+    """The tower prepares images itself, so a checkpoint whose processor does otherwise would be misread."""
+    path = Path(folder) / "preprocessor_config.json"
+    settings = read_json(path) if path.exists() else {}
+    for key, supported in config.image_settings().items():
+        if settings.get(key, supported) != supported:
+            raise InputError(
+                f"{path} sets {key} to {settings[key]}, and only {config.family}'s {supported} is supported."
+            )

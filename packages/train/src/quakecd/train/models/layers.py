@@ -1,4 +1,8 @@
-"""Small layers. Weights keep Hugging Face's names and layout, and are cast to the dtype of their input."""
+"""Small layers. Weights keep Hugging Face's names and layout, and are cast to the dtype of their input.
+
+A weight carries its logical `axes`, for sharding. One that maps vectors to vectors also carries `input_rank`, the
+number of its last axes that are summed over. Weight decay and Muon apply to those alone.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,7 +12,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from quakecd.train.models.qwen3_vl.config import Compute
+from quakecd.train.models.compute import Compute
 
 
 class LowRank(nnx.Module):
@@ -17,8 +21,8 @@ class LowRank(nnx.Module):
     def __init__(self, weight: nnx.Param, rank: int, alpha: float, rngs: nnx.Rngs) -> None:
         *layers, outputs, inputs = weight.shape
         down = rngs.normal((*layers, rank, inputs)) * inputs**-0.5
-        self.down = nnx.LoRAParam(down, axes=(None, weight.axes[1]))
-        self.up = nnx.LoRAParam(jnp.zeros((*layers, outputs, rank)), axes=(weight.axes[0], None))
+        self.down = nnx.LoRAParam(down, axes=(None, weight.axes[1]), input_rank=1)
+        self.up = nnx.LoRAParam(jnp.zeros((*layers, outputs, rank)), axes=(weight.axes[0], None), input_rank=1)
         self.scale = alpha / rank
 
 
@@ -27,7 +31,7 @@ class Linear(nnx.Module):
         self, inputs: int, outputs: int, axes: tuple[str | None, str | None], rngs: nnx.Rngs, *, bias: bool = True
     ) -> None:
         """`axes` names the input and the output."""
-        self.weight = nnx.Param(rngs.normal((outputs, inputs)) * inputs**-0.5, axes=axes[::-1])
+        self.weight = nnx.Param(rngs.normal((outputs, inputs)) * inputs**-0.5, axes=axes[::-1], input_rank=1)
         self.bias = nnx.Param(jnp.zeros(outputs), axes=axes[1:]) if bias else None
         self.adapter: LowRank | None = nnx.data(None)
 
@@ -36,6 +40,14 @@ class Linear(nnx.Module):
         if self.adapter is not None:
             y += project(project(x, self.adapter.down[...]) * self.adapter.scale, self.adapter.up[...])
         return y if self.bias is None else y + like(self.bias[...], y)
+
+
+class Probe(Linear):
+    """A linear map to one number. Its weight is a vector, so it is neither decayed nor orthogonalised."""
+
+    def __init__(self, inputs: int, rngs: nnx.Rngs, *, bias: bool = True) -> None:
+        super().__init__(inputs, 1, ("embed", None), rngs, bias=bias)
+        self.weight = nnx.Param(self.weight[...], axes=self.weight.axes)
 
 
 class RowUpdate(nnx.Module):
@@ -101,7 +113,7 @@ def like(vector: Float[Array, "width"], x: Float[Array, "*batch width"]) -> Floa
 
 
 def rotate(
-    x: Float[Array, "*batch heads dim"], angles: Float[Array, "*#batch dim/2"]
+    x: Float[Array, "*batch heads dim"], angles: Float[Array, "*#batch angles"]
 ) -> Float[Array, "*batch heads dim"]:
     """Rotary position embedding: channel `i` and channel `i + dim / 2` turn together, by angle `i`."""
     first, second = jnp.split(x.astype(jnp.float32), 2, axis=-1)

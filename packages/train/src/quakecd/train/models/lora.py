@@ -5,8 +5,8 @@ import dataclasses
 import jax.numpy as jnp
 from flax import nnx
 
+from quakecd.train.models.backbone import Backbone
 from quakecd.train.models.layers import Linear, LowRank, RowUpdate, TokenTable
-from quakecd.train.models.qwen3_vl.model import Qwen3VL
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -20,7 +20,7 @@ class Lora:
             raise ValueError("rank must be 0 or more, and alpha above 0")
 
 
-def add_adapters(model: Qwen3VL, lora: Lora, token_ids: tuple[int, ...], rngs: nnx.Rngs) -> None:
+def add_adapters(model: Backbone, lora: Lora, token_ids: tuple[int, ...], rngs: nnx.Rngs) -> None:
     """Adapts every projection of the decoder, and the rows of `token_ids`. The model's outputs do not change."""
     for _, module in list(nnx.iter_modules(model.language_model.layers)):
         if isinstance(module, Linear):
@@ -29,9 +29,13 @@ def add_adapters(model: Qwen3VL, lora: Lora, token_ids: tuple[int, ...], rngs: n
         table.adapter = RowUpdate(table.weight, token_ids)
 
 
-def merge_adapters(model: Qwen3VL) -> None:
+def adapters(model: Backbone) -> list[nnx.Module]:
+    return [module for _, module in nnx.iter_graph(model) if isinstance(module, LowRank | RowUpdate)]
+
+
+def merge_adapters(model: Backbone) -> None:
     """Folds any adapters into the weights that they update, which become float32."""
-    for _, module in list(nnx.iter_modules(model)):
+    for _, module in list(nnx.iter_graph(model)):
         if not isinstance(module, Linear | TokenTable) or module.adapter is None:
             continue
         weight, adapter = module.weight[...].astype(jnp.float32), module.adapter

@@ -1,4 +1,4 @@
-"""The softmax's denominator. Over Qwen's 151,936 rows it is the largest array of a step, so it is made in pieces."""
+"""The softmax's denominator. Over a large vocabulary it is the largest array of a step, so it is made in pieces."""
 
 import functools
 import math
@@ -16,9 +16,9 @@ NEVER = -1e30
 BLOCK_ROWS, BLOCK_TOKENS = 1024, 256
 """About so many logits stay in a CPU's cache."""
 
-type Blocks = Float[Array, "blocks rows width"]
-type Chunks = Float[Array, "chunks tokens width"]
-type Totals = Float[Array, "chunks tokens"]
+Blocks = Float[Array, "blocks rows width"]
+Chunks = Float[Array, "chunks tokens width"]
+Totals = Float[Array, "chunks tokens"]
 
 
 def log_partition(
@@ -81,26 +81,26 @@ def _forward(*arguments: Any) -> tuple[Totals, Any]:
     return totals, (*arguments[:-1], totals)
 
 
-def _backward(temperature: float, saved: Any, slopes: Totals) -> tuple[Blocks, Chunks, None, None]:
-    """The slope of a logit is its probability. Logits are made again, piece by piece."""
+def _backward(temperature: float, saved: Any, grads: Totals) -> tuple[Blocks, Chunks, None, None]:
+    """The gradient of a logit is its probability. Logits are made again, piece by piece."""
     table, x, among, busy, totals = saved
 
-    def over_block(to_x: Chunks, block: tuple[Array, Array]) -> tuple[Chunks, Array]:
+    def over_block(x_grads: Chunks, block: tuple[Array, Array]) -> tuple[Chunks, Array]:
         rows, counted = block[0].astype(x.dtype), block[1]
 
         def over_chunk(index: Array, sums: tuple[Chunks, Array]) -> tuple[Chunks, Array]:
-            chances = jnp.exp(_logits(rows, x[index], counted, temperature) - totals[index][..., None])
-            to_logits = (chances * (slopes[index] / temperature)[..., None]).astype(x.dtype)
-            to_logits = jax.lax.optimization_barrier(to_logits)  # Or each product below makes them for itself.
-            to_chunk = jnp.dot(to_logits, rows, preferred_element_type=jnp.float32)
-            to_rows = jnp.dot(x[index].T, to_logits, preferred_element_type=jnp.float32)
-            return sums[0].at[index].set(sums[0][index] + to_chunk), sums[1] + constrain(to_rows, "embed", "vocab")
+            probs = jnp.exp(_logits(rows, x[index], counted, temperature) - totals[index][..., None])
+            logit_grads = (probs * (grads[index] / temperature)[..., None]).astype(x.dtype)
+            logit_grads = jax.lax.optimization_barrier(logit_grads)  # Or XLA computes them twice.
+            chunk_grads = jnp.dot(logit_grads, rows, preferred_element_type=jnp.float32)
+            row_grads = jnp.dot(x[index].T, logit_grads, preferred_element_type=jnp.float32)
+            return sums[0].at[index].set(sums[0][index] + chunk_grads), sums[1] + constrain(row_grads, "embed", "vocab")
 
-        to_x, to_rows = jax.lax.fori_loop(0, busy, over_chunk, (to_x, jnp.zeros(rows.T.shape)))
-        return to_x, to_rows.T.astype(table.dtype)
+        x_grads, row_grads = jax.lax.fori_loop(0, busy, over_chunk, (x_grads, jnp.zeros(rows.T.shape)))
+        return x_grads, row_grads.T.astype(table.dtype)
 
-    to_x, to_table = jax.lax.scan(over_block, jnp.zeros_like(x, jnp.float32), (table, among))
-    return to_table, to_x.astype(x.dtype), None, None
+    x_grads, table_grads = jax.lax.scan(over_block, jnp.zeros_like(x, jnp.float32), (table, among))
+    return table_grads, x_grads.astype(x.dtype), None, None
 
 
 _totals.defvjp(_forward, _backward)

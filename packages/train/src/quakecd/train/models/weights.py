@@ -20,13 +20,14 @@ from jax.sharding import Mesh
 from quakecd.data.errors import InputError, listing
 from quakecd.train.distributed.folders import read_json, write_json
 from quakecd.train.distributed.sharding import weight_shardings
+from quakecd.train.models.backbone import Backbone, ModelConfig
+from quakecd.train.models.compute import Compute
 from quakecd.train.models.hub import read_config
-from quakecd.train.models.qwen3_vl.config import Compute, Config
-from quakecd.train.models.qwen3_vl.model import Qwen3VL
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 SHARD_BYTES = 2**31
 _STACKS = ("blocks", "layers")
+"""The attributes under which models hold stacked layers."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,25 +39,23 @@ class Tensors:
     stacked: bool
 
     @classmethod
-    def of(cls, path: tuple[Any, ...], weight: nnx.Variable) -> "Tensors":
-        name = ".".join(f"{part}.{{}}" if part in _STACKS else str(part) for part in path)
-        name = name.replace("patch_embed", "patch_embed.proj")
-        name = name if path[0] == "lm_head" else f"model.{name}"
+    def of(cls, model: Backbone, path: tuple[Any, ...], weight: nnx.Variable) -> "Tensors":
+        name = model.tensor_name(".".join(f"{part}.{{}}" if part in _STACKS else str(part) for part in path))
         if "{}" in name:
             return cls(tuple(map(name.format, range(weight.shape[0]))), weight.shape[1:], stacked=True)
         return cls((name,), weight.shape, stacked=False)
 
 
-def abstract_model(config: Config, compute: Compute) -> Qwen3VL:
+def abstract_model(config: ModelConfig, compute: Compute) -> Backbone:
     """The model with shapes in place of weights."""
-    return jax.eval_shape(lambda: Qwen3VL(config, compute, nnx.Rngs(0)))
+    return jax.eval_shape(lambda: config.build(compute, nnx.Rngs(0)))
 
 
-def named_weights(model: Qwen3VL) -> list[tuple[Tensors, nnx.Variable]]:
-    return [(Tensors.of(path, weight), weight) for path, weight in nnx.to_flat_state(nnx.state(model))]
+def named_weights(model: Backbone) -> list[tuple[Tensors, nnx.Variable]]:
+    return [(Tensors.of(model, path, weight), weight) for path, weight in nnx.to_flat_state(nnx.state(model))]
 
 
-def load_model(checkpoint: PathLike[str], compute: Compute, mesh: Mesh) -> Qwen3VL:
+def load_model(checkpoint: PathLike[str], compute: Compute, mesh: Mesh) -> Backbone:
     """Each device's part of each weight is read straight from its file, and keeps the dtype that it has there."""
     folder = Path(checkpoint)
     model = abstract_model(read_config(folder), compute)
@@ -70,7 +69,7 @@ def load_model(checkpoint: PathLike[str], compute: Compute, mesh: Mesh) -> Qwen3
     return model
 
 
-def save_model(model: Qwen3VL, folder: Path, dtype: str, shard_bytes: int = SHARD_BYTES) -> None:
+def save_model(model: Backbone, folder: Path, dtype: str, shard_bytes: int = SHARD_BYTES) -> None:
     """Writes safetensors shards and their index, holding one shard on the host at a time."""
     shards: list[dict[str, Callable[[], jax.Array]]] = [{}]
     total = filled = 0

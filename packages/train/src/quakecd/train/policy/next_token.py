@@ -1,6 +1,6 @@
 """The distribution of an answer's next token, in two steps: its kind, and then, if that is ordinary text, the word.
 
-All other kinds are one token each. So where text is not allowed, as in a mask held to the grammar, the head is 36 rows.
+All other kinds are one token each. So where text is not allowed, as in a constrained mask, the head is 36 rows.
 """
 
 from typing import NamedTuple
@@ -12,8 +12,8 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from quakecd.codec.alphabet import FOREIGN
 from quakecd.train.distributed.sharding import constrain
+from quakecd.train.models.backbone import Backbone
 from quakecd.train.models.layers import project
-from quakecd.train.models.qwen3_vl.model import Qwen3VL
 from quakecd.train.models.softmax import NEVER, log_partition
 from quakecd.train.policy.tokens import NO_TOKEN, Tokens
 
@@ -33,8 +33,8 @@ class _Word(NamedTuple):
     mean_logit: Float[Array, "batch group"]
 
 
-class Choices:
-    def __init__(self, model: Qwen3VL, tokens: Tokens, temperature: float) -> None:
+class NextToken:
+    def __init__(self, model: Backbone, tokens: Tokens, temperature: float) -> None:
         self.head, self.chunk, self.temperature = model.token_tables[-1], model.compute.logit_chunk, temperature
         named = [*tokens.vocabulary.ids, tokens.think, tokens.end_think, tokens.end]
         self.ids = np.insert(np.array(named, np.int32), FOREIGN, NO_TOKEN)

@@ -1,4 +1,4 @@
-"""The policy: Qwen3-VL, given a pair of images and the fixed prompt, with the tile options around it."""
+"""The policy: a backbone, given a pair of images and the fixed prompt, with the tile options around it."""
 
 from typing import NamedTuple
 
@@ -8,27 +8,27 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, Int, UInt8
 
+from quakecd.codec import Codec, Vocabulary
 from quakecd.codec.alphabet import TILE
+from quakecd.train.models.backbone import Backbone, ImageFeatures, ModelConfig
+from quakecd.train.models.compute import Compute
 from quakecd.train.models.decoder import Hidden, Positions, Prefix
 from quakecd.train.models.layers import Linear
-from quakecd.train.models.qwen3_vl.config import Compute, Config
-from quakecd.train.models.qwen3_vl.model import Qwen3VL
-from quakecd.train.models.qwen3_vl.vision import Sight
 from quakecd.train.models.towers.convolutional import ConvTower
-from quakecd.train.policy.grammar import Phases
-from quakecd.train.policy.next_token import Choices
-from quakecd.train.policy.settings import Decoding, PolicySettings
-from quakecd.train.policy.tile_layers import LeafHead, SceneSummary, both_dates
+from quakecd.train.policy.grammar import AnswerGrammar
+from quakecd.train.policy.next_token import NextToken
+from quakecd.train.policy.settings import PolicySettings
+from quakecd.train.policy.tile_layers import LeafHead, SceneSummary, TileEncoder, TileFeatures, both_dates
 from quakecd.train.policy.tokens import Tokens
 
-type Pairs = UInt8[Array, "batch 2 side side 3"]
+Pairs = UInt8[Array, "batch 2 side side 3"]
 
 
 class Context(NamedTuple):
-    """A batch of prompts, read up to their last token, which is the first input of each answer."""
+    """A batch of prompts, prefilled up to their last token, which is the first input of each answer."""
 
     prefix: Prefix
-    sight: Sight
+    tiles: TileFeatures
     feed: Float[Array, "batch tiles width"] | None
     summary: Float[Array, "batch width"] | None
     start: Int[Array, ""]
@@ -38,40 +38,68 @@ class Context(NamedTuple):
 
     @property
     def columns(self) -> int:
-        return self.sight.tokens.shape[3]
+        return self.tiles.shape[3]
 
 
 class Policy(nnx.Module):
-    def __init__(self, model: Qwen3VL, tokens: Tokens, settings: PolicySettings, rngs: nnx.Rngs) -> None:
-        self.model, self.tokens, self.settings = model, tokens, settings
-        width = model.config.text.hidden_size
-        self.leaf_head = LeafHead(width, TILE // settings.dialect.leaf, rngs) if settings.tiles.head else None
-        self.tile_feed = Linear(2 * width, width, ("embed", "mlp"), rngs, bias=False) if settings.tiles.feed else None
-        self.scene_summary = SceneSummary(width, rngs) if settings.tiles.summary else None
+    """A vision-language model that answers a pair of images with a trace and a change mask. It is a pytree."""
 
-    def read(self, pairs: Pairs) -> Context:
+    def __init__(self, model: Backbone, tokens: Tokens, settings: PolicySettings, rngs: nnx.Rngs) -> None:
+        self.model, self.tokens, self.settings = model, tokens, settings
+        options, width = settings.tiles, model.config.text.hidden_size
+        self.tile_encoder = TileEncoder(model.config.vision, settings, rngs) if options.layers else None
+        inputs = 2 * (self.tile_encoder.width if self.tile_encoder else width)
+        self.leaf_head = LeafHead(inputs, width, TILE // settings.dialect.leaf, rngs) if options.head else None
+        self.tile_feed = Linear(inputs, width, ("embed", "mlp"), rngs, bias=False) if options.feed else None
+        self.scene_summary = SceneSummary(inputs, width, rngs) if options.summary else None
+
+    @property
+    def codec(self) -> Codec:
+        """The mask language that it writes, for windows of the size that it was trained on."""
+        return self.settings.dialect.codec()
+
+    @property
+    def vocabulary(self) -> Vocabulary:
+        """Between its token ids and the codec's symbols."""
+        return self.tokens.vocabulary
+
+    def grammar(self, side: int, constrained: bool | None = None) -> AnswerGrammar:
+        """For windows of this size. Unless told, it is constrained if the policy was trained to be."""
+        decoding = self.settings.decoding
+        return AnswerGrammar(
+            tokens=self.tokens,
+            codec=self.settings.dialect.codec(side),
+            constrained=decoding.constrained if constrained is None else constrained,
+            writes_trace=self.settings.writes_trace,
+            trace_limit=decoding.trace_budget,
+            mask_limit=decoding.mask_budget,
+        )
+
+    def encode_images(self, pairs: Pairs, features: ImageFeatures | None = None) -> tuple[ImageFeatures, TileFeatures]:
+        """The tower's features, unless they are given from a cache, and what the tile options read of them."""
+        features = features or self.model.encode_images(pairs, self.settings.tiles.layers)
+        return features, self.tile_encoder(features, pairs) if self.tile_encoder else features.tokens
+
+    def prefill(self, pairs: Pairs, features: ImageFeatures | None = None) -> Context:
         """One vision pass and one prefill for each pair, however many answers follow."""
-        sight = self.model.see(pairs)
-        batch, _, rows, columns, _ = sight.tokens.shape
+        features, tiles = self.encode_images(pairs, features)
+        batch, _, rows, columns, _ = features.tokens.shape
         prompt = self.tokens.prompt(rows * columns)[:-1]
         ids = jnp.broadcast_to(prompt, (batch, len(prompt)))
-        _, prefix, positions = self.model.prefill(ids, jnp.ones_like(ids, bool), sight)
-        feed = jax.lax.collapse(self.tile_feed(both_dates(sight)), 1, 3) if self.tile_feed else None
-        summary = self.scene_summary(sight) if self.scene_summary else None
+        _, prefix, positions = self.model.prefill(ids, jnp.ones_like(ids, bool), features)
+        feed = jax.lax.collapse(self.tile_feed(both_dates(tiles)), 1, 3) if self.tile_feed else None
+        summary = self.scene_summary(tiles) if self.scene_summary else None
         time, last_tile = positions[0, :, 0], np.flatnonzero(prompt == self.tokens.image)[-1]
-        return Context(prefix, sight, feed, summary, start=time[-1] + 1, origin=time[last_tile])
+        return Context(prefix, tiles, feed, summary, start=time[-1] + 1, origin=time[last_tile])
 
-    def phases(self, side: int, decoding: Decoding) -> Phases:
-        return Phases(self.tokens, self.settings.dialect.codec(side), decoding)
-
-    def inputs(
+    def decoder_inputs(
         self,
         context: Context,
         previous: Int[Array, "batch group length"],
         index: Int[Array, "length"],
         tile: Int[Array, "batch group length"],
     ) -> tuple[Hidden, Positions]:
-        """The decoder's inputs for predicting token `index` of an answer, which follows `previous` and is on `tile`."""
+        """For predicting token `index` of an answer, which follows `previous` and describes `tile`, or -1 for none."""
         x = self.model.embed(previous)
         if context.feed is not None:
             x += jnp.einsum("bglt,btd->bgld", jax.nn.one_hot(tile, context.feed.shape[1], dtype=x.dtype), context.feed)
@@ -80,21 +108,31 @@ class Policy(nnx.Module):
         time = row = column = jnp.broadcast_to(context.start + index, previous.shape)
         if self.settings.tiles.positions:
             row, column = (jnp.where(tile >= 0, context.origin + at, time) for at in divmod(tile, context.columns))
-        return x, jnp.stack([time, row, column], axis=-1)
+        return x, jnp.stack([time, row, column] if self.model.config.text.has_spatial_positions else [time], axis=-1)
+
+    def teacher_forced(
+        self, context: Context, answers: Int[Array, "batch group length"], tiles: Int[Array, "batch group length"]
+    ) -> tuple[Hidden, Positions]:
+        """The decoder's inputs for predicting every token of whole answers."""
+        previous = jnp.roll(answers, 1, axis=-1).at[..., 0].set(self.tokens.template[-1])
+        return self.decoder_inputs(context, previous, jnp.arange(answers.shape[-1]), tiles)
 
     def log_probs(
-        self, context: Context, answers: Int[Array, "batch group length"], phases: Phases, temperature: float = 1.0
+        self,
+        context: Context,
+        answers: Int[Array, "batch group length"],
+        grammar: AnswerGrammar,
+        temperature: float = 1.0,
     ) -> Float[Array, "batch group length"]:
         """What the sampler would give each token of these answers; 0 for padding."""
-        progress = phases.follow(answers)
-        previous = jnp.roll(answers, 1, axis=-1).at[..., 0].set(self.tokens.template[-1])
-        inputs = self.inputs(context, previous, jnp.arange(answers.shape[-1]), phases.tile(progress))
-        hidden, spoken = self.model.extend(context.prefix, *inputs), answers != self.tokens.pad
-        allowed = phases.allowed(progress) & spoken[..., None]
-        return jnp.where(spoken, Choices(self.model, self.tokens, temperature).log_probs(hidden, allowed, answers), 0)
+        states, token_mask = grammar.follow(answers), answers != self.tokens.pad
+        hidden = self.model.extend(context.prefix, *self.teacher_forced(context, answers, grammar.tile(states)))
+        allowed = grammar.allowed(states) & token_mask[..., None]
+        log_probs = NextToken(self.model, self.tokens, temperature).log_probs(hidden, allowed, answers)
+        return jnp.where(token_mask, log_probs, 0)
 
 
-def random_backbone(config: Config, compute: Compute, settings: PolicySettings, rngs: nnx.Rngs) -> Qwen3VL:
-    """Qwen3-VL with the vision tower that `settings` names."""
+def random_backbone(config: ModelConfig, compute: Compute, settings: PolicySettings, rngs: nnx.Rngs) -> Backbone:
+    """With the vision tower that `settings` names."""
     tower = ConvTower(settings.tower, config.text.hidden_size, rngs) if settings.tower else None
-    return Qwen3VL(config, compute, rngs, tower)
+    return config.build(compute, rngs, tower)

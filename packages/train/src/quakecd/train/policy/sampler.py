@@ -1,71 +1,115 @@
-"""Generation, with no return to the host between tokens."""
+"""Generation, with no return to the host between tokens, and the masks and traces that come of it."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
+from quakecd.codec import Status
 from quakecd.train.distributed.sharding import constrain
+from quakecd.train.models.backbone import ImageFeatures
 from quakecd.train.models.decoder import Cache
-from quakecd.train.policy.grammar import DONE, Phases, Progress
-from quakecd.train.policy.next_token import Choices
-from quakecd.train.policy.policy import Context, Policy
+from quakecd.train.policy.grammar import DONE, AnswerGrammar, AnswerState
+from quakecd.train.policy.next_token import Choice, NextToken
+from quakecd.train.policy.policy import Context, Pairs, Policy
 
 FIRST_CAPACITY = 128
 
 
-class Answers(NamedTuple):
+class Samples(NamedTuple):
+    """A group of answers to each prompt, as tokens and decoded."""
+
     ids: Int[Array, "batch group length"]
     """Padded after the end token."""
+    token_mask: Bool[Array, "batch group length"]
+    """False for padding."""
     log_probs: Float[Array, "batch group length"]
     """Under the distribution that was sampled, temperature and grammar included; 0 for padding."""
     entropy: Float[Array, "batch group length"]
     """Of that distribution."""
+    masks: Bool[Array, "batch group side side"]
+    """Empty where an answer does not parse."""
+    status: Int[Array, "batch group"]
+    """A `quakecd.codec.Status`."""
+    traces: Int[Array, "batch group slots"]
+    """The token ids of each trace, without its tags, and then -1."""
+
+    @property
+    def parsed(self) -> Bool[Array, "batch group"]:
+        """Whether each answer gave a mask, as it stood or after a repair."""
+        return self.status < int(Status.GRAMMAR_FAILURE)
+
+    @classmethod
+    def decode(
+        cls,
+        grammar: AnswerGrammar,
+        ids: Int[Array, "batch group length"],
+        log_probs: Float[Array, "batch group length"],
+        entropy: Float[Array, "batch group length"],
+    ) -> Self:
+        masks, status = grammar.codec.decode(grammar.tokens.vocabulary.to_symbols(ids))
+        return cls(ids, ids != grammar.tokens.pad, log_probs, entropy, masks, status, grammar.traces(ids))
 
 
 class _Loop(NamedTuple):
-    answers: Answers
+    chosen: Choice
+    """Of every token so far, along a last axis."""
     previous: Int[Array, "batch group"]
-    progress: Progress
+    state: AnswerState
     cache: Cache
 
 
-def sample(
+def generate(
     policy: Policy,
-    context: Context,
-    phases: Phases,
+    pairs: Pairs,
+    features: ImageFeatures | None = None,
     *,
     key: PRNGKeyArray | None = None,
     group: int = 1,
     temperature: float = 1.0,
-) -> Answers:
-    """`group` answers to each prompt, or the greedy answer if there is no `key`. No top-k, top-p or penalty applies."""
-    choices = Choices(policy.model, policy.tokens, temperature)
+    constrained: bool | None = None,
+) -> Samples:
+    """From images to decoded answers."""
+    context, grammar = policy.prefill(pairs, features), policy.grammar(pairs.shape[2], constrained)
+    return generate_after(policy, context, grammar, key=key, group=group, temperature=temperature)
 
-    def write_token(loop: _Loop) -> _Loop:
-        index = loop.cache.filled
-        inputs = policy.inputs(context, loop.previous[..., None], index[None], phases.tile(loop.progress)[..., None])
-        hidden, cache = policy.model.step(context.prefix, loop.cache, *inputs)
+
+def generate_after(
+    policy: Policy,
+    context: Context,
+    grammar: AnswerGrammar,
+    *,
+    key: PRNGKeyArray | None = None,
+    group: int = 1,
+    temperature: float = 1.0,
+) -> Samples:
+    """`group` answers to each prompt, or the greedy answer if there is no `key`. No top-k, top-p or penalty applies."""
+    next_token = NextToken(policy.model, policy.tokens, temperature)
+
+    def sample_token(loop: _Loop) -> _Loop:
+        index, tile = loop.cache.filled, grammar.tile(loop.state)
+        inputs = policy.decoder_inputs(context, loop.previous[..., None], index[None], tile[..., None])
+        hidden, cache = policy.model.decode_step(context.prefix, loop.cache, *inputs)
         token_key = None if key is None else jax.random.fold_in(key, index)
-        choice = choices.choose(hidden[:, :, 0], phases.allowed(loop.progress), token_key)
-        answers = Answers(*(whole.at[..., index].set(new) for whole, new in zip(loop.answers, choice, strict=True)))
-        return _Loop(answers, choice.token, phases.step(loop.progress, choice.token), cache)
+        choice = next_token.choose(hidden[:, :, 0], grammar.allowed(loop.state), token_key)
+        chosen = jax.tree.map(lambda whole, new: whole.at[..., index].set(new), loop.chosen, choice)
+        return _Loop(chosen, choice.token, grammar.step(loop.state, choice.token), cache)
 
     shape = (len(context.prefix.valid), group)
-    empty = constrain(jnp.full((*shape, phases.length), policy.tokens.pad, jnp.int32), "batch")
+    padding = constrain(jnp.full((*shape, grammar.length), policy.tokens.pad, jnp.int32), "batch")
     loop = _Loop(
-        answers=Answers(empty, *[jnp.zeros_like(empty, jnp.float32)] * 2),
+        chosen=Choice(padding, *[jnp.zeros_like(padding, jnp.float32)] * 2),
         previous=jnp.full(shape, policy.tokens.template[-1], jnp.int32),
-        progress=phases.start(shape),
+        state=grammar.start(shape),
         cache=Cache.after(context.prefix, group, 0),
     )
-    # Each token reads the whole cache, so it starts small, and doubles.
-    for doublings in range(((phases.length - 1) // FIRST_CAPACITY).bit_length() + 1):
-        cache = loop.cache.grown(min(FIRST_CAPACITY << doublings, phases.length))
-        loop = jax.lax.while_loop(_goes_on, write_token, loop._replace(cache=cache))
-    return loop.answers
+    # Each token attends to the whole cache, so the cache starts small, and doubles.
+    for doublings in range(((grammar.length - 1) // FIRST_CAPACITY).bit_length() + 1):
+        cache = loop.cache.grown(min(FIRST_CAPACITY << doublings, grammar.length))
+        loop = jax.lax.while_loop(_unfinished, sample_token, loop._replace(cache=cache))
+    return Samples.decode(grammar, *loop.chosen)
 
 
-def _goes_on(loop: _Loop) -> Bool[Array, ""]:
-    return (loop.progress.phase != DONE).any() & (loop.cache.filled < loop.cache.capacity)
+def _unfinished(loop: _Loop) -> Bool[Array, ""]:
+    return (loop.state.phase != DONE).any() & (loop.cache.filled < loop.cache.capacity)

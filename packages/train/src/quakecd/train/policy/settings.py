@@ -3,6 +3,8 @@
 import dataclasses
 
 from quakecd.codec import Automaton, Codec
+from quakecd.codec.alphabet import TILE
+from quakecd.train.models.backbone import ModelConfig
 from quakecd.train.models.towers.convolutional import ConvConfig
 
 INSTRUCTION = "These two images show one place, before and after. Find what changed, and give the change mask."
@@ -38,24 +40,26 @@ class TileOptions:
     """A coarse summary of all tiles is added to the embedding of each token outside the mask, so a trace can see."""
     head: bool = False
     """A head, used only in training, predicts a tile's leaves from its two visual tokens."""
+    layers: tuple[int, ...] = ()
+    """Those three read these layers of the tower, counted from 1, through a small encoder, in place of the tokens."""
+
+    @property
+    def reads_tiles(self) -> bool:
+        return self.feed or self.summary or self.head
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Decoding:
     constrained: bool = True
-    """Hold the answer to the grammar."""
+    """Allow only tokens that the grammar does."""
     trace_budget: int = 0
-    """The most tokens between <think> and </think>. At 0 the answer has no trace."""
+    """The most tokens between <think> and </think>."""
     mask_budget: int = 512
     """The most tokens from <seg> through </seg>."""
 
     def __post_init__(self) -> None:
         if self.trace_budget < 0:
             raise ValueError("trace_budget must be 0 or more")
-
-    def held(self, constrained: bool | None) -> "Decoding":
-        """With a stage's own choice of `constrained`, if it makes one."""
-        return self if constrained is None else dataclasses.replace(self, constrained=constrained)
 
     def require_room(self, codec: Codec) -> None:
         shortest = Automaton(codec).shortest
@@ -69,13 +73,31 @@ class PolicySettings:
     dialect: Dialect = Dialect()
     tiles: TileOptions = TileOptions()
     tower: ConvConfig | None = None
-    """In place of Qwen's."""
+    """In place of the backbone's own."""
     decoding: Decoding = Decoding()
+    writes_trace: bool = False
+    """Whether an answer opens with a trace. SFT teaches that, and later stages keep it."""
     resolution: float | None = None
     """Metres a pixel in the training imagery, if known."""
 
     def __post_init__(self) -> None:
         self.decoding.require_room(self.dialect.codec())
 
-    def with_trace_budget(self, budget: int) -> "PolicySettings":
-        return dataclasses.replace(self, decoding=dataclasses.replace(self.decoding, trace_budget=budget))
+    def with_trace(self, wanted: bool) -> "PolicySettings":
+        """Writing a trace if one is wanted and the budget has room for it."""
+        return dataclasses.replace(self, writes_trace=wanted and self.decoding.trace_budget > 0)
+
+    def check(self, config: ModelConfig) -> None:
+        """Raises ValueError if such a model cannot have these tile options."""
+        tiles, window = self.tiles, self.dialect.window
+        if tiles.positions and not config.text.has_spatial_positions:
+            raise ValueError(f"tiles.positions needs positions with a row and a column, which {config.family} lacks")
+        if tiles.reads_tiles and (tokens := config.vision.tokens_per_side(window)) != window // TILE:
+            raise ValueError(
+                f"The tile options need one visual token for each tile of {TILE} px, and this model makes {tokens} x "
+                f"{tokens} of any window. Set dialect.window={tokens * TILE}, or turn them off"
+            )
+        if tiles.layers and (self.tower or not tiles.reads_tiles):
+            raise ValueError("tiles.layers needs the model's own tower, and tiles.feed, tiles.summary or tiles.head")
+        if not all(1 <= layer <= config.vision.depth for layer in tiles.layers):
+            raise ValueError(f"tiles.layers must be from 1 to {config.vision.depth}, the depth of this model's tower")

@@ -1,4 +1,4 @@
-"""Random changes to a training tile. They come before its mask is encoded and its trace is written."""
+"""Random changes to a training window. They come before its mask is encoded and its trace is written."""
 
 import dataclasses
 
@@ -18,12 +18,12 @@ class Augment:
     jitter: Share = 0.0
     """How far brightness, contrast and tint stray, for each date by itself."""
 
-    def view(self, rng: np.random.Generator, tile: LabelledWindow, crop: int, *, on_change: bool) -> LabelledWindow:
+    def view(self, rng: np.random.Generator, window: LabelledWindow, crop: int, *, on_change: bool) -> LabelledWindow:
         """A crop, which holds a changed pixel if `on_change`, in one of the eight orientations, and recoloured."""
-        side = len(tile.change)
+        side = len(window.change)
         corner = rng.integers(side - crop + 1, size=2)
         if on_change and crop < side:
-            pixel = np.array(divmod(rng.choice(np.flatnonzero(tile.change)), side))
+            pixel = np.array(divmod(rng.choice(np.flatnonzero(window.change)), side))
             corner = (pixel - rng.integers(crop, size=2)).clip(0, side - crop)
         rows, columns = (slice(start, start + crop) for start in corner)
         swap, down, across = 1 - 2 * rng.integers(2, size=3) * self.turns
@@ -33,10 +33,12 @@ class Augment:
             return np.ascontiguousarray(plane.swapaxes(-1, -2) if swap < 0 else plane)
 
         # As one item, a pixel's three bytes are copied several times faster.
-        pair = move(tile.pair.view("V3")[..., 0])[..., None].view(np.uint8)
+        pair = move(window.pair.view("V3")[..., 0])[..., None].view(np.uint8)
         if self.reverse and rng.random() < self.reverse:
             pair = pair[::-1]
-        return LabelledWindow(self._recolour(rng, pair) if self.jitter else pair, move(tile.change), move(tile.known))
+        return LabelledWindow(
+            self._recolour(rng, pair) if self.jitter else pair, move(window.change), move(window.known)
+        )
 
     def _recolour(
         self, rng: np.random.Generator, pair: UInt8[np.ndarray, "2 side side 3"]

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import grain
@@ -11,7 +11,7 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Int
 
-from quakecd.data.corpus.storage import Corpus, Entry, Trace
+from quakecd.data.corpus.storage import Entry
 from quakecd.data.corpus.tiling import LabelledWindow
 from quakecd.data.traces import template
 from quakecd.train.distributed.batching import Examples, global_batch
@@ -19,6 +19,10 @@ from quakecd.train.method.stage import Batch, PolicyTraining, Tracing
 from quakecd.train.policy.settings import PolicySettings
 from quakecd.train.policy.tokens import NO_TOKEN
 from quakecd.train.training.augment import Augment
+from quakecd.train.training.data import TrainingData
+
+NO_TRACE: tuple[Any, Any] = np.zeros(0, np.int32), np.False_
+"""The `traces` and `own_trace` of an example in a stage without traces."""
 
 
 def read_ahead(examples: Examples, size: int, start: int, mesh: Mesh) -> Iterator[Any]:
@@ -29,9 +33,8 @@ def read_ahead(examples: Examples, size: int, start: int, mesh: Mesh) -> Iterato
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class TileExamples:
-    corpus: Corpus
-    traces: Mapping[str, Trace]
+class WindowExamples:
+    data: TrainingData
     tokenize: Callable[[str], list[int]]
     stage: PolicyTraining
     augment: Augment
@@ -43,45 +46,46 @@ class TileExamples:
         return self.stage.step_count(len(self._entries)) * self.stage.batch
 
     def __getitem__(self, number: int) -> Batch:
-        return Batch._make(self._example(number))
-
-    def _example(self, number: int) -> tuple[np.ndarray | bool, ...]:
         index, focused = self._plan[number]
         rng, entry = np.random.default_rng([*self.seed, number]), self._entries[index]
-        tile, crop = self.corpus.window(entry), self.stage.crop or self.corpus.side
-        if (tracing := self.stage.tracing()) is None:
-            return *self.augment.view(rng, tile, crop, on_change=focused)[:2], np.zeros(0, np.int32), False
-
-        tile, text, is_own = self._traced_view(rng, entry, tile, tracing, on_change=focused)
-        # One slot past the budget shows the step that a trace is too long, so that it is counted and never cut.
-        slots = self.policy.decoding.trace_budget + 1
-        ids = self.tokenize(text)[:slots] if text else []
-        return tile.pair, tile.change, np.array(ids + [NO_TOKEN] * (slots - len(ids)), np.int32), is_own
+        window, trace = self.data.corpus.window(entry), NO_TRACE
+        if tracing := self.stage.tracing:
+            view, text, is_own = self._traced_view(rng, entry, window, tracing, on_change=bool(focused))
+            trace = self._trace_ids(text), np.bool_(is_own)
+        else:
+            view = self.augment.view(rng, window, self.stage.side(self.policy), on_change=bool(focused))
+        return Batch._make((view.pair, view.change, *trace, self.data.features(view.pair)))
 
     def _traced_view(
-        self, rng: np.random.Generator, entry: Entry, tile: LabelledWindow, tracing: Tracing, *, on_change: bool
+        self, rng: np.random.Generator, entry: Entry, window: LabelledWindow, tracing: Tracing, *, on_change: bool
     ) -> tuple[LabelledWindow, str, bool]:
-        """A view of the tile, the trace to put before its mask, and whether that trace is about it."""
-        draw, stored, crop = rng.random(), self.traces[entry.id], self.stage.crop or self.corpus.side
+        """A view of the window, the trace to put before its mask, and whether that trace is about it."""
+        draw, stored, side = rng.random(), self.data.traces[entry.id], self.stage.side(self.policy)
         is_own = draw >= tracing.dropout + tracing.swap
-        if is_own and stored.origin != template.ORIGIN and crop == self.corpus.side:
-            return tile, stored.trace, True  # Its words cannot follow a flip or a change of colour.
-        view = self.augment.view(rng, tile, crop, on_change=on_change)
+        if is_own and stored.origin != template.ORIGIN and side == self.data.corpus.side:
+            return window, stored.trace, True  # A flip or a change of colour would make its words false.
+        view = self.augment.view(rng, window, side, on_change=on_change)
         if is_own and stored.origin == template.ORIGIN:
             return view, template.describe(template.measure(view), rng), True
-        stranger = self._entries[int(rng.integers(len(self._entries)))]
-        return view, self.traces[stranger.id].trace if draw < tracing.swap else "", False
+        other = self._entries[int(rng.integers(len(self._entries)))]
+        return view, self.data.traces[other.id].trace if draw < tracing.swap else "", False
+
+    def _trace_ids(self, text: str) -> Int[np.ndarray, "slots"]:
+        """One slot past the budget shows the step that a trace is too long, so that it is counted and never cut."""
+        slots = self.policy.decoding.trace_budget + 1
+        ids = self.tokenize(text)[:slots] if text else []
+        return np.array(ids + [NO_TOKEN] * (slots - len(ids)), np.int32)
 
     @functools.cached_property
     def _entries(self) -> Sequence[Entry]:
-        return self.corpus.training(self.stage.subset)
+        return self.data.training(self.stage.subset)
 
     @functools.cached_property
     def _plan(self) -> Int[np.ndarray, "examples 2"]:
-        """For each example of the stage, its tile, and whether its crop must hold change."""
+        """For each example of the stage, its window, and whether its crop must hold change."""
         rng, count = np.random.default_rng(self.seed), len(self)
 
-        def epochs(indices: Int[np.ndarray, "tiles"]) -> Int[np.ndarray, "examples"]:
+        def epochs(indices: Int[np.ndarray, "windows"]) -> Int[np.ndarray, "examples"]:
             return np.concatenate([rng.permutation(indices) for _ in range(-(-count // len(indices)))])[:count]
 
         chosen = epochs(np.arange(len(self._entries)))
@@ -90,11 +94,13 @@ class TileExamples:
         if focused.any():
             chosen = np.where(focused, epochs(changed), chosen)
         plan = np.stack([chosen, focused], axis=-1)
-        if self.stage.order == "shortest_first":
-            plan = plan[np.argsort(self._lengths()[chosen], kind="stable")]
+        if self.stage.order != "shuffled":
+            # Empty masks are the shortest. Sorted with the rest they all come first, and teach "no change".
+            slots = np.flatnonzero(np.isin(chosen, changed) | (self.stage.order == "shortest_first"))
+            plan[slots] = plan[slots[np.argsort(self._lengths()[chosen[slots]], kind="stable")]]
         return plan
 
-    def _lengths(self) -> Int[np.ndarray, "tiles"]:
-        codec, masks = self.policy.dialect.codec(), (self.corpus.window(entry).change for entry in self._entries)
+    def _lengths(self) -> Int[np.ndarray, "windows"]:
+        codec, masks = self.policy.dialect.codec(), (self.data.corpus.window(entry).change for entry in self._entries)
         encoded = (np.asarray(codec.encode(np.stack(chunk))) for chunk in itertools.batched(masks, 256))
         return np.concatenate([np.count_nonzero(symbols, axis=-1) for symbols in encoded])

@@ -14,17 +14,17 @@ from etils.epath import Path
 from jax.sharding import Mesh
 from jaxtyping import Array, Float
 
-from quakecd.data.corpus.storage import Corpus, Entry
+from quakecd.data.corpus.storage import Entry
 from quakecd.data.errors import InputError
 from quakecd.data.traces import template
-from quakecd.train.checkpoints.preference_set import Preference, read_preferences
+from quakecd.train.checkpoints.preference_set import read_preferences
 from quakecd.train.distributed.batching import Examples, in_batches
-from quakecd.train.method.preferences import RANKS
-from quakecd.train.method.reward_model import Comparisons, Reward
-from quakecd.train.policy.reward_model import RewardModel
+from quakecd.train.method.preferences import RANKS, Preference
+from quakecd.train.method.reward_model import Comparisons, Reward, RewardModel
 from quakecd.train.policy.tokens import NO_TOKEN
 from quakecd.train.training.augment import Augment
-from quakecd.train.training.monitor import console
+from quakecd.train.training.data import TrainingData
+from quakecd.train.training.monitor import report
 
 SLOTS = len(RANKS)
 HARD_NEGATIVES = "truth>negative"
@@ -32,7 +32,7 @@ HARD_NEGATIVES = "truth>negative"
 
 @dataclasses.dataclass(frozen=True)
 class Prompt:
-    """Preferences about one tile, among at most SLOTS traces."""
+    """Preferences about one window, among at most SLOTS traces."""
 
     entry: Entry
     preferences: list[Preference]
@@ -47,16 +47,16 @@ class Prompt:
 
 
 class PreferenceData:
-    def __init__(self, path: Path, corpus: Corpus, tokenize: Callable[[str], list[int]], budget: int) -> None:
-        self._corpus, self._tokenize, self._budget = corpus, tokenize, budget
-        header, preferences = read_preferences(path)
+    def __init__(self, path: Path, data: TrainingData, tokenize: Callable[[str], list[int]], budget: int) -> None:
+        self._data, self._tokenize, self._budget = data, tokenize, budget
+        corpus, (header, preferences) = data.corpus, read_preferences(path)
         entries = {entry.id: entry for entry in corpus.entries if entry.split != "test"}
         if header.corpus != corpus.manifest["fingerprint"] or not entries.keys() >= {pair.tile for pair in preferences}:
-            raise InputError(f"{path} is about the tiles of another corpus. Give the data that it was mined from.")
+            raise InputError(f"{path} is about the windows of another corpus. Give the data that it was mined from.")
         fits = functools.cache(lambda text: len(tokenize(text)) <= budget)
         usable = [pair for pair in preferences if fits(pair.chosen) and fits(pair.rejected)]
         if left_out := len(preferences) - len(usable):
-            console.print(f"warning: left out {left_out} preference(s) with a trace over decoding.trace_budget.")
+            report(f"warning: left out {left_out} preference(s) with a trace over decoding.trace_budget.")
 
         prompts: list[Prompt] = []
         for pair in usable:
@@ -66,11 +66,11 @@ class PreferenceData:
             prompts[-1].preferences.append(pair)
         self.training, self.validation = ([p for p in prompts if p.entry.split == split] for split in ("train", "val"))
         if not self.training:
-            raise InputError(f"{path} holds no preference about a training tile. Mine it from more data.")
+            raise InputError(f"{path} holds no preference about a training window. Mine it from more data.")
 
     def examples(self, stage: Reward, augment: Augment, seed: tuple[int, int]) -> Examples:
-        """A pure function of the seed and the number. Mined traces are fixed, so their tile is never augmented."""
-        count, tiles = stage.step_count(len(self.training)) * stage.batch, self._corpus.training("all")
+        """A pure function of the seed and the number. Mined traces are fixed, so their window is never augmented."""
+        count, entries = stage.step_count(len(self.training)) * stage.batch, self._data.training("all")
         shuffle = np.random.default_rng(seed).permutation
         order = np.concatenate([shuffle(len(self.training)) for _ in range(-(-count // len(self.training)))])
 
@@ -78,8 +78,10 @@ class PreferenceData:
             rng = np.random.default_rng([*seed, number])
             if rng.random() >= stage.fresh_pairs:
                 return self._mined(self.training[order[number]])
-            side = self._corpus.side
-            view = augment.view(rng, self._corpus.window(tiles[rng.integers(len(tiles))]), side, on_change=False)
+            side = self._data.corpus.side
+            view = augment.view(
+                rng, self._data.corpus.window(entries[rng.integers(len(entries))]), side, on_change=False
+            )
             facts = template.measure(view)
             claims = [facts, *(template.contradict(facts, side, rng) for _ in range(SLOTS - 1))]
             texts = [template.describe(claim, rng) for claim in claims]
@@ -92,7 +94,7 @@ class PreferenceData:
         if not (prompts := self.validation):
             return {}
         order = np.random.default_rng(0).permutation(len(prompts))
-        strangers = dict(zip(order, np.roll(order, 1), strict=True))
+        others = dict(zip(order, np.roll(order, 1), strict=True))
 
         def scores(images_of: Callable[[int], int]) -> Float[np.ndarray, "prompts slots"]:
             examples = grain.MapDataset.range(len(prompts))
@@ -100,18 +102,18 @@ class PreferenceData:
             return in_batches(functools.partial(_scores, model), examples, mesh)
 
         own = scores(int)
-        right, right_unseen = _verdicts(prompts, own), _verdicts(prompts, scores(strangers.__getitem__))
+        right, right_on_others = _correct_by_kind(prompts, own), _correct_by_kind(prompts, scores(others.__getitem__))
         means: dict[str, Any] = {"accuracy": np.mean(list(itertools.chain(*right.values())))}
-        means |= {f"accuracy/{kind}": np.mean(verdicts) for kind, verdicts in sorted(right.items())}
+        means |= {f"accuracy/{kind}": np.mean(correct) for kind, correct in sorted(right.items())}
         if HARD_NEGATIVES in right:
-            means[f"accuracy_on_other_images/{HARD_NEGATIVES}"] = np.mean(right_unseen[HARD_NEGATIVES])
+            means[f"accuracy_on_other_images/{HARD_NEGATIVES}"] = np.mean(right_on_others[HARD_NEGATIVES])
         lengths = [[len(self._tokenize(text)) for text in prompt.texts] for prompt in prompts]
         groups = [(row[: len(tokens)], tokens) for row, tokens in zip(own, lengths, strict=True)]
         means["length_correlation"] = correlation_within(groups)
         return {name: float(mean) for name, mean in means.items()}
 
     def _mined(self, prompt: Prompt, shown: Entry | None = None) -> Comparisons:
-        return self._comparisons(self._corpus.window(shown or prompt.entry).pair, prompt.texts, prompt.slots)
+        return self._comparisons(self._data.corpus.window(shown or prompt.entry).pair, prompt.texts, prompt.slots)
 
     def _comparisons(self, pair: np.ndarray, texts: Sequence[str], slots: Sequence[tuple[int, int]]) -> Comparisons:
         traces, prefers = np.full((SLOTS, self._budget), NO_TOKEN, np.int32), np.zeros((SLOTS, SLOTS), bool)
@@ -121,7 +123,7 @@ class PreferenceData:
                 traces[slot, : len(ids)] = ids
             else:
                 prefers[slot] = prefers[:, slot] = False
-        return Comparisons(pair, traces, prefers)  # type: ignore[arg-type]
+        return Comparisons._make((pair, traces, prefers, self._data.features(pair)))
 
 
 def correlation_within(groups: Sequence[tuple[Sequence[float], Sequence[float]]]) -> float:
@@ -130,7 +132,7 @@ def correlation_within(groups: Sequence[tuple[Sequence[float], Sequence[float]]]
     return float(first @ second / max(np.linalg.norm(first) * np.linalg.norm(second), 1e-12))
 
 
-def _verdicts(prompts: Sequence[Prompt], scores: Float[np.ndarray, "prompts slots"]) -> dict[str, list[bool]]:
+def _correct_by_kind(prompts: Sequence[Prompt], scores: Float[np.ndarray, "prompts slots"]) -> dict[str, list[bool]]:
     by_kind = collections.defaultdict(list)
     for prompt, row in zip(prompts, scores, strict=True):
         for pair, (chosen, rejected) in zip(prompt.preferences, prompt.slots, strict=True):
@@ -140,4 +142,4 @@ def _verdicts(prompts: Sequence[Prompt], scores: Float[np.ndarray, "prompts slot
 
 @jax.jit
 def _scores(model: RewardModel, batch: Comparisons) -> Float[Array, "batch slots"]:
-    return model.score(batch.pairs, batch.traces)
+    return model.score(batch.pairs, batch.traces, batch.features)

@@ -11,12 +11,12 @@ from jax.sharding import Mesh
 from jaxtyping import ArrayLike, Bool
 
 from quakecd.train.distributed import hosts
-from quakecd.train.training.monitor import console
+from quakecd.train.training.monitor import report
 
 SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
 
-class Verdict(NamedTuple):
+class Decision(NamedTuple):
     saves: bool
     stops: bool
 
@@ -38,28 +38,28 @@ class Interruptions:
     def __exit__(self, kind: type | None, *error: object) -> None:
         self._restore_handlers()
         if kind is None:
-            self.read(self.ask())
+            self.decide(self.poll())
             if self._agreed:
-                console.print("Saved and stopped. The same command goes on from here.")
+                report("Saved and stopped. The same command goes on from here.")
                 raise SystemExit(128 + self._agreed)
 
-    def ask(self) -> Bool[ArrayLike, "3"]:
-        """Polls the hosts without waiting."""
+    def poll(self) -> Bool[ArrayLike, "3"]:
+        """Whether a save is due, and which signals have come, on any host. It does not wait for the answer."""
         is_due = time.monotonic() - self._saved_at >= self._save_seconds
         return hosts.on_any([is_due, *(number in self._caught for number in SIGNALS)], self._mesh)
 
-    def read(self, poll: Bool[ArrayLike, "3"]) -> Verdict:
+    def decide(self, poll: Bool[ArrayLike, "3"]) -> Decision:
         is_due, *signalled = np.asarray(poll).tolist()
         if any(signalled):
             self._agreed = SIGNALS[signalled.index(True)]
-        return Verdict(saves=is_due or bool(self._agreed), stops=bool(self._agreed))
+        return Decision(saves=is_due or bool(self._agreed), stops=bool(self._agreed))
 
     def saved(self) -> None:
         self._saved_at = time.monotonic()
 
     def _catch(self, number: int, _: object) -> None:
         self._caught.add(number)
-        if number == signal.SIGINT:  # A scheduler may well send SIGTERM twice; a person means it.
+        if number == signal.SIGINT:  # Only a second Ctrl-C stops at once: a scheduler may repeat SIGTERM.
             signal.signal(signal.SIGINT, self._handlers[signal.SIGINT])
             os.write(2, b"Saving at the end of this step. Ctrl-C again stops at once.\n")  # print is not reentrant.
 

@@ -22,8 +22,9 @@ class StageLog:
 
         self._run, self._name = run, name
         earlier = (run / METRICS).read_text().splitlines() if hosts.is_lead() and (run / METRICS).exists() else []
-        self._lines = [line for line in earlier if (old := json.loads(line))["stage"] != name or old["step"] <= start]
-        self._board = SummaryWriter(str(run / TENSORBOARD / name), purge_step=start + 1) if hosts.is_lead() else None
+        last = start or -1  # A stage that starts over validates step 0 again.
+        self._lines = [line for line in earlier if (old := json.loads(line))["stage"] != name or old["step"] <= last]
+        self._board = SummaryWriter(str(run / TENSORBOARD / name), purge_step=last + 1) if hosts.is_lead() else None
 
     def record(self, step: int, split: str, seconds: float, values: Mapping[str, float]) -> None:
         if not self._board:

@@ -14,22 +14,23 @@ from flax import nnx
 from jax.sharding import Mesh
 
 from quakecd.data.errors import InputError
-from quakecd.train.checkpoints import saving as checkpoints
+from quakecd.train.checkpoints import saving
 from quakecd.train.checkpoints.saving import Progress, Saver
 from quakecd.train.distributed import hosts
 from quakecd.train.distributed.batching import Examples
 from quakecd.train.distributed.sharding import create_sharded
+from quakecd.train.method.reward_model import RewardModel
 from quakecd.train.method.rewards import RewardTerm
 from quakecd.train.method.stage import Training
 from quakecd.train.method.update import Frozen, Learner
 from quakecd.train.method.workload import Workload
+from quakecd.train.policy.parts import split_policy
 from quakecd.train.policy.policy import Policy
-from quakecd.train.policy.reward_model import RewardModel
 from quakecd.train.training.batches import read_ahead
-from quakecd.train.training.interruption import Interruptions, Verdict
+from quakecd.train.training.interruption import Decision, Interruptions
 from quakecd.train.training.logs import TENSORBOARD, StageLog
-from quakecd.train.training.monitor import Monitor, console
-from quakecd.train.training.optimizer import build_optimizer, split
+from quakecd.train.training.monitor import Monitor, report
+from quakecd.train.training.optimizer import build_optimizer
 
 WARNINGS = {
     "traces_over_budget": "left out {:.0f} trace(s) for being longer than decoding.trace_budget",
@@ -39,7 +40,7 @@ WARNINGS = {
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Place:
+class StageSite:
     """Where a stage runs."""
 
     run: Path
@@ -49,9 +50,14 @@ class Place:
     """The run's seed and the stage's number."""
     mesh: Mesh
     interruptions: Interruptions
+    peak_flops: float | None
+    """Of all the devices together, if it is known."""
 
     def key(self, step: int) -> jax.Array:
         return jax.random.fold_in(jax.random.fold_in(jax.random.key(self.seed[0]), self.seed[1]), step)
+
+    def monitor(self, steps: int, batch: int, start: int, seconds: float = 0) -> Monitor:
+        return Monitor(StageLog(self.run, self.name, start), self.name, steps, batch, start, seconds, self.peak_flops)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -66,75 +72,77 @@ class Job:
     terms: tuple[RewardTerm, ...] = ()
 
 
-def train_stage(place: Place, job: Job, model: Policy) -> dict[str, Any] | None:
-    """Trains from the stage's latest checkpoint, or else from `model`, which is used up.
+def train_stage(site: StageSite, job: Job, model: Policy) -> dict[str, Any] | None:
+    """Trains from the stage's latest checkpoint, or else from `model`, whose arrays are donated.
 
     Gives the scores of the best checkpoint, or None if it was told to stop first.
     """
     stage, steps = job.stage, len(job.examples) // job.stage.batch
-    optimizer, progress = build_optimizer(stage, steps), checkpoints.read_progress(place.folder)
-    hosts.on_lead(lambda: checkpoints.keep_only(place.folder, progress))
+    optimizer, progress = build_optimizer(stage, steps), saving.read_progress(site.folder)
+    hosts.on_lead(lambda: saving.keep_only(site.folder, progress))
     if progress.step == steps:
-        return _result(place.name, progress)
-    learner, frozen = _resume(place, job, model, optimizer.init, progress.step)
+        return _result(site.name, stage, progress)
+    learner, frozen = _resume(site, job, model, optimizer.init, progress.step)
     take_step, totals = stage.step(optimizer), collections.Counter(progress.totals)
-    log = StageLog(place.run, place.name, progress.step)
-    monitor = Monitor(log, place.name, steps, stage.batch, progress.step, progress.seconds)
+    monitor = site.monitor(steps, stage.batch, progress.step, progress.seconds)
 
-    def review(step: int, metrics: Any, poll: Any) -> Verdict:
+    def review(step: int, metrics: Any, poll: Any) -> Decision:
         values = {key: float(value) for key, value in jax.device_get(metrics).items()}
-        _require_finite(values, place.name, step)
+        _require_finite(values, site.name, step)
         monitor.stepped(step, values, stage.work(job.workload, values.get("answer_length", 0)))
         totals.update({key: values[key] for key in WARNINGS if key in values})
-        return place.interruptions.read(poll)
+        return site.interruptions.decide(poll)
 
-    batches = read_ahead(job.examples, stage.batch, progress.step, place.mesh)
-    with jax.set_mesh(place.mesh), monitor, Saver(place.folder) as saver, _profiler(place, stage) as profile:
-        unread = None
+    batches = read_ahead(job.examples, stage.batch, progress.step, site.mesh)
+    with jax.set_mesh(site.mesh), monitor, Saver(site.folder) as saver, _profiler(site, stage) as profile:
+        if not progress.step and (scores := job.validate(frozen.model(learner.weights), 0, monitor.log)):
+            monitor.validated(0, scores)  # What the stage has to beat. It is no candidate for the best checkpoint.
+            progress = dataclasses.replace(progress, start_scores=scores)
+        pending = None
         for step, batch in enumerate(monitor.waiting_for(batches), progress.step + 1):
             profile(step, learner)
-            learner, metrics = take_step(learner, frozen, batch, place.key(step))
+            learner, metrics = take_step(learner, frozen, batch, site.key(step))
             saver.check()
             # A step is reviewed while the next one runs, to keep the devices busy.
-            saves = unread and review(*unread).saves
-            unread = step, metrics, place.interruptions.ask()
+            saves = pending and review(*pending).saves
+            pending = step, metrics, site.interruptions.poll()
             validates = step == steps or step % (stage.validate_every or steps) == 0
             if not (saves or validates):
                 continue
 
-            stops, unread, model = review(*unread).stops, None, frozen.model(learner.weights)
-            if validates and (scores := job.validate(model, step, log)):
+            stops, pending, model = review(*pending).stops, None, frozen.model(learner.weights)
+            if validates and (scores := job.validate(model, step, monitor.log)):
                 monitor.validated(step, scores)
                 if scores[stage.chooses_by] >= progress.best_scores.get(stage.chooses_by, -math.inf):
                     progress = dataclasses.replace(progress, best_step=step, best_scores=scores)
             progress = dataclasses.replace(progress, step=step, seconds=monitor.seconds, totals=dict(totals))
             saver.save(progress, model, (learner.optimizer_state, frozen.reference) if step < steps else None)
-            place.interruptions.saved()
+            site.interruptions.saved()
             if stops:
                 break
-    return _result(place.name, progress) if progress.step == steps else None
+    return _result(site.name, stage, progress) if progress.step == steps else None
 
 
-def _resume(place: Place, job: Job, model: Policy, initialise: Any, step: int) -> tuple[Learner, Frozen]:
+def _resume(site: StageSite, job: Job, model: Policy, initialise: Any, step: int) -> tuple[Learner, Frozen]:
     def fresh(weights: nnx.State) -> tuple[Any, nnx.State | None]:
         return initialise(weights), jax.tree.map(jnp.copy, weights) if job.stage.keeps_reference else None
 
     if step:
-        console.print(f"{place.name} goes on from step {step}")
+        report(f"{site.name} goes on from step {step}")
         given, model = model, jax.eval_shape(lambda model: model, model)
         jax.tree.map(lambda weight: weight.delete(), given)  # The checkpoint's weights need their room.
-        model = checkpoints.restore(place.folder, step, checkpoints.WEIGHTS, model, place.mesh)
-    graph, weights, rest = split(model, job.stage.trains)
+        model = saving.restore(site.folder, step, saving.WEIGHTS, model, site.mesh)
+    graph, weights, rest = split_policy(model, job.stage.trains)
     if step:
         shapes = jax.eval_shape(fresh, weights)
-        state, reference = checkpoints.restore(place.folder, step, checkpoints.TRAINING, shapes, place.mesh)
+        state, reference = saving.restore(site.folder, step, saving.TRAINING, shapes, site.mesh)
     else:
-        state, reference = create_sharded(fresh, place.mesh, weights)
+        state, reference = create_sharded(fresh, site.mesh, weights)
     return Learner(weights, state), Frozen(graph, rest, reference, job.reward_model, job.terms)
 
 
 @contextlib.contextmanager
-def _profiler(place: Place, stage: Training) -> Iterator[Callable[[int, Any], None]]:
+def _profiler(site: StageSite, stage: Training) -> Iterator[Callable[[int, Any], None]]:
     """Yields what to call before each step, with the results of the last."""
     with contextlib.ExitStack() as tracing:
 
@@ -143,17 +151,20 @@ def _profiler(place: Place, stage: Training) -> Iterator[Callable[[int, Any], No
                 jax.block_until_ready(results)
                 tracing.close()
                 if step == stage.profile[0]:
-                    tracing.enter_context(jax.profiler.trace(str(place.run / TENSORBOARD / place.name)))
+                    tracing.enter_context(jax.profiler.trace(str(site.run / TENSORBOARD / site.name)))
 
         yield before
 
 
-def _result(name: str, progress: Progress) -> dict[str, Any]:
+def _result(name: str, stage: Training, progress: Progress) -> dict[str, Any]:
     for key, count in progress.totals.items():
         if count:
-            console.print(f"warning: {name} {WARNINGS[key].format(count)}.")
+            report(f"warning: {name} {WARNINGS[key].format(count)}.")
+    key = stage.chooses_by
+    if key in progress.start_scores and (start := progress.start_scores[key]) > (best := progress.best_scores[key]):
+        report(f"warning: {name} lowered the validation {key} from {start:.3f} to {best:.3f}.")
     facts = {"steps": progress.step, "chosen_step": progress.chosen, "seconds": round(progress.seconds, 1)}
-    return progress.best_scores | facts
+    return progress.best_scores | facts | {"start": progress.start_scores}
 
 
 def _require_finite(metrics: dict[str, float], name: str, step: int) -> None:

@@ -9,8 +9,8 @@ import numpy as np
 from rich import progress
 from rich.console import Console
 
+from quakecd.train.distributed import hosts
 from quakecd.train.method.workload import Work
-from quakecd.train.planning.accelerators import peak_flops
 from quakecd.train.training.logs import StageLog
 
 RECORDS_PER_STAGE = 100
@@ -20,9 +20,18 @@ LINES_PER_STAGE = 10
 console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
+def report(message: str) -> None:
+    """Prints once, however many hosts there are."""
+    if hosts.is_lead():
+        console.print(message)
+
+
 class Monitor:
-    def __init__(self, log: StageLog, name: str, steps: int, batch: int, start: int = 0, seconds: float = 0) -> None:
+    def __init__(
+        self, log: StageLog, name: str, steps: int, batch: int, start: int, seconds: float, peak_flops: float | None
+    ) -> None:
         """A resumed stage has `start` steps and so many `seconds` behind it."""
+        self._peak_flops = peak_flops
         self.log, self._name, self._steps, self._batch, self._start = log, name, steps, batch, start
         self._began, self._earlier = time.monotonic(), seconds
         self._pending: dict[str, list[float]] = collections.defaultdict(list)
@@ -35,7 +44,7 @@ class Monitor:
             progress.TextColumn("{task.fields[status]}"),
             progress.TimeRemainingColumn(elapsed_when_finished=True),
             console=console,
-            disable=not console.is_terminal,
+            disable=not (console.is_terminal and hosts.is_lead()),
             refresh_per_second=2,
         )
         self._task = self._bar.add_task(name, total=steps, completed=start, status="compiling")
@@ -46,7 +55,7 @@ class Monitor:
 
     def __exit__(self, *error: object) -> None:
         self.log.close()
-        if console.is_terminal:
+        if not self._bar.disable:
             self._bar.stop()
 
     @property
@@ -73,12 +82,12 @@ class Monitor:
             self._record(step)
         if not console.is_terminal and self._passes(step, LINES_PER_STAGE):
             left = (self._steps - step) * self._batch / speed
-            console.print(f"{self._name} {step}/{self._steps}  {status}  {left:.0f} s left")
+            report(f"{self._name} {step}/{self._steps}  {status}  {left:.0f} s left")
 
     def validated(self, step: int, scores: Mapping[str, float]) -> None:
         self.log.record(step, "validation", self.seconds, scores)
         shown = "  ".join(f"{name} {value:.3f}" for name, value in scores.items())
-        console.print(f"{self._name} {step}/{self._steps}  validation: {shown}")
+        report(f"{self._name} {step}/{self._steps}  validation: {shown}")
 
     def _record(self, step: int) -> None:
         """Speeds are by the wall clock, so compilation, validation and saves count against them."""
@@ -87,7 +96,9 @@ class Monitor:
         values = {name: float(np.mean(values)) for name, values in self._pending.items()}
         values |= {"pairs_per_second": rate * len(self._work), "tokens_per_second": tokens, "flops_per_second": flops}
         values["input_wait"] = self._waited / (self.seconds - self._recorded)
-        self.log.record(step, "train", self.seconds, values | ({"mfu": flops / peak} if (peak := peak_flops()) else {}))
+        if self._peak_flops:
+            values["mfu"] = flops / self._peak_flops
+        self.log.record(step, "train", self.seconds, values)
         self._pending.clear()
         self._work, self._recorded, self._waited = [], self.seconds, 0.0
 

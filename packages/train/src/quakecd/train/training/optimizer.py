@@ -1,6 +1,5 @@
-"""Which weights a stage trains, and how."""
+"""A stage's optimiser."""
 
-from collections.abc import Collection
 from typing import Any
 
 import jax
@@ -8,31 +7,7 @@ import optax
 from flax import nnx
 from optax.contrib import MuonDimensionNumbers
 
-from quakecd.train.method.stage import Part, Training
-from quakecd.train.policy.policy import Policy
-
-_WITH_TOWER = {"visual", "leaf_head", "alarm"}
-_ADDED = {"adapter", "tile_feed", "scene_summary", "score_head"}
-_TABLES = ("embed_tokens", "lm_head", "pos_embed", "score_head", "alarm")
-
-
-def trained(parts: Collection[Part], *, adapters: bool) -> nnx.filterlib.Predicate:
-    """Layers that judge tiles go with the tower, and our others with the decoder. Adapters stand in for the decoder."""
-
-    def is_trained(path: Any, weight: Any) -> bool:
-        if "trunk" in path:
-            return False
-        if not _WITH_TOWER.isdisjoint(path):
-            return "vision" in parts
-        return "decoder" in parts and (not adapters or not _ADDED.isdisjoint(path))
-
-    return is_trained
-
-
-def split(policy: Policy, parts: Collection[Part]) -> tuple[nnx.GraphDef, nnx.State, nnx.State]:
-    """A policy's structure, the weights of those parts, and the rest."""
-    weights, rest = nnx.state(policy, trained(parts, adapters=policy.model.has_adapters), ...)
-    return nnx.graphdef(policy), weights, rest
+from quakecd.train.method.stage import Training
 
 
 def build_optimizer(stage: Training, steps: int) -> optax.GradientTransformation:
@@ -57,15 +32,14 @@ def build_optimizer(stage: Training, steps: int) -> optax.GradientTransformation
 
 
 def _matrix_axes(weights: Any) -> Any:
-    def axes(path: tuple[Any, ...], weight: Any) -> MuonDimensionNumbers | None:
-        *_, module, name, _ = jax.tree_util.keystr(path, simple=True, separator=".").split(".")
-        if name in ("bias", "delta") or "norm" in module or module in _TABLES:
-            return None
-        if module == "patch_embed":
-            return MuonDimensionNumbers(reduction_axis=(1, 2, 3, 4), output_axis=0)
-        return MuonDimensionNumbers(reduction_axis=-1, output_axis=-2)
+    """For each weight that has an `input_rank`, the axes of its inputs and its outputs. None for the others."""
 
-    return jax.tree.map_with_path(axes, weights)
+    def axes(weight: nnx.Variable) -> Any:
+        rank = getattr(weight, "input_rank", 0)
+        numbers = MuonDimensionNumbers(reduction_axis=tuple(range(-rank, 0)), output_axis=-rank - 1)
+        return jax.tree.map(lambda _: numbers if rank else None, weight)
+
+    return jax.tree.map(axes, weights, is_leaf=lambda node: isinstance(node, nnx.Variable))
 
 
 def _is_axes(node: Any) -> bool:

@@ -1,118 +1,127 @@
-"""A policy on validation tiles: its scores, and a picture of what it samples."""
+"""A policy on validation windows: its scores, and a picture of what it samples."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import grain
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
-from jaxtyping import Array, Bool, Float, Int, UInt8
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, UInt8
 
-from quakecd.codec import Status, mask_reward
-from quakecd.data.corpus.storage import Corpus, Entry
-from quakecd.data.corpus.tiling import LabelledWindow, spread
+from quakecd.codec import Status
+from quakecd.data.corpus.tiling import LabelledWindow
 from quakecd.eval.metrics import Counts, summarise
-from quakecd.train.distributed.batching import in_batches
+from quakecd.train.distributed.batching import Examples, in_batches
+from quakecd.train.method.rewards import mask_rewards
+from quakecd.train.method.stage import Sampling
+from quakecd.train.models.backbone import ImageFeatures
 from quakecd.train.policy.policy import Policy
-from quakecd.train.policy.reward_model import cut_traces
-from quakecd.train.policy.sampler import sample
-from quakecd.train.policy.settings import Decoding
-from quakecd.train.policy.tokens import NO_TOKEN
+from quakecd.train.policy.sampler import generate
 
-PICTURED_TILES, PICTURED_ROLLOUTS = 4, 4
+PICTURED_WINDOWS, PICTURED_ROLLOUTS = 4, 4
 _COLOURS = np.array([[0, 0, 0], [60, 130, 255], [255, 80, 60], [255, 255, 255]], np.uint8)
 """Of a true negative, a miss, a false alarm and a hit."""
 
+type WindowBatch = tuple[LabelledWindow, ImageFeatures | None]
+
 
 class Outcomes(NamedTuple):
-    counts: Int[Array, "tiles 3"]
+    counts: Int[ArrayLike, "windows 3"]
     """As in `Counts`."""
-    known: Int[Array, "tiles"]
-    reward: Float[Array, "tiles"]
+    known: Int[ArrayLike, "windows"]
+    reward: Float[ArrayLike, "windows"]
     """R_q, with the paper's alpha and beta."""
-    status: Int[Array, "tiles"]
-
-    def scores(self) -> dict[str, float]:
-        hits, false_alarms, misses = np.asarray(self.counts, np.int64).T
-        changed, known = hits + misses > 0, np.sum(self.known, dtype=np.int64)
-        return _accumulated(self.counts) | {
-            "reward": float(self.reward.mean()),
-            "changed_reward": float(self.reward[changed].sum() / max(changed.sum(), 1)),
-            "valid_share": float(np.mean(self.status == Status.VALID)),
-            # Beside the truth, this shows a collapse to background.
-            "predicted_change": float((hits + false_alarms).sum() / known),
-            "true_change": float((hits + misses).sum() / known),
-        }
+    status: Int[ArrayLike, "windows"]
 
 
-def validation_entries(corpus: Corpus, limit: int) -> list[Entry]:
-    """Evenly spread. With no validation split there are none: test never stands in."""
-    return spread([entry for entry in corpus.entries if entry.split == "val"], limit)
+def outcomes(
+    policy: Policy, windows: Examples, mesh: Mesh, key: PRNGKeyArray | None = None, constrained: bool | None = None
+) -> Outcomes:
+    """Of one answer to each window: the greedy one, or with a `key` a sampled one."""
+    return in_batches(lambda batch: _outcomes(policy, batch, key, constrained), windows, mesh)
 
 
-def tiles_of(corpus: Corpus, entries: Sequence[Entry]) -> Any:
-    return grain.MapDataset.source(entries).map(corpus.window)
+def greedy_scores(policy: Policy, windows: Examples, mesh: Mesh) -> dict[str, float]:
+    counts, known, reward, status = map(np.asarray, outcomes(policy, windows, mesh))
+    hits, false_alarms, misses = counts.astype(np.int64).T
+    pixels = known.sum(dtype=np.int64)
+    return accumulated(counts) | {
+        "reward": float(reward.mean()),
+        "changed_reward": _mean(reward[hits + misses > 0]),
+        "valid_share": _mean(status == Status.VALID),
+        # Beside the truth, this shows a collapse to background.
+        "predicted_change": float((hits + false_alarms).sum() / pixels),
+        "true_change": float((hits + misses).sum() / pixels),
+    }
 
 
-def outcomes(policy: Policy, tiles: Any, mesh: Mesh, decoding: Decoding, key: jax.Array | None = None) -> Outcomes:
-    """Of one answer a tile: the greedy one, or with a `key` a sampled one."""
-    return in_batches(lambda batch: _outcomes(policy, batch, decoding, key), tiles, mesh)
+def free_scores(policy: Policy, windows: Examples, mesh: Mesh) -> dict[str, float]:
+    """Of samples at temperature 1 with no grammar: they show whether the model itself has learned the language."""
+    counts, _, _, status = map(np.asarray, outcomes(policy, windows, mesh, jax.random.key(0), constrained=False))
+    hits, false_alarms, misses = counts.T
+    changed = hits + misses > 0
+    return {
+        "free_valid_share": _mean(status == Status.VALID),
+        "free_changed_parsed_share": _mean(status[changed] < Status.GRAMMAR_FAILURE),
+        "free_changed_nonempty_share": _mean((hits + false_alarms)[changed] > 0),
+    }
 
 
-def head_scores(policy: Policy, tiles: Any, mesh: Mesh) -> dict[str, float]:
-    return {"head_f1": _accumulated(in_batches(functools.partial(_head_counts, policy), tiles, mesh))["f1"]}
+def head_scores(policy: Policy, windows: Examples, mesh: Mesh) -> dict[str, float]:
+    return {"head_f1": accumulated(in_batches(functools.partial(_head_counts, policy), windows, mesh))["f1"]}
 
 
 def picture_rollouts(
-    policy: Policy, tiles: Sequence[LabelledWindow], mesh: Mesh, decoding: Decoding, temperature: float, spell: Any
+    policy: Policy, windows: Sequence[WindowBatch], mesh: Mesh, sampling: Sampling, detokenize: Callable[[Any], str]
 ) -> tuple[UInt8[np.ndarray, "height width 3"], dict[str, Any]]:
-    """A row for each tile: before, after, the truth, then the errors of each rollout. And what each one said."""
-    masks, status, traces = in_batches(lambda batch: _rollouts(policy, batch, decoding, temperature), tiles, mesh, 1)
+    """A row for each window: before, after, the truth, then the errors of each rollout. And what each one said."""
+    sampling = sampling._replace(group=PICTURED_ROLLOUTS)
+    rollouts = in_batches(lambda batch: _rollouts(policy, batch, sampling), windows, mesh, per_device=1)
     rows, notes = [], []
-    for tile, *rollouts in zip(tiles, masks, status, traces, strict=True):
-        errors = [_COLOURS[2 * mask + tile.change] for mask in (tile.change, *rollouts[0])]
-        framed = np.pad([*tile.pair, *errors], [(0, 0), (2, 2), (2, 2), (0, 0)], constant_values=128)
+    for (window, _), masks, statuses, traces in zip(windows, *rollouts, strict=True):
+        errors = [_COLOURS[2 * mask + window.change] for mask in (window.change, *masks)]
+        framed = np.pad([*window.pair, *errors], [(0, 0), (2, 2), (2, 2), (0, 0)], constant_values=128)
         rows.append(np.hstack(list(framed)))
-        said = zip(*rollouts[1:], strict=True)
-        notes.append([{"status": Status(code).name, "trace": spell(ids[ids != NO_TOKEN])} for code, ids in said])
+        said = zip(statuses, traces, strict=True)
+        notes.append([{"status": Status(code).name, "trace": detokenize(ids)} for code, ids in said])
     return np.vstack(rows), {"rows": notes}
 
 
-@jax.jit(static_argnames="decoding")
-def _outcomes(policy: Policy, tiles: LabelledWindow, decoding: Decoding, key: jax.Array | None) -> Outcomes:
-    pairs = jnp.asarray(tiles.pair)
-    phases = policy.phases(pairs.shape[2], decoding)
-    symbols = policy.tokens.vocabulary.to_symbols(sample(policy, policy.read(pairs), phases, key=key).ids[:, 0])
-    masks, status = phases.codec.decode(symbols)
-    known = jnp.sum(tiles.known, (1, 2))
-    return Outcomes(_counts(masks, tiles), known, mask_reward(phases.codec, symbols, tiles.change), status)
+@jax.jit(static_argnames="constrained")
+def _outcomes(policy: Policy, batch: WindowBatch, key: PRNGKeyArray | None, constrained: bool | None) -> Outcomes:
+    windows, features = batch
+    pairs, true_masks = jnp.asarray(windows.pair), jnp.asarray(windows.change)
+    samples = generate(policy, pairs, features, key=key, constrained=constrained)
+    reward = mask_rewards(policy.grammar(pairs.shape[2]), samples, true_masks)
+    known = jnp.sum(windows.known, (1, 2))
+    return Outcomes(_counts(samples.masks[:, 0], windows), known, reward[:, 0], samples.status[:, 0])
 
 
-@jax.jit(static_argnames=("decoding", "temperature"))
-def _rollouts(
-    policy: Policy, tiles: LabelledWindow, decoding: Decoding, temperature: float
-) -> tuple[Array, Array, Array]:
-    pairs = jnp.asarray(tiles.pair)
-    phases, context = policy.phases(pairs.shape[2], decoding), policy.read(pairs)
-    ids = sample(policy, context, phases, key=jax.random.key(0), group=PICTURED_ROLLOUTS, temperature=temperature).ids
-    traces = cut_traces(ids, policy.tokens, decoding.trace_budget)
-    return *phases.codec.decode(policy.tokens.vocabulary.to_symbols(ids)), traces
+@jax.jit(static_argnames="sampling")
+def _rollouts(policy: Policy, batch: WindowBatch, sampling: Sampling) -> tuple[Array, Array, Array]:
+    samples = generate(policy, jnp.asarray(batch[0].pair), batch[1], key=jax.random.key(0), **sampling._asdict())
+    return samples.masks, samples.status, samples.traces
 
 
 @jax.jit
-def _head_counts(policy: Policy, tiles: LabelledWindow) -> Int[Array, "batch 3"]:
+def _head_counts(policy: Policy, batch: WindowBatch) -> Int[Array, "batch 3"]:
     assert policy.leaf_head is not None
-    leaves, leaf = policy.leaf_head(policy.model.see(jnp.asarray(tiles.pair))) > 0, policy.settings.dialect.leaf
-    return _counts(leaves.repeat(leaf, 1).repeat(leaf, 2), tiles)
+    (windows, features), leaf = batch, policy.settings.dialect.leaf
+    leaves = policy.leaf_head(policy.encode_images(jnp.asarray(windows.pair), features)[1]) > 0
+    return _counts(leaves.repeat(leaf, 1).repeat(leaf, 2), windows)
 
 
-def _counts(masks: Bool[Array, "batch side side"], tiles: LabelledWindow) -> Int[Array, "batch 3"]:
-    kinds = (masks & tiles.change, masks & ~tiles.change, ~masks & tiles.change)
-    return jnp.stack([(kind & tiles.known).sum((1, 2)) for kind in kinds], axis=-1)
+def _counts(masks: Bool[Array, "batch side side"], windows: LabelledWindow) -> Int[Array, "batch 3"]:
+    kinds = (masks & windows.change, masks & ~windows.change, ~masks & windows.change)
+    return jnp.stack([(kind & windows.known).sum((1, 2)) for kind in kinds], axis=-1)
 
 
-def _accumulated(counts: Int[Array, "tiles 3"]) -> dict[str, float]:
+def accumulated(counts: Int[np.ndarray, "windows 3"]) -> dict[str, float]:
     return summarise(map(Counts._make, counts.tolist()))["accumulated"]
+
+
+def _mean(values: np.ndarray) -> float:
+    """0 if there are none."""
+    return float(values.sum() / max(len(values), 1))

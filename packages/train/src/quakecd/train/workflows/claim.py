@@ -9,8 +9,7 @@ from etils.epath import Path
 
 from quakecd.data.corpus.storage import TRACES, Corpus
 from quakecd.data.errors import InputError, listing
-from quakecd.train.checkpoints import run_folder as runs
-from quakecd.train.checkpoints import saving as checkpoints
+from quakecd.train.checkpoints import run_folder, saving
 from quakecd.train.checkpoints.lock import LOCK, locked
 from quakecd.train.distributed import hosts
 from quakecd.train.distributed.folders import PARTIAL, children, write_json, write_whole
@@ -18,21 +17,21 @@ from quakecd.train.method.rewards import RewardTerm
 from quakecd.train.workflows.recipe import Recipe
 
 RECIPE = "recipe.toml"
-_MAY_CHANGE = {"mesh", "save_seconds", "remat", "attention", "logit_chunk", "microbatches", "profile"}
+_MAY_CHANGE = {"mesh", "save_seconds", "cache_features", "remat", "attention", "logit_chunk", "microbatches", "profile"}
 """Keys that fit a run to its machines, and change nothing that it learns."""
 
 
 @contextlib.contextmanager
 def claimed(folder: Path, recipe: Recipe, terms: Sequence[RewardTerm]) -> Iterator[None]:
     """Holds the folder against a second run. If the run fails before any stage begins, nothing is left."""
-    with contextlib.ExitStack() as held:
+    with contextlib.ExitStack() as stack:
 
         def claim() -> None:
-            checkpoints.require_plain_path(folder)
+            saving.require_plain_path(folder)
             _require_run_or_unused(folder)
             was_there = folder.exists()
-            held.enter_context(locked(folder))
-            held.callback(_remove_if_not_begun, folder, was_there)
+            stack.enter_context(locked(folder))
+            stack.callback(_remove_if_not_begun, folder, was_there)
             _record(folder, recipe, terms)
 
         hosts.on_lead(claim)
@@ -43,27 +42,27 @@ def require_same_corpus(folder: Path, corpus: Corpus) -> None:
     """Notes the corpus at the start, and refuses another later."""
     traces = hashlib.sha256((corpus.folder / TRACES).read_bytes()).hexdigest()
     now = {"tiles": len(corpus.entries), "fingerprint": corpus.manifest["fingerprint"], "traces_sha256": traces}
-    run = runs.read_run(folder)
+    run = run_folder.read_run(folder)
     _refuse_differences(folder, "other data", {"corpus": run.get("corpus", now)}, {"corpus": now})
-    write_json(folder / runs.RUN, run | {"corpus": now})
+    write_json(folder / run_folder.RUN, run | {"corpus": now})
 
 
 def _require_run_or_unused(folder: Path) -> None:
     foreign = [path for path in children(folder) if path.name != LOCK and not path.name.endswith(PARTIAL)]
-    if not (folder / runs.RUN).exists() and (foreign or folder.is_file()):
+    if not (folder / run_folder.RUN).exists() and (foreign or folder.is_file()):
         raise InputError(f"{folder} already exists, and is not a run. Remove it, or choose another output.")
 
 
 def _record(folder: Path, recipe: Recipe, terms: Sequence[RewardTerm]) -> None:
     order_and_terms = {"stage_order": list(recipe.stages), "rewards": {term.name: term.weight for term in terms}}
     settings = recipe.to_dict() | order_and_terms
-    if (folder / runs.STAGES).exists():
-        stored = runs.read_run(folder)["settings"]
+    if (folder / run_folder.STAGES).exists():
+        stored = run_folder.read_run(folder)["settings"]
         # Read again as a recipe, so that a key added by a later release stands at its default.
         earlier = Recipe.from_dict({key: stored[key] for key in stored if key not in order_and_terms}, f"of {folder}")
         _refuse_differences(folder, "another recipe", stored | earlier.to_dict(), settings)
     else:
-        write_json(folder / runs.RUN, {"format": runs.FORMAT, "base": recipe.base, "settings": settings})
+        write_json(folder / run_folder.RUN, {"format": run_folder.FORMAT, "base": recipe.base, "settings": settings})
     write_whole(folder / RECIPE, recipe.to_toml().encode())
 
 
@@ -83,8 +82,8 @@ def _flat(tree: Mapping[str, Any], prefix: tuple[str, ...] = ()) -> Iterator[tup
 
 
 def _remove_if_not_begun(folder: Path, was_there: bool) -> None:
-    if not (folder / runs.STAGES).exists():
-        for name in (RECIPE, runs.RUN, LOCK):
+    if not (folder / run_folder.STAGES).exists():
+        for name in (RECIPE, run_folder.RUN, LOCK):
             (folder / name).unlink(missing_ok=True)
         if not was_there and not children(folder):
             folder.rmdir()

@@ -13,8 +13,8 @@ from quakecd.eval.card import write_card
 from quakecd.eval.report import evaluate_files
 from quakecd.train.inference.detector import Detector
 from quakecd.train.inference.evaluation import load_method
-from quakecd.train.training.monitor import console
-from quakecd.train.workflows.recipe import load_recipe
+from quakecd.train.training.monitor import report
+from quakecd.train.workflows.recipe import Recipe
 from quakecd.train.workflows.train import train
 
 RECIPE = "demo"
@@ -22,7 +22,7 @@ SCENES = {"train": 120, "val": 8, "test": 16}
 GUIDE = "quakecd-demo.txt"
 _CONTENTS = """\
 scenes/  generated pairs and their labels, laid out as any data set can be
-corpus/  their tiles and traces; open card.html
+corpus/  their windows and traces; open card.html
 run/     the trained model and its logs
 maps/    its change maps and traces for the test scenes
 report/  its scores and its best and worst cases; open report.html
@@ -32,24 +32,24 @@ report/  its scores and its best and worst cases; open report.html
 def demo(folder: Path, overrides: Iterable[str] = ()) -> dict[str, Any]:
     """Gives the evaluation of the test scenes, and each stage's result. After a stop, the same call goes on."""
     overrides = tuple(overrides)
-    window = load_recipe(RECIPE, overrides).dialect.window
+    window = Recipe.load(RECIPE, overrides).dialect.window
     if not (folder / GUIDE).exists():
         require_unused(folder)
         folder.mkdir(parents=True, exist_ok=True)
         (folder / GUIDE).write_text(_CONTENTS, encoding="utf-8")
-    scenes, corpus, run, maps, report = (folder / name for name in ("scenes", "corpus", "run", "maps", "report"))
+    scenes, corpus, run, maps, pages = (folder / name for name in ("scenes", "corpus", "run", "maps", "report"))
 
-    console.print("1/5 Generating scenes. Buildings come and go; light, season, noise and a small shift are decoys.")
+    report("1/5 Generating scenes. Buildings come and go; light, season, noise and a small shift are decoys.")
     if not scenes.exists():
         with staged(scenes) as draft:
             for seed, (split, count) in enumerate(SCENES.items()):
                 write_scenes(draft / split, count, seed, seasons=True, track=with_progress)
-    console.print("2/5 Building the corpus.")
+    report("2/5 Building the corpus.")
     write_card(build_corpus([scenes], corpus, side=window, track=with_progress))
-    console.print("3/5 Training. Each stage is compiled before its first step.")
+    report("3/5 Training. Each stage is compiled before its first step.")
     trained = train(RECIPE, corpus, run, overrides=overrides)
-    console.print("4/5 Mapping change in scenes that the model has not seen.")
+    report("4/5 Mapping change in scenes that the model has not seen.")
     Detector.load(run).predict(scenes / "test" / "A", scenes / "test" / "B", maps, overwrite=True)
-    console.print("5/5 Writing the report.")
-    shutil.rmtree(report, ignore_errors=True)
-    return evaluate_files(corpus, report, load=lambda: load_method(run), track=with_progress) | trained
+    report("5/5 Writing the report.")
+    shutil.rmtree(pages, ignore_errors=True)
+    return evaluate_files(corpus, pages, load=lambda: load_method(run), track=with_progress) | trained

@@ -3,99 +3,108 @@
 import collections
 import dataclasses
 from collections.abc import Collection, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-from etils.epath import Path
+import numpy as np
+from etils.epath import Path, PathLike
 from flax import nnx
 from jax.sharding import Mesh
+from jaxtyping import Array, Float, PRNGKeyArray
 
 from quakecd.data.errors import InputError
-from quakecd.train.checkpoints import run_folder as runs
-from quakecd.train.checkpoints.model_folder import Bundle, Manifest, require_qwen_image_settings
+from quakecd.train.checkpoints import run_folder
+from quakecd.train.checkpoints.model_folder import Manifest, ModelAndTokenizer
+from quakecd.train.checkpoints.tokenizer_files import load_tokenizer, with_new_tokens
 from quakecd.train.distributed.folders import read_json
 from quakecd.train.distributed.sharding import create_sharded
-from quakecd.train.method.reward_model import Reward
-from quakecd.train.method.stage import Part, PolicyTraining
-from quakecd.train.models.hub import SHIPPED, locate, locate_weights, read_config
+from quakecd.train.method.reward_model import Reward, RewardModel
+from quakecd.train.models.backbone import Backbone, ModelConfig
+from quakecd.train.models.families import parse_config, scratch_config, scratch_tokenizer
+from quakecd.train.models.hub import SHIPPED, locate, locate_weights, read_config, require_image_settings
 from quakecd.train.models.lora import add_adapters, merge_adapters
-from quakecd.train.models.qwen3_vl.config import Config
-from quakecd.train.models.qwen3_vl.model import Qwen3VL
-from quakecd.train.models.towers.convolutional import ConvTower
 from quakecd.train.models.towers.resnet import load_trunk
-from quakecd.train.models.weights import load_model
+from quakecd.train.models.weights import abstract_model, load_model
+from quakecd.train.policy.parts import Part, trained_paths
 from quakecd.train.policy.policy import Policy, random_backbone
-from quakecd.train.policy.reward_model import RewardModel
-from quakecd.train.policy.tokens import Tokens, add_mask_tokens, load_tokenizer, train_tokenizer
-from quakecd.train.training.monitor import console
-from quakecd.train.training.optimizer import trained
+from quakecd.train.policy.tokens import Tokens
+from quakecd.train.training.monitor import report
 from quakecd.train.workflows.recipe import Recipe
 
+ROW_MULTIPLE = 128
+"""A token table that has to grow grows to a multiple of this, so that it can be sharded."""
 
-def resolve(recipe: Recipe, *, weights: bool = True) -> tuple[Recipe, Path | None]:
-    """The recipe as it will run, and its base's folder. A tuned model keeps what it was built with."""
+
+def resolve(
+    recipe: Recipe, *, init: PathLike | None = None, weights: bool = True
+) -> tuple[Recipe, Path | None, ModelConfig]:
+    """The recipe as it will run, checked; its base's folder; and the architecture. `init` replaces the base."""
+    if init is not None:
+        named = init if isinstance(init, str) else str(Path(init).resolve())  # A path is never the shipped model.
+        recipe = recipe.replace(base=named, scratch=None)
     if recipe.base is None:
-        return recipe, None
-    base = runs.policy_folder(locate(recipe.base, weights=weights))
-    read_config(base)  # A wrong folder is refused now, before the data is read.
-    if recipe.base != SHIPPED and (given := Path(recipe.base).expanduser()).is_dir():
-        recipe = dataclasses.replace(recipe, base=str(given.resolve()))  # So that it is found from any directory.
-    if (manifest := Manifest.read(base)) is None:
+        base, config = None, _scratch_architecture(recipe)
+    else:
+        base = run_folder.policy_folder(locate(recipe.base, weights=weights))
+        config, recipe = read_config(base), _starting_from(recipe, recipe.base, Manifest.read(base))
+    recipe.check()
+    recipe.check_model(config)
+    return recipe, base, config
+
+
+def _starting_from(recipe: Recipe, base: str, tuned: Manifest | None) -> Recipe:
+    """A tuned model keeps what it was built with."""
+    if base != SHIPPED and (given := Path(base).expanduser()).is_dir():
+        recipe = recipe.replace(base=str(given.resolve()))  # So that it is found from any directory.
+    if tuned is None:
         if recipe.tower:
             raise InputError(f"{recipe.base} has a vision tower of its own. Use a recipe with no [tower] table.")
-        return recipe, base
-    tuned, decoding = manifest.policy, recipe.decoding
-    if tuned.dialect != recipe.dialect:  # The recipe's budget was meant for masks of another length.
-        decoding = dataclasses.replace(decoding, mask_budget=max(decoding.mask_budget, tuned.decoding.mask_budget))
-    kept = {name: getattr(tuned, name) for name in ("instruction", "dialect", "tiles", "tower")}
-    inherited = dataclasses.replace(recipe, decoding=decoding, **kept)
+        return recipe
+    decoding = recipe.decoding
+    if tuned.policy.dialect != recipe.dialect:  # The recipe's budget was meant for masks of another length.
+        budget = max(decoding.mask_budget, tuned.policy.decoding.mask_budget)
+        decoding = dataclasses.replace(decoding, mask_budget=budget)
+    kept = {name: getattr(tuned.policy, name) for name in ("instruction", "dialect", "tiles", "tower")}
     if changed := [name for name, value in kept.items() if value != getattr(recipe, name)]:
-        console.print(f"{recipe.base} is tuned, and keeps its own {', '.join(changed)}.")
-    return inherited, base
+        report(f"{recipe.base} is tuned, and keeps its own {', '.join(changed)}.")
+    return recipe.replace(decoding=decoding, **kept)
 
 
-def model_config(recipe: Recipe, base: Path | None) -> Config:
-    """From scratch, the vocabulary is not known until the tokenizer is trained, and is left empty."""
-    if base:
-        return read_config(base)
+def _scratch_architecture(recipe: Recipe) -> ModelConfig:
+    """Its vocabulary is not known until the tokenizer is trained, and is left empty."""
     if recipe.scratch is None:
         raise InputError("The recipe names no model. Give it a `base` or a [scratch] table, or pass --init.")
-    return Config.from_dict(recipe.scratch.config(collections.defaultdict(int)))
+    return parse_config(scratch_config(recipe.scratch, collections.defaultdict(int)))
 
 
 def pretrained_base(recipe: Recipe) -> Path:
     """The checkpoint that the first of a line of runs started from."""
     assert recipe.base is not None
-    return locate(str(runs.first_base(recipe.base)))
+    return locate(str(run_folder.first_base(recipe.base)))
 
 
-def starting_policy(recipe: Recipe, base: Path | None, mesh: Mesh, traces: Sequence[str]) -> Bundle:
-    bundle = _load(recipe, base, mesh) if base else _from_scratch(recipe, mesh, traces)
-    tuned = Manifest.read(base) if base else None
-    knows_traces = tuned is not None and tuned.policy.decoding.trace_budget > 0
-
-    def prepare(policy: Policy) -> Policy:
-        policy.settings = recipe.policy if knows_traces else recipe.policy.with_trace_budget(0)
-        return make_trainable(policy, recipe, policy_parts(recipe))
-
-    return dataclasses.replace(bundle, policy=create_sharded(prepare, mesh, bundle.policy), lora=recipe.lora)
-
-
-def starting_reward_model(recipe: Recipe, stage: Reward, origin: Path, mesh: Mesh) -> Bundle:
-    bundle = _load(recipe, origin, mesh)
+def initial_policy(recipe: Recipe, base: Path | None, mesh: Mesh, traces: Sequence[str]) -> ModelAndTokenizer:
+    """From scratch, its tokenizer is trained on `traces`."""
+    model = _load(recipe, base, mesh) if base else _from_scratch(recipe, mesh, traces)
 
     def prepare(policy: Policy) -> Policy:
-        model = RewardModel(policy.model, policy.tokens, recipe.policy, nnx.Rngs(recipe.seed))
-        model.scene_summary = policy.scene_summary
-        return make_trainable(model, recipe, stage.trains)
+        policy.settings = recipe.policy.with_trace(policy.settings.writes_trace)
+        return make_trainable(policy, recipe, recipe.policy_parts)
 
-    return dataclasses.replace(bundle, policy=create_sharded(prepare, mesh, bundle.policy), lora=recipe.lora)
+    return dataclasses.replace(model, policy=create_sharded(prepare, mesh, model.policy), lora=recipe.lora)
 
 
-def policy_parts(recipe: Recipe) -> set[Part]:
-    """What some stage trains of the policy."""
-    stages = recipe.active_stages.values()
-    return {part for stage in stages if isinstance(stage, PolicyTraining) for part in stage.trains}
+def initial_reward_model(recipe: Recipe, stage: Reward, origin: Path, mesh: Mesh) -> ModelAndTokenizer:
+    model = _load(recipe, origin, mesh)
+
+    def prepare(policy: Policy) -> Policy:
+        reward_model = RewardModel(policy.model, policy.tokens, recipe.policy, nnx.Rngs(recipe.seed))
+        if policy.scene_summary:
+            reward_model.scene_summary, reward_model.tile_encoder = policy.scene_summary, policy.tile_encoder
+        return make_trainable(reward_model, recipe, stage.trains)
+
+    return dataclasses.replace(model, policy=create_sharded(prepare, mesh, model.policy), lora=recipe.lora)
 
 
 def make_trainable(policy: Policy, recipe: Recipe, parts: Collection[Part]) -> Policy:
@@ -103,60 +112,78 @@ def make_trainable(policy: Policy, recipe: Recipe, parts: Collection[Part]) -> P
     merge_adapters(policy.model)
     if recipe.lora.rank:
         add_adapters(policy.model, recipe.lora, policy.tokens.new, nnx.Rngs(recipe.seed))
-    is_trained = trained(parts, adapters=recipe.lora.rank > 0)
+    trained = trained_paths(policy, parts)
     for path, weight in nnx.to_flat_state(nnx.state(policy)):
-        weight.set_value(weight[...].astype(jnp.float32 if is_trained(path, weight) else recipe.compute.dtype))
+        weight.set_value(weight[...].astype(jnp.float32 if path in trained else recipe.compute.dtype))
     return policy
 
 
-def _load(recipe: Recipe, folder: Path, mesh: Mesh) -> Bundle:
+def _load(recipe: Recipe, folder: Path, mesh: Mesh) -> ModelAndTokenizer:
     if Manifest.read(folder):
-        return Bundle.load(folder, mesh, recipe.compute)
+        return ModelAndTokenizer.load(folder, mesh, recipe.compute)
     return _from_pretrained(recipe, folder, mesh)
 
 
-def _from_scratch(recipe: Recipe, mesh: Mesh, traces: Sequence[str]) -> Bundle:
+def _from_scratch(recipe: Recipe, mesh: Mesh, traces: Sequence[str]) -> ModelAndTokenizer:
     assert recipe.scratch is not None
-    tokenizer = train_tokenizer([recipe.instruction] * max(1, len(traces)) + [*traces], recipe.scratch.tokenizer_size)
-    config, tokens = recipe.scratch.config(tokenizer.get_vocab()), Tokens.of(tokenizer, recipe.instruction)
+    texts, chat = [recipe.instruction] * max(1, len(traces)) + [*traces], _scratch_architecture(recipe).chat
+    tokenizer = with_new_tokens(scratch_tokenizer(texts, recipe.scratch.tokenizer_size), chat)
+    config, tokens = (
+        scratch_config(recipe.scratch, tokenizer.get_vocab()),
+        Tokens.of(tokenizer, chat, recipe.instruction),
+    )
 
     def create() -> Policy:
         rngs = nnx.Rngs(recipe.seed)
-        model = random_backbone(Config.from_dict(config), recipe.compute, recipe.policy, rngs)
-        if recipe.tower and isinstance(model.visual, ConvTower):
-            load_trunk(model.visual.trunk, locate_weights(recipe.tower.resnet))
+        model = random_backbone(parse_config(config), recipe.compute, recipe.policy, rngs)
+        if recipe.tower:
+            load_trunk(*model.visual.frozen, file=locate_weights(recipe.tower.resnet))
         return Policy(model, tokens, recipe.policy, rngs)
 
-    return Bundle(create_sharded(create, mesh), tokenizer, config, recipe.lora)
+    return ModelAndTokenizer(create_sharded(create, mesh), tokenizer, config, recipe.lora)
 
 
-def _from_pretrained(recipe: Recipe, base: Path, mesh: Mesh) -> Bundle:
-    config = read_config(base)
-    require_qwen_image_settings(base)
-    tokenizer = load_tokenizer(base)
-    known = len(tokenizer)
-    add_mask_tokens(tokenizer)
-    tokens = Tokens.of(tokenizer, recipe.instruction)
-    if tokens.used > config.text.vocab_size or tokens.image != config.image_token_id:
+def _from_pretrained(recipe: Recipe, base: Path, mesh: Mesh) -> ModelAndTokenizer:
+    config, content, tokenizer = read_config(base), read_json(base / "config.json"), load_tokenizer(base)
+    require_image_settings(base, config)
+    known = tokenizer.get_vocab()
+    tokenizer = with_new_tokens(tokenizer, config.chat)
+    tokens = Tokens.of(tokenizer, config.chat, recipe.instruction)
+    if len(known) > config.text.vocab_size or tokens.image != config.image_token_id:
         raise InputError(
-            f"The tokenizer in {base} does not fit its config.json: with the mask tokens it needs {tokens.used} of "
+            f"The tokenizer in {base} does not fit its config.json: it has {len(known)} tokens for "
             f"{config.text.vocab_size} rows, and its image token is {tokens.image} where the model's is "
             f"{config.image_token_id}. Use the original checkpoint's files."
         )
+    if tokens.used > config.text.vocab_size:
+        content = _with_vocab_size(content, -(-tokens.used // ROW_MULTIPLE) * ROW_MULTIPLE)
+    added = sorted(index for name, index in tokenizer.get_vocab().items() if name not in known)
 
-    def create(model: Qwen3VL) -> Policy:
-        rngs = nnx.Rngs(recipe.seed)
-        for table in model.token_tables:
-            table.weight[...] = _with_new_rows(table.weight[...], known, tokens.used, rngs())
+    def create(model: Backbone) -> Policy:
+        rngs, model = nnx.Rngs(recipe.seed), _padded_like(model, abstract_model(parse_config(content), recipe.compute))
+        for table in model.token_tables if added else ():
+            table.weight[...] = _with_new_rows(table.weight[...], added, rngs())
         return Policy(model, tokens, recipe.policy, rngs)
 
     policy = create_sharded(create, mesh, load_model(base, recipe.compute, mesh), donate=True)
-    return Bundle(policy, tokenizer, read_json(base / "config.json"), recipe.lora)
+    return ModelAndTokenizer(policy, tokenizer, content, recipe.lora)
 
 
-def _with_new_rows(table: jax.Array, start: int, stop: int, key: jax.Array) -> jax.Array:
+def _with_vocab_size(config: dict[str, Any], size: int) -> dict[str, Any]:
+    return config | {"vocab_size": size, "text_config": config["text_config"] | {"vocab_size": size}}
+
+
+def _padded_like(model: Backbone, shapes: Backbone) -> Backbone:
+    """The model's weights in the structure of `shapes`, with zeros where that is larger."""
+    leaves, structure = jax.tree.flatten(shapes)
+    pairs = zip(jax.tree.leaves(model), leaves, strict=True)
+    padded = [jnp.pad(old, [(0, extra) for extra in np.subtract(new.shape, old.shape)]) for old, new in pairs]
+    return jax.tree.unflatten(structure, padded)
+
+
+def _with_new_rows(table: Float[Array, "rows width"], ids: list[int], key: PRNGKeyArray) -> Float[Array, "rows width"]:
     """New tokens start near the mean of the known ones, so they disturb no prediction, and apart from each other."""
-    known = table[:start].astype(jnp.float32)
-    noise = jax.random.normal(key, (stop - start, table.shape[1]))
+    known = table[: ids[0]].astype(jnp.float32)
+    noise = jax.random.normal(key, (len(ids), table.shape[1]))
     rows = known.mean(0, keepdims=True) + 0.1 * known.std(0, keepdims=True) * noise
-    return table.at[start:stop].set(rows.astype(table.dtype))
+    return table.at[jnp.array(ids)].set(rows.astype(table.dtype))

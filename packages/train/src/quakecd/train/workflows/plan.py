@@ -12,16 +12,16 @@ from jax.sharding import AbstractMesh
 
 from quakecd.data.errors import InputError
 from quakecd.train.distributed.sharding import MESH_AXES
-from quakecd.train.method.stage import Training
+from quakecd.train.method.stage import Stage
 from quakecd.train.method.workload import Workload
-from quakecd.train.models.hub import known_config
-from quakecd.train.models.qwen3_vl.config import Config
+from quakecd.train.models.backbone import ModelConfig
+from quakecd.train.models.families import published_config
 from quakecd.train.planning.accelerators import ACCELERATORS, Accelerator
-from quakecd.train.planning.divisibility import mesh_faults, require_fit
-from quakecd.train.planning.memory import answer_shape, memory_by_part
-from quakecd.train.workflows import initial_models as start
-from quakecd.train.workflows.recipe import STAGES, Recipe, load_recipe
-from quakecd.train.workflows.stand_ins import Arguments, random_arguments
+from quakecd.train.planning.divisibility import mesh_faults, require_divisible
+from quakecd.train.planning.memory import Arguments, memory_by_part
+from quakecd.train.workflows import initial_models
+from quakecd.train.workflows.recipe import Recipe
+from quakecd.train.workflows.stand_ins import random_arguments
 
 USABLE = 0.9
 """The share of a device's memory that a plan may count on."""
@@ -31,9 +31,8 @@ MOST_DEVICES = 16384
 def plan(source: str | PathLike[str], accelerator: str, overrides: Iterable[str] = ()) -> dict[str, Any]:
     """`accelerator` is a kind and a number of devices, as in `v5e-64`."""
     kind, devices = _parse(accelerator)
-    recipe, config = _resolve(load_recipe(source, overrides))
-    recipe.check()
-    require_fit(recipe, config, sizes := recipe.mesh.sizes(devices))
+    recipe, config = _resolve(Recipe.load(source, overrides))
+    require_divisible(recipe.active_stages, config, sizes := recipe.mesh.sizes(devices))
     shapes = {
         name: jax.eval_shape(lambda name=name: random_arguments(recipe, config, name)) for name in recipe.active_stages
     }
@@ -43,8 +42,9 @@ def plan(source: str | PathLike[str], accelerator: str, overrides: Iterable[str]
     stages = {}
     for name, stage in recipe.active_stages.items():
         memory, (learner, frozen, batch) = planner.memory(name, stage, sizes), shapes[name]
-        model, side = frozen.model(learner.weights), batch.pairs.shape[2]
-        flops = stage.batch * stage.work(Workload.of(model, side), answer_shape(stage, model, side)[1]).flops
+        model = frozen.model(learner.weights)
+        load = Workload.of(model, batch.pairs.shape[2], cached=recipe.cache_features)
+        flops = stage.batch * stage.work(load, stage.shape(model).length).flops
         total = sum(memory.values())
         stages[name] = {"bytes": memory | {"total": total}, "fits": total <= planner.room, "flops_per_step": flops}
     fits = all(stage["fits"] for stage in stages.values())
@@ -61,12 +61,12 @@ def plan(source: str | PathLike[str], accelerator: str, overrides: Iterable[str]
 @dataclasses.dataclass(frozen=True)
 class _Planner:
     recipe: Recipe
-    config: Config
+    config: ModelConfig
     shapes: dict[str, Arguments]
     fused: bool
     room: float
 
-    def memory(self, name: str, stage: STAGES, sizes: tuple[int, ...]) -> dict[str, float]:
+    def memory(self, name: str, stage: Stage, sizes: tuple[int, ...]) -> dict[str, float]:
         return memory_by_part(stage, self.shapes[name], AbstractMesh(sizes, MESH_AXES), fused=self.fused)
 
     def fitting(self, devices: int) -> Iterator[list[str]]:
@@ -78,29 +78,28 @@ class _Planner:
             stages = {name: self._least_split(name, stage, sizes) for name, stage in self.recipe.active_stages.items()}
             if all(stages.values()):
                 yield [f"mesh.{axis}={size}" for axis, size in zip(MESH_AXES, sizes, strict=True)] + [
-                    f"stages.{name}.microbatches={stage.microbatches}"
+                    f"stages.{name}.microbatches={stage.passes}"
                     for name, stage in stages.items()
-                    if isinstance(stage, Training) and stage != self.recipe.stages[name]
+                    if stage and stage != self.recipe.stages[name]
                 ]
 
-    def _least_split(self, name: str, stage: STAGES, sizes: tuple[int, ...]) -> STAGES | None:
+    def _least_split(self, name: str, stage: Stage, sizes: tuple[int, ...]) -> Stage | None:
         """The stage in the fewest microbatches that fit."""
-        tries: list[STAGES] = [stage]
-        if isinstance(stage, Training):
-            tries = [dataclasses.replace(stage, microbatches=count) for count in _divisors(stage.batch)]
-        for tried in tries:
-            if mesh_faults(dataclasses.replace(self.recipe, stages={name: tried}), self.config, sizes):
+        for tried in map(stage.in_passes, _divisors(stage.batch)):
+            if mesh_faults({name: tried}, self.config, sizes):
                 continue
             if sum(self.memory(name, tried, sizes).values()) <= self.room:
                 return tried
         return None
 
 
-def _resolve(recipe: Recipe) -> tuple[Recipe, Config]:
-    if recipe.base and (config := known_config(recipe.base)):
-        return recipe, config
-    recipe, base = start.resolve(recipe, weights=False)
-    return recipe, start.model_config(recipe, base)
+def _resolve(recipe: Recipe) -> tuple[Recipe, ModelConfig]:
+    if recipe.base and (config := published_config(recipe.base)):
+        recipe.check()
+        recipe.check_model(config)
+    else:
+        recipe, _, config = initial_models.resolve(recipe, weights=False)
+    return recipe, config
 
 
 def _parse(name: str) -> tuple[Accelerator, int]:

@@ -1,4 +1,4 @@
-"""A recipe: a TOML file read into frozen, validated dataclasses."""
+"""A recipe: everything that a run is told, from a TOML file or from code."""
 
 import dataclasses
 import difflib
@@ -7,7 +7,7 @@ import tomllib
 from collections.abc import Iterable, Iterator, Mapping
 from os import PathLike
 from pathlib import Path
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any, Literal, Self, get_args
 
 import pydantic
 import tomli_w
@@ -20,11 +20,13 @@ from quakecd.train.method.leaves import Leaves
 from quakecd.train.method.preferences import Preferences
 from quakecd.train.method.reward_model import Reward
 from quakecd.train.method.sft import Sft
-from quakecd.train.method.stage import Count, Positive, Weight
+from quakecd.train.method.stage import Artifact, Count, Positive, Weight
+from quakecd.train.models.backbone import ModelConfig
+from quakecd.train.models.compute import Compute
 from quakecd.train.models.lora import Lora
-from quakecd.train.models.qwen3_vl.config import Compute
-from quakecd.train.models.qwen3_vl.scratch import Scratch
+from quakecd.train.models.scratch import Scratch
 from quakecd.train.models.towers.convolutional import ConvConfig
+from quakecd.train.policy.parts import Part
 from quakecd.train.policy.settings import INSTRUCTION, Decoding, Dialect, PolicySettings, TileOptions
 from quakecd.train.training.augment import Augment
 
@@ -32,10 +34,13 @@ BUILT_IN = Path(__file__).with_name("recipes")
 STAGES = Leaves | Sft | Preferences | Reward | Grpo
 
 
-@pydantic.with_config(pydantic.ConfigDict(extra="forbid", allow_inf_nan=False))
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Recipe:
-    """`docs/recipes.md` explains each key."""
+class Recipe(pydantic.BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
+    """`docs/recipes.md` explains each key. A table is a dict, and a mistake raises `InputError`.
+
+    >>> recipe = Recipe(scratch={}, stages={"masks": {"kind": "sft", "batch": 8, "learning_rate": 1e-3}})
+    >>> recipe.override("stages.masks.batch=4").to_dict()["stages"]["masks"]["batch"]
+    4
+    """
 
     format: Literal[1] = 1
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
@@ -44,16 +49,49 @@ class Recipe:
     tower: ConvConfig | None = None
     instruction: str = INSTRUCTION
     resolution: Positive | None = None
+    training_windows: Count | None = None
     validation_tiles: Count = 512
+    cache_features: bool = False
     save_seconds: Weight = 600.0
-    dialect: Dialect = dataclasses.field(default_factory=Dialect)
-    tiles: TileOptions = dataclasses.field(default_factory=TileOptions)
-    decoding: Decoding = dataclasses.field(default_factory=Decoding)
-    lora: Lora = dataclasses.field(default_factory=Lora)
-    compute: Compute = dataclasses.field(default_factory=Compute)
-    mesh: MeshShape = dataclasses.field(default_factory=MeshShape)
-    augment: Augment = dataclasses.field(default_factory=Augment)
+    dialect: Dialect = Field(default_factory=Dialect)
+    tiles: TileOptions = Field(default_factory=TileOptions)
+    decoding: Decoding = Field(default_factory=Decoding)
+    lora: Lora = Field(default_factory=Lora)
+    compute: Compute = Field(default_factory=Compute)
+    mesh: MeshShape = Field(default_factory=MeshShape)
+    augment: Augment = Field(default_factory=Augment)
     stages: dict[Annotated[str, Field(pattern=r"^[\w-]+$")], Annotated[STAGES, Field(discriminator="kind")]]
+
+    def __init__(self, /, **keys: Any) -> None:
+        try:
+            super().__init__(**keys)
+        except pydantic.ValidationError as error:
+            raise InputError(f"The recipe needs mending:{listing(map(_explain, error.errors()))}") from error
+
+    @classmethod
+    def load(cls, source: str | PathLike[str], overrides: Iterable[str] = ()) -> Self:
+        """A built-in recipe by name, or a TOML file, with each `key=value` applied."""
+        return cls.from_dict(_overridden(_read(source), overrides), source)
+
+    @classmethod
+    def from_dict(cls, content: Mapping[str, Any], source: object) -> Self:
+        try:
+            return cls(**content)
+        except InputError as error:
+            raise InputError(str(error).replace("The recipe", f"The recipe {source}", 1)) from error
+
+    def override(self, *overrides: str) -> Self:
+        """A copy with each `key=value` applied, as on the command line."""
+        return type(self)(**_overridden(self.to_dict(), overrides))
+
+    def replace(self, **keys: Any) -> Self:
+        return self.model_copy(update=keys)
+
+    def to_dict(self) -> dict[str, Any]:
+        return self.model_dump(mode="json", exclude_none=True)
+
+    def to_toml(self) -> str:
+        return tomli_w.dumps(self.to_dict())
 
     @property
     def policy(self) -> PolicySettings:
@@ -70,6 +108,12 @@ class Recipe:
     def active_stages(self) -> dict[str, STAGES]:
         return {name: stage for name, stage in self.stages.items() if stage.steps != 0}
 
+    @property
+    def policy_parts(self) -> tuple[Part, ...]:
+        """What some stage trains of the policy."""
+        stages = (stage for stage in self.active_stages.values() if stage.makes is Artifact.POLICY)
+        return tuple(sorted({part for stage in stages for part in stage.trained_parts}))
+
     def check(self) -> None:
         """What no single key can show. It comes after a tuned model has brought its own dialect."""
         try:
@@ -84,36 +128,48 @@ class Recipe:
             except ValueError as error:
                 raise InputError(f"stages.{name}: {error}.") from error
 
-    @staticmethod
-    def from_dict(content: Mapping[str, Any], source: object) -> "Recipe":
+        if self.cache_features:
+            self._require_repeating_features()
+
+    def check_model(self, config: ModelConfig) -> None:
+        """What depends on the model's architecture."""
         try:
-            return _VALIDATOR.validate_python(content)
-        except pydantic.ValidationError as error:
-            raise InputError(f"The recipe {source} needs mending:{listing(map(_explain, error.errors()))}") from error
+            self.policy.check(config)
+        except ValueError as error:
+            raise InputError(f"{error}.") from error
+        if config.vision.resizes and (cropping := self._cropping):
+            raise InputError(f"stages.{cropping}.crop cannot be used: {config.family} would enlarge a crop. Remove it.")
 
-    def to_dict(self) -> dict[str, Any]:
-        return _VALIDATOR.dump_python(self, mode="json", exclude_none=True)
+    @property
+    def _cropping(self) -> str | None:
+        """A stage that takes crops, if any does."""
+        stages, policy = self.active_stages.items(), self.policy
+        return next((name for name, stage in stages if stage.side(policy) < self.dialect.window), None)
 
-    def to_toml(self) -> str:
-        return tomli_w.dumps(self.to_dict())
+    def _require_repeating_features(self) -> None:
+        trains_tower = any("vision" in stage.trained_parts for stage in self.active_stages.values())
+        if trains_tower or self.tower or self._cropping or self.augment.jitter:
+            raise InputError(
+                "cache_features needs the model's own tower, frozen, and the same images in each epoch. Take 'vision' "
+                "out of each stage's `trains`, and remove any crop and augment.jitter. Or set cache_features=false."
+            )
 
 
-_VALIDATOR = pydantic.TypeAdapter(Recipe)
-
-
-def load_recipe(source: str | PathLike[str], overrides: Iterable[str] = ()) -> Recipe:
-    """A built-in recipe by name, or a file, with each `key=value` applied."""
+def _read(source: str | PathLike[str]) -> dict[str, Any]:
     built_in = {path.stem: path for path in sorted(BUILT_IN.glob("*.toml"))}
     path = built_in.get(str(source), Path(source))
     if not path.is_file():
         raise InputError(f"{source} is not a recipe. Give a TOML file, or one of: {', '.join(built_in)}.")
     try:
-        content = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except ValueError as error:
         raise InputError(f"{path} is not TOML in UTF-8: {error}.") from error
+
+
+def _overridden(content: dict[str, Any], overrides: Iterable[str]) -> dict[str, Any]:
     for override in overrides:
         _apply(override, content)
-    return Recipe.from_dict(content, source)
+    return content
 
 
 def _apply(override: str, content: dict[str, Any]) -> None:
@@ -137,7 +193,7 @@ def _explain(error: Mapping[str, Any]) -> str:
     path = [str(part) for part in error["loc"]]
     if path[:1] == ["stages"]:
         del path[2:3]  # The stage's kind, which is no part of a key.
-    if error["type"] != "unexpected_keyword_argument":
+    if error["type"] not in ("extra_forbidden", "unexpected_keyword_argument"):
         return f"{'.'.join(path)}: {error['msg'].removeprefix('Value error, ')}"
     known = {key.rpartition(".")[2]: key for key in _keys()}
     close = [known[name] for name in difflib.get_close_matches(path[-1], known, n=1)]
@@ -146,9 +202,9 @@ def _explain(error: Mapping[str, Any]) -> str:
 
 def _keys() -> Iterator[str]:
     """Every key that a recipe can hold."""
-    for field in dataclasses.fields(Recipe):
-        yield field.name
-        kinds = get_args(STAGES) if field.name == "stages" else (field.type, *get_args(field.type))
-        table = "stages.NAME" if field.name == "stages" else field.name
+    for name, field in Recipe.model_fields.items():
+        yield name
+        kinds: Any = get_args(STAGES) if name == "stages" else (field.annotation, *get_args(field.annotation))
+        table = "stages.NAME" if name == "stages" else name
         for kind in filter(dataclasses.is_dataclass, kinds):
             yield from (f"{table}.{key.name}" for key in dataclasses.fields(kind))

@@ -1,7 +1,6 @@
 """One run for each combination of some recipe keys' values, all scored alike."""
 
 import csv
-import dataclasses
 import functools
 import hashlib
 import itertools
@@ -11,6 +10,8 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
+
+import tomli_w
 
 from quakecd.data.corpus.building import build_corpus
 from quakecd.data.corpus.sources import SPLITS
@@ -25,9 +26,9 @@ from quakecd.eval.reranker import Reranker
 from quakecd.train.distributed import hosts
 from quakecd.train.distributed.folders import write_json
 from quakecd.train.inference.evaluation import load_method
-from quakecd.train.training.monitor import console
+from quakecd.train.training.monitor import report
 from quakecd.train.workflows.initial_models import resolve
-from quakecd.train.workflows.recipe import Recipe, load_recipe
+from quakecd.train.workflows.recipe import Recipe
 from quakecd.train.workflows.train import train
 
 FORMAT = 1
@@ -75,7 +76,7 @@ def sweep(
     result: dict[str, Any] = {"format": FORMAT, "recipe": recipe, "data": str(data), "split": split, "init": init}
     result |= {"settings": list(settings), "reranker": rerank and rerank.name, "keys": [*points[0].swept], "rows": []}
     for number, point in enumerate(points, 1):
-        console.print(f"Run {number} of {len(points)}: {' '.join(point.overrides)}")
+        report(f"Run {number} of {len(points)}: {' '.join(point.overrides)}")
         source, run = corpus(point.recipe.dialect.window), folder / "runs" / point.name
         if not (folder / RESULTS).exists():  # It marks the folder as one to resume.
             write_json(folder / RESULTS, result)
@@ -84,8 +85,8 @@ def sweep(
         for earlier in (page, page.with_suffix(".json")):
             earlier.unlink(missing_ok=True)
         load = functools.partial(load_method, run)
-        report = evaluate_files(source, page, load=load, split=split, rerank=rerank, track=with_progress)
-        result["rows"].append({"values": point.swept, **_scores(report["methods"][0]), "run": f"runs/{point.name}"})
+        scores = evaluate_files(source, page, load=load, split=split, rerank=rerank, track=with_progress)
+        result["rows"].append({"values": point.swept, **_scores(scores["methods"][0]), "run": f"runs/{point.name}"})
         write_json(folder / RESULTS, result)
         _write_table(folder, result["rows"])
         plots.sweep(folder / PLOT, result["keys"], result["rows"])
@@ -125,11 +126,9 @@ def _plan(recipe: str, settings: Sequence[str], init: str | None) -> list[_Point
     for choice in itertools.product(*axes):
         overrides = [f"{key}={value}" for values in choice for key, value in values.items()]
         swept = {key: values[key] for values, axis in zip(choice, axes, strict=True) if len(axis) > 1 for key in values}
-        plan = load_recipe(recipe, overrides)
-        plan, _ = resolve(dataclasses.replace(plan, base=init, scratch=None) if init else plan)
-        plan.check()
+        plan, *_ = resolve(Recipe.load(recipe, overrides), init=init)
         # The digest ties a folder to its whole recipe, so that more values can be swept into the same sweep later.
-        digest = hashlib.sha256(plan.to_toml().encode()).hexdigest()[:8]
+        digest = hashlib.sha256(_identity(plan).encode()).hexdigest()[:8]
         if digest in points:
             raise InputError(
                 f"{' '.join(overrides)} gives the same recipe as {' '.join(points[digest].overrides)}. Drop one."
@@ -138,6 +137,15 @@ def _plan(recipe: str, settings: Sequence[str], init: str | None) -> list[_Point
         label = re.sub(r"[^\w.=,-]", "_", ",".join(f"{key.rpartition('.')[2]}={swept[key]}" for key in swept))
         points[digest] = _Point(f"{label[:60]}-{digest}", swept, overrides, plan)
     return list(points.values())
+
+
+def _identity(recipe: Recipe) -> str:
+    """Its TOML, less the keys that came after format 1 while they stand at their defaults, so old sweeps resume."""
+    content = recipe.to_dict()
+    for table, key in ((content, "cache_features"), (content["tiles"], "layers")):
+        if not table[key]:
+            del table[key]
+    return tomli_w.dumps(content)
 
 
 def _scores(method: dict[str, Any]) -> dict[str, float | None]:

@@ -1,88 +1,22 @@
-"""What a model is, read from Hugging Face's `config.json`, and how it is computed."""
+"""Qwen3-VL's `config.json`, chat format and image processor."""
 
 import dataclasses
+import json
 from collections.abc import Mapping
-from typing import Any, Literal
+from pathlib import Path
+from typing import Any, ClassVar, Self
 
-from quakecd.data.errors import InputError
+from flax import nnx
 
-PATCH = 16
-MERGE = 2
-FRAMES = 2
-"""A still image is a clip of two equal frames."""
+from quakecd.train.models.backbone import Backbone, Tower
+from quakecd.train.models.chat import ChatFormat
+from quakecd.train.models.compute import Compute
+from quakecd.train.models.config_sections import filled, flat_section
+from quakecd.train.models.decoder import DecoderConfig
+from quakecd.train.models.qwen3_vl.model import Qwen3VL
+from quakecd.train.models.qwen3_vl.vision import FRAMES, MERGE, PATCH, VisionConfig, VisionTower
 
-type Kernel = Literal["auto", "xla", "splash", "cudnn"]
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Compute:
-    """Choices that trade speed against memory or precision."""
-
-    dtype: Literal["float32", "bfloat16"] = "float32"
-    """Of activations and matrix products. Trained weights stay float32."""
-    remat: bool = False
-    """Recompute each layer in the backward pass, instead of keeping its activations."""
-    attention: Kernel = "auto"
-    logit_chunk: int = 512
-    """The most tokens on one device whose logits exist at once."""
-
-    def __post_init__(self) -> None:
-        if self.logit_chunk < 1:
-            raise ValueError("logit_chunk must be 1 or more")
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class VisionConfig:
-    depth: int
-    hidden_size: int
-    intermediate_size: int
-    num_heads: int
-    out_hidden_size: int
-    num_position_embeddings: int
-    deepstack_visual_indexes: tuple[int, ...]
-    rope_theta: float = 10_000.0
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class TextConfig:
-    vocab_size: int
-    num_hidden_layers: int
-    hidden_size: int
-    intermediate_size: int
-    num_attention_heads: int
-    num_key_value_heads: int
-    head_dim: int
-    rope_theta: float
-    mrope_section: tuple[int, ...]
-    rms_norm_eps: float = 1e-6
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Config:
-    text: TextConfig
-    vision: VisionConfig
-    image_token_id: int
-    tie_word_embeddings: bool
-
-    @classmethod
-    def from_dict(cls, config: Mapping[str, Any]) -> "Config":
-        """Reads `config.json` as transformers 4 or 5 writes it."""
-        if config.get("model_type") != "qwen3_vl":
-            raise InputError(
-                f"its architecture is {config.get('model_type')!r}. Only the dense Qwen3-VL models ('qwen3_vl') "
-                "are supported, such as Qwen/Qwen3-VL-2B-Instruct."
-            )
-        try:
-            return cls(
-                text=_read(TextConfig, config["text_config"], _TEXT_CONSTANTS),
-                vision=_read(VisionConfig, config["vision_config"], _VISION_CONSTANTS),
-                image_token_id=config["image_token_id"],
-                tie_word_embeddings=config.get("tie_word_embeddings", False),
-            )
-        except (KeyError, TypeError) as error:
-            raise InputError(f"it is incomplete ({error}). Restore it from the original checkpoint.") from error
-
-
+CONFIGS = Path(__file__).with_name("configs")
 _TEXT_CONSTANTS = {"hidden_act": "silu", "attention_bias": False, "rope_type": "default", "mrope_interleaved": True}
 _VISION_CONSTANTS = {
     "hidden_act": "gelu_pytorch_tanh",
@@ -93,11 +27,53 @@ _VISION_CONSTANTS = {
 }
 
 
-def _read[T: (TextConfig, VisionConfig)](kind: type[T], section: Mapping[str, Any], constants: Mapping[str, Any]) -> T:
-    flat = {**section, **(section.get("rope_scaling") or {}), **(section.get("rope_parameters") or {})}
-    for key, supported in constants.items():
-        if flat.get(key, supported) != supported:
-            raise InputError(f"it sets {key} to {flat[key]!r}, and only Qwen3-VL's {supported!r} is supported.")
-    names = {field.name for field in dataclasses.fields(kind)} & flat.keys()
-    values: dict[str, Any] = {name: tuple(flat[name]) if isinstance(flat[name], list) else flat[name] for name in names}
-    return kind(**values)
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Config:
+    """`ModelConfig` documents each member."""
+
+    family: ClassVar[str] = "Qwen3-VL"
+    model_types: ClassVar[tuple[str, ...]] = ("qwen3_vl",)
+    supported: ClassVar[str] = "the dense Qwen3-VL models ('qwen3_vl'), such as Qwen/Qwen3-VL-2B-Instruct"
+    chat: ClassVar[ChatFormat] = ChatFormat(pad="<|endoftext|>", end="<|im_end|>", image="<|image_pad|>")
+
+    text: DecoderConfig
+    vision: VisionConfig
+    image_token_id: int
+    tie_word_embeddings: bool
+
+    @classmethod
+    def from_dict(cls, config: Mapping[str, Any]) -> Self:
+        text = flat_section(config["text_config"], _TEXT_CONSTANTS)
+        text |= {"qk_norm": True, "rope_axes": _interleaved_axes(text["mrope_section"], text["head_dim"] // 2)}
+        return cls(
+            text=filled(DecoderConfig, text),
+            vision=filled(VisionConfig, flat_section(config["vision_config"], _VISION_CONSTANTS)),
+            image_token_id=config["image_token_id"],
+            tie_word_embeddings=config.get("tie_word_embeddings", False),
+        )
+
+    @classmethod
+    def published(cls, name: str) -> Mapping[str, Any] | None:
+        files = {f"Qwen/{path.stem}": path for path in CONFIGS.glob("*.json")}
+        return json.loads(files[name].read_bytes()) if name in files else None
+
+    def build(self, compute: Compute, rngs: nnx.Rngs, tower: Tower | None = None) -> Backbone:
+        return Qwen3VL(self, compute, tower or VisionTower(self.vision, rngs), rngs)
+
+    def image_settings(self) -> dict[str, Any]:
+        sizes = {"patch_size": PATCH, "merge_size": MERGE, "temporal_patch_size": FRAMES}
+        return sizes | {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
+
+    def processor_files(self, side: int) -> dict[str, dict[str, Any]]:
+        shared = self.image_settings() | {"processor_class": "Qwen3VLProcessor"}
+        # The processor enlarges an image below its least area, and tiles would then no longer match tokens.
+        size = {"shortest_edge": min(side, 256) ** 2, "longest_edge": 4096**2}
+        return {
+            "preprocessor_config.json": shared | {"image_processor_type": "Qwen2VLImageProcessor", "size": size},
+            "video_preprocessor_config.json": shared | {"video_processor_type": "Qwen3VLVideoProcessor"},
+        }
+
+
+def _interleaved_axes(sections: tuple[int, ...], frequencies: int) -> tuple[int, ...]:
+    """Interleaved M-RoPE: the frequencies follow time, row and column in turn; those left over follow time."""
+    return tuple(index % 3 if index < 3 * sections[index % 3] else 0 for index in range(frequencies))

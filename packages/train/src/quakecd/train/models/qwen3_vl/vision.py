@@ -1,7 +1,7 @@
-"""The vision tower: pixels to one token for each 32 px tile."""
+"""Qwen3-VL's vision tower: pixels to one token for each 32 px tile. Images are never resized."""
 
+import dataclasses
 import math
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,20 +10,47 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from quakecd.train.distributed.sharding import constrain
-from quakecd.train.models.attention import Memory, attend
+from quakecd.train.models.attention import KeyValues, attend
+from quakecd.train.models.backbone import ImageFeatures, Images
+from quakecd.train.models.compute import Compute
 from quakecd.train.models.layers import LayerNorm, Linear, like, project, rotate, scan_layers, stack
-from quakecd.train.models.qwen3_vl.config import FRAMES, MERGE, PATCH, Compute, VisionConfig
+from quakecd.train.models.vit import block_products, join_layers, normalise
+
+PATCH = 16
+MERGE = 2
+FRAMES = 2
+"""A still image is a clip of two equal frames."""
 
 
-class Sight(NamedTuple):
-    """What the decoder is given of each image, tile by tile."""
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class VisionConfig:
+    depth: int
+    hidden_size: int
+    intermediate_size: int
+    num_heads: int
+    out_hidden_size: int
+    num_position_embeddings: int
+    deepstack_visual_indexes: tuple[int, ...]
+    rope_theta: float = 10_000.0
 
-    tokens: Float[Array, "*images rows columns width"]
-    deepstack: tuple[Float[Array, "*images rows columns width"], ...]
-    """From the middle of the tower; one to be added after each of the decoder's first layers."""
+    resizes = False
+
+    def patches_per_side(self, side: int) -> int:
+        return side // PATCH
+
+    def tokens_per_side(self, side: int) -> int:
+        return side // (PATCH * MERGE)
+
+    def flops(self, side: int) -> float:
+        patches, joined = self.patches_per_side(side) ** 2, self.hidden_size * MERGE**2
+        blocks = self.depth * block_products(patches, self.hidden_size, self.intermediate_size)
+        mergers = (1 + len(self.deepstack_visual_indexes)) * joined * (joined + self.out_hidden_size) / MERGE**2
+        return 2 * patches * (3 * PATCH**2 * self.hidden_size + blocks + mergers)
 
 
 class VisionTower(nnx.Module):
+    frozen = ()
+
     def __init__(self, config: VisionConfig, rngs: nnx.Rngs) -> None:
         self.config = config
         self.patch_embed = PatchEmbedding(config.hidden_size, rngs)
@@ -34,10 +61,10 @@ class VisionTower(nnx.Module):
             [Merger(config, config.hidden_size * MERGE**2, rngs) for _ in config.deepstack_visual_indexes]
         )
 
-    def __call__(self, pixels: Float[Array, "*images height width 3"], compute: Compute) -> Sight:
-        *images, height, width, _ = pixels.shape
+    def __call__(self, images: Images, compute: Compute, layers: tuple[int, ...] = ()) -> ImageFeatures:
+        *leading, height, width, _ = images.shape
         rows, columns = height // PATCH, width // PATCH
-        x = self.patch_embed(to_patches(pixels.astype(compute.dtype).reshape(-1, height, width, 3)))
+        x = self.patch_embed(to_patches(jax.lax.collapse(normalise(images).astype(compute.dtype), 0, 2)))
         x += self.pos_embed(rows, columns).astype(x.dtype)
         angles = self._angles(rows, columns)
 
@@ -47,10 +74,15 @@ class VisionTower(nnx.Module):
 
         x, by_depth = scan_layers(run, x, self.blocks, compute)
         taps = zip(self.deepstack_merger_list, self.config.deepstack_visual_indexes, strict=True)
-        sight = Sight(self.merger(x), tuple(merger(by_depth[depth]) for merger, depth in taps))
-        return jax.tree.map(lambda tokens: tokens.reshape(*images, rows // MERGE, columns // MERGE, -1), sight)
+        merged = self.merger(x), tuple(merger(by_depth[depth]) for merger, depth in taps)
+        tokens, deepstack = jax.tree.map(lambda x: x.reshape(*leading, rows // MERGE, columns // MERGE, -1), merged)
+        if not layers:
+            return ImageFeatures(tokens, deepstack)
+        patches = join_layers([by_depth[layer - 1] for layer in layers])
+        in_blocks = patches.reshape(*tokens.shape[:-1], MERGE, MERGE, -1)
+        return ImageFeatures(tokens, deepstack, in_blocks.swapaxes(3, 4).reshape(*leading, rows, columns, -1))
 
-    def _angles(self, rows: int, columns: int) -> Float[Array, "1 1 patches dim/2"]:
+    def _angles(self, rows: int, columns: int) -> Float[Array, "1 1 patches angles"]:
         """2-D RoPE: half of the angles follow the patch's row, and half its column."""
         count = self.config.hidden_size // self.config.num_heads // 4
         frequencies = self.config.rope_theta ** -(np.arange(count) / count)
@@ -73,7 +105,8 @@ def to_patches(pixels: Float[Array, "images height width 3"]) -> Float[Array, "i
 class PatchEmbedding(nnx.Module):
     def __init__(self, width: int, rngs: nnx.Rngs) -> None:
         shape = (width, 3, FRAMES, PATCH, PATCH)
-        self.weight = nnx.Param(rngs.normal(shape) * math.prod(shape[1:]) ** -0.5, axes=("embed", *[None] * 4))
+        weight = rngs.normal(shape) * math.prod(shape[1:]) ** -0.5
+        self.weight = nnx.Param(weight, axes=("embed", *[None] * 4), input_rank=4)
         self.bias = nnx.Param(jnp.zeros(width))
 
     def __call__(self, patches: Float[Array, "images patches 16 16 3"]) -> Float[Array, "images patches width"]:
@@ -106,7 +139,7 @@ class Block(nnx.Module):
         self.mlp = FeedForward(config, rngs)
 
     def __call__(
-        self, x: Float[Array, "images patches width"], angles: Float[Array, "1 1 patches dim/2"], compute: Compute
+        self, x: Float[Array, "images patches width"], angles: Float[Array, "1 1 patches angles"], compute: Compute
     ) -> Float[Array, "images patches width"]:
         x += self.attn(self.norm1(x), angles, compute)
         return x + self.mlp(self.norm2(x))
@@ -119,13 +152,13 @@ class Attention(nnx.Module):
         self.proj = Linear(config.hidden_size, config.hidden_size, ("heads", "embed"), rngs)
 
     def __call__(
-        self, x: Float[Array, "images patches width"], angles: Float[Array, "1 1 patches dim/2"], compute: Compute
+        self, x: Float[Array, "images patches width"], angles: Float[Array, "1 1 patches angles"], compute: Compute
     ) -> Float[Array, "images patches width"]:
         images, patches, _ = x.shape
         qkv = constrain(self.qkv(x).reshape(images, 1, patches, 3, self.heads, -1), "batch", None, None, None, "heads")
         queries, keys, values = jnp.unstack(qkv, axis=3)
-        memory = Memory(rotate(keys, angles), values)
-        mixed = attend(rotate(queries, angles), memory, causal=False, kernel=compute.attention)
+        own = KeyValues(rotate(keys, angles), values)
+        mixed = attend(rotate(queries, angles), own, causal=False, kernel=compute.attention)
         return self.proj(mixed.reshape(x.shape))
 
 

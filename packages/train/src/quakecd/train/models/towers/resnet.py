@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from os import PathLike
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +21,7 @@ PRODUCTS = 16 * 49 * 3 * FINE + 4 * 36 * FINE**2 + 10 * FINE * COARSE + 27 * COA
 MEAN, DEVIATION = np.array([0.485, 0.456, 0.406]), np.array([0.229, 0.224, 0.225])
 """ImageNet's."""
 
-type Maps = Float[Array, "images rows columns channels"]
+Maps = Float[Array, "images _rows _columns _channels"]
 type Tensors = Mapping[str, np.ndarray]
 
 
@@ -37,16 +38,16 @@ class Trunk(nnx.Module):
         fine = self.layer1[1](self.layer1[0](x))
         return fine, self.layer2[1](self.layer2[0](fine))
 
-    def take(self, tensors: Tensors) -> None:
+    def load(self, tensors: Tensors) -> None:
         """Sets its weights from a checkpoint with timm's and torchvision's names."""
-        self.stem.take(tensors, "conv1", "bn1")
+        self.stem.load(tensors, "conv1", "bn1")
         for layer, blocks in (("layer1", self.layer1), ("layer2", self.layer2)):
             for index, block in enumerate(blocks):
                 name = f"{layer}.{index}"
-                block.conv1.take(tensors, f"{name}.conv1", f"{name}.bn1")
-                block.conv2.take(tensors, f"{name}.conv2", f"{name}.bn2")
+                block.conv1.load(tensors, f"{name}.conv1", f"{name}.bn1")
+                block.conv2.load(tensors, f"{name}.conv2", f"{name}.bn2")
                 if block.downsample is not None:
-                    block.downsample.take(tensors, f"{name}.downsample.0", f"{name}.downsample.1")
+                    block.downsample.load(tensors, f"{name}.downsample.0", f"{name}.downsample.1")
 
 
 class Block(nnx.Module):
@@ -73,7 +74,7 @@ class Convolution(nnx.Module):
         y = jax.lax.conv_general_dilated(x, weight, (self.stride,) * 2, padding, dimension_numbers=layout)
         return y + like(self.bias[...], y)
 
-    def take(self, tensors: Tensors, convolution: str, norm: str) -> None:
+    def load(self, tensors: Tensors, convolution: str, norm: str) -> None:
         scale = tensors[f"{norm}.weight"] / np.sqrt(tensors[f"{norm}.running_var"] + 1e-5)
         weight = tensors[f"{convolution}.weight"].transpose(2, 3, 1, 0)
         if weight.shape != self.weight.shape:
@@ -82,8 +83,8 @@ class Convolution(nnx.Module):
         self.bias.set_value(jnp.asarray(tensors[f"{norm}.bias"] - tensors[f"{norm}.running_mean"] * scale))
 
 
-def load_trunk(trunk: Trunk, file: PathLike[str]) -> None:
+def load_trunk(trunk: Any, *, file: PathLike[str]) -> None:
     try:
-        trunk.take(safetensors.numpy.load_file(file))
+        trunk.load(safetensors.numpy.load_file(file))
     except (OSError, KeyError, ValueError, safetensors.SafetensorError) as error:
         raise InputError(f"{file} is not a ResNet-18 in timm's format ({error!r}). Check tower.resnet.") from error

@@ -1,0 +1,23 @@
+"""How a model is computed, as apart from what it is."""
+
+import dataclasses
+from typing import Literal
+
+type Kernel = Literal["auto", "xla", "splash", "cudnn"]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Compute:
+    """Choices that trade speed against memory or precision."""
+
+    dtype: Literal["float32", "bfloat16"] = "float32"
+    """Of activations and matrix products. Trained weights stay float32."""
+    remat: bool = False
+    """Recompute each layer in the backward pass, instead of keeping its activations."""
+    attention: Kernel = "auto"
+    logit_chunk: int = 512
+    """The most tokens on one device whose logits exist at once."""
+
+    def __post_init__(self) -> None:
+        if self.logit_chunk < 1:
+            raise ValueError("logit_chunk must be 1 or more")

@@ -1,0 +1,47 @@
+"""The part of a corpus that a run uses."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import grain
+import numpy as np
+from jaxtyping import UInt8
+
+from quakecd.data.corpus.storage import Corpus, Entry, Trace
+from quakecd.data.corpus.tiling import spread
+from quakecd.train.method.stage import Subset
+from quakecd.train.models.backbone import ImageFeatures
+from quakecd.train.training.feature_cache import FeatureCache
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TrainingData:
+    corpus: Corpus
+    traces: Mapping[str, Trace]
+    most_training: int | None = None
+    most_validation: int = 512
+    cache: FeatureCache | None = None
+
+    def training(self, subset: Subset) -> list[Entry]:
+        return [entry for entry in self.corpus.training(subset) if entry.id in self._used]
+
+    @property
+    def validation(self) -> list[Entry]:
+        """Evenly spread. With no validation split there are none: test never stands in."""
+        return spread([entry for entry in self.corpus.entries if entry.split == "val"], self.most_validation)
+
+    def features(self, pair: UInt8[np.ndarray, "2 side side 3"]) -> ImageFeatures | None:
+        """None if the step is to compute them."""
+        return self.cache(pair) if self.cache else None
+
+    def windows(self, entries: Sequence[Entry]) -> Any:
+        """Each entry's `LabelledWindow` and its features, read when they are asked for."""
+        windows = grain.MapDataset.source(entries).map(self.corpus.window)
+        return windows.map(lambda window: (window, self.features(window.pair)))
+
+    @functools.cached_property
+    def _used(self) -> set[str]:
+        entries = self.corpus.training("all")
+        return {entry.id for entry in spread(entries, self.most_training or len(entries))}

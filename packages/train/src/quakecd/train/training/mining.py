@@ -1,0 +1,62 @@
+"""The loop of a stage that samples and does not train: preference mining over a corpus."""
+
+import collections
+import functools
+import itertools
+from typing import Any
+
+import jax
+import numpy as np
+
+from quakecd.data.corpus.storage import Entry
+from quakecd.data.traces import template
+from quakecd.train.checkpoints import run_folder
+from quakecd.train.checkpoints.model_folder import ModelAndTokenizer
+from quakecd.train.checkpoints.preference_set import Header, read_preferences, write_preferences
+from quakecd.train.distributed import hosts
+from quakecd.train.distributed.batching import gathered
+from quakecd.train.method.preferences import ROLLOUT_RANKS, Preferences
+from quakecd.train.method.stage import Batch
+from quakecd.train.method.workload import Workload
+from quakecd.train.training.batches import NO_TRACE, read_ahead
+from quakecd.train.training.data import TrainingData
+from quakecd.train.training.loop import StageSite
+
+
+def mine(site: StageSite, stage: Preferences, model: ModelAndTokenizer, data: TrainingData) -> dict[str, Any] | None:
+    """Mines the stage's subset, and validation windows for the reward model to be scored on. None if told to stop."""
+    training = data.training(stage.subset)
+    order = np.random.default_rng(site.seed).permutation(len(training))[: stage.steps and stage.steps * stage.batch]
+    prompts = [training[index] for index in order] + data.validation
+    groups = list(itertools.batched(prompts, stage.batch))
+    windows = data.windows(prompts + prompts[-1:] * (-len(prompts) % stage.batch))
+    examples = windows.map(lambda read: Batch(read[0].pair, read[0].change, *NO_TRACE, features=read[1]))
+
+    path, fingerprint = site.folder / run_folder.PREFERENCES, data.corpus.manifest["fingerprint"]
+    header, found = read_preferences(path) if path.exists() else (Header(corpus=fingerprint, steps=0), [])
+    pick, workload = jax.jit(stage.pick), Workload.of(model.policy, cached=data.cache is not None)
+    with jax.set_mesh(site.mesh), site.monitor(len(groups), stage.batch, header.steps) as monitor:
+        for step, batch in enumerate(read_ahead(examples, stage.batch, header.steps, site.mesh), header.steps + 1):
+            picks = gathered(pick(model.policy, batch, site.key(step)), site.mesh)
+            for entry, traces, ious in zip(groups[step - 1], picks.traces, picks.ious, strict=False):  # Less padding.
+                truth, negative = _true_and_false_trace(data, entry)
+                texts = [truth, *map(model.detokenize, traces), negative]
+                found += stage.preferences(entry.id, entry.split, texts, ious.tolist())
+            means = {f"iou/{rank}": float(iou) for rank, iou in zip(ROLLOUT_RANKS, picks.ious.mean(0), strict=True)}
+            monitor.stepped(step, means, stage.work(workload, float(picks.answer_length.mean())))
+
+            decision = site.interruptions.decide(site.interruptions.poll())
+            if decision.saves or step == len(groups):
+                hosts.on_lead(functools.partial(write_preferences, path, Header(corpus=fingerprint, steps=step), found))
+                site.interruptions.saved()
+            if decision.stops and step < len(groups):
+                return None
+    kinds = collections.Counter(pair.kind for pair in found if pair.split == "train")
+    return {"pairs": kinds.total(), "kinds": dict(kinds), "steps": len(groups), "seconds": round(monitor.seconds, 1)}
+
+
+def _true_and_false_trace(data: TrainingData, entry: Entry) -> tuple[str, str]:
+    """The corpus has hard negatives only for RL windows. The template makes the others."""
+    stored, corpus = data.traces[entry.id], data.corpus
+    negative = stored.negative or template.negative_trace(entry, corpus.window(entry), corpus.manifest["seed"])
+    return stored.trace, negative
