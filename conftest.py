@@ -10,7 +10,6 @@ os.environ["HF_HUB_OFFLINE"] = "1"
 import hypothesis
 import jax
 import jaxtyping
-import numpy as np
 import pytest
 
 GIVEN_CACHE = os.environ.get("JAX_COMPILATION_CACHE_DIR")
@@ -18,10 +17,7 @@ GIVEN_CACHE = os.environ.get("JAX_COMPILATION_CACHE_DIR")
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 
-# Each annotated function checks its arguments' and results' shapes, at trace time under `jit`. JAX takes NumPy arrays
-# wherever it takes its own, so the checks do too.
-jaxtyping.Array = jax.Array | np.ndarray
-jaxtyping.install_import_hook("quakecd.train", "beartype.beartype(conf=beartype.BeartypeConf(is_pep484_tower=True))")
+jaxtyping.install_import_hook(["quakecd.codec", "quakecd.train"], "shapes.check")
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
 hypothesis.settings.load_profile("seeded")

@@ -25,7 +25,7 @@ ROWS = {  # The peer, and whether the two results must be equal.
     "log_probs": ("torch", True),
     "sft": ("torch", False),
     "free_sampling": ("torch", False),
-    "held_sampling": ("torch", False),
+    "constrained_sampling": ("torch", False),
     "grpo": ("torch", False),
 }
 # Of a float32 result; and of bfloat16, which keeps 8 bits of logits that reach about 16.

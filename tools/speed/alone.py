@@ -59,9 +59,8 @@ def reward_in_grpo(inputs: Inputs) -> None:
         samples = Samples.decode(grammar, drawn.ids, drawn.log_probs, drawn.entropy)
         return samples.masks, samples.status, rewards.mask_rewards(grammar, samples, masks)
 
-    print(
-        f"Parsing and reward for the grpo row's rollouts take {seconds(lambda: score(drawn, batch.masks)) * 1e3:.1f} ms."
-    )
+    taken = seconds(lambda: score(drawn, batch.masks))
+    print(f"Parsing and reward for the grpo row's rollouts take {taken * 1e3:.1f} ms.")
 
 
 def predicting(inputs: Inputs, model: str) -> None:

@@ -122,10 +122,10 @@ def free_sampling(inputs: Inputs) -> Row:
     return sampling(inputs, policy, policy.settings.decoding)
 
 
-def held_sampling(inputs: Inputs) -> Row:
+def constrained_sampling(inputs: Inputs) -> Row:
     return sampling(inputs, load(inputs), Decoding(mask_budget=inputs.size.new_tokens - 1))
 
 
 if __name__ == "__main__":
-    rows = [leaf_reward, mask_reward, encode, log_probs, sft, grpo, free_sampling, held_sampling]
+    rows = [leaf_reward, mask_reward, encode, log_probs, sft, grpo, free_sampling, constrained_sampling]
     serve("jax", rows, lambda: (jax.devices()[0].memory_stats() or {}).get("peak_bytes_in_use"))

@@ -117,7 +117,7 @@ def main(folder: Path, name: str, corpus: str) -> None:
         size=name,
         corpus=corpus,
         instruction=SETTINGS.instruction,
-        **{f"batch_{field}": array for field, array in batch._asdict().items()},
+        **{f"batch_{field}": array for field, array in batch._asdict().items() if array is not None},
         answers=answers,
         scene_pairs=[draw().pair for _ in range(64)],
         masks=masks,

@@ -139,11 +139,11 @@ def free_sampling(inputs: Inputs) -> Row:
     return sampling(inputs, "free_sampling")
 
 
-def held_sampling(inputs: Inputs) -> Row:
+def constrained_sampling(inputs: Inputs) -> Row:
     """It samples freely: a grammar of its own would only slow it."""
-    return sampling(inputs, "held_sampling")
+    return sampling(inputs, "constrained_sampling")
 
 
 if __name__ == "__main__":
-    rows = [log_probs, sft, grpo, free_sampling, held_sampling]
+    rows = [log_probs, sft, grpo, free_sampling, constrained_sampling]
     serve("torch", rows, torch.cuda.max_memory_allocated if DEVICE == "cuda" else lambda: None)

@@ -2,14 +2,18 @@
 
 import functools
 import json
+import re
 import tarfile
 from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import tokenizers
 from flax import nnx
+from transformers import PreTrainedTokenizerFast
 
+from quakecd.data.traces import template
 from quakecd.train.checkpoints.tokenizer_files import with_new_tokens
 from quakecd.train.distributed.folders import write_json
 from quakecd.train.method.reward_model import RewardModel
@@ -147,3 +151,32 @@ def write_pretrained(folder, tied, width=8, loudness=1):
     model = random_model(config)
     model.language_model.norm.weight[...] *= loudness
     save_model(model, folder, "bfloat16")
+
+
+def write_smolvlm(folder, reserved=24):
+    """A random checkpoint with SmolVLM's special tokens and 2 x 2 visual tokens. Its vocabulary has no spare row."""
+    core = tokenizers.Tokenizer(tokenizers.models.BPE())
+    core.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = tokenizers.decoders.ByteLevel()
+    alphabet = tokenizers.pre_tokenizers.ByteLevel.alphabet()
+    words = re.findall("[A-Za-z ]+", Path(template.__file__).read_text() + INSTRUCTION)  # So that traces are short.
+    core.train_from_iterator(words, tokenizers.trainers.BpeTrainer(initial_alphabet=alphabet, show_progress=False))
+    special = ["<|im_start|>", "<|im_end|>", "<global-img>", "<fake_token_around_image>", "<image>"]
+    special += [*(f"<|reserved_special_token_{number}|>" for number in range(reserved)), "<end_of_utterance>"]
+    core.add_special_tokens(special)
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=core, pad_token="<|im_end|>", eos_token="<end_of_utterance>")
+    tokenizer.chat_template = (
+        "<|im_start|>User:{% for part in messages[0].content %}{{ part.text or '<image>' }}{% endfor %}"
+        "<end_of_utterance>{{ '\\n' }}Assistant:"
+    )
+    tokenizer.save_pretrained(folder)
+    text = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2}
+    config = {
+        "model_type": "idefics3",
+        "image_token_id": core.token_to_id("<image>"),
+        "text_config": text | {"model_type": "llama", "vocab_size": len(tokenizer)},
+        "vision_config": vision | {"image_size": 32, "patch_size": 8},
+    }
+    write_json(folder / "config.json", config)
+    save_model(random_model(config), folder, "bfloat16")

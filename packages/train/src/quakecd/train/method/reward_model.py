@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 from flax import nnx
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, UInt8
 
 from quakecd.train.method.preferences import RANKS
 from quakecd.train.method.stage import NEEDS_TRACES, Artifact, Share, Step, StepShape, Training
@@ -64,9 +64,9 @@ class RewardModel(Policy):
 class Comparisons(NamedTuple):
     """All the preferences about one pair of images share its vision pass and its prompt."""
 
-    pairs: Pairs
-    traces: Int[Array, "batch ranks slots"]
-    prefers: Bool[Array, "batch ranks ranks"]
+    pairs: UInt8[Array, "*batch 2 side side 3"]
+    traces: Int[Array, "*batch ranks slots"]
+    prefers: Bool[Array, "*batch ranks ranks"]
     features: ImageFeatures | None = None
 
 

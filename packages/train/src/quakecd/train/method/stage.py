@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
 import optax
-from jaxtyping import Array, Bool, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, Int, PRNGKeyArray, UInt8
 from pydantic import Field
 
 from quakecd.codec.alphabet import TILE
@@ -15,7 +15,7 @@ from quakecd.train.method.update import Frozen, Learner, Metrics
 from quakecd.train.method.workload import Work, Workload
 from quakecd.train.models.backbone import ImageFeatures
 from quakecd.train.policy.parts import Part
-from quakecd.train.policy.policy import Pairs, Policy
+from quakecd.train.policy.policy import Policy
 from quakecd.train.policy.settings import PolicySettings
 
 type Share = Annotated[float, Field(ge=0, le=1)]
@@ -43,11 +43,11 @@ NEEDS_TRACES = {
 
 
 class Batch(NamedTuple):
-    pairs: Pairs
-    masks: Bool[Array, "batch side side"]
-    traces: Int[Array, "batch slots"]
+    pairs: UInt8[Array, "*batch 2 side side 3"]
+    masks: Bool[Array, "*batch side side"]
+    traces: Int[Array, "*batch slots"]
     """Token ids, then NO_TOKEN. There is one slot more than the trace's budget, or none in a stage without traces."""
-    own_trace: Bool[Array, "batch"]
+    own_trace: Bool[Array, "*batch"]
     """Whether the trace is about this pair, and so is to be learned."""
     features: ImageFeatures | None = None
     """Of the pairs, if the tower is frozen and they are cached."""

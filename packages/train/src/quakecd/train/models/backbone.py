@@ -21,10 +21,10 @@ Images = UInt8[Array, "batch images height width 3"]
 class ImageFeatures(NamedTuple):
     """What a vision tower makes of each image."""
 
-    tokens: Float[Array, "batch images rows columns width"]
-    deepstack: tuple[Float[Array, "batch images rows columns width"], ...] = ()
+    tokens: Float[Array, "*batch images rows columns width"]
+    deepstack: tuple[Float[Array, "*batch images rows columns width"], ...] = ()
     """One to be added to the visual tokens after each of the decoder's first layers."""
-    patches: Float[Array, "batch images patch_rows patch_columns features"] | None = None
+    patches: Float[Array, "*batch images patch_rows patch_columns features"] | None = None
     """The outputs of the tower's layers that were asked for, side by side."""
 
 

@@ -21,9 +21,9 @@ BLOCKS = 128
 
 
 class Choice(NamedTuple):
-    token: Int[Array, "batch group"]
-    log_prob: Float[Array, "batch group"]
-    entropy: Float[Array, "batch group"]
+    token: Int[Array, "*batch"]
+    log_prob: Float[Array, "*batch"]
+    entropy: Float[Array, "*batch"]
 
 
 class _Word(NamedTuple):

@@ -155,7 +155,7 @@ def _from_pretrained(recipe: Recipe, base: Path, mesh: Mesh) -> ModelAndTokenize
             f"{config.text.vocab_size} rows, and its image token is {tokens.image} where the model's is "
             f"{config.image_token_id}. Use the original checkpoint's files."
         )
-    if tokens.used > config.text.vocab_size:
+    if grows := tokens.used > config.text.vocab_size:
         content = _with_vocab_size(content, -(-tokens.used // ROW_MULTIPLE) * ROW_MULTIPLE)
     added = sorted(index for name, index in tokenizer.get_vocab().items() if name not in known)
 
@@ -165,7 +165,7 @@ def _from_pretrained(recipe: Recipe, base: Path, mesh: Mesh) -> ModelAndTokenize
             table.weight[...] = _with_new_rows(table.weight[...], added, rngs())
         return Policy(model, tokens, recipe.policy, rngs)
 
-    policy = create_sharded(create, mesh, load_model(base, recipe.compute, mesh), donate=True)
+    policy = create_sharded(create, mesh, load_model(base, recipe.compute, mesh), donate=not grows)
     return ModelAndTokenizer(policy, tokenizer, content, recipe.lora)
 
 
