@@ -9,6 +9,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import grpo_loop
 import jax
 import numpy as np
 import pytest
@@ -207,3 +208,10 @@ def test_the_plain_loop_example_learns_its_mask():
     last = subprocess.run([sys.executable, script], capture_output=True, text=True, check=True).stdout.splitlines()[-1]
     assert float(last.split()[4]) > 0.95
     assert last.split()[5] in ("<seg><Q1000>|<FG></seg>", "<seg><Q1000>|<Q1111></seg>")
+
+
+def test_the_grpo_example_runs_on_a_runs_policy(corpus, run, capsys):
+    grpo_loop.main(str(corpus), str(run), "3")
+    *steps, before, after = capsys.readouterr().out.splitlines()
+    assert [0 <= float(line.split()[-1]) <= 1 for line in (*steps, before, after)] == [True] * 5
+    assert len({line.split()[-1] for line in steps}) > 1

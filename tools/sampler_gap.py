@@ -23,10 +23,9 @@ def main(run: str, corpus: str) -> None:
         with jax.default_matmul_precision(precision):
             samples = sample(policy, pairs, jax.random.key(0), group=GROUP)
             gaps = np.asarray(log_probs(policy, pairs, samples.ids) - samples.log_probs)[samples.token_mask]
-        print(
-            f"{dtype}: over {len(gaps)} tokens the gap is {abs(gaps).mean():.1e} on average "
-            f"and {abs(gaps).max():.1e} at most; {(abs(np.expm1(gaps)) > CLIP).sum()} lie outside a ratio clip of {CLIP}."
-        )
+        clipped = (abs(np.expm1(gaps)) > CLIP).sum()
+        print(f"{dtype}: the gap is {abs(gaps).mean():.1e} on average and {abs(gaps).max():.1e} at most.", end=" ")
+        print(f"{clipped} of {len(gaps)} tokens lie outside a ratio clip of {CLIP}.")
 
 
 if __name__ == "__main__":

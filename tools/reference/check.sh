@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Checks against a live transformers, TRL and torchvision: exports, the GRPO loss, the ResNet, and the benchmark.
+# Checks against a live transformers, TRL and torchvision: real weights, exports, the GRPO loss, the ResNet, and the benchmark.
 set -euo pipefail
 cd "$(dirname "$0")/../.."
 tools/reference/environment.sh
@@ -7,7 +7,9 @@ tools/reference/environment.sh
 python=$PWD/.torch/bin/python
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
-export HF_HUB_OFFLINE=1 HF_HUB_DISABLE_PROGRESS_BARS=1 JAX_PLATFORMS=cpu
+export HF_HUB_DISABLE_PROGRESS_BARS=1 JAX_PLATFORMS=cpu
+uv run tools/reference/check_pretrained.py "$python" HuggingFaceTB/SmolVLM-256M-Instruct
+export HF_HUB_OFFLINE=1
 uv run tools/reference/check_export.py "$python" &  # Much of each check is compilation, on one core.
 exports=$!
 export XLA_FLAGS=--xla_backend_optimization_level=0  # The rest take longer to compile than to run.

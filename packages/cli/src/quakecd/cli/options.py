@@ -11,7 +11,7 @@ MinCover = Annotated[float, Option(help="The share of a leaf's pixels that sets 
 ChangeValues = Annotated[
     list[int] | None, Option("--change-value", help="A label value that means change, if that is unclear. Repeatable.")
 ]
-Recipe = Annotated[str, Argument(help="nano, tune, shipped, demo, qwen-2b-lora, paper, or a TOML file.")]
+Recipe = Annotated[str, Argument(help="A built-in recipe's name, such as nano, tune or paper, or a TOML file.")]
 Overrides = Annotated[list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Recipe keys to change.")]
 Init = Annotated[str | None, Option(help="Start from `shipped`, or from this run, Hugging Face folder or Hub name.")]
 Model = Annotated[str, Option(help="`shipped`, a run folder, or an exported model's folder or Hub name.")]

@@ -3,7 +3,7 @@
 import enum
 
 TILE = 32
-"""The side of a tile in pixels: one visual token of Qwen3-VL."""
+"""The side of a tile in pixels: what one visual token covers in the paper's model."""
 
 TOKENS = ("<seg>", "</seg>", "<BG>", "<FG>", *(f"<Q{bits:04b}>" for bits in range(1, 16)))
 """The 19 tokens that a tokenizer must be given. Separators and digits are the tokenizer's own."""

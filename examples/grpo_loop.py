@@ -1,0 +1,70 @@
+"""A whole GRPO loop of your own, from quakecd's public functions. Each step is one compiled program.
+
+python examples/grpo_loop.py CORPUS [MODEL] [STEPS]
+"""
+
+import sys
+
+import jax
+import numpy as np
+import optax
+from flax import nnx
+
+from quakecd.codec import mask_reward
+from quakecd.train import (
+    group_advantages,
+    grpo_loss,
+    load_policy,
+    log_probs,
+    open_corpus,
+    sample,
+    score_masks,
+    split_policy,
+)
+
+PROMPTS, GROUP, TEMPERATURE = 4, 4, 0.7
+optimizer = optax.adam(1e-4)
+
+
+@jax.jit(static_argnames="graph")
+def step(
+    graph: nnx.GraphDef, weights: nnx.State, state: optax.OptState, fixed: tuple, batch: tuple, key: jax.Array
+) -> tuple[nnx.State, optax.OptState, jax.Array]:
+    (frozen, start), (pairs, true_masks) = fixed, batch
+    policy = nnx.merge(graph, weights, frozen)
+    samples = sample(policy, pairs, key, group=GROUP, temperature=TEMPERATURE)
+    rewards = mask_reward(policy.codec, policy.vocabulary.to_symbols(samples.ids), true_masks[:, None])
+    advantages = group_advantages(rewards)
+
+    def log_probs_of(weights: nnx.State) -> jax.Array:
+        return log_probs(nnx.merge(graph, weights, frozen), pairs, samples.ids, temperature=TEMPERATURE)
+
+    def loss(weights: nnx.State) -> jax.Array:
+        new, reference = log_probs_of(weights), log_probs_of(start)
+        return grpo_loss(new, samples.log_probs, advantages, samples.token_mask, reference_log_probs=reference)
+
+    updates, state = optimizer.update(jax.grad(loss)(weights), state)
+    return optax.apply_updates(weights, updates), state, rewards.mean()
+
+
+def stacked(examples: list) -> tuple[np.ndarray, np.ndarray]:
+    return np.stack([example.pair for example in examples]), np.stack([example.mask for example in examples])
+
+
+def main(corpus: str, model: str = "shipped", steps: str = "100") -> None:
+    examples, rng = open_corpus(corpus), np.random.default_rng(0)
+    graph, start, frozen = split_policy(load_policy(model)[0], trains=["decoder"])
+    weights, state = start, optimizer.init(start)
+    for number in range(int(steps)):
+        batch = stacked([examples[index] for index in rng.choice(len(examples), PROMPTS)])
+        weights, state, reward = step(graph, weights, state, (frozen, start), batch, jax.random.key(number))
+        print(f"step {number + 1}: reward {reward:.3f}")
+
+    pairs, true_masks = stacked(open_corpus(corpus, "val")[:64])
+    for name, scored in (("before", start), ("after", weights)):
+        masks = sample(nnx.merge(graph, scored, frozen), pairs).masks[:, 0]
+        print(f"F1 {name}: {score_masks(masks, true_masks)['accumulated']['f1']:.3f}")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
