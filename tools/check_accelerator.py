@@ -2,8 +2,8 @@
 
 uv run tools/check_accelerator.py [--small] [key=value ...]
 
-It checks parity with transformers, fused attention against plain, and the codec's vectors. Then it times SFT and GRPO
-steps of `qwen-2b-lora` with random weights; the keys change that recipe. `--small` puts a toy in its place, for a CPU.
+It checks parity with transformers, fused attention against plain, and the codec's vectors. Then it times SFT,
+decoding and GRPO with `qwen-2b-lora` and random weights; the keys change that recipe. `--small` is a toy, for a CPU.
 """
 
 import argparse
@@ -22,15 +22,17 @@ from quakecd.train.distributed import hosts
 from quakecd.train.distributed.sharding import MeshShape, batch_sharding, create_sharded
 from quakecd.train.method.workload import Workload
 from quakecd.train.models.attention import KeyValues, attend, best_kernel
+from quakecd.train.models.backbone import ModelConfig
 from quakecd.train.models.compute import Compute
 from quakecd.train.models.families import published_config
 from quakecd.train.models.hub import read_config
 from quakecd.train.models.weights import load_model
-from quakecd.train.planning.accelerators import peak_flops
+from quakecd.train.planning.accelerators import peak_flops, present
 from quakecd.train.planning.divisibility import require_divisible
+from quakecd.train.policy.sampler import generate_after
 from quakecd.train.training.optimizer import build_optimizer
 from quakecd.train.workflows.recipe import Recipe
-from quakecd.train.workflows.stand_ins import random_arguments
+from quakecd.train.workflows.stand_ins import random_arguments, random_policy
 
 PACKAGES = Path(__file__).parents[1] / "packages"
 FIXTURE = PACKAGES / "train" / "tests" / "fixtures" / "untied"
@@ -47,14 +49,12 @@ def parity_error() -> float:
     return float(np.abs(np.asarray(logits) - reference["logits"])[ids != 0].max())
 
 
-def attention_errors() -> dict[str, float]:
+def attention_errors(padded: bool) -> dict[str, float]:
     """Relative errors in bfloat16, of the result and its gradients, against float32: for each kernel."""
     rng = np.random.default_rng(0)
-    shapes = [(2, 2, 70, 4, 128), (2, 2, 70, 2, 128), (2, 2, 70, 2, 128), (2, 150, 2, 128), (2, 150, 2, 128)]
-    arrays, valid = (
-        [jnp.asarray(rng.normal(size=shape), jnp.bfloat16) for shape in shapes],
-        np.arange(150) >= [[0], [37]],
-    )
+    shapes = [(2, 2, 70, 4, 128), (2, 2, 70, 2, 128), (2, 2, 70, 2, 128), (2, 151, 2, 128), (2, 151, 2, 128)]
+    arrays = [jnp.asarray(rng.normal(size=shape), jnp.bfloat16) for shape in shapes]
+    valid = np.arange(151) >= [[0], [37]] if padded else None
 
     @jax.jit(static_argnames="kernel")
     def results(arrays: list[jax.Array], kernel: Any) -> jax.Array:
@@ -86,7 +86,7 @@ def wrong_vectors() -> list[str]:
     return wrong
 
 
-def time_steps(recipe: Recipe, config: Config, name: str) -> bool:
+def time_steps(recipe: Recipe, config: ModelConfig, name: str) -> bool:
     stage, mesh = recipe.stages[name], recipe.mesh.build()
     learner, frozen, batch = create_sharded(lambda: random_arguments(recipe, config, name), mesh)
     batch, load = jax.device_put(batch, batch_sharding(mesh)), Workload.of(frozen.model(learner.weights))
@@ -105,6 +105,32 @@ def time_steps(recipe: Recipe, config: Config, name: str) -> bool:
         f"{np.median(seconds[1:]):.3f} s for {stage.batch} pairs, and {seconds[0]:.0f} s the first time; "
         f"{rate / 1e12:.3g} TFLOP/s, MFU {f'{rate / peak:.1%}' if peak else 'unknown'}; "
         f"peak memory so far {f'{memory / 2**30:.1f} GiB' if memory else 'unknown'}",
+    )
+
+
+def time_decoding(recipe: Recipe, config: ModelConfig) -> bool:
+    """GRPO's rollouts with no grammar, so that every token takes the whole head."""
+    stage, mesh, side = recipe.stages["grpo"], recipe.mesh.build(), recipe.dialect.window
+    policy = create_sharded(lambda: random_policy(recipe, config), mesh)
+    pairs = jax.device_put(np.zeros((stage.batch, 2, side, side, 3), np.uint8), batch_sharding(mesh))
+    grammar, key = policy.grammar(side, constrained=False), jax.random.key(0)
+    with jax.set_mesh(mesh):
+        context = jax.jit(lambda policy, pairs: policy.prefill(pairs))(policy, pairs)
+        decode = jax.jit(lambda policy, context: generate_after(policy, context, grammar, key=key, group=stage.group))
+        for _ in range(2):  # The first call compiles.
+            began, samples = time.perf_counter(), jax.block_until_ready(decode(policy, context))
+            seconds = time.perf_counter() - began
+    tokens, text, kind = int(samples.token_mask.sum(-1).max()), config.text, present()
+    # What a token must read: the weights, the prompts' keys and values, and on average half of the answers'.
+    weights = jax.tree.leaves((policy.model.language_model.layers, policy.model.token_tables[-1]))
+    answers = stage.batch * stage.group * tokens * text.num_hidden_layers * text.num_key_value_heads * text.head_dim
+    numbers = mesh.size / mesh.shape["tensor"] * sum(weight.size for weight in weights) + 2 * context.prefix.keys.size
+    rate = (numbers + answers) * jnp.dtype(recipe.compute.dtype).itemsize * tokens / seconds
+    return report(
+        "decoding",
+        bool(jnp.isfinite(samples.log_probs).all()),
+        f"{1e3 * seconds / tokens:.2f} ms a token for {stage.batch} x {stage.group} answers of {tokens} tokens; "
+        f"{rate / 1e9:.0f} GB/s, {f'{rate / kind.bandwidth / mesh.size:.1%}' if kind else 'an unknown share'} of peak",
     )
 
 
@@ -128,10 +154,11 @@ def main() -> None:
     print(f"{devices} x {jax.devices()[0].device_kind}, jax {jax.__version__}")
 
     passed = [report("parity", (error := parity_error()) < 1e-4, f"logits within {error:.1e} of transformers'")]
-    errors = attention_errors()
-    passed.append(report("attention", max(errors.values()) <= 2 * errors["xla"] < 0.02, f"relative errors {errors}"))
+    errors = [attention_errors(padded) for padded in (False, True)]
+    close = all(max(each.values()) <= 2 * each["xla"] < 0.02 for each in errors)
+    passed.append(report("attention", close, f"relative errors {errors[0]}, and after padding {errors[1]}"))
     passed.append(report("codec", not (wrong := wrong_vectors()), f"{len(wrong)} vectors wrong {wrong or ''}"))
-    passed += [time_steps(recipe, config, name) for name in ("traces", "grpo")]
+    passed += [time_steps(recipe, config, "traces"), time_decoding(recipe, config), time_steps(recipe, config, "grpo")]
     sys.exit(not all(passed))
 
 

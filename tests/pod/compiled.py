@@ -1,23 +1,67 @@
-"""A stage's real step, lowered from shapes."""
+"""A recipe's real programs, lowered from shapes, and what a compiler makes of them."""
+
+import math
+import re
 
 import jax
+import jax.numpy as jnp
 
-from quakecd.train.distributed.sharding import batch_sharding, weight_shardings
+from quakecd.train.distributed.batching import WINDOWS_PER_DEVICE
+from quakecd.train.distributed.sharding import batch_sharding, shards, weight_shardings
+from quakecd.train.policy.sampler import DECODE_LOOP, generate
 from quakecd.train.training.optimizer import build_optimizer
-from quakecd.train.workflows.stand_ins import random_arguments
+from quakecd.train.workflows.stand_ins import random_arguments, random_policy
 
 
 def lower(recipe, config, name, mesh, platform):
-    """The lowered step, at the longest answers, and its arguments."""
-    stage = recipe.stages[name]
-    optimizer, shapes = build_optimizer(stage, 100), jax.eval_shape(lambda: random_arguments(recipe, config, name))
+    """A stage's step at the longest answers, and its arguments."""
+    stage, shapes = recipe.stages[name], jax.eval_shape(lambda: random_arguments(recipe, config, name))
 
     def step(learner, frozen, batch):
-        return stage.longest_step(optimizer)(learner, frozen, batch, jax.random.key(0))
+        if not stage.trained_parts:
+            return learner, stage.pick(frozen.model(learner.weights), batch, jax.random.key(0))
+        return stage.longest_step(build_optimizer(stage, 100))(learner, frozen, batch, jax.random.key(0))
 
-    shardings = *weight_shardings(shapes[:2], mesh), jax.tree.map(lambda _: batch_sharding(mesh), shapes.batch)
+    return _lowered(jax.jit(step, donate_argnums=0), shapes[:2], shapes.batch, mesh, platform)
+
+
+def lower_inference(recipe, config, mesh, platform):
+    policy, side = jax.eval_shape(lambda: random_policy(recipe, config)), recipe.dialect.window
+    pairs = jax.ShapeDtypeStruct((WINDOWS_PER_DEVICE * shards("batch", mesh), 2, side, side, 3), jnp.uint8)
+    return _lowered(jax.jit(generate), (policy,), pairs, mesh, platform)
+
+
+def _lowered(function, weights, batch, mesh, platform):
+    shardings = *weight_shardings(weights, mesh), jax.tree.map(lambda _: batch_sharding(mesh), batch)
     arguments = jax.tree.map(
-        lambda at, on: jax.ShapeDtypeStruct(at.shape, at.dtype, sharding=on), tuple(shapes), shardings
+        lambda at, on: jax.ShapeDtypeStruct(at.shape, at.dtype, sharding=on), (*weights, batch), shardings
     )
     with jax.sharding.use_abstract_mesh(getattr(mesh, "abstract_mesh", mesh)):
-        return jax.jit(step, donate_argnums=0).trace(*arguments).lower(lowering_platforms=(platform,)), arguments
+        return function.trace(*arguments).lower(lowering_platforms=(platform,)), arguments
+
+
+def peak_bytes(compiled):
+    memory = compiled.memory_analysis()
+    outputs = memory.output_size_in_bytes - memory.alias_size_in_bytes
+    return memory.argument_size_in_bytes + memory.temp_size_in_bytes + outputs
+
+
+def gathered_for_each_token(compiled):
+    """The shape of each array that is all-gathered inside the decode loop, largest first."""
+    bodies = dict(re.findall(r"^(?:ENTRY )?%([\w.-]+) [^\n]*\{\n(.*?)^\}", compiled.as_text(), re.M | re.S))
+    loops = (line for body in bodies.values() for line in body.splitlines() if f'{DECODE_LOOP}/while"' in line)
+    waiting, reached = [name for line in loops for name in re.findall(r"body=%([\w.-]+)", line)], set()
+    assert waiting, "The program has no decode loop."
+    while waiting:
+        reached.add(name := waiting.pop())
+        waiting += {*re.findall(r"%([\w.-]+)", bodies[name])} & (bodies.keys() - reached)
+    results = (found for name in reached for found in re.findall(r"= (.*?) all-gather(?:-start)?\(", bodies[name]))
+    shapes = [tuple(map(int, sizes.split(","))) for found in results for sizes in re.findall(r"\[([\d,]+)\]", found)]
+    return sorted(shapes, key=math.prod, reverse=True)
+
+
+def weights_among(shapes, config, tensor):
+    """Those that have the model's width as an axis, and the size of its smallest matrix or more."""
+    text = config.text
+    least = text.hidden_size * text.num_key_value_heads * text.head_dim // tensor
+    return [shape for shape in shapes if text.hidden_size in shape and math.prod(shape) >= least]

@@ -2,7 +2,7 @@ import math
 
 import jax
 import pytest
-from compiled import lower
+from compiled import gathered_for_each_token, lower, weights_among
 from jax.sharding import AbstractMesh, AxisType
 
 from quakecd.train.distributed.sharding import MESH_AXES
@@ -51,3 +51,16 @@ def test_a_plan_is_within_20_percent_of_the_compiler(source, name, keys):
     compiled += memory.output_size_in_bytes - memory.alias_size_in_bytes
     planned = plan(source, "h100-4", keys)["stages"][name]["bytes"]
     assert planned["total"] == pytest.approx(compiled, rel=0.2)
+
+
+@pytest.mark.parametrize(
+    ("layout", "mesh"),
+    [("gathered", "mesh.tensor=1"), ("gathered", "mesh.tensor=2"), ("sharded", "mesh.tensor=1")],
+    ids=["whole", "by heads", "gathered for each token"],
+)
+def test_the_8b_decode_loop_gathers_no_weights_unless_told_to(layout, mesh):
+    budgets = ["decoding.trace_budget=8", "decoding.mask_budget=64"]  # One size of cache is quicker to compile.
+    recipe = Recipe.load("paper", [f"compute.sampling_weights={layout}", mesh, *budgets])
+    config, devices = published_config(recipe.base), recipe.mesh.build()
+    gathered = gathered_for_each_token(lower(recipe, config, "preferences", devices, "cpu")[0].compile())
+    assert bool(weights_among(gathered, config, devices.shape["tensor"])) == (layout == "sharded"), gathered

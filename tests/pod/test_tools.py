@@ -12,4 +12,4 @@ def test_the_accelerator_check_passes_in_its_small_form_without_grain_or_rasteri
     without = "import runpy, sys; sys.modules.update(grain=None, rasterio=None)"
     program = f"{without}; runpy.run_path({script!r}, run_name='__main__')"
     result = subprocess.run([sys.executable, "-c", program, "--small"], stdout=subprocess.PIPE, text=True, check=False)
-    assert (result.returncode, result.stdout.count("\nok ")) == (0, 5), result.stdout
+    assert (result.returncode, result.stdout.count("\nok ")) == (0, 6), result.stdout

@@ -79,7 +79,7 @@ def test_the_public_grpo_loss_is_the_one_that_the_stage_trains_by():
     expected, metrics = stage.loss(scoring(new), experience, scoring(reference))
     assert 0 < metrics["clipped"] < 1
     found = grpo_loss(new, old, advantages, token_mask, reference_log_probs=reference, upper_clip=0.3)
-    assert found == pytest.approx(expected, rel=1e-5)
+    assert found == pytest.approx(float(expected), rel=1e-5)
 
 
 def test_each_weight_is_in_the_part_that_the_manual_says():

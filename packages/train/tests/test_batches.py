@@ -14,7 +14,7 @@ from quakecd.train.method.grpo import Grpo
 from quakecd.train.method.sft import Sft
 from quakecd.train.policy.settings import Decoding, Dialect, PolicySettings
 from quakecd.train.training.augment import Augment
-from quakecd.train.training.batches import WindowExamples, read_ahead
+from quakecd.train.training.batches import WindowExamples, curriculum_lengths, read_ahead
 from quakecd.train.training.data import TrainingData
 
 WHITE = np.array([255, 254, 253], np.uint8)
@@ -40,10 +40,15 @@ def corpus(tmp_path_factory):
 
 def batches(corpus, seed=(0, 1), origin="template", kind=Sft, **stage):
     traces = {id: dataclasses.replace(trace, origin=origin) for id, trace in corpus.read_traces().items()}
+    data, stage = (
+        TrainingData(corpus=corpus, traces=traces),
+        kind(**{"batch": 8, "steps": 20, "learning_rate": 1} | stage),
+    )
     return WindowExamples(
-        data=TrainingData(corpus=corpus, traces=traces),
+        data=data,
         tokenize=lambda text: list(text.encode()),
-        stage=kind(**{"batch": 8, "steps": 20, "learning_rate": 1} | stage),
+        stage=stage,
+        lengths=curriculum_lengths(data, stage, Dialect(window=128).codec(), MeshShape().build()),
         augment=Augment(turns=True),
         policy=PolicySettings(dialect=Dialect(window=128), decoding=Decoding(trace_budget=400)),
         seed=seed,

@@ -11,9 +11,9 @@ import toys
 from quakecd.cli.main import app
 from quakecd.data.errors import InputError
 from quakecd.train.distributed.sharding import arrange
-from quakecd.train.models.families import scratch_config
+from quakecd.train.models.families import published_config, scratch_config
 from quakecd.train.planning import accelerators
-from quakecd.train.workflows.plan import plan
+from quakecd.train.workflows.plan import plan, with_sampling_layout
 from quakecd.train.workflows.recipe import Recipe
 
 ONLY_GRPO = [f"stages.{name}.steps=0" for name in ("masks", "traces", "preferences", "reward")]
@@ -63,6 +63,51 @@ def test_a_refusal_gives_the_values_that_would_work(accelerator, keys, message):
         plan("paper", accelerator, keys)
 
 
+def test_a_gpu_counts_for_what_jax_takes_of_it(monkeypatch):
+    monkeypatch.delenv("XLA_PYTHON_CLIENT_MEM_FRACTION", raising=False)
+    assert accelerators.ACCELERATORS["h100"].usable == 60 * 2**30
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_MEM_FRACTION", ".95")
+    assert accelerators.ACCELERATORS["h100"].usable == 76 * 2**30
+
+
+def test_weights_are_gathered_for_sampling_where_they_fit_and_the_time_shows_why():
+    keys = [*ONLY_GRPO, "stages.grpo.microbatches=2"]
+    once, each_token = (
+        plan("paper", "h100-8", [*keys, *more])["stages"]["grpo"] for more in ([], ["compute.sampling_weights=sharded"])
+    )
+    assert (once["fits"], once["sampling_weights"], once["bound_by"]["resource"] != "collectives") == (
+        True,
+        "gathered",
+        True,
+    )
+    assert each_token["bound_by"] == {"phase": "sampling", "resource": "collectives"}
+    token = 2 * (PARAMETERS["8B"] - 576e6 - 151_936 * 4096) * 7 / 8  # Neither the tower nor the embedding moves.
+    assert each_token["seconds"]["sampling"]["collectives"] == pytest.approx(930 * token / 450e9, rel=0.01)
+
+
+def test_small_chips_split_the_model_by_heads_for_sampling_and_for_inference():
+    planned = plan("paper", "v5e-64", ONLY_GRPO)
+    assert (planned["fits"], planned["stages"]["grpo"]["sampling_weights"]) == (True, "sharded")
+    better = plan("paper", "v5e-64", [*ONLY_GRPO, *planned["would_gather"]])
+    assert (better["fits"], better["stages"]["grpo"]["sampling_weights"], better["would_gather"]) == (
+        True,
+        "gathered",
+        None,
+    )
+    inference = planned["inference"]
+    assert (inference["fits"], inference["mesh"]) == (True, {"data": 32, "fsdp": 1, "tensor": 2})
+    assert inference["bytes"]["weights"] == pytest.approx(PARAMETERS["8B"], rel=0.01)
+
+
+def test_a_run_settles_the_layout_by_the_memory_of_its_own_devices(monkeypatch):
+    recipe, chosen = Recipe.load("paper", ["stages.preferences.batch=4"]), []
+    for room in (40e9, 20e9):
+        monkeypatch.setattr("quakecd.train.workflows.plan.usable_bytes", lambda room=room: room)
+        settled = with_sampling_layout(recipe, published_config(recipe.base), "preferences", recipe.mesh.build())
+        chosen.append(settled.compute.sampling_weights)
+    assert chosen == ["gathered", "sharded"]
+
+
 def test_flops_agree_with_the_compilers_count():
     recipe = Recipe.load("nano", ["scratch.text_width=512", "scratch.vision_width=512"])
     config = scratch_config(recipe.scratch, toys.tokenizer().get_vocab())
@@ -101,6 +146,11 @@ def test_only_the_data_axis_crosses_slices():
         ("TPU v5 lite", 197e12),
         ("TPU v5", 459e12),
         ("NVIDIA A100-SXM4-80GB", 312e12),
+        ("TPU v5e", 197e12),
+        ("TPU v5p", 459e12),
+        ("TPU v6e", 918e12),
+        ("NVIDIA H100 80GB HBM3", 989e12),
+        ("NVIDIA H100 PCIe", 756e12),
         ("NVIDIA L40S", None),
         ("cpu", None),
     ],

@@ -87,9 +87,21 @@ def _describe_plan(result: dict[str, Any]) -> str:
     rows |= {part: [f"{stage['bytes'][part] / 2**30:.2f}" for stage in stages] for part in next(iter(stages))["bytes"]}
     rows["fits"] = ["yes" if stage["fits"] else "no" for stage in stages]
     rows["TFLOPs a step"] = [f"{stage['flops_per_step'] / 1e12:.4g}" for stage in stages]
-    mesh = ", ".join(f"{axis} {size}" for axis, size in result["mesh"].items())
+    rows["least seconds"] = [f"{stage['seconds_per_step']:.3g}" for stage in stages]
+    rows["mostly in"], rows["bound by"] = (
+        [stage["bound_by"][key] for stage in stages] for key in ("phase", "resource")
+    )
+    rows["samples from"] = [stage["sampling_weights"] if "sampling" in stage["seconds"] else "" for stage in stages]
+    inference = result["inference"]
+    mesh, inference_mesh = (
+        ", ".join(f"{axis} {size}" for axis, size in of["mesh"].items()) for of in (result, inference)
+    )
     lines = [f"{result['accelerator']} as {mesh}, counting on {result['usable_bytes'] / 2**30:.1f} GiB a device."]
     lines += [f"{title.replace('_', ' '):14}" + "".join(f"{cell:>13}" for cell in row) for title, row in rows.items()]
+    verdict = "fits" if inference["fits"] else "does not fit"
+    lines.append(f"Inference {verdict}, as {inference_mesh}: {inference['bytes']['total'] / 2**30:.1f} GiB a device.")
+    if result["fits"] and result["would_gather"]:
+        lines.append(f"Sampling gathers weights for every token. It would not with: {' '.join(result['would_gather'])}")
     if result["fits"]:
         return "\n".join([*lines, "It fits, with every answer as long as its budgets allow."])
     if result["would_fit"]:

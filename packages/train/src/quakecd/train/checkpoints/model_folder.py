@@ -6,6 +6,7 @@ an exported one as its family's safetensors, and the shipped one packed in one f
 
 import dataclasses
 import sys
+from collections.abc import Callable
 from typing import Any, Self
 
 import jax
@@ -83,13 +84,17 @@ class ModelAndTokenizer:
     def load(
         cls,
         model: PathLike,
-        mesh: Mesh,
+        mesh: Mesh | Callable[[Policy], Mesh],
         compute: Compute | None = None,
         *,
         kind: type[Policy] = Policy,
-        dtype: str | None = None,
+        cast: bool = False,
     ) -> Self:
-        """From a run, one of its stages, or an export. A checkpoint's weights are cast to `dtype`, if one is given."""
+        """From a run, one of its stages, or an export.
+
+        `mesh` may be a function of the model's shapes. With `cast`, a checkpoint's float32 masters are read in the
+        precision that the model computes in.
+        """
         folder = run_folder.policy_folder(model)
         config, manifest = read_config(folder), Manifest.read(folder, MANIFESTS[kind])
         if manifest is None:
@@ -108,20 +113,22 @@ class ModelAndTokenizer:
                 add_adapters(backbone, manifest.lora, tokens.new, rngs)
             return kind(backbone, tokens, manifest.policy, rngs)
 
+        shapes, dtype = jax.eval_shape(create), compute.dtype if cast else None
+        mesh = mesh if isinstance(mesh, Mesh) else mesh(shapes)
         if step := saving.read_progress(folder).chosen:
-            policy = saving.restore(folder, step, saving.WEIGHTS, jax.eval_shape(create), mesh, dtype)
+            policy = saving.restore(folder, step, saving.WEIGHTS, shapes, mesh, dtype)
         elif (folder / packed.FILE).exists():
-            policy = packed.unpack(folder, jax.eval_shape(create), mesh)
+            policy = packed.unpack(folder, shapes, mesh)
         else:
             policy = kind(load_model(folder, compute, mesh), tokens, manifest.policy, nnx.Rngs(0))
         return cls(policy, tokenizer, read_json(folder / "config.json"), manifest.lora)
 
     @classmethod
-    def open(cls, model: PathLike, mesh: Mesh) -> Self:
+    def open(cls, model: PathLike, mesh: Mesh | Callable[[Policy], Mesh], *, cast: bool = False) -> Self:
         """A model as a user names it, for prediction."""
         if model == SHIPPED:
             print(SHIPPED_NOTICE, file=sys.stderr)
-        return cls.load(locate(model), mesh)
+        return cls.load(locate(model), mesh, cast=cast)
 
     def tokenize(self, text: str) -> list[int]:
         return self.tokenizer.encode(text, add_special_tokens=False)

@@ -68,6 +68,11 @@ def shards(axis: str | None, mesh: Mesh | AbstractMesh | None = None) -> int:
     return math.prod(sizes.get(name, 1) for name in RULES[axis])
 
 
+def on_cpu() -> bool:
+    """By the current mesh, which may describe devices that are not here. With no mesh, by JAX's default device."""
+    return (jax.sharding.get_abstract_mesh().abstract_device or jax.devices()[0]).device_kind == "cpu"
+
+
 def partition(shape: Sequence[int], axes: Axes, mesh: Mesh | AbstractMesh | None = None) -> PartitionSpec:
     """The table applied to an array. An axis that its devices do not divide stays whole."""
     split = [shards(axis, mesh) > 1 and size % shards(axis, mesh) == 0 for size, axis in zip(shape, axes, strict=True)]
@@ -99,6 +104,12 @@ def constrain_weights[Tree](tree: Tree) -> Tree:
     """Pins weights, their gradients or an optimiser state to their places on the current mesh, if there is one."""
     mesh = jax.sharding.get_abstract_mesh()
     return tree if mesh.empty else jax.lax.with_sharding_constraint(tree, weight_shardings(tree, mesh))
+
+
+def gather_weight(weight: nnx.Variable) -> nnx.Variable:
+    """Whole along the FSDP axis of the current mesh, if there is one. Any split along the tensor axis stays."""
+    axes = tuple(None if axis == "embed" else axis for axis in weight.axes)
+    return jax.tree.map(lambda array: constrain(array, *[None] * (array.ndim - len(axes)), *axes), weight)
 
 
 def batch_sharding(mesh: Mesh | AbstractMesh) -> NamedSharding:

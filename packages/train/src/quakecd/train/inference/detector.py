@@ -19,7 +19,8 @@ from quakecd.data.work import with_progress
 from quakecd.maps.windows import Detection, Windows, detect_scene
 from quakecd.train.checkpoints.model_folder import ModelAndTokenizer
 from quakecd.train.distributed.batching import WINDOWS_PER_DEVICE, in_batches
-from quakecd.train.distributed.sharding import MeshShape, shards
+from quakecd.train.distributed.sharding import shards
+from quakecd.train.inference.loading import load_for_inference
 from quakecd.train.policy.grammar import AnswerGrammar
 from quakecd.train.policy.policy import Pairs, Policy
 from quakecd.train.policy.sampler import generate
@@ -112,8 +113,7 @@ class Predictor:
 
     @classmethod
     def load(cls, model: str | Path) -> Self:
-        mesh = MeshShape().build()
-        return cls(ModelAndTokenizer.open(model, mesh), mesh)
+        return cls(*load_for_inference(model))
 
     def __call__(self, pairs: UInt8[np.ndarray, "windows 2 side side 3"]) -> Windows:
         policy = self._model.policy

@@ -4,15 +4,13 @@ from pathlib import Path
 
 from quakecd.eval.methods import Method
 from quakecd.eval.representations import Quadtree
-from quakecd.train.checkpoints.model_folder import ModelAndTokenizer
-from quakecd.train.distributed.sharding import MeshShape
 from quakecd.train.inference.detector import Predictor
+from quakecd.train.inference.loading import load_for_inference
 
 
 def load_method(model: str | Path) -> Method:
     """Its oracle is that of its own dialect."""
-    mesh = MeshShape().build()
-    loaded = ModelAndTokenizer.open(model, mesh)
+    loaded, mesh = load_for_inference(model)
     dialect = loaded.policy.settings.dialect
     representation = Quadtree(dialect.leaf, dialect.compact, dialect.min_cover)
     return Method.of_predictor(str(model), Predictor(loaded, mesh), representation, dialect.window)

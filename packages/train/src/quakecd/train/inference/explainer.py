@@ -14,7 +14,7 @@ from quakecd.data.errors import InputError
 from quakecd.eval.answers import Answer, Explanation
 from quakecd.train.checkpoints.model_folder import ModelAndTokenizer
 from quakecd.train.distributed.batching import in_batches
-from quakecd.train.distributed.sharding import MeshShape
+from quakecd.train.inference.loading import load_for_inference
 from quakecd.train.policy.image_attention import image_attention
 from quakecd.train.policy.policy import Pairs, Policy
 from quakecd.train.policy.sampler import Samples, generate_after
@@ -34,8 +34,7 @@ class Explainer:
 
     @classmethod
     def load(cls, model: str | Path) -> Self:
-        mesh = MeshShape().build()
-        return cls(ModelAndTokenizer.open(model, mesh), mesh)
+        return cls(*load_for_inference(model))
 
     def __call__(self, pairs: UInt8[np.ndarray, "windows 2 side side 3"]) -> list[Explanation]:
         policy, explanations = self._model.policy, []

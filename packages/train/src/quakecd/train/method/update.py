@@ -55,7 +55,8 @@ def accumulate(gradient: Gradient, examples: Any, microbatches: int) -> tuple[nn
 
     def split(array: Array) -> Array:
         # Every microbatch takes a part of each device's examples, so nothing moves between devices.
-        return constrain(array.reshape(-1, microbatches, *array.shape[1:]).swapaxes(0, 1), None, "batch")
+        parts = array.reshape(len(array) // microbatches, microbatches, *array.shape[1:])
+        return constrain(parts.swapaxes(0, 1), None, "batch")
 
     parts, once = jax.tree.map(split, examples), jax.jit(gradient)  # One trace serves the shapes and the loop.
     zeros = jax.tree.map(jnp.zeros_like, once.eval_shape(jax.tree.map(operator.itemgetter(0), parts)))

@@ -9,10 +9,10 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from quakecd.train.distributed.sharding import partition
-from quakecd.train.models.compute import Kernel
+from quakecd.train.models.compute import Compute, Kernel
 
 LANES = 128
-"""The fused kernels work on lengths in multiples of this."""
+"""The TPU's kernel works on lengths in multiples of this."""
 
 
 class KeyValues(NamedTuple):
@@ -36,12 +36,16 @@ def attend(
     With `causal`, the queries are the last of their own keys' positions, and see none after their own.
     """
     count, length = queries.shape[2], own.keys.shape[2]
-    visible = np.tri(count, length, length - count, bool) if causal else np.ones((count, length), bool)
     if kernel == "auto":
         kernel = best_kernel(queries)
-    if kernel == "xla" or count == 1:  # One query is bound by memory, and would only be padded.
-        return _plain(queries, own, shared, visible)
-    return _fused(queries, own, shared, visible, kernel)
+    if kernel != "xla" and count > 1:  # One query is bound by memory, and would only be padded.
+        return _fused(queries, own, shared, causal, kernel)
+    return _plain(queries, own, shared, np.tri(count, length, length - count if causal else length, bool))
+
+
+def is_fused(compute: Compute, *, on_tpu: bool) -> bool:
+    """Whether an accelerator would attend with no array of scores."""
+    return compute.attention != "xla" and (on_tpu or compute.dtype == "bfloat16")
 
 
 def best_kernel(queries: Float[Array, "batch group queries heads dim"]) -> Kernel:
@@ -107,64 +111,86 @@ def _fused(
     queries: Float[Array, "batch group queries heads dim"],
     own: KeyValues,
     shared: KeyValues | None,
-    visible: Bool[np.ndarray, "queries length"],
+    causal: bool,
     kernel: Kernel,
 ) -> Float[Array, "batch group queries heads dim"]:
-    """Lays a group end to end after its shared keys, as one sequence with a block mask."""
-    batch, group, count = queries.shape[:3]
+    """Each member of a group is one causal sequence, after its own copy of the shared keys.
 
-    def validity(part: KeyValues) -> Bool[Array, "batch length"]:
-        return jnp.ones((batch, part.keys.shape[-3]), bool) if part.valid is None else part.valid
-
-    keys, values = (jax.lax.collapse(array, 1, 3) for array in own[:2])
-    valid = jnp.tile(validity(own), (1, group))
-    visible = np.kron(np.eye(group, dtype=bool), visible)
+    The copy is of one layer, and lives for one call. In return the kernels need no mask, and skip what is hidden.
+    """
+    (batch, group), (keys, values, valid) = queries.shape[:2], own
     if shared is not None:
-        keys, values = jnp.concatenate([shared.keys, keys], 1), jnp.concatenate([shared.values, values], 1)
-        valid = jnp.concatenate([validity(shared), valid], 1)
-        visible = np.pad(visible, [(0, 0), (shared.keys.shape[1], 0)], constant_values=True)
+        keys, values = (
+            jnp.concatenate([jnp.repeat(first[:, None], group, axis=1), rest], axis=2)
+            for first, rest in ((shared.keys, keys), (shared.values, values))
+        )
+        if shared.valid is not None or valid is not None:
+            everything = (jnp.ones((batch, part.keys.shape[-3]), bool) for part in (shared, own))
+            given = zip((shared.valid, valid), everything, strict=True)
+            valid = jnp.concatenate([default if mask is None else mask for mask, default in given], axis=1)
 
-    def pad(array: Array) -> Array:
-        return jnp.pad(array, [(0, -size % LANES if axis == 1 else 0) for axis, size in enumerate(array.shape)])
+    if valid is None and not causal and keys.shape[2] % (LANES if kernel == "splash" else 2):
+        valid = jnp.ones((batch, keys.shape[2]), bool)  # The kernel pads the keys, and no causal mask hides that.
 
-    visible = np.pad(visible, [(0, -size % LANES) for size in visible.shape], mode="edge")
-    run = functools.partial(_splash if kernel == "splash" else _cudnn, visible=visible)
-    if not jax.sharding.get_abstract_mesh().empty:  # The compiler cannot partition a kernel by itself.
-        spec = partition(keys.shape, ("batch", None, "heads", None))
-        in_specs = (spec, spec, spec, partition(valid.shape, ("batch", None)))
-        run = jax.shard_map(run, in_specs=in_specs, out_specs=spec, check_vma=False)
-    mixed = run(*map(pad, (jax.lax.collapse(queries, 1, 3), keys, values, valid)))
-    return mixed[:, : group * count].reshape(queries.shape)
+    def run(queries: Array, keys: Array, values: Array, valid: Array | None) -> Array:
+        sequences = (jax.lax.collapse(array, 0, 2) for array in (queries, keys, values))
+        each_valid = None if valid is None else valid.repeat(group, axis=0)
+        return (_splash if kernel == "splash" else _cudnn)(*sequences, each_valid, causal).reshape(queries.shape)
+
+    if jax.sharding.get_abstract_mesh().empty:
+        return run(queries, keys, values, valid)
+    spec = partition(keys.shape, ("batch", None, None, "heads", None))  # The compiler cannot partition a kernel.
+    in_specs = (spec, spec, spec, None if valid is None else partition(valid.shape, ("batch", None)))
+    return jax.shard_map(run, in_specs=in_specs, out_specs=spec, check_vma=False)(queries, keys, values, valid)
 
 
 def _splash(
     queries: Float[Array, "batch queries heads dim"],
     keys: Float[Array, "batch length kv_heads dim"],
     values: Float[Array, "batch length kv_heads dim"],
-    valid: Bool[Array, "batch length"],
-    visible: Bool[np.ndarray, "queries length"],
+    valid: Bool[Array, "batch length"] | None,
+    causal: bool,
 ) -> Float[Array, "batch queries heads dim"]:
     from jax.experimental.pallas.ops.tpu import splash_attention as splash  # Slow to import.
 
-    batch, count, heads, dim = queries.shape
-    mask = splash.MultiHeadMask([splash.NumpyMask(visible)] * heads)
-    segments = splash.SegmentIds(q=jnp.ones((batch, count), jnp.int32), kv=valid.astype(jnp.int32))
+    (_, count, heads, dim), length = queries.shape, keys.shape[1]
+    queries, keys, values = (_padded(array, LANES) for array in (queries * dim**-0.5, keys, values))
+    shape, segments = (queries.shape[1], keys.shape[1]), None
+    mask = splash.CausalMask(shape, offset=length - count) if causal else splash.FullMask(shape)
+    if valid is not None:
+        segments = splash.SegmentIds(q=jnp.ones(queries.shape[:2], jnp.int32), kv=_padded(valid, LANES).astype(int))
 
     def run(*arguments: Array, interpret: bool) -> Array:
-        return jax.vmap(splash.make_splash_mha_single_device(mask, interpret=interpret))(*arguments)
+        kernel = splash.make_splash_mha_single_device(splash.MultiHeadMask([mask] * heads), interpret=interpret)
+        return jax.vmap(kernel)(*arguments)
 
-    heads_first = (array.swapaxes(1, 2) for array in (queries * dim**-0.5, keys, values))
+    heads_first = (array.swapaxes(1, 2) for array in (queries, keys, values))
     compiled, interpreted = functools.partial(run, interpret=False), functools.partial(run, interpret=True)
-    return jax.lax.platform_dependent(*heads_first, segments, tpu=compiled, default=interpreted).swapaxes(1, 2)
+    mixed = jax.lax.platform_dependent(*heads_first, segments, tpu=compiled, default=interpreted)
+    return mixed.swapaxes(1, 2)[:, :count]
 
 
 def _cudnn(
     queries: Float[Array, "batch queries heads dim"],
     keys: Float[Array, "batch length kv_heads dim"],
     values: Float[Array, "batch length kv_heads dim"],
-    valid: Bool[Array, "batch length"],
-    visible: Bool[np.ndarray, "queries length"],
+    valid: Bool[Array, "batch length"] | None,
+    causal: bool,
 ) -> Float[Array, "batch queries heads dim"]:
-    mask = visible[None, None] & valid[:, None, None]
-    mask |= ~mask.any(-1, keepdims=True)  # A query on padding must see something, or it would give NaN.
-    return jax.nn.dot_product_attention(queries, keys, values, mask=mask, implementation="cudnn")
+    # cuDNN's causal mask begins at the first key, so zeros stand in for the earlier keys' queries.
+    count, mask = queries.shape[1], None
+    lead = keys.shape[1] - count if causal else 0
+    queries = jnp.pad(queries, [(0, 0), (lead, 0), (0, 0), (0, 0)])
+    queries, keys, values = (_padded(array, 2) for array in (queries, keys, values))  # Training needs even lengths.
+    if valid is not None:
+        valid = _padded(valid, 2)
+        # A query on padding must see something, or it would give NaN.
+        blind = (valid.cumsum(1) == 0)[:, None, :, None] if causal else jnp.zeros((1, 1, queries.shape[1], 1), bool)
+        mask = valid[:, None, None] | blind
+    mixed = jax.nn.dot_product_attention(queries, keys, values, mask=mask, is_causal=causal, implementation="cudnn")
+    return mixed[:, lead : lead + count]
+
+
+def _padded(array: Array, multiple: int) -> Array:
+    """With zeros at the end of its second axis."""
+    return jnp.pad(array, [(0, -size % multiple if axis == 1 else 0) for axis, size in enumerate(array.shape)])

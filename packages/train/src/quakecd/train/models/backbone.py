@@ -117,9 +117,12 @@ class Backbone(Protocol):
     def embed(self, ids: Int[Array, "batch *length"]) -> Float[Array, "batch *length width"]: ...
 
     def prefill(
-        self, ids: Int[Array, "batch length"], valid: Bool[Array, "batch length"], features: ImageFeatures
+        self, ids: Int[Array, "batch length"], valid: Bool[Array, "batch length"] | None, features: ImageFeatures
     ) -> tuple[Float[Array, "batch length width"], Prefix, Int[Array, "batch length axes"]]:
-        """The hidden states, keys and values, and positions of prompts. Placeholders take visual tokens in order."""
+        """The hidden states, keys and values, and positions of prompts. Placeholders take visual tokens in order.
+
+        `valid` is None if there is no padding, and fused attention then needs no mask.
+        """
 
     def extend(self, prefix: Prefix, x: Hidden, positions: Positions) -> Hidden:
         """The hidden states of whole answers, a group of which shares each prompt."""

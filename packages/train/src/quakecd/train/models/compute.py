@@ -17,6 +17,11 @@ class Compute:
     attention: Kernel = "auto"
     logit_chunk: int = 512
     """The most tokens on one device whose logits exist at once."""
+    sampling_weights: Literal["auto", "gathered", "sharded"] = "auto"
+    """Whether weights that FSDP splits are gathered once before sampling, or layer by layer for every token.
+
+    A run settles `auto` by its plan. Anywhere else it means `gathered`.
+    """
 
     def __post_init__(self) -> None:
         if self.logit_chunk < 1:

@@ -56,7 +56,7 @@ class Prefix(NamedTuple):
 
     keys: Float[Array, "layers batch length kv_heads dim"]
     values: Float[Array, "layers batch length kv_heads dim"]
-    valid: Bool[Array, "batch length"]
+    valid: Bool[Array, "batch length"] | None
 
 
 class Cache(NamedTuple):
@@ -107,11 +107,11 @@ class Decoder(nnx.Module):
         self,
         x: Float[Array, "batch length width"],
         positions: Int[Array, "batch length axes"],
-        valid: Bool[Array, "batch length"],
+        valid: Bool[Array, "batch length"] | None,
         deepstack: tuple[Float[Array, "batch length width"], ...],
         compute: Compute,
     ) -> tuple[Float[Array, "batch length width"], Prefix]:
-        """Prompts may be padded anywhere. `deepstack[i]` is added to the output of layer `i`."""
+        """Prompts may be padded anywhere, as `valid` says. `deepstack[i]` is added to the output of layer `i`."""
         angles = self.angles(positions[:, None])
 
         def mix(queries: Array, new: KeyValues) -> tuple[Array, KeyValues]:

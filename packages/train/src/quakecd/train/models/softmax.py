@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from quakecd.train.distributed.sharding import constrain, shards
+from quakecd.train.distributed.sharding import constrain, on_cpu, shards
 
 NEVER = -1e30
 """The logit of what is ruled out. It is finite, so that it times 0 is 0."""
@@ -34,7 +34,7 @@ def log_partition(
 
     Each device packs the tokens that need it together, and takes at most `chunk` at a time, so padding costs nothing.
     """
-    blocks = block_count(len(table)) if jax.default_backend() == "cpu" and shards("vocab") == 1 else 1
+    blocks = block_count(len(table)) if on_cpu() and shards("vocab") == 1 else 1
     devices = math.gcd(len(hidden), shards("batch"))
     idle = ~needed.reshape(devices, -1)
     order, count = jnp.argsort(idle, axis=1), idle.shape[1]

@@ -43,9 +43,10 @@ class VisionLanguageModel(nnx.Module):
         return constrain(self.language_model.embed_tokens.embed(ids).astype(self.compute.dtype), "batch")
 
     def prefill(
-        self, ids: Int[Array, "batch length"], valid: Bool[Array, "batch length"], features: ImageFeatures
+        self, ids: Int[Array, "batch length"], valid: Bool[Array, "batch length"] | None, features: ImageFeatures
     ) -> tuple[Float[Array, "batch length width"], Prefix, Int[Array, "batch length axes"]]:
-        is_image = (ids == self.config.image_token_id) & valid
+        token_mask = jnp.ones_like(ids, bool) if valid is None else valid
+        is_image = (ids == self.config.image_token_id) & token_mask
         ordinal = jnp.maximum(jnp.cumsum(is_image, axis=1) - 1, 0)
 
         def in_prompt(tokens: Float[Array, "batch images rows columns width"], elsewhere: Array | int) -> Array:
@@ -53,7 +54,7 @@ class VisionLanguageModel(nnx.Module):
             return jnp.where(is_image[..., None], placed, elsewhere)
 
         x = in_prompt(features.tokens, self.embed(ids))
-        positions = self.prompt_positions(is_image, valid, *features.tokens.shape[2:4])
+        positions = self.prompt_positions(is_image, token_mask, *features.tokens.shape[2:4])
         deepstack = tuple(in_prompt(tokens, 0) for tokens in features.deepstack)
         return *self.language_model.prefill(x, positions, valid, deepstack, self.compute), positions
 

@@ -8,18 +8,26 @@ from quakecd.train.method.stage import Stage
 from quakecd.train.models.backbone import ModelConfig
 
 
+def widest_splits(config: ModelConfig) -> tuple[int, int]:
+    """What the FSDP axis and the tensor axis must each divide."""
+    text, vision = config.text, config.vision
+    by_tensor = (text.num_key_value_heads, text.intermediate_size, vision.num_heads, vision.intermediate_size)
+    return math.gcd(text.hidden_size, vision.hidden_size), math.gcd(*by_tensor)
+
+
+def divisors(number: int) -> list[int]:
+    return [value for value in range(1, number + 1) if number % value == 0]
+
+
 def mesh_faults(stages: Mapping[str, Stage], config: ModelConfig, sizes: tuple[int, ...]) -> list[str]:
     """What a mesh of these sizes does not divide, each with the values that would work."""
-    (data, fsdp, tensor), text, vision = sizes, config.text, config.vision
-    split_by_tensor = (text.num_key_value_heads, text.intermediate_size, vision.num_heads, vision.intermediate_size)
-    faults = []
-    for name, size, widths, what in (
-        ("fsdp", fsdp, (text.hidden_size, vision.hidden_size), "widths"),
-        ("tensor", tensor, split_by_tensor, "heads and feed-forward widths"),
+    (data, fsdp, tensor), (most_fsdp, most_tensor), faults = sizes, widest_splits(config), []
+    for name, size, most, what in (
+        ("fsdp", fsdp, most_fsdp, "widths"),
+        ("tensor", tensor, most_tensor, "heads and feed-forward widths"),
     ):
-        if (most := math.gcd(*widths)) % size:
-            common = math.gcd(most, math.prod(sizes))
-            working = ", ".join(str(value) for value in range(1, common + 1) if common % value == 0)
+        if most % size:
+            working = ", ".join(map(str, divisors(math.gcd(most, math.prod(sizes)))))
             faults.append(f"mesh.{name} is {size}, and must divide the model's {what}, as these do: {working}")
     for name, stage in stages.items():
         if stage.batch % (unit := data * fsdp * stage.passes):

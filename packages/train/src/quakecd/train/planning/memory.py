@@ -26,26 +26,49 @@ class Arguments(NamedTuple):
     batch: Any
 
 
-def memory_by_part(stage: Stage, arguments: Arguments, mesh: AbstractMesh, *, fused: bool) -> dict[str, float]:
+def memory_by_part(
+    stage: Stage, arguments: Arguments, mesh: AbstractMesh, *, fused: bool, gathered: bool
+) -> dict[str, float]:
     """With every answer as long as its budgets. `fused` says that attention holds no scores."""
     (trained, optimizer_state), frozen, batch = arguments
     policy: Policy = frozen.model(trained)
     step = _Step(policy, Workload.of(policy, batch.pairs.shape[2]), mesh, fused)
     prompts, shape = stage.batch / shards("batch", mesh), stage.shape(policy)
     parts = {
-        "weights": _bytes((trained, frozen.rest), mesh),
+        "weights": bytes_on_device((trained, frozen.rest), mesh),
         "gradients": 0.0,
-        "optimiser": _bytes(optimizer_state, mesh),
-        "reference": _bytes(frozen.reference, mesh),
-        "reward_model": _bytes(frozen.reward_model, mesh),
+        "optimiser": bytes_on_device(optimizer_state, mesh),
+        "reference": bytes_on_device(frozen.reference, mesh),
+        "reward_model": bytes_on_device(frozen.reward_model, mesh),
         "cache": step.cache(prompts, shape.answers, shape.length) if stage.sampling else 0.0,
         "activations": step.forward(prompts, shape.answers),
     }
     if stage.trained_parts:
         # The prompt's pass and the answers' each give a gradient, and microbatches add a running sum.
-        parts["gradients"] = _bytes(trained, mesh) * (2 + (stage.passes > 1))
+        parts["gradients"] = bytes_on_device(trained, mesh) * (2 + (stage.passes > 1))
         parts["activations"] = step.backward(stage, prompts / stage.passes, shape)
-    return parts
+    # Rollouts and validation sample while there are no gradients, so only what the copy needs beyond those counts.
+    copy = sampling_bytes(policy, mesh, gathered=gathered) if shape.answers and shape.uses_head else 0
+    spare = parts["gradients"] + parts["activations"] - step.forward(prompts, shape.answers)
+    return parts | {"sampling_copy": max(0.0, copy - spare)}
+
+
+def sampling_bytes(policy: Policy, mesh: AbstractMesh, *, gathered: bool) -> float:
+    """Of the decoder and the head on one device, as the sampler lays them out. 0 if they are used as they are."""
+    model, fsdp = policy.model, shards("embed", mesh)
+    weights, dtype = (model.language_model, model.lm_head), jnp.dtype(model.compute.dtype)
+    if gathered and fsdp > 1:
+        return sum(weight.size for weight in jax.tree.leaves(weights)) * dtype.itemsize / shards("heads", mesh)
+    cast = sum(weight.size for weight in jax.tree.leaves(weights) if weight.dtype != dtype)
+    return cast * dtype.itemsize / shards("heads", mesh) / fsdp
+
+
+def inference_memory(policy: Policy, windows: int, mesh: AbstractMesh, *, fused: bool) -> dict[str, float]:
+    """For so many windows on each device that has some of the batch."""
+    step, length = _Step(policy, Workload.of(policy), mesh, fused), policy.grammar(policy.codec.height).length
+    weights = jax.tree.map(lambda weight: jax.ShapeDtypeStruct(weight.shape, policy.model.compute.dtype), policy)
+    cache = 2 * step.cache(windows, 1, length)  # As it grows, the old one is held beside the new.
+    return {"weights": bytes_on_device(weights, mesh), "cache": cache, "activations": step.forward(windows, 1)}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -121,6 +144,6 @@ class _Step:
         return 0 if self.fused else 1.5 * heads * keys * FLOAT32
 
 
-def _bytes(tree: Any, mesh: AbstractMesh) -> float:
+def bytes_on_device(tree: Any, mesh: AbstractMesh) -> float:
     arrays = zip(jax.tree.leaves(tree), jax.tree.leaves(weight_shardings(tree, mesh)), strict=True)
     return sum(math.prod(sharding.shard_shape(array.shape)) * array.dtype.itemsize for array, sharding in arrays)

@@ -86,7 +86,7 @@ class Policy(nnx.Module):
         batch, _, rows, columns, _ = features.tokens.shape
         prompt = self.tokens.prompt(rows * columns)[:-1]
         ids = jnp.broadcast_to(prompt, (batch, len(prompt)))
-        _, prefix, positions = self.model.prefill(ids, jnp.ones_like(ids, bool), features)
+        _, prefix, positions = self.model.prefill(ids, None, features)
         feed = jax.lax.collapse(self.tile_feed(both_dates(tiles)), 1, 3) if self.tile_feed else None
         summary = self.scene_summary(tiles) if self.scene_summary else None
         time, last_tile = positions[0, :, 0], np.flatnonzero(prompt == self.tokens.image)[-1]

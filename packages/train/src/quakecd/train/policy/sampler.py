@@ -4,10 +4,11 @@ from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+from flax import nnx
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from quakecd.codec import Status
-from quakecd.train.distributed.sharding import constrain
+from quakecd.train.distributed.sharding import constrain, gather_weight
 from quakecd.train.models.backbone import ImageFeatures
 from quakecd.train.models.decoder import Cache
 from quakecd.train.policy.grammar import DONE, AnswerGrammar, AnswerState
@@ -15,24 +16,26 @@ from quakecd.train.policy.next_token import Choice, NextToken
 from quakecd.train.policy.policy import Context, Pairs, Policy
 
 FIRST_CAPACITY = 128
+DECODE_LOOP = "decode_loop"
+"""Its name in profiles and in compiled programs."""
 
 
 class Samples(NamedTuple):
     """A group of answers to each prompt, as tokens and decoded."""
 
-    ids: Int[Array, "batch group length"]
+    ids: Int[Array, "*batch length"]
     """Padded after the end token."""
-    token_mask: Bool[Array, "batch group length"]
+    token_mask: Bool[Array, "*batch length"]
     """False for padding."""
-    log_probs: Float[Array, "batch group length"]
+    log_probs: Float[Array, "*batch length"]
     """Under the distribution that was sampled, temperature and grammar included; 0 for padding."""
-    entropy: Float[Array, "batch group length"]
+    entropy: Float[Array, "*batch length"]
     """Of that distribution."""
-    masks: Bool[Array, "batch group side side"]
+    masks: Bool[Array, "*batch side side"]
     """Empty where an answer does not parse."""
-    status: Int[Array, "batch group"]
+    status: Int[Array, "*batch"]
     """A `quakecd.codec.Status`."""
-    traces: Int[Array, "batch group slots"]
+    traces: Int[Array, "*batch slots"]
     """The token ids of each trace, without its tags, and then -1."""
 
     @property
@@ -85,6 +88,7 @@ def generate_after(
     temperature: float = 1.0,
 ) -> Samples:
     """`group` answers to each prompt, or the greedy answer if there is no `key`. No top-k, top-p or penalty applies."""
+    policy = for_sampling(policy)
     next_token = NextToken(policy.model, policy.tokens, temperature)
 
     def sample_token(loop: _Loop) -> _Loop:
@@ -96,7 +100,7 @@ def generate_after(
         chosen = jax.tree.map(lambda whole, new: whole.at[..., index].set(new), loop.chosen, choice)
         return _Loop(chosen, choice.token, grammar.step(loop.state, choice.token), cache)
 
-    shape = (len(context.prefix.valid), group)
+    shape = (len(context.tiles), group)
     padding = constrain(jnp.full((*shape, grammar.length), policy.tokens.pad, jnp.int32), "batch")
     loop = _Loop(
         chosen=Choice(padding, *[jnp.zeros_like(padding, jnp.float32)] * 2),
@@ -107,8 +111,20 @@ def generate_after(
     # Each token attends to the whole cache, so the cache starts small, and doubles.
     for doublings in range(((grammar.length - 1) // FIRST_CAPACITY).bit_length() + 1):
         cache = loop.cache.grown(min(FIRST_CAPACITY << doublings, grammar.length))
-        loop = jax.lax.while_loop(_unfinished, sample_token, loop._replace(cache=cache))
+        with jax.named_scope(DECODE_LOOP):
+            loop = jax.lax.while_loop(_unfinished, sample_token, loop._replace(cache=cache))
     return Samples.decode(grammar, *loop.chosen)
+
+
+def for_sampling(policy: Policy) -> Policy:
+    """A copy whose decoder and head are cast and gathered once, since each token reads all of them."""
+    policy, compute = jax.tree.map(lambda array: array, policy), policy.model.compute
+    for _, weight in nnx.iter_graph([policy.model.language_model, policy.model.lm_head]):
+        if hasattr(weight, "input_rank") or "vocab" in getattr(weight, "axes", ()):
+            weight.set_value(weight[...].astype(compute.dtype))
+        if hasattr(weight, "axes") and compute.sampling_weights != "sharded":
+            weight.set_value(gather_weight(weight)[...])
+    return policy
 
 
 def _unfinished(loop: _Loop) -> Bool[Array, ""]:

@@ -2,19 +2,20 @@
 
 import dataclasses
 import functools
-import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import grain
+import jax
 import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Int
 
+from quakecd.codec import Codec
 from quakecd.data.corpus.storage import Entry
 from quakecd.data.corpus.tiling import LabelledWindow
 from quakecd.data.traces import template
-from quakecd.train.distributed.batching import Examples, global_batch
+from quakecd.train.distributed.batching import Examples, global_batch, in_batches
 from quakecd.train.method.stage import Batch, PolicyTraining, Tracing
 from quakecd.train.policy.settings import PolicySettings
 from quakecd.train.policy.tokens import NO_TOKEN
@@ -32,6 +33,16 @@ def read_ahead(examples: Examples, size: int, start: int, mesh: Mesh) -> Iterato
     yield from batches.to_iter_dataset(grain.ReadOptions(num_threads=1, prefetch_buffer_size=4))
 
 
+def curriculum_lengths(
+    data: TrainingData, stage: PolicyTraining, codec: Codec, mesh: Mesh
+) -> Int[np.ndarray, "windows"] | None:
+    """The tokens in each training mask, if the stage's order needs them. Each host reads only its own share."""
+    if stage.order == "shuffled":
+        return None
+    masks = grain.MapDataset.source(data.training(stage.subset)).map(lambda entry: data.corpus.window(entry).change)
+    return in_batches(jax.jit(lambda masks: (codec.encode(masks) != 0).sum(-1)), masks, mesh)
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class WindowExamples:
     data: TrainingData
@@ -41,6 +52,8 @@ class WindowExamples:
     policy: PolicySettings
     seed: tuple[int, int]
     """The run's seed and the stage's number."""
+    lengths: Int[np.ndarray, "windows"] | None = None
+    """From `curriculum_lengths`."""
 
     def __len__(self) -> int:
         return self.stage.step_count(len(self._entries)) * self.stage.batch
@@ -94,13 +107,8 @@ class WindowExamples:
         if focused.any():
             chosen = np.where(focused, epochs(changed), chosen)
         plan = np.stack([chosen, focused], axis=-1)
-        if self.stage.order != "shuffled":
+        if self.lengths is not None:
             # Empty masks are the shortest. Sorted with the rest they all come first, and teach "no change".
             slots = np.flatnonzero(np.isin(chosen, changed) | (self.stage.order == "shortest_first"))
-            plan[slots] = plan[slots[np.argsort(self._lengths()[chosen[slots]], kind="stable")]]
+            plan[slots] = plan[slots[np.argsort(self.lengths[chosen[slots]], kind="stable")]]
         return plan
-
-    def _lengths(self) -> Int[np.ndarray, "windows"]:
-        codec, masks = self.policy.dialect.codec(), (self.data.corpus.window(entry).change for entry in self._entries)
-        encoded = (np.asarray(codec.encode(np.stack(chunk))) for chunk in itertools.batched(masks, 256))
-        return np.concatenate([np.count_nonzero(symbols, axis=-1) for symbols in encoded])

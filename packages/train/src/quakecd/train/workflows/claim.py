@@ -17,7 +17,17 @@ from quakecd.train.method.rewards import RewardTerm
 from quakecd.train.workflows.recipe import Recipe
 
 RECIPE = "recipe.toml"
-_MAY_CHANGE = {"mesh", "save_seconds", "cache_features", "remat", "attention", "logit_chunk", "microbatches", "profile"}
+_MAY_CHANGE = {
+    "mesh",
+    "save_seconds",
+    "cache_features",
+    "remat",
+    "attention",
+    "logit_chunk",
+    "sampling_weights",
+    "microbatches",
+    "profile",
+}
 """Keys that fit a run to its machines, and change nothing that it learns."""
 
 

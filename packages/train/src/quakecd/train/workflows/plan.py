@@ -2,29 +2,32 @@
 
 import dataclasses
 import itertools
+import math
 import re
 from collections.abc import Iterable, Iterator
 from os import PathLike
 from typing import Any
 
 import jax
-from jax.sharding import AbstractMesh
+from jax.sharding import AbstractMesh, Mesh
 
 from quakecd.data.errors import InputError
+from quakecd.train.distributed.batching import WINDOWS_PER_DEVICE
 from quakecd.train.distributed.sharding import MESH_AXES
 from quakecd.train.method.stage import Stage
 from quakecd.train.method.workload import Workload
+from quakecd.train.models.attention import is_fused
 from quakecd.train.models.backbone import ModelConfig
 from quakecd.train.models.families import published_config
-from quakecd.train.planning.accelerators import ACCELERATORS, Accelerator
-from quakecd.train.planning.divisibility import mesh_faults, require_divisible
-from quakecd.train.planning.memory import Arguments, memory_by_part
+from quakecd.train.planning.accelerators import ACCELERATORS, Accelerator, usable_bytes
+from quakecd.train.planning.divisibility import divisors, mesh_faults, require_divisible
+from quakecd.train.planning.layouts import gathers_for_sampling, inference_mesh
+from quakecd.train.planning.memory import Arguments, inference_memory, memory_by_part
+from quakecd.train.planning.step_time import step_time
 from quakecd.train.workflows import initial_models
 from quakecd.train.workflows.recipe import Recipe
-from quakecd.train.workflows.stand_ins import random_arguments
+from quakecd.train.workflows.stand_ins import random_arguments, random_policy
 
-USABLE = 0.9
-"""The share of a device's memory that a plan may count on."""
 MOST_DEVICES = 16384
 
 
@@ -33,29 +36,34 @@ def plan(source: str | PathLike[str], accelerator: str, overrides: Iterable[str]
     kind, devices = _parse(accelerator)
     recipe, config = _resolve(Recipe.load(source, overrides))
     require_divisible(recipe.active_stages, config, sizes := recipe.mesh.sizes(devices))
-    shapes = {
-        name: jax.eval_shape(lambda name=name: random_arguments(recipe, config, name)) for name in recipe.active_stages
-    }
-    fused = recipe.compute.attention != "xla" and (kind.is_tpu or recipe.compute.dtype == "bfloat16")
-    planner = _Planner(recipe, config, shapes, fused, USABLE * kind.memory)
-
-    stages = {}
-    for name, stage in recipe.active_stages.items():
-        memory, (learner, frozen, batch) = planner.memory(name, stage, sizes), shapes[name]
-        model = frozen.model(learner.weights)
-        load = Workload.of(model, batch.pairs.shape[2], cached=recipe.cache_features)
-        flops = stage.batch * stage.work(load, stage.shape(model).length).flops
-        total = sum(memory.values())
-        stages[name] = {"bytes": memory | {"total": total}, "fits": total <= planner.room, "flops_per_step": flops}
+    shapes = {name: _shapes(recipe, config, name) for name in recipe.active_stages}
+    planner = _Planner(recipe, config, shapes, kind)
+    stages = {name: planner.stage(name, stage, sizes) for name, stage in recipe.active_stages.items()}
     fits = all(stage["fits"] for stage in stages.values())
+    regathers = recipe.compute.sampling_weights == "auto" and any(map(_regathers, stages.values()))
+    gathering = next(planner.fitting(devices, gathered=True), None) if regathers or not fits else None
     return {
         "accelerator": accelerator,
         "mesh": dict(zip(MESH_AXES, sizes, strict=True)),
-        "usable_bytes": planner.room,
+        "usable_bytes": kind.usable,
         "stages": stages,
+        "inference": planner.inference(devices),
         "fits": fits,
-        "would_fit": None if fits else next(planner.fitting(devices), None),
+        "would_fit": None if fits else gathering or next(planner.fitting(devices, gathered=False), None),
+        "would_gather": gathering if regathers else None,
     }
+
+
+def with_sampling_layout(recipe: Recipe, config: ModelConfig, name: str, mesh: Mesh) -> Recipe:
+    """With `compute.sampling_weights` settled for one stage, by the memory of the devices that are here."""
+    if mesh.shape["fsdp"] == 1 or (room := usable_bytes()) == math.inf:
+        return recipe
+    fused = is_fused(recipe.compute, on_tpu=jax.default_backend() == "tpu")
+    gathers = gathers_for_sampling(
+        recipe.stages[name], _shapes(recipe, config, name), mesh.abstract_mesh, room, fused=fused
+    )
+    compute = dataclasses.replace(recipe.compute, sampling_weights="gathered" if gathers else "sharded")
+    return recipe.replace(compute=compute)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,34 +71,70 @@ class _Planner:
     recipe: Recipe
     config: ModelConfig
     shapes: dict[str, Arguments]
-    fused: bool
-    room: float
+    kind: Accelerator
 
-    def memory(self, name: str, stage: Stage, sizes: tuple[int, ...]) -> dict[str, float]:
-        return memory_by_part(stage, self.shapes[name], AbstractMesh(sizes, MESH_AXES), fused=self.fused)
+    @property
+    def fused(self) -> bool:
+        return is_fused(self.recipe.compute, on_tpu=self.kind.is_tpu)
 
-    def fitting(self, devices: int) -> Iterator[list[str]]:
-        """Overrides that fit, from the mesh that communicates least. Batches stay as they are."""
-        for tensor, fsdp in itertools.product(_divisors(devices), repeat=2):
+    def stage(self, name: str, stage: Stage, sizes: tuple[int, ...]) -> dict[str, Any]:
+        arguments, mesh = self.shapes[name], AbstractMesh(sizes, MESH_AXES)
+        gathered = gathers_for_sampling(stage, arguments, mesh, self.kind.usable, fused=self.fused)
+        memory = memory_by_part(stage, arguments, mesh, fused=self.fused, gathered=gathered)
+        model, total = arguments.frozen.model(arguments.learner.weights), sum(memory.values())
+        load = Workload.of(model, arguments.batch.pairs.shape[2], cached=self.recipe.cache_features)
+        return {
+            "bytes": memory | {"total": total},
+            "fits": total <= self.kind.usable,
+            "flops_per_step": stage.batch * stage.work(load, stage.shape(model).length).flops,
+            "sampling_weights": "gathered" if gathered or mesh.shape["fsdp"] == 1 else "sharded",
+            **step_time(stage, arguments, load, mesh, self.kind, gathered=gathered),
+        }
+
+    def inference(self, devices: int) -> dict[str, Any]:
+        """Of `evaluate`, `predict` and `explain` with the run's model."""
+        policy = jax.eval_shape(lambda: random_policy(self.recipe, self.config))
+        mesh = inference_mesh(policy, devices, self.kind.usable, fused=self.fused)
+        memory = inference_memory(policy, WINDOWS_PER_DEVICE, mesh, fused=self.fused)
+        total = sum(memory.values())
+        return {"mesh": dict(mesh.shape), "bytes": memory | {"total": total}, "fits": total <= self.kind.usable}
+
+    def fitting(self, devices: int, *, gathered: bool) -> Iterator[list[str]]:
+        """Overrides that fit, from the mesh that communicates least. Batches stay as they are.
+
+        With `gathered`, only those under which no stage gathers weights for every token that it samples.
+        """
+        for tensor, fsdp in itertools.product(divisors(devices), repeat=2):
             if devices % (tensor * fsdp):
                 continue
-            sizes = devices // tensor // fsdp, fsdp, tensor
-            stages = {name: self._least_split(name, stage, sizes) for name, stage in self.recipe.active_stages.items()}
-            if all(stages.values()):
+            sizes, stages = (devices // tensor // fsdp, fsdp, tensor), self.recipe.active_stages
+            passes = {name: self._least_passes(name, stage, sizes, gathered) for name, stage in stages.items()}
+            if all(passes.values()):
                 yield [f"mesh.{axis}={size}" for axis, size in zip(MESH_AXES, sizes, strict=True)] + [
-                    f"stages.{name}.microbatches={stage.passes}"
-                    for name, stage in stages.items()
-                    if stage and stage != self.recipe.stages[name]
+                    f"stages.{name}.microbatches={count}"
+                    for name, count in passes.items()
+                    if count != stages[name].passes
                 ]
 
-    def _least_split(self, name: str, stage: Stage, sizes: tuple[int, ...]) -> Stage | None:
-        """The stage in the fewest microbatches that fit."""
-        for tried in map(stage.in_passes, _divisors(stage.batch)):
-            if mesh_faults({name: tried}, self.config, sizes):
-                continue
-            if sum(self.memory(name, tried, sizes).values()) <= self.room:
-                return tried
+    def _least_passes(self, name: str, stage: Stage, sizes: tuple[int, ...], gathered: bool) -> int | None:
+        """The fewest microbatches in which the stage fits."""
+        mesh, setting = AbstractMesh(sizes, MESH_AXES), self.recipe.compute.sampling_weights
+        gathered = setting == "gathered" or (gathered and stage.sampling is not None)
+        for tried in dict.fromkeys(map(stage.in_passes, divisors(stage.batch))):
+            if not mesh_faults({name: tried}, self.config, sizes):
+                memory = memory_by_part(tried, self.shapes[name], mesh, fused=self.fused, gathered=gathered)
+                if sum(memory.values()) <= self.kind.usable:
+                    return tried.passes
         return None
+
+
+def _regathers(planned: dict[str, Any]) -> bool:
+    """Whether a stage's rollouts gather weights for every token."""
+    return planned["sampling_weights"] == "sharded" and "sampling" in planned["seconds"]
+
+
+def _shapes(recipe: Recipe, config: ModelConfig, name: str) -> Arguments:
+    return jax.eval_shape(lambda: random_arguments(recipe, config, name))
 
 
 def _resolve(recipe: Recipe) -> tuple[Recipe, ModelConfig]:
@@ -113,7 +157,3 @@ def _parse(name: str) -> tuple[Accelerator, int]:
     if count % kind.counted_as:
         raise InputError(f"Google names a {match[1]} slice by its cores, two a chip, so {count} must be even.")
     return kind, count // kind.counted_as
-
-
-def _divisors(number: int) -> list[int]:
-    return [value for value in range(1, number + 1) if number % value == 0]

@@ -22,7 +22,7 @@ from quakecd.train.method.workload import Workload
 from quakecd.train.planning.accelerators import peak_flops
 from quakecd.train.policy.policy import Policy
 from quakecd.train.training import validation
-from quakecd.train.training.batches import WindowExamples
+from quakecd.train.training.batches import WindowExamples, curriculum_lengths
 from quakecd.train.training.comparisons import PreferenceData
 from quakecd.train.training.data import TrainingData
 from quakecd.train.training.feature_cache import FeatureCache
@@ -84,6 +84,7 @@ class StageRunner:
             augment=self.recipe.augment,
             policy=policy.settings,
             seed=site.seed,
+            lengths=curriculum_lengths(data, stage, policy.codec, self.mesh),
         )
         job = Job(
             stage=stage,
@@ -149,7 +150,7 @@ class StageRunner:
 
     def _reward_model(self, policy: Policy, data: TrainingData) -> RewardModel:
         folder, compute = self._output(run_folder.REWARD_MODEL), self.recipe.compute
-        model: Any = ModelAndTokenizer.load(folder, self.mesh, compute, kind=RewardModel, dtype=compute.dtype).policy
+        model: Any = ModelAndTokenizer.load(folder, self.mesh, compute, kind=RewardModel, cast=True).policy
         if model.tokens != policy.tokens:
             raise InputError(f"The reward model in {folder} has another tokenizer than the policy. Train it again.")
         if data.cache and data.cache.folder != FeatureCache(model, self.recipe.tiles.layers, self.mesh).folder:

@@ -62,6 +62,11 @@ def random_arguments(recipe: Recipe, config: ModelConfig, name: str) -> Argument
     return Arguments(learner, frozen, _batch(stage, model))
 
 
+def random_policy(recipe: Recipe, config: ModelConfig) -> Policy:
+    """The policy that a run ends with, all in the precision that it computes in."""
+    return _random_model(Policy, recipe, config, recipe.policy.with_trace(True), ())
+
+
 def _random_model(
     kind: type[Policy], recipe: Recipe, config: ModelConfig, settings: PolicySettings, trains: tuple[Part, ...]
 ) -> Policy:

@@ -142,8 +142,13 @@ def _plan(recipe: str, settings: Sequence[str], init: str | None) -> list[_Point
 def _identity(recipe: Recipe) -> str:
     """Its TOML, less the keys that came after format 1 while they stand at their defaults, so old sweeps resume."""
     content = recipe.to_dict()
-    for table, key in ((content, "cache_features"), (content["tiles"], "layers")):
-        if not table[key]:
+    later = (
+        (content, "cache_features", False),
+        (content["tiles"], "layers", []),
+        (content["compute"], "sampling_weights", "auto"),
+    )
+    for table, key, default in later:
+        if table[key] == default:
             del table[key]
     return tomli_w.dumps(content)
 

@@ -1,6 +1,7 @@
 """A recipe, run from start to end."""
 
 import contextlib
+import functools
 import pathlib
 import shutil
 from collections.abc import Iterable, Iterator, Sequence
@@ -25,6 +26,7 @@ from quakecd.train.training.data import TrainingData
 from quakecd.train.training.monitor import report
 from quakecd.train.workflows import initial_models
 from quakecd.train.workflows.claim import claimed, require_same_corpus
+from quakecd.train.workflows.plan import with_sampling_layout
 from quakecd.train.workflows.recipe import Recipe
 from quakecd.train.workflows.stage_runner import StageRunner
 
@@ -79,9 +81,11 @@ def train(
             most_validation=recipe.validation_tiles,
         )
         _review(recipe, used)
-        runner = StageRunner(folder=folder, recipe=recipe, base=base, mesh=mesh, data=used, terms=terms)
-        numbers = {name: number for number, name in enumerate(recipe.stages, 1)}
-        results = {name: runner.run(numbers[name], name, stage) for name, stage in recipe.active_stages.items()}
+        runner = functools.partial(StageRunner, folder=folder, base=base, mesh=mesh, data=used, terms=terms)
+        results = {}
+        for number, (name, stage) in enumerate(recipe.stages.items(), 1):
+            if name in recipe.active_stages:
+                results[name] = runner(recipe=with_sampling_layout(recipe, config, name, mesh)).run(number, name, stage)
     return {"run": str(folder), "stages": results}
 
 

@@ -1,0 +1,27 @@
+"""A trained model laid out for prediction, on however many devices it takes."""
+
+import dataclasses
+from pathlib import Path
+
+import jax
+from jax.sharding import Mesh
+
+from quakecd.train.checkpoints.model_folder import ModelAndTokenizer
+from quakecd.train.distributed.sharding import MeshShape
+from quakecd.train.models.attention import is_fused
+from quakecd.train.planning.accelerators import usable_bytes
+from quakecd.train.planning.layouts import inference_mesh
+from quakecd.train.policy.policy import Policy
+
+
+def load_for_inference(model: str | Path) -> tuple[ModelAndTokenizer, Mesh]:
+    """Every weight is in the precision that the model computes in, and is split only if memory demands it."""
+
+    def choose_mesh(shapes: Policy) -> Mesh:
+        fused = is_fused(shapes.model.compute, on_tpu=jax.default_backend() == "tpu")
+        return MeshShape(**inference_mesh(shapes, jax.device_count(), usable_bytes(), fused=fused).shape).build()
+
+    loaded = ModelAndTokenizer.open(model, choose_mesh, cast=True)
+    backbone = loaded.policy.model
+    backbone.compute = dataclasses.replace(backbone.compute, sampling_weights="sharded")  # As the mesh has them.
+    return loaded, jax.tree.leaves(backbone)[0].sharding.mesh

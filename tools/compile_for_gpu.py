@@ -1,0 +1,99 @@
+"""Compiles a recipe's programs with XLA's real GPU compiler, for GPUs that need not be here, and holds `plan` to it.
+
+uv run --isolated --extra cuda tools/compile_for_gpu.py RECIPE ACCELERATOR [--only NAME ...] [key=value ...]
+
+ACCELERATOR is as for `plan`, of the kinds a100, h100 or h200. A NAME is a stage's, or `inference`. It prints a table
+row for each program, and fails if the plan is off by more than 15%, or misses a gather in the decode loop.
+"""
+
+import argparse
+import dataclasses
+import importlib.util
+import mmap
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from jax._src import xla_bridge
+from jax.sharding import AxisType, Mesh
+
+from quakecd.train import Recipe
+from quakecd.train.distributed.sharding import MESH_AXES
+from quakecd.train.models.families import published_config
+from quakecd.train.planning.accelerators import GPUS_PER_HOST
+from quakecd.train.workflows.plan import plan
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "pod"))
+import compiled
+
+TARGETS = {"a100": b"NVIDIA A100-SXM4-80GB", "h100": b"NVIDIA H100 80GB HBM3", "h200": b"NVIDIA H200 141GB HBM3e"}
+TOLERANCE = 0.15
+
+
+def described_devices(kind: str, count: int) -> list[Any]:
+    """Devices that can only be compiled for. XLA's plug-in holds the descriptions of its own test machines."""
+    (folder,) = importlib.util.find_spec("jax_plugins.xla_cuda13").submodule_search_locations
+    with (
+        Path(folder, "xla_cuda_plugin.so").open("rb") as file,
+        mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data,
+    ):
+        named = data.find(b'device_description_str: "' + TARGETS[kind] + b'"')
+        target = data[data.rfind(b"gpu_device_info {", 0, named) : data.find(b"\0", named)].decode()
+    per_host = min(count, GPUS_PER_HOST)
+    # jax.experimental.topologies would refuse a platform that has no device here.
+    xla_bridge._discover_and_register_pjrt_plugins()
+    topology = xla_bridge._topology_factories["cuda"](
+        "", target_config=target, topology=f"1x{count // per_host}x{per_host}"
+    )
+    return topology._make_compile_only_devices()
+
+
+def check(recipe: Recipe, planned: dict[str, Any], name: str, devices: list[Any]) -> bool:
+    part = planned["inference"] if name == "inference" else planned["stages"][name]
+    sizes, config = tuple(part.get("mesh", planned["mesh"]).values()), published_config(recipe.base)
+    mesh = Mesh(np.reshape(devices, sizes), MESH_AXES, (AxisType.Auto,) * 3)
+    layout, began = part.get("sampling_weights", "sharded"), time.monotonic()
+    recipe = recipe.replace(compute=dataclasses.replace(recipe.compute, sampling_weights=layout))
+    if name == "inference":
+        program = compiled.lower_inference(recipe, config, mesh, "cuda")[0].compile()
+    else:
+        program = compiled.lower(recipe, config, name, mesh, "cuda")[0].compile()
+    samples = name == "inference" or recipe.stages[name].sampling
+    gathers = compiled.weights_among(compiled.gathered_for_each_token(program), config, sizes[2]) if samples else []
+    ours, theirs = part["bytes"]["total"], compiled.peak_bytes(program)
+    cells = [
+        name,
+        f"{ours / 2**30:.1f}",
+        f"{theirs / 2**30:.1f}",
+        f"{ours / theirs - 1:+.0%}",
+        len(gathers) if samples else "",
+    ]
+    print("|", " | ".join(map(str, [*cells, f"{time.monotonic() - began:.0f}"])), "|", flush=True)
+    return abs(ours / theirs - 1) <= TOLERANCE and not (gathers and layout == "gathered")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("recipe")
+    parser.add_argument("accelerator")
+    parser.add_argument("overrides", nargs="*")
+    parser.add_argument("--only", action="append", metavar="NAME")
+    options = parser.parse_intermixed_args()
+    jax.config.update("jax_platforms", "cpu")
+    recipe = Recipe.load(options.recipe, options.overrides)
+    if recipe.compute.attention == "auto" and recipe.compute.dtype == "bfloat16":  # `auto` would go by the CPU.
+        recipe = recipe.override("compute.attention=cudnn")
+    planned = plan(options.recipe, options.accelerator, options.overrides)
+    devices = described_devices(options.accelerator.partition("-")[0], int(np.prod([*planned["mesh"].values()])))
+    print(
+        "| program | planned, GiB | compiled, GiB | error | weights gathered a token | seconds |\n" + "|---" * 6 + "|"
+    )
+    results = [check(recipe, planned, name, devices) for name in options.only or [*recipe.active_stages, "inference"]]
+    sys.exit(not all(results))
+
+
+if __name__ == "__main__":
+    main()
