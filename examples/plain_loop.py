@@ -25,9 +25,8 @@ def sample(logits: jax.Array, key: jax.Array) -> tuple[jax.Array, jax.Array]:
         row, key = inputs
         legal = grammar.legal(state)
         log_probs = jax.nn.log_softmax(jnp.where(legal, row[None], -1e9))
-        symbol = jnp.where(
-            legal.any(-1), jax.random.categorical(key, log_probs), 0
-        )  # Padding, once the mask is closed.
+        # Padding, once the mask is closed.
+        symbol = jnp.where(legal.any(-1), jax.random.categorical(key, log_probs), 0)
         return grammar.step(state, symbol), (symbol, log_probs[jnp.arange(GROUP), symbol] * legal.any(-1))
 
     _, (symbols, log_probs) = jax.lax.scan(write, grammar.start((GROUP,)), (logits, jax.random.split(key, len(logits))))

@@ -83,10 +83,8 @@ def main() -> None:
     parser.add_argument("--only", action="append", metavar="NAME")
     options = parser.parse_intermixed_args()
     jax.config.update("jax_platforms", "cpu")
-    recipe = Recipe.load(options.recipe, options.overrides)
-    if recipe.compute.attention == "auto" and recipe.compute.dtype == "bfloat16":  # `auto` would go by the CPU.
-        recipe = recipe.override("compute.attention=cudnn")
-    planned = plan(options.recipe, options.accelerator, options.overrides)
+    overrides = ["compute.attention=xla", *options.overrides]  # cuDNN's kernels cannot be compiled with no GPU.
+    recipe, planned = Recipe.load(options.recipe, overrides), plan(options.recipe, options.accelerator, overrides)
     devices = described_devices(options.accelerator.partition("-")[0], int(np.prod([*planned["mesh"].values()])))
     print(
         "| program | planned, GiB | compiled, GiB | error | weights gathered a token | seconds |\n" + "|---" * 6 + "|"

@@ -128,10 +128,8 @@ def _from_scratch(recipe: Recipe, mesh: Mesh, traces: Sequence[str]) -> ModelAnd
     assert recipe.scratch is not None
     texts, chat = [recipe.instruction] * max(1, len(traces)) + [*traces], _scratch_architecture(recipe).chat
     tokenizer = with_new_tokens(scratch_tokenizer(texts, recipe.scratch.tokenizer_size), chat)
-    config, tokens = (
-        scratch_config(recipe.scratch, tokenizer.get_vocab()),
-        Tokens.of(tokenizer, chat, recipe.instruction),
-    )
+    config = scratch_config(recipe.scratch, tokenizer.get_vocab())
+    tokens = Tokens.of(tokenizer, chat, recipe.instruction)
 
     def create() -> Policy:
         rngs = nnx.Rngs(recipe.seed)

@@ -71,10 +71,8 @@ def _random_model(
     kind: type[Policy], recipe: Recipe, config: ModelConfig, settings: PolicySettings, trains: tuple[Part, ...]
 ) -> Policy:
     rngs = nnx.Rngs(recipe.seed)
-    backbone, tokens = (
-        random_backbone(config, recipe.compute, settings, rngs),
-        stand_in_tokens(config, recipe.instruction),
-    )
+    backbone = random_backbone(config, recipe.compute, settings, rngs)
+    tokens = stand_in_tokens(config, recipe.instruction)
     return make_trainable(kind(backbone, tokens, settings, rngs), recipe, trains)
 
 
