@@ -1,3 +1,5 @@
+import json
+import pathlib
 import resource
 
 import jax
@@ -8,8 +10,11 @@ from etils.epath import Path
 import toys
 from quakecd.data.errors import InputError
 from quakecd.train.checkpoints import saving
-from quakecd.train.checkpoints.saving import WEIGHTS, Progress, Saver
+from quakecd.train.checkpoints.run_folder import note_on_stage
+from quakecd.train.checkpoints.saving import TRAINING, WEIGHTS, Progress, Saver
+from quakecd.train.distributed.folders import write_json
 from quakecd.train.distributed.sharding import MESH_AXES, MeshShape, create_sharded
+from quakecd.train.training.logs import StageLog
 
 
 @pytest.fixture
@@ -50,3 +55,63 @@ def test_a_full_disk_fails_the_save_and_spoils_no_earlier_checkpoint(folder):
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert saving.saved_steps(folder) == [1]
     np.testing.assert_array_equal(saving.restore(folder, 1, WEIGHTS, weights, MeshShape().build())["x"], weights["x"])
+
+
+def save_steps(folder, *progresses):
+    with Saver(folder) as saver:
+        for progress in progresses:
+            saver.save(progress, {"x": jax.numpy.arange(4096.0) + progress.step}, {"moment": jax.numpy.ones(2)})
+
+
+def flip_a_bit(folder):
+    largest = max(pathlib.Path(folder).rglob("*"), key=lambda path: path.is_file() and path.stat().st_size)
+    content = bytearray(largest.read_bytes())
+    content[len(content) // 2] ^= 1
+    largest.write_bytes(content)
+
+
+@pytest.mark.parametrize("part", [WEIGHTS, TRAINING, "."])
+def test_a_resume_falls_back_from_a_damaged_checkpoint_to_the_one_before(part, folder):
+    save_steps(folder, *(Progress(step=step) for step in (1, 2, 3)))
+    assert saving.resume_from(folder, pytest.fail) == Progress(step=3)
+    if part == ".":
+        (folder / "3" / "_CHECKPOINT_METADATA").unlink()
+    else:
+        flip_a_bit(folder / "3" / part)
+    told = []
+    assert saving.resume_from(folder, told.append) == Progress(step=2)
+    assert ["3 is damaged" in note for note in told] == [True]
+    assert saving.saved_steps(folder) == [2]
+
+    flip_a_bit(folder / "2" / WEIGHTS)
+    with pytest.raises(InputError, match=r"2 is damaged \(weights/.* does not match its checksum\)"):
+        saving.resume_from(folder, pytest.fail)
+    assert saving.saved_steps(folder) == [2]
+
+
+def test_a_run_that_lacks_its_last_stage_says_which_it_loads(folder):
+    stages = {"sft": {"kind": "sft"}, "grpo": {"kind": "grpo"}, "reward": {"kind": "reward"}}
+    stages["skipped"] = {"kind": "sft", "steps": 0}
+    write_json(
+        folder / "run.json", {"format": 1, "base": None, "settings": {"stages": stages, "stage_order": [*stages]}}
+    )
+
+    def begin(name):
+        write_json(folder / "stages" / name / "quakecd.json", {})
+        save_steps(folder / "stages" / name, Progress(step=1))
+        return note_on_stage(folder)
+
+    assert begin("01-sft").endswith(f"its stage 02-grpo, so the model is the one in {folder}/stages/01-sft.")
+    assert begin("02-grpo").endswith("stages/02-grpo.")
+    write_json(folder / "stages" / "02-grpo" / "result.json", {})
+    assert note_on_stage(folder) is None
+
+
+def test_a_cut_log_loses_only_its_last_line(folder, capsys):
+    folder.mkdir()
+    (folder / "metrics.jsonl").write_text('{"stage": "sft", "step": 1}\n{"stage": "sft", "st')
+    log = StageLog(folder, "grpo", 0)
+    log.record(1, "train", 0, {})
+    log.close()
+    assert [json.loads(line)["stage"] for line in (folder / "metrics.jsonl").open()] == ["sft", "grpo"]
+    assert "1 damaged line(s)" in capsys.readouterr().err

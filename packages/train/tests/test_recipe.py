@@ -70,3 +70,19 @@ def test_a_mesh_must_use_the_devices_exactly(shape):
 def test_the_manual_explains_every_key():
     manual = (Path(__file__).parents[3] / "docs" / "recipes.md").read_text()
     assert [key for key in _keys() if not re.search(rf"[`\[]{key.removeprefix('stages.NAME.')}[`\].]", manual)] == []
+
+
+@pytest.mark.parametrize(
+    ("text", "overrides", "message"),
+    [
+        ("seed = " + "[" * 5000 + "]" * 5000, [], "nested too deeply"),
+        ("seed = 1", ["seed=" + "[" * 5000], "seed: Input should be a valid integer"),
+        ('[[stages]]\nkind = "sft"', ["stages.masks.steps=1"], r"as in \[stages.masks]"),
+        ('[[stages]]\nkind = "sft"', ["seed=1"], "stages: Input should be a valid dictionary"),
+    ],
+    ids=["nested file", "nested override", "a list of stages, overridden", "a list of stages"],
+)
+def test_toml_of_the_wrong_shape_is_refused(text, overrides, message, tmp_path):
+    (tmp_path / "recipe.toml").write_text(text)
+    with pytest.raises(InputError, match=message):
+        Recipe.load(tmp_path / "recipe.toml", overrides)

@@ -1,10 +1,18 @@
-"""Long jobs: run in parallel, in order, with progress."""
+"""Long jobs: run in parallel and in order, with progress and notes for the user."""
 
 import collections
+import functools
+import os
 import signal
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
-from typing import Protocol
+from typing import Any, Protocol
+
+WORKERS = min(os.cpu_count() or 1, 8)
+
+type Tell = Callable[[str], object]
+"""Takes a sentence for the user, such as how their files were read."""
 
 
 class Track(Protocol):
@@ -19,10 +27,26 @@ def quietly[T](items: Iterable[T], total: int, description: str) -> Iterable[T]:
 
 def with_progress[T](items: Iterable[T], total: int, description: str) -> Iterable[T]:
     """A bar on standard error, if that is a terminal."""
-    from rich import console, progress
+    from rich import progress
 
-    screen = console.Console(stderr=True)
+    screen = _screen()
     return progress.track(items, description, total, console=screen, transient=True, disable=not screen.is_terminal)
+
+
+def tell_nobody(note: str) -> None:
+    pass
+
+
+def tell_stderr(note: str) -> None:
+    print(note, file=sys.stderr)
+
+
+@functools.cache
+def _screen() -> Any:
+    """Bars can be nested only if they share a console."""
+    from rich.console import Console
+
+    return Console(stderr=True)
 
 
 def in_parallel[T, R](
@@ -44,7 +68,7 @@ def in_parallel[T, R](
 
 
 def _processes(workers: int) -> Executor:
-    """loky's neither fork a running JAX nor run the user's script again. Left idle by a kill, they exit."""
+    """loky's workers neither fork a running JAX nor run the user's script again, and they exit if it is killed."""
     import loky
 
     ignore = (signal.SIGINT, signal.SIG_IGN)

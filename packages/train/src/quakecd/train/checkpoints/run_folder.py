@@ -16,6 +16,7 @@ POLICY, REWARD_MODEL, PREFERENCES = "quakecd.json", "reward.json", "preferences.
 """The file that tells what a stage's folder holds."""
 RESULT = "result.json"
 """Written last, when a stage is finished."""
+_MAKE_NO_POLICY = ("preferences", "reward")
 
 
 def read_run(folder: Path) -> dict[str, Any]:
@@ -59,6 +60,23 @@ def policy_folder(model: PathLike) -> Path:
     if not Path(base).is_dir():
         raise InputError(f"{folder} trained no policy of its own, and its base, {base}, is gone. Give that model.")
     return policy_folder(base)
+
+
+def note_on_stage(model: PathLike) -> str | None:
+    """A warning, if `model` is a run whose last stage that trains a policy is missing or unfinished."""
+    if not (Path(model) / RUN).exists():
+        return None
+    settings = read_run(Path(model))["settings"]
+    stages = ((number, name, settings["stages"][name]) for number, name in enumerate(settings["stage_order"], 1))
+    trained = [
+        stage_folder(Path(model), number, name)
+        for number, name, stage in stages
+        if stage.get("steps") != 0 and stage["kind"] not in _MAKE_NO_POLICY
+    ]
+    loaded = policy_folder(model)
+    if not trained or (loaded == trained[-1] and (loaded / RESULT).exists()):
+        return None
+    return f"warning: {model} has not finished its stage {trained[-1].name}, so the model is the one in {loaded}."
 
 
 def _holding(run: Path, marker: str) -> list[Path]:

@@ -3,8 +3,9 @@
 import contextlib
 import dataclasses
 import glob
+import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Self
 
@@ -13,6 +14,7 @@ from etils.epath import Path
 from jax.sharding import Mesh
 
 from quakecd.data.errors import InputError
+from quakecd.train.checkpoints.checksums import find_damage, write_checksums
 from quakecd.train.distributed import hosts
 from quakecd.train.distributed.folders import children
 from quakecd.train.distributed.sharding import weight_shardings
@@ -39,18 +41,48 @@ class Progress:
         return self.step if self.best_step is None else self.best_step
 
 
+class _DamageError(InputError):
+    def __str__(self) -> str:
+        return f"{self.args[0]} Restore it, or remove its stage's folder and run the training command again."
+
+
 def saved_steps(folder: Path) -> list[int]:
     return sorted(int(path.name) for path in children(folder) if path.name.isdecimal() and (path / _COMMITTED).exists())
 
 
-def read_progress(folder: Path) -> Progress:
+def read_progress(folder: Path, step: int | None = None) -> Progress:
+    """At a checkpoint, or else at the latest."""
     from orbax.checkpoint import v1 as orbax  # Slow to import.
 
-    if not (steps := saved_steps(folder)):
+    if not (step := step or max(saved_steps(folder), default=0)):
         return Progress()
-    with _reading(path := _path(folder, steps[-1])):
+    require_sound(folder, step)
+    with _reading(path := _path(folder, step)):
         stored: Any = orbax.checkpointables_metadata(path).custom_metadata
         return Progress(**stored)
+
+
+def require_sound(folder: Path, step: int, *parts: str) -> None:
+    """Checks a checkpoint's own files, and these parts of it, against their checksums."""
+    if damage := hosts.on_lead(lambda: find_damage(_path(folder, step), parts)):
+        raise _DamageError(f"{_path(folder, step)} is damaged ({damage}).")
+
+
+def resume_from(folder: Path, warn: Callable[[str], object]) -> Progress:
+    """The latest checkpoint that is sound, as is the best one that it names. Whatever came later is removed."""
+    progress, steps = Progress(), saved_steps(folder)
+    for step in reversed(steps):
+        try:
+            require_sound(folder, step, WEIGHTS, TRAINING)
+            if (progress := read_progress(folder, step)).chosen != step:
+                require_sound(folder, progress.chosen, WEIGHTS)
+            break
+        except _DamageError as error:
+            if step == steps[0]:
+                raise
+            warn(f"warning: {error.args[0]} The stage goes back to an earlier checkpoint.")
+    hosts.on_lead(lambda: _keep_steps(folder, {step for step in steps if step <= progress.step}))
+    return progress
 
 
 def restore[Tree](folder: Path, step: int, part: str, shapes: Tree, mesh: Mesh, dtype: str | None = None) -> Tree:
@@ -69,10 +101,13 @@ def restore[Tree](folder: Path, step: int, part: str, shapes: Tree, mesh: Mesh, 
 
 
 class Saver:
-    """Saves in the background, one checkpoint at a time. The latest and the best are kept. A failure raises."""
+    """Saves in the background, one checkpoint at a time. A failure raises.
 
-    def __init__(self, folder: Path) -> None:
-        self._folder, self._thread = folder, ThreadPoolExecutor(1)
+    The latest and the best are kept. So is the one before, to fall back on, until the stage ends.
+    """
+
+    def __init__(self, folder: Path, resumed: Progress | None = None) -> None:
+        self._folder, self._previous, self._thread = folder, resumed or Progress(), ThreadPoolExecutor(1)
         self._saving: Future[None] | None = None
 
     def __enter__(self) -> Self:
@@ -86,17 +121,21 @@ class Saver:
         """Returns once the arrays are copied. `training` is what else a resume needs."""
         from orbax.checkpoint import v1 as orbax
 
+        logging.getLogger("absl").addFilter(_has_no_traceback)
         self._wait()
         parts = {name: by_name(tree) for name, tree in ((WEIGHTS, weights), (TRAINING, training)) if tree is not None}
         path = _path(self._folder, progress.step)
         with _writing(path), jax.set_mesh(None):
             response = orbax.save_checkpointables_async(path, parts, custom_metadata=dataclasses.asdict(progress))
 
+        kept, self._previous = [progress] if training is None else [progress, self._previous], progress
+
         def finish() -> None:
             with _writing(path):
                 response.result()
-            if hosts.is_lead():
-                keep_only(self._folder, progress)
+                if hosts.is_lead():
+                    write_checksums(path)
+                    keep_only(self._folder, *kept)
 
         self._saving = self._thread.submit(finish)
 
@@ -111,10 +150,15 @@ class Saver:
             saving.result()
 
 
-def keep_only(folder: Path, progress: Progress) -> None:
-    """Removes every checkpoint but the latest and the best, and what a killed save left."""
+def keep_only(folder: Path, *kept: Progress) -> None:
+    """Removes every checkpoint but these, and the best as of each."""
+    _keep_steps(folder, {step for progress in kept for step in (progress.step, progress.chosen)})
+
+
+def _keep_steps(folder: Path, steps: set[int]) -> None:
+    """What a killed save left is removed too."""
     for path in children(folder):
-        if path.name[0].isdecimal() and path.name not in (str(progress.step), str(progress.chosen)):
+        if path.name[0].isdecimal() and path.name not in map(str, steps):
             path.rmtree()
 
 
@@ -133,6 +177,11 @@ def by_name(tree: Any) -> dict[str, Any]:
     """A tree's arrays under the dotted names that they are stored by."""
     leaves = jax.tree.leaves_with_path(tree)
     return {jax.tree_util.keystr(path, simple=True, separator=".").removesuffix(".value"): at for path, at in leaves}
+
+
+def _has_no_traceback(record: logging.LogRecord) -> bool:
+    """Orbax logs the traceback of a failed save, and then raises the error, which we report."""
+    return not record.exc_info
 
 
 def _brief(error: Exception) -> str:

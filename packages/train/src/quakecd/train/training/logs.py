@@ -1,5 +1,6 @@
 """What a run records: `metrics.jsonl`, TensorBoard's events, and pictures. Only the lead writes."""
 
+import contextlib
 import io
 import json
 from collections.abc import Mapping
@@ -9,6 +10,7 @@ import numpy as np
 from etils.epath import Path
 from jaxtyping import UInt8
 
+from quakecd.data.work import tell_stderr
 from quakecd.train.distributed import hosts
 from quakecd.train.distributed.folders import write_json, write_whole
 
@@ -21,10 +23,12 @@ class StageLog:
         from tensorboardX import SummaryWriter  # Slow to import.
 
         self._run, self._name = run, name
-        earlier = (run / METRICS).read_text().splitlines() if hosts.is_lead() and (run / METRICS).exists() else []
+        earlier = _whole_records(run / METRICS) if hosts.is_lead() and (run / METRICS).exists() else []
         last = start or -1  # A stage that starts over validates step 0 again.
-        self._lines = [line for line in earlier if (old := json.loads(line))["stage"] != name or old["step"] <= last]
-        self._board = SummaryWriter(str(run / TENSORBOARD / name), purge_step=last + 1) if hosts.is_lead() else None
+        self._lines = [json.dumps(old) for old in earlier if old["stage"] != name or old["step"] <= last]
+        # A full disk kills the board's thread, and a queue with a limit would then block for ever.
+        folder = str(run / TENSORBOARD / name)
+        self._board = SummaryWriter(folder, purge_step=last + 1, max_queue=0) if hosts.is_lead() else None
 
     def record(self, step: int, split: str, seconds: float, values: Mapping[str, float]) -> None:
         if not self._board:
@@ -48,3 +52,15 @@ class StageLog:
     def close(self) -> None:
         if self._board:
             self._board.close()
+
+
+def _whole_records(path: Path) -> list[dict[str, Any]]:
+    """A damaged line of a log is no reason to lose a run."""
+    lines, records = [line for line in path.read_bytes().splitlines() if line.strip()], []
+    for line in lines:
+        with contextlib.suppress(ValueError):
+            if isinstance(record := json.loads(line), dict) and {"stage", "step"} <= record.keys():
+                records.append(record)
+    if len(records) < len(lines):
+        tell_stderr(f"warning: {len(lines) - len(records)} damaged line(s) of {path} are dropped.")
+    return records

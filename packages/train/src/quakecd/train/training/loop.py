@@ -78,9 +78,9 @@ def train_stage(site: StageSite, job: Job, model: Policy) -> dict[str, Any] | No
     Gives the scores of the best checkpoint, or None if it was told to stop first.
     """
     stage, steps = job.stage, len(job.examples) // job.stage.batch
-    optimizer, progress = build_optimizer(stage, steps), saving.read_progress(site.folder)
-    hosts.on_lead(lambda: saving.keep_only(site.folder, progress))
+    optimizer, progress = build_optimizer(stage, steps), saving.resume_from(site.folder, report)
     if progress.step == steps:
+        hosts.on_lead(lambda: saving.keep_only(site.folder, progress))
         return _result(site.name, stage, progress)
     learner, frozen = _resume(site, job, model, optimizer.init, progress.step)
     take_step, totals = stage.step(optimizer), collections.Counter(progress.totals)
@@ -94,7 +94,7 @@ def train_stage(site: StageSite, job: Job, model: Policy) -> dict[str, Any] | No
         return site.interruptions.decide(poll)
 
     batches = read_ahead(job.examples, stage.batch, progress.step, site.mesh)
-    with jax.set_mesh(site.mesh), monitor, Saver(site.folder) as saver, _profiler(site, stage) as profile:
+    with jax.set_mesh(site.mesh), monitor, Saver(site.folder, progress) as saver, _profiler(site, stage) as profile:
         if not progress.step and (scores := job.validate(frozen.model(learner.weights), 0, monitor.log)):
             monitor.validated(0, scores)  # What the stage has to beat. It is no candidate for the best checkpoint.
             progress = dataclasses.replace(progress, start_scores=scores)

@@ -164,6 +164,8 @@ def _read(source: str | PathLike[str]) -> dict[str, Any]:
         return tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except ValueError as error:
         raise InputError(f"{path} is not TOML in UTF-8: {error}.") from error
+    except RecursionError as error:
+        raise InputError(f"{path} is nested too deeply to be a recipe. Give another file.") from error
 
 
 def _overridden(content: dict[str, Any], overrides: Iterable[str]) -> dict[str, Any]:
@@ -177,6 +179,8 @@ def _apply(override: str, content: dict[str, Any]) -> None:
     if not (match := re.fullmatch(r"\s*([\w.-]+)\s*=\s*(.+?)\s*", override, re.DOTALL)):
         raise InputError(f"{override!r} is not key=value, as in stages.masks.steps=100.")
     *tables, key = match[1].split(".")
+    if tables[:1] == ["stages"] and not isinstance(content.get("stages", {}), dict):
+        raise InputError(f"{match[1]}: the recipe's stages must be tables with names, as in [stages.masks].")
     if len(tables) > 1 and tables[0] == "stages" and tables[1] not in content.get("stages", {}):
         raise InputError(f"{match[1]}: the recipe's stages are {', '.join(content.get('stages', {}))}.")
     for table in tables:
@@ -185,7 +189,7 @@ def _apply(override: str, content: dict[str, Any]) -> None:
             raise InputError(f"{match[1]}: {table} is a value, and has no keys of its own.")
     try:
         content[key] = tomllib.loads(f"value = {match[2]}")["value"]
-    except tomllib.TOMLDecodeError:
+    except (ValueError, RecursionError):
         content[key] = match[2]
 
 
