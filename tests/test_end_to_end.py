@@ -13,7 +13,7 @@ from quakecd.cli.main import app
 from quakecd.data.corpus.building import build_corpus
 from quakecd.data.corpus.generated import write_scenes
 from quakecd.data.io.labels import read_label
-from quakecd.data.io.rasters import read_image
+from quakecd.data.io.pairs import Pair
 from quakecd.train import Detector, train
 from quakecd.train.checkpoints.model_folder import ModelAndTokenizer
 from quakecd.train.distributed.sharding import MeshShape
@@ -53,7 +53,7 @@ def test_it_finds_the_change_in_scenes_that_it_never_saw(data, run, tmp_path):
     assert scores["accumulated"]["f1"] > 0.6  # Calling every pixel changed scores about 0.15.
 
     detector = Detector.load(run)
-    before, after = (read_image(test / date / "00000.png").pixels for date in "AB")
+    before, after = Pair.find(*(test / date / "00000.png" for date in "AB")).read_whole().images
     change = detector(before, after).change
     np.testing.assert_array_equal(change, read_label(tmp_path / "masks" / "00000.png").change)
     assert detector(after, after).change.sum() < 0.25 * change.sum()
@@ -100,7 +100,7 @@ def test_a_run_from_a_later_format_or_with_a_damaged_checkpoint_is_refused(run, 
     copy = shutil.copytree(run, tmp_path / "copy")
     for file in copy.rglob("*.ocdbt"):
         file.write_bytes(b"")
-    with pytest.raises(ValueError, match=r"is damaged.{,800}Restore it\.$"):
+    with pytest.raises(ValueError, match=r"is damaged \(\S+ocdbt does not match its checksum\)\. Restore it"):
         Detector.load(copy)
     (copy / "run.json").write_text('{"format": 2}')
     with pytest.raises(ValueError, match="has format 2"):

@@ -10,7 +10,7 @@ import toys
 from quakecd.cli.main import app
 from quakecd.data.corpus.generated import write_scenes
 from quakecd.data.io.labels import read_label
-from quakecd.data.io.rasters import read_pair
+from quakecd.data.io.pairs import Pair
 from quakecd.eval.metrics import Counts, summarise
 from quakecd.train import Detector, train
 from quakecd.train.checkpoints import packed
@@ -63,8 +63,8 @@ def test_it_is_the_default_and_says_its_terms(command, tmp_path):
 def test_it_finds_real_buildings(real_data):
     detector, counts, val = Detector.load(), [], real_data / "levir" / "val"
     labels = sorted((val / "label").iterdir())[::8]
-    pairs = [read_pair(*(val / date / f"{label.stem}.jpg" for date in "AB")) for label in labels]
-    found = detector(*(np.vstack([pair[date].pixels for pair in pairs]) for date in (0, 1)))
+    pairs = [Pair.find(*(val / date / f"{label.stem}.jpg" for date in "AB")).read_whole() for label in labels]
+    found = detector(*(np.vstack([pair.images[date] for pair in pairs]) for date in (0, 1)))
     for change, label in zip(np.split(found.change, len(labels)), map(read_label, labels), strict=True):
         counts.append(Counts.of(change, label.change, label.known))
     assert summarise(counts)["accumulated"]["f1"] > 0.7

@@ -8,6 +8,7 @@ import quakecd.cli
 import quakecd.codec
 import quakecd.data
 import quakecd.eval
+import quakecd.maps
 import quakecd.train
 
 ROOT = Path(__file__).parents[1]
@@ -43,6 +44,14 @@ def test_the_model_and_the_steps_import_without_grain_or_rasterio():
     assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0
 
 
+def test_a_built_corpus_is_trained_on_and_scored_without_vector_libraries():
+    script = (
+        "import sys; sys.modules.update(pyogrio=None, pyproj=None, shapely=None);"
+        "import quakecd.train.workflows.train, quakecd.train.inference.evaluation, quakecd.eval.report"
+    )
+    assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0
+
+
 def test_the_public_names():
     assert quakecd.codec.__all__ == [
         "TOKENS",
@@ -59,4 +68,4 @@ def test_the_public_names():
     assert quakecd.train.__all__ == f"{classes} {functions} score_masks sft_loss split_policy train".split()
     manual = (ROOT / "docs" / "api.md").read_text()
     assert [name for name in quakecd.train.__all__ if f"`{getattr(quakecd.train, name).__name__}" not in manual] == []
-    assert quakecd.cli.__all__ == quakecd.data.__all__ == quakecd.eval.__all__ == []
+    assert quakecd.cli.__all__ == quakecd.data.__all__ == quakecd.eval.__all__ == quakecd.maps.__all__ == []

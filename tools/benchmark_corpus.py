@@ -17,7 +17,7 @@ from pathlib import Path
 
 from PIL import Image
 
-from quakecd.data.io.rasters import match_by_name
+from quakecd.data.io.names import match_by_name
 
 
 def manifest_rows(data: Path, count: int) -> list[tuple[object, ...]]:

@@ -25,7 +25,8 @@ from jaxtyping import UInt8
 
 from quakecd.data.corpus.generated import generate_scene
 from quakecd.data.io.grids import Grid
-from quakecd.data.io.rasters import scene_settings
+from quakecd.data.io.options import Preparation
+from quakecd.data.io.rasters import gdal_settings
 from quakecd.maps.folders import predict_files
 from quakecd.maps.windows import Windows
 
@@ -36,7 +37,7 @@ PLACE = {"crs": "EPSG:2193", "transform": rasterio.Affine(0.5, 0, 1_560_000, 0, 
 class Threshold:
     """Marks the leaves whose first pixel differs much more than is usual in its window."""
 
-    window, batch, resolution = 256, 128, 0.5
+    window, batch, preparation = 256, 128, Preparation(pixel_size=0.5)
 
     def __call__(self, pairs: UInt8[np.ndarray, "windows 2 side side 3"]) -> Windows:
         brighter = np.diff(pairs[:, :, ::8, ::8].sum(-1, dtype=int), axis=1)[:, 0]
@@ -54,7 +55,7 @@ def write_pair(folder: Path, height: int, width: int, deep: bool, tiled: bool) -
         strip = np.roll(pattern, 100, axis=1).take(np.arange(width) + 100, axis=2, mode="wrap")
         strip = strip.astype(np.uint16) * 16 + 1000 if deep else strip
         profile = {"count": 3, "dtype": strip.dtype, "tiled": tiled, "compress": "packbits", "bigtiff": "yes", **PLACE}
-        with scene_settings(), rasterio.open(folder / name, "w", height=height, width=width, **profile) as raster:
+        with gdal_settings(), rasterio.open(folder / name, "w", height=height, width=width, **profile) as raster:
             for block in Grid.of(raster).blocks(strip.shape[1], width):
                 raster.write(strip[:, : block.height], window=block)
 
@@ -72,7 +73,7 @@ def predict(folder: Path) -> tuple[dict[str, Any], float, float]:
 def decode(folder: Path) -> float:
     start = time.process_time()
     for name in DATES:
-        with scene_settings(), rasterio.open(folder / name) as raster:
+        with gdal_settings(), rasterio.open(folder / name) as raster:
             for block in Grid.of(raster).blocks(256, raster.width):
                 raster.read(window=block)
     return time.process_time() - start
@@ -80,7 +81,7 @@ def decode(folder: Path) -> float:
 
 def area_ratio(folder: Path) -> float:
     """The polygons' square metres over those of the map's changed pixels."""
-    with scene_settings(), rasterio.open(folder / "map.tif") as raster:
+    with gdal_settings(), rasterio.open(folder / "map.tif") as raster:
         blocks = Grid.of(raster).blocks(512, raster.width)
         pixels = sum(np.count_nonzero(raster.read(1, window=block) == 255) for block in blocks)
     *_, (areas,) = pyogrio.raw.read(folder / "a.gpkg", layer="change", columns=["area_m2"], read_geometry=False)

@@ -20,7 +20,7 @@ install git "git+file://$repository"
 wheel/bin/python -c 'import pathlib, quakecd.data.corpus.generated as made; made.write_scenes(pathlib.Path("scenes"), 1, 0)'
 for environment in wheel git; do
     "$environment/bin/quakecd" predict scenes/A scenes/B -o "$environment-maps" | grep '1 VALID'
-    ls "$environment"/lib/*/site-packages/quakecd/{cli,codec,data,eval,train}/py.typed >/dev/null
+    ls "$environment"/lib/*/site-packages/quakecd/{cli,codec,data,eval,maps,train}/py.typed >/dev/null
 done
 cmp wheel-maps/00000.png git-maps/00000.png
 

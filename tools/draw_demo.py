@@ -11,7 +11,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 from quakecd.data.io.labels import read_label
-from quakecd.data.io.rasters import read_image
+from quakecd.data.io.pairs import Pair
 
 SCENE = "00000"
 
@@ -19,7 +19,7 @@ if __name__ == "__main__":
     if len(sys.argv) != 3:
         sys.exit(__doc__)
     demo, figure = Path(sys.argv[1]), Figure((9, 3.9), layout="constrained")
-    before, after = (read_image(demo / "scenes" / "test" / date / f"{SCENE}.png").pixels for date in "AB")
+    before, after = Pair.find(*(demo / "scenes" / "test" / date / f"{SCENE}.png" for date in "AB")).read_whole().images
     found = read_label(demo / "maps" / f"{SCENE}.png").change
     window = json.loads((demo / "maps" / f"{SCENE}.traces.jsonl").read_text().splitlines()[0])
     marked = after.copy()

@@ -62,6 +62,12 @@ def test_the_oracle_is_the_score_of_a_round_trip():
         ("score mask.png data/train/label", "all be files, or all be folders"),
         ("score mask.png data/train/label/00000.png", "45 x 70"),
         ("score data/train/A data/train/label", "what means change is unclear"),
+        ("score mask.png mask.png --change-value 7", "matches nothing"),
+        ("encode caf\udce9.png", "is not UTF-8"),
+        ("decode no.txt --size 32x32 -o caf\udce9.png", "is not UTF-8"),
+        ("predict mask.png mask.png -o out.png --nodata white", "Give a number"),
+        ("evaluate -o out", "Give either DATA, or a single pair"),
+        ("train nano -o run --data data --before mask.png --after mask.png --labels mask.png", "Give either --data"),
         ("oracle nowhere", "nowhere does not exist"),
         ("predict mask.png mask.png -o out.png --model nowhere", "nowhere is not a folder"),
         ("predict mask.png mask.png -o out.png --model data", "config.json cannot be read"),
@@ -83,7 +89,7 @@ def test_the_oracle_is_the_score_of_a_round_trip():
         ("predict mask.png mask.png -o out.png --aoi -9,-9,-1,-1 --model data", "within 0,0,70,45"),
         ("train nanno --data data -o run", "nano, paper, qwen-2b-lora"),
         ("train nano --data data/train/A -o run stages.grpo.microbatches=1", "no known layout"),
-        ("train nano --data data -o run stages.grpo.microbatches=1", "no training tile in the subset 'rl'"),
+        ("train nano --data data -o run stages.grpo.microbatches=1", "no training window in the subset 'rl'"),
         ("corpus nowhere -o out", "nowhere does not exist"),
         ("corpus mask.png -o out", "not a folder, a whole zip file or a .csv"),
         ("corpus data -o data", "data already exists"),
@@ -117,6 +123,24 @@ def test_a_corpus_is_built_checked_by_hand_and_corrected():
     card = Path("corpus/card.html").read_text()
     assert "&lt;script&gt;alert(1)" in card
     assert not [markup for markup in ("<script", "<b>", "http") if markup in card]
+
+
+def test_an_option_that_is_given_twice_is_used_twice_or_warned_of():
+    result = run("encode mask.png --leaf 4 --leaf=16 --change-value 255 --change-value white")
+    assert result.stdout == run("encode mask.png --leaf 16").stdout
+    assert [line for line in result.stderr.splitlines() if "warning" in line] == [
+        "warning: --leaf is given 2 times, and only the last is used."
+    ]
+    assert "warning: --model is given 2 times" in run("evaluate nowhere -o out --model a --model b").stderr
+    assert "warning: seed is given 2 times" in run("train nanno --data data -o run seed=1 seed=2").stderr
+
+
+def test_a_file_in_a_data_set_whose_name_is_not_utf8_is_named_and_can_be_skipped():
+    write_scenes(Path("data"), 2, seed=0, side=64)
+    for file in Path("data").glob("*/00001.png"):
+        file.rename(file.with_stem("caf\udce9"))
+    assert "not UTF-8. Rename it" in run("corpus data -o corpus").stderr
+    assert json.loads(run("corpus data -o corpus --skip-bad --json").stdout)["skipped"] == 1
 
 
 def test_a_score_says_which_score_it_is():

@@ -7,9 +7,10 @@ import sys
 
 import numpy as np
 import pytest
+import rasterio
 from PIL import Image
 
-from quakecd.data.corpus import building
+from quakecd.data.corpus import building, scenes
 from quakecd.data.corpus.building import build_corpus
 from quakecd.data.corpus.generated import generate_scene, write_scenes
 from quakecd.data.corpus.storage import Corpus
@@ -52,24 +53,25 @@ def source(tmp_path_factory):
     return folder
 
 
-def test_scenes_become_tiles_and_validation_comes_from_whole_training_scenes(source, tmp_path):
+def test_scenes_become_windows_and_validation_comes_from_whole_training_scenes(source, tmp_path):
     corpus = build_corpus([source], tmp_path / "corpus")
-    scenes = {split: {e.scene for e in corpus.entries if e.split == split} for split in ("train", "val", "test")}
-    assert [len(names) for names in scenes.values()] == [18, 2, 1]
-    assert all(name.startswith("train/") for name in scenes["val"] - scenes["train"])
+    by_split = {split: {e.scene for e in corpus.entries if e.split == split} for split in ("train", "val", "test")}
+    assert [len(names) for names in by_split.values()] == [18, 2, 1]
+    assert all(name.startswith("train/") for name in by_split["val"] - by_split["train"])
     assert len(corpus.training("rl")) == round(0.2 * len(corpus.training("all")))
 
     entry = next(entry for entry in corpus.entries if entry.id == "made/train/00003@0,256")
-    scene, tile = generate_scene(np.random.default_rng([0, 3]), 300), corpus.window(entry)
-    np.testing.assert_array_equal(tile.pair[:, :, :44], [scene.before[:256, 256:], scene.after[:256, 256:]])
-    np.testing.assert_array_equal(tile.change[:, :44], scene.change[:256, 256:])
-    assert (tile.known.sum(), entry.changed) == (256 * 44, tile.change.sum())
+    scene, window = generate_scene(np.random.default_rng([0, 3]), 300), corpus.window(entry)
+    np.testing.assert_array_equal(window.pair[:, :, :44], [scene.before[:256, 256:], scene.after[:256, 256:]])
+    np.testing.assert_array_equal(window.change[:, :44], scene.change[:256, 256:])
+    assert (window.known.sum(), entry.changed) == (256 * 44, window.change.sum())
     assert {id for id, trace in corpus.read_traces().items() if trace.negative} == {e.id for e in corpus.training("rl")}
 
 
 def test_the_seed_alone_decides_the_bytes(source, tmp_path, monkeypatch):
-    monkeypatch.setattr(building, "MANY_SCENES", 1)  # So that several workers are processes.
-    monkeypatch.setattr(building, "TILES_PER_SHARD", 32)
+    for module in (building, scenes):
+        monkeypatch.setattr(module, "MANY_SCENES", 1)  # So that several workers are processes.
+    monkeypatch.setattr(building, "WINDOWS_PER_SHARD", 32)
     one, many, reseeded = (
         build_corpus([source], tmp_path / str(index), workers=workers, seed=seed)
         for index, (workers, seed) in enumerate([(1, 0), (3, 0), (1, 1)])
@@ -84,51 +86,91 @@ KILLED_BUILD = """
 import os, signal, sys
 from pathlib import Path
 from quakecd.data.corpus import building
-from quakecd.data.corpus.tiling import LabelledWindow
 
-building.TILES_PER_SHARD, write, folder = 16, LabelledWindow.to_bytes, Path(sys.argv[2])
-
-def die_in_the_third_shard(tile):
-    if (folder / "tiles-00001.arrayrecord").exists():
-        os.kill(os.getpid(), signal.SIGKILL)
-    return write(tile)
-
-LabelledWindow.to_bytes = die_in_the_third_shard
-building.build_corpus([Path(sys.argv[1])], folder, workers=1)
+building.curate = lambda *args, **options: os.kill(os.getpid(), signal.SIGKILL)
+building.build_corpus([Path(sys.argv[1])], Path(sys.argv[2]), workers=1)
 """
 
 
-def test_a_killed_build_is_not_a_corpus_and_goes_on_where_it_stopped(source, tmp_path, monkeypatch):
-    folder = tmp_path / "corpus"
-    assert (
-        subprocess.run([sys.executable, "-c", KILLED_BUILD, source, folder], check=False).returncode == -signal.SIGKILL
-    )
+@pytest.fixture
+def small(tmp_path):
+    write_scenes(tmp_path / "small", 6, seed=0, side=64)
+    return lambda name="corpus": build_corpus([tmp_path / "small"], tmp_path / name, side=64)
+
+
+def test_a_killed_build_is_not_a_corpus_and_the_next_clears_it(small, tmp_path):
+    killed = subprocess.run([sys.executable, "-c", KILLED_BUILD, tmp_path / "small", tmp_path / "corpus"], check=False)
+    assert killed.returncode == -signal.SIGKILL
+    assert list(tmp_path.rglob("*.arrayrecord"))
+    with pytest.raises(InputError, match="is not a corpus"):
+        Corpus(tmp_path / "corpus")
+    assert files(small().folder) == files(small("unbroken").folder)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["corpus", "small", "unbroken"]
+
+
+def test_a_build_that_the_first_release_left_unfinished_is_replaced(small, tmp_path):
+    (tmp_path / "corpus").mkdir()
+    for name in ("unfinished", "tiles-00000.arrayrecord", "tiles-00001.arrayrecord"):
+        (tmp_path / "corpus" / name).write_text("old")
     with pytest.raises(InputError, match="was not finished"):
-        Corpus(folder)
-    with pytest.raises(InputError, match="other files or options"):
-        build_corpus([source], folder, seed=1)
-    monkeypatch.setattr(building, "TILES_PER_SHARD", 16)
-    inode = (folder / "tiles-00001.arrayrecord").stat().st_ino
-    assert files(build_corpus([source], folder).folder) == files(build_corpus([source], tmp_path / "unbroken").folder)
-    assert (folder / "tiles-00001.arrayrecord").stat().st_ino == inode
+        Corpus(tmp_path / "corpus")
+    assert files(small().folder) == files(small("unbroken").folder)
 
 
-def test_damage_and_a_later_format_are_named(source, tmp_path):
-    build_corpus([source], folder := tmp_path / "corpus")
-    with (folder / "tiles-00000.arrayrecord").open("r+b") as shard:
-        shard.seek(5000)
-        shard.write(b"damage")
-    with pytest.raises(InputError, match=r"tiles-00000\.arrayrecord is damaged"):
-        Corpus(folder).window(Corpus(folder).entries[0])
-    (folder / "tiles.jsonl").write_text((folder / "tiles.jsonl").read_text().partition("\n")[2])
-    with pytest.raises(InputError, match=r"tiles\.jsonl is cut off"):
-        Corpus(folder)
-    (folder / "corpus.json").write_text(json.dumps({"format": 2}))
+def test_each_file_is_decoded_once(small, monkeypatch):
+    """GDAL keeps what it has decoded for as long as a file stays open."""
+    readers, open_file = collections.defaultdict(set), rasterio.open
+
+    def spy(path):
+        raster = open_file(path)
+        read, opening = raster.read, object()
+        raster.read = lambda *args, **options: readers[str(path)].add(opening) or read(*args, **options)
+        return raster
+
+    monkeypatch.setattr(rasterio, "open", spy)
+    small()
+    assert [len(openings) for openings in readers.values()] == [1] * 18
+
+
+def flip_a_bit(content):
+    return content[:5000] + bytes([content[5000] ^ 1]) + content[5001:]
+
+
+DAMAGE = {
+    "a flipped bit": ("tiles-00000.arrayrecord", flip_a_bit),
+    "a cut shard": ("tiles-00000.arrayrecord", lambda content: content[:50_000]),
+    "a cut index": ("tiles.jsonl", lambda content: content.partition(b"\n")[2]),
+    "an edited index": ("tiles.jsonl", lambda content: content.replace(b'"val"', b'"train"')),
+    "a manifest without a key": ("corpus.json", lambda content: content.replace(b'"side"', b'"sidE"')),
+}
+
+
+@pytest.mark.parametrize("kind", DAMAGE)
+def test_damage_is_named_and_building_again_mends_it_and_keeps_the_traces(kind, small):
+    (name, damage), folder = DAMAGE[kind], small().folder
+    (folder / "traces.jsonl").write_text((folder / "traces.jsonl").read_text().replace("template", "imported"))
+    whole = files(folder)
+    (folder / name).write_bytes(damage(whole[name]))
+    with pytest.raises(InputError, match=f"{name} is (damaged|cut off).*command that built it again"):
+        list(map(Corpus(folder).window, Corpus(folder).entries))
+    assert files(small().folder) == whole
+
+
+def test_a_sound_shard_of_another_corpus_is_found_out(small, tmp_path):
+    write_scenes(tmp_path / "other", 6, seed=1, side=64)
+    corpus, other = small(), build_corpus([tmp_path / "other"], tmp_path / "second", side=64)
+    shutil.copy(other.folder / "tiles-00000.arrayrecord", corpus.folder)
+    with pytest.raises(InputError, match="small/00000@0,0 does not match its checksum"):
+        corpus.window(corpus.entries[0])
+
+
+def test_a_later_format_is_named(tmp_path):
+    (tmp_path / "corpus.json").write_text(json.dumps({"format": 2}))
     with pytest.raises(InputError, match="has format 2"):
-        Corpus(folder)
+        Corpus(tmp_path)
 
 
-def test_the_noise_filter_drops_training_tiles_only(tmp_path):
+def test_the_noise_filter_drops_training_windows_only(tmp_path):
     for seed, split in enumerate(("train", "val", "test")):
         write_scenes(tmp_path / "source" / split, 3, seed, side=64)
         for index, pixels in enumerate((12, 13, 0)):  # 12 of a leaf's 64 pixels are under a fifth.
@@ -156,7 +198,7 @@ def test_three_real_data_sets_make_one_corpus_with_only_the_planted_leaks(real_d
     corpus = build_corpus(sources, tmp_path / "corpus")
     shutil.rmtree(corpus.folder)
     assert leaked(corpus) == dict.fromkeys(planted, "levir/test/test_8")
-    ids = [entry.id for entry in corpus.entries] + [tile["id"] for tile in corpus.manifest["dropped"]]
+    ids = [entry.id for entry in corpus.entries] + [window["id"] for window in corpus.manifest["dropped"]]
     assert collections.Counter(id.partition("/")[0] for id in ids) == {
         "levir": 3243,
         "dsifn": 10,

@@ -5,13 +5,16 @@ from pathlib import Path
 import numpy as np
 import pytest
 import rasterio
-from PIL import Image
+from PIL import Image, ImageOps
 from rasterio import Affine, warp
+from rasterio.control import GroundControlPoint
 from rasterio.enums import ColorInterp
+from rasterio.rpc import RPC
 
 from quakecd.data.errors import InputError
+from quakecd.data.io.notes import notes_on_imagery, preparation_of
+from quakecd.data.io.options import Preparation, Reading
 from quakecd.data.io.pairs import Pair
-from quakecd.data.io.rasters import read_image
 from quakecd.data.io.stretch import Histogram
 
 UTM = {"crs": "EPSG:32633", "transform": Affine(10, 0, 500_000, 0, -10, 5_000_000)}
@@ -39,9 +42,9 @@ def write(name, bands, place=UTM, mask=None, attributes=(), **profile):
     return name
 
 
-def read(before, after=None, **options):
+def read(before, after=None, aoi=None, **options):
     """Both dates with their bands first, and where both have imagery."""
-    images, seen = Pair.find(before, after or before, **options).read_whole()
+    images, seen = Pair.find(before, after or before, Reading.parse(**options), aoi).read_whole()
     return *images.transpose(0, 3, 1, 2), seen
 
 
@@ -50,9 +53,10 @@ def moved(columns=0.0, rows=0.0, scale=1.0):
 
 
 @pytest.mark.parametrize("mode", ["RGB", "RGBA", "L", "LA", "P", "1"])
-def test_a_picture_reads_as_it_does_in_a_data_set(mode):
-    Image.fromarray(RGB.transpose(1, 2, 0)).convert(mode).save("a [1].png")
-    np.testing.assert_array_equal(read("a [1].png")[0], read_image(Path("a [1].png")).pixels.transpose(2, 0, 1))
+def test_a_picture_reads_as_it_looks(mode):
+    picture = Image.fromarray(RGB.transpose(1, 2, 0)).convert(mode)
+    picture.save("a [1].png")
+    np.testing.assert_array_equal(read("a [1].png")[0].transpose(1, 2, 0), picture.convert("RGB"))
 
 
 @pytest.mark.parametrize(
@@ -68,7 +72,7 @@ def test_a_picture_reads_as_it_does_in_a_data_set(mode):
 def test_bands_are_chosen_by_the_file_or_by_the_user(attributes, bands):
     write("a.tif", RGB[[2, 1, 0, 0, 1]], attributes=attributes.items())
     np.testing.assert_array_equal(read("a.tif", bands=bands)[0], RGB)
-    assert Pair.find("a.tif", "a.tif", bands=bands).before.bands == "bands 3, 2, 1"
+    assert Pair.find("a.tif", "a.tif", Reading.parse(bands=bands)).before.bands == "bands 3, 2, 1"
 
 
 @pytest.mark.parametrize(
@@ -100,7 +104,7 @@ def test_near_infrared_that_is_tagged_as_alpha_hides_no_pixel():
         assert raster.colorinterp[3] == ColorInterp.alpha
     np.testing.assert_array_equal(read("a.tif")[0], RGB)
     assert read("a.tif", bands="4,1,2")[2].all()
-    assert read_image(Path("a.tif")).valid.all()
+    assert read("a.tif")[2].all()
 
 
 @pytest.mark.parametrize(
@@ -227,3 +231,87 @@ def test_coarser_pixels_are_averages_and_a_wild_resolution_is_refused():
     for metres in (0, -1, 0.01, 1e4, float("nan")):
         with pytest.raises(InputError, match=r"between 0\.156 and 320"):
             read("a.tif", resolution=metres)
+
+
+@pytest.mark.parametrize("name", ["image.png", "image.jpg", "image.tif"])
+def test_a_cut_off_file_is_an_error(name):
+    Image.fromarray(RGB.transpose(1, 2, 0)).save(name)
+    Path(name).write_bytes(Path(name).read_bytes()[:-900])
+    with pytest.raises(InputError, match=f"{name} cannot be read"):
+        read(name)
+
+
+@pytest.mark.parametrize(("side", "message"), [(40_000, "268,435,456 pixels"), (2 * 10**9, "1,048,576 pixels a side")])
+def test_a_raster_past_a_limit_is_refused_unread(side, message):
+    band = '<VRTRasterBand dataType="Byte" band="1"/>'
+    Path("big.vrt").write_text(f'<VRTDataset rasterXSize="{side}" rasterYSize="{side}">{band}</VRTDataset>')
+    with pytest.raises(InputError, match=f"over the limit of {message}"):
+        read("big.vrt")
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_a_jpeg_is_turned_as_a_viewer_would_turn_it(orientation):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    Image.fromarray(RGB[0]).save("a.jpg", exif=exif)
+    upright = np.asarray(ImageOps.exif_transpose(Image.open("a.jpg")))
+    np.testing.assert_allclose(read("a.jpg")[0][0], upright, atol=1)  # Two JPEG decoders round differently.
+
+
+def control_points():
+    points = [GroundControlPoint(row, column, 5e5 + column, 5e6 - row) for row in (0, 40) for column in (0, 56)]
+    return {"gcps": points, "crs": UTM["crs"]}
+
+
+def rpcs():
+    terms = np.eye(20).tolist()
+    offsets = dict.fromkeys(("height_off", "lat_off", "long_off", "line_off", "samp_off"), 20)
+    scales = dict.fromkeys(("height_scale", "lat_scale", "long_scale", "line_scale", "samp_scale"), 1)
+    ratios = {"line_num_coeff": terms[2], "line_den_coeff": terms[0]}
+    return {"rpcs": RPC(**offsets, **scales, **ratios, samp_num_coeff=terms[1], samp_den_coeff=terms[0])}
+
+
+@pytest.mark.parametrize("place", [control_points, rpcs])
+def test_a_date_on_no_grid_is_never_assumed_to_match(place):
+    with pytest.raises(InputError, match=r"b\.tif is placed only by control points.*gdalwarp"):
+        read(write("a.tif", RGB), write("b.tif", RGB, place()))
+
+
+@pytest.mark.parametrize("west", [179.99, -180.01])
+@pytest.mark.parametrize("order", [1, -1])
+def test_dates_across_the_antimeridian_are_aligned(west, order):
+    utm = {"crs": "EPSG:32760", "transform": Affine(10, 0, 819_170, 0, -10, 8_118_200)}
+    degrees = {"crs": "EPSG:4326", "transform": Affine(1e-4, 0, west, 0, -1e-4, -16.99)}
+    longitudes, _ = warp.transform(utm["crs"], "EPSG:4326", 819_175 + 10 * np.arange(56), [8_118_000] * 56)
+    is_west = np.less(longitudes, 0)
+    assert 20 < is_west.sum() < 36
+    sides = [np.broadcast_to(np.uint8(50 + 100 * half), (1, 200, len(half))) for half in (is_west, np.arange(200) > 99)]
+    before, after, seen = read(*(write("a.tif", sides[0][:, :40], utm), write("b.tif", sides[1], degrees))[::order])
+    assert seen.mean() > 0.9
+    assert 0.3 < (before[0, seen] == 150).mean() < 0.7
+    assert (before == after)[0, seen].mean() > 0.95
+
+
+def test_a_name_that_is_not_utf8_is_refused():
+    with pytest.raises(InputError, match=r"not UTF-8\. Rename it"):
+        read(str(Path(write("a.tif", RGB)).rename("caf\udce9.tif")))
+
+
+def test_a_model_supplies_the_bands_and_the_resolution_of_its_own_imagery():
+    write("six.tif", DEEP[[2, 1, 0, 0, 0, 0]])
+    taught = Pair.find("six.tif", "six.tif", Reading.parse(bands="3,2,1", resolution=20))
+    trained = preparation_of([taught])
+    assert trained == Preparation(bands=("3", "2", "1"), band_count=6, resolution=20, pixel_size=20, stretched=True)
+
+    later = Pair.find("six.tif", "six.tif", Reading(trained=trained))
+    np.testing.assert_array_equal(later.read_whole().images, taught.read_whole().images)
+    assert [note for note in notes_on_imagery([later]) if "model" in note] == [
+        "The model was trained with --bands 3,2,1, which is used here too.",
+        "The model was trained with --resolution 20, which is used here too.",
+    ]
+    asked = Pair.find("six.tif", "six.tif", Reading.parse(bands="1,2,3", resolution=10).for_model(trained))
+    assert (asked.before.bands, asked.model_grid.shape) == ("bands 1, 2, 3", (40, 56))
+
+    plain = Pair.find(write("rgb.tif", RGB, {}), "rgb.tif", Reading(trained=trained))
+    np.testing.assert_array_equal(plain.read_whole().images[0].transpose(2, 0, 1), RGB)
+    assert sum(note.startswith("warning") for note in notes_on_imagery([plain])) == 2  # Its bands, and its stretch.

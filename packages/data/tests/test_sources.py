@@ -1,5 +1,6 @@
 import json
 import shutil
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -7,13 +8,15 @@ import pyogrio
 import pytest
 import rasterio
 import shapely
+from affine import dumpsw
 from rasterio import warp
 
 from quakecd.data.corpus.building import build_corpus
 from quakecd.data.corpus.generated import write_scenes
-from quakecd.data.corpus.mosaic import Mosaic
 from quakecd.data.corpus.sources import find_labels, find_scenes
 from quakecd.data.errors import InputError
+from quakecd.data.io.options import Reading, SinglePair
+from quakecd.data.io.rasters import write_mask
 
 LAYOUTS = {
     "levir": "{split}/{folder}/{name}.png",
@@ -42,15 +45,22 @@ def lay_out(pattern):
                 target.with_name(stray).touch()
 
 
+def pixels_of(scene):
+    def read(file):
+        with rasterio.open(file) as raster:
+            return raster.read().tobytes()
+
+    return [read(file) for file in (scene.before, scene.after, scene.label)]
+
+
 def content(*paths):
     found = find_scenes([Path(path) for path in paths])
     assert found.faults == []
-    return sorted((scene.split, next(scene.tiles(32)).tile.to_bytes()) for scene in found.scenes)
+    return sorted((scene.split, pixels_of(scene)) for scene in found.scenes)
 
 
 def expected():
-    tiles = [next(scene.tiles(32)).tile.to_bytes() for scene in find_scenes([Path("flat")]).scenes]
-    return sorted(zip(SPLITS, tiles, strict=True))
+    return sorted(zip(SPLITS, map(pixels_of, find_scenes([Path("flat")]).scenes), strict=True))
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -88,9 +98,57 @@ def test_a_manifest_as_spreadsheets_save_it(separator, slash):
 
 
 def test_a_manifest_without_its_columns_says_so():
-    Path("pairs.csv").write_text("My pairs\nbefore,after,label\n")
-    with pytest.raises(InputError, match="first line must name"):
+    Path("pairs.csv").write_text("\nold,new,mask\n")
+    with pytest.raises(InputError, match=r"no line that names the columns.*'old,new,mask'"):
         content("pairs.csv")
+
+
+def write_manifest(above="", separator=",", notes=("",) * 4, encoding="utf-8"):
+    rows = [["before", "after", "label", "split", "note"]]
+    rows += [[*(f"{f}/{n:05}.png" for f in ("A", "B", "label")), SPLITS[n], notes[n]] for n in range(4)]
+    Path("flat/pairs.csv").write_text(above + "\n".join(map(separator.join, rows)), encoding)
+    return "flat/pairs.csv"
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        {"above": "sep=;\n", "separator": ";"},
+        {"above": 'My pairs, before and after: 12" pixels\n,,,\n\n'},
+        {"notes": ['"two,\nlines"', '12" tall', "", ""]},
+    ],
+)
+def test_every_row_of_a_manifest_is_read_whatever_surrounds_it(saved):
+    assert content(write_manifest(**saved)) == expected()
+
+
+@pytest.mark.parametrize(
+    ("saved", "message"),
+    [
+        ({"notes": ["", '"new roofs', "", ""]}, "line 3: a quote is not closed"),
+        ({"notes": ["", '"new roofs', "", 'old roofs"']}, "line 3: a quote is not closed.*runs over the rows below"),
+        ({"encoding": "utf-16"}, "not UTF-8 text"),
+    ],
+)
+def test_a_manifest_that_would_lose_rows_is_refused(saved, message):
+    with pytest.raises(InputError, match=message):
+        content(write_manifest(**saved))
+
+
+@pytest.mark.parametrize("spell", [lambda name: name.replace("/", "\\"), "./{}".format], ids=["backslash", "dot"])
+def test_a_zip_is_read_however_it_spells_its_paths(spell):
+    lay_out(LAYOUTS["levir"])
+    with zipfile.ZipFile("set.zip", "w") as archive:
+        for path in Path("source").rglob("*.png"):
+            archive.writestr(spell(path.as_posix()), path.read_bytes())
+    assert content("set.zip") == expected()
+
+
+def test_the_folders_of_s2looking_and_names_in_two_unicode_forms_are_paired():
+    for old, new, name in (("A", "Image1", "\u00e9"), ("B", "Image2", "e\u0301"), ("label", "label", "\u00c9")):
+        Path("source/train", new).mkdir(parents=True)
+        shutil.copy(f"flat/{old}/00000.png", f"source/train/{new}/{name}.png")
+    assert content("source") == [("train", pixels_of(find_scenes([Path("flat")]).scenes[0]))]
 
 
 def test_bad_files_are_listed_together_before_any_work_or_else_skipped():
@@ -120,27 +178,34 @@ def write_raster(name, bands, grid=GRID):
     return Path(name)
 
 
-def write_polygons(name, boxes, crs):
+def write_polygons(name, boxes, crs, **fields):
     """Each box is a top, a bottom, a left and a right, in pixels."""
     boxes = [
         shapely.box(*GRID["transform"] @ (left, bottom), *GRID["transform"] @ (right, top))
         for top, bottom, left, right in boxes
     ]
     shapes = [shapely.from_geojson(json.dumps(warp.transform_geom(GRID["crs"], crs, box))) for box in boxes]
-    pyogrio.raw.write(name, shapely.to_wkb(shapes), [], [], geometry_type="Polygon", crs=crs)
+    pyogrio.raw.write(
+        name,
+        shapely.to_wkb(np.array(shapes, object)),
+        list(fields.values()),
+        list(fields),
+        geometry_type="Polygon",
+        crs=crs,
+    )
     return Path(name)
 
 
-def build_mosaic(labels, labelled=None):
+def build_pair(labels, labelled=None, tell=lambda note: None, **options):
     """The corpus, and its masks of change and of known ground put together again."""
     dates = np.random.default_rng(0).integers(1, 256, (2, 3, 300, 420), np.uint8)
-    mosaic = Mosaic(write_raster("before.tif", dates[0]), write_raster("after.tif", dates[1]), labels, labelled)
-    corpus = build_corpus([], Path("corpus"), mosaic=mosaic, side=32, keep_leaks=True)
+    pair = SinglePair(write_raster("before.tif", dates[0]), write_raster("after.tif", dates[1]), labels, labelled)
+    corpus = build_corpus([pair], Path("corpus"), options=Reading.parse(**options), side=32, keep_leaks=True, tell=tell)
     masks = np.zeros((2, 320, 448), bool)
     for entry in corpus.entries:
-        tile = corpus.window(entry)
-        masks[:, entry.top : entry.top + 32, entry.left : entry.left + 32] = tile[1:]
-        np.testing.assert_array_equal(tile.pair.all((0, -1)), tile.known)
+        window = corpus.window(entry)
+        masks[:, entry.top : entry.top + 32, entry.left : entry.left + 32] = window[1:]
+        np.testing.assert_array_equal(window.pair.all((0, -1)), window.known)
     return corpus, *masks[:, :300, :420]
 
 
@@ -151,7 +216,7 @@ def test_one_huge_pair_with_labels_of_any_kind(kind):
     else:
         crs = "EPSG:4326" if kind == "geojson" else "EPSG:3857"
         labels = write_polygons(f"labels.{kind}", [(40, 100, 100, 160), (200, 230, 10, 50)], crs)
-    corpus, change, known = build_mosaic(labels)
+    corpus, change, known = build_pair(labels)
     noisy = len(corpus.manifest["dropped"])
     np.testing.assert_array_equal(change, CHANGE & known)
     assert known.sum() == CHANGE.size - noisy * 32**2
@@ -161,7 +226,7 @@ def test_one_huge_pair_with_labels_of_any_kind(kind):
 
 def test_ground_outside_the_labelled_area_is_left_out():
     labels = write_raster("labels.tif", CHANGE[None].astype(np.uint8))
-    _, change, known = build_mosaic(labels, write_polygons("area.geojson", [(0, 150, 0, 140)], "EPSG:4326"))
+    _, change, known = build_pair(labels, write_polygons("area.geojson", [(0, 150, 0, 140)], "EPSG:4326"))
     assert known[:150, :140].all()
     assert (known.sum(), change.sum()) == (150 * 140, 60 * 40)
 
@@ -170,7 +235,7 @@ def test_a_label_raster_in_another_crs_counts_only_where_it_lies():
     # This CRS is the imagery's with another false easting. The labels are coarser, and cover the top half.
     crs = "+proj=tmerc +lon_0=15 +k=0.9996 +x_0=0 +datum=WGS84"
     grid = {"crs": crs, "transform": rasterio.Affine(1, 0, 0, 0, -1, 5_000_000)}
-    _, change, known = build_mosaic(write_raster("labels.tif", CHANGE[None, :150:2, ::2].astype(np.uint8), grid))
+    _, change, known = build_pair(write_raster("labels.tif", CHANGE[None, :150:2, ::2].astype(np.uint8), grid))
     np.testing.assert_array_equal(change[:150], CHANGE[:150])
     assert known[:150].all()
     assert not known[150:].any()
@@ -178,4 +243,87 @@ def test_a_label_raster_in_another_crs_counts_only_where_it_lies():
 
 def test_polygons_that_lie_elsewhere_are_refused():
     with pytest.raises(InputError, match=r"No polygon of far\.gpkg lies on before\.tif"):
-        build_mosaic(write_polygons("far.gpkg", [(9000, 9100, 0, 50)], "EPSG:4326"))
+        build_pair(write_polygons("far.gpkg", [(9000, 9100, 0, 50)], "EPSG:4326"))
+
+
+BOXES = [(40, 100, 100, 160), (200, 230, 10, 50), (0, 20, 0, 20), (90, 120, 150, 200)]
+
+
+@pytest.mark.parametrize("kinds", [np.array(["new", "new", "old", "cloud"], object), np.array([1, 1, 2, 9])])
+def test_polygons_are_told_apart_by_an_attribute(kinds):
+    labels = write_polygons("labels.gpkg", BOXES, "EPSG:3857", kind=kinds)
+    corpus, change, known = build_pair(labels, change_values=[f"kind={kinds[0]}"], ignore_values=[f"kind={kinds[3]}"])
+    assert known.sum() == CHANGE.size - 30 * 50
+    np.testing.assert_array_equal(change, CHANGE & known)
+    assert corpus.manifest["labels"]["before.tif"] == {
+        "change": [f"kind={kinds[0]}"],
+        "no_change": ["0", f"kind={kinds[2]}"],
+        "ignored": [f"kind={kinds[3]}"],
+        "changed_share": change.sum() / known.sum(),
+    }
+
+
+@pytest.mark.parametrize(
+    ("value", "message"),
+    [(1, "matches nothing.*kind=new"), ("kind=7", "the values 0, kind=1, kind=2"), ("sort=1", "Its fields are: kind")],
+)
+def test_a_value_that_names_no_polygon_is_refused(value, message):
+    with pytest.raises(InputError, match=message):
+        build_pair(
+            write_polygons("labels.gpkg", BOXES, "EPSG:3857", kind=np.array([1, 1, 2, 2])), change_values=[value]
+        )
+
+
+def test_a_file_with_no_polygons_is_an_empty_label_with_a_warning():
+    told = []
+    _, change, known = build_pair(write_polygons("labels.gpkg", [], "EPSG:4326"), tell=told.append)
+    assert (change.any(), known.all()) == (False, True)
+    assert any("are all empty" in note for note in told)
+
+
+def write_rings(*polygons):
+    features = [{"type": "Feature", "geometry": {"type": "Polygon", "coordinates": rings}} for rings in polygons]
+    crs = {"type": "name", "properties": {"name": GRID["crs"]}}
+    Path("labels.geojson").write_text(json.dumps({"type": "FeatureCollection", "crs": crs, "features": features}))
+    return Path("labels.geojson")
+
+
+RING = [GRID["transform"] @ corner for corner in [(100, 40), (160, 40), (160, 100), (100, 100)]]
+
+
+def test_an_open_ring_is_closed_and_an_empty_polygon_is_passed_over():
+    assert build_pair(write_rings([RING], []))[1].sum() == 60 * 60
+
+
+def test_a_ring_that_encloses_nothing_is_named():
+    with pytest.raises(InputError, match="feature 2 has a ring that encloses nothing"):
+        build_pair(write_rings([RING], [RING[:1]]))
+
+
+def test_a_label_that_is_stored_south_up_or_placed_by_a_world_file_is_read_where_it_lies():
+    south_up = GRID["transform"] @ rasterio.Affine(1, 0, 0, 0, -1, 300)
+    write_mask(Path("labels.png"), CHANGE[::-1])
+    Path("labels.pgw").write_text(dumpsw(south_up))
+    _, change, known = build_pair(Path("labels.png"))
+    np.testing.assert_array_equal(change, CHANGE & known)
+    Path("labels.pgw").write_text(dumpsw(rasterio.Affine.translation(100_000, 0) @ south_up))
+    with pytest.raises(InputError, match=r"labels\.png does not overlap before\.tif"):
+        build_pair(Path("labels.png"))
+
+
+def test_only_ground_that_is_marked_changed_or_unchanged_is_labelled():
+    unchanged = np.zeros_like(CHANGE)
+    unchanged[250:] = True
+    write_mask(Path("labels.png"), CHANGE)
+    write_mask(Path("unchanged.png"), unchanged)
+    np.testing.assert_array_equal(build_pair(Path("labels.png"), unchanged="unchanged.png")[2], CHANGE | unchanged)
+
+
+def test_a_data_set_takes_a_folder_of_unchanged_masks():
+    shutil.copytree("flat/label", "unchanged")
+    scenes = find_scenes([Path("flat")], Path("unchanged")).scenes
+    assert [scene.unchanged for scene in scenes] == [f"unchanged/{number:05}.png" for number in range(4)]
+    Path("unchanged/00002.png").unlink()
+    assert find_scenes([Path("flat")], Path("unchanged")).faults == [
+        "flat/label/00002.png: unchanged has no file(s) of that name"
+    ]

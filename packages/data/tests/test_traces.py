@@ -94,7 +94,7 @@ def test_an_import_with_faults_lists_them_and_changes_nothing(corpus, tmp_path):
     ]
     (tmp_path / "bad.jsonl").write_text("\n".join([*(json.dumps({"id": i, "trace": t}) for i, t in lines), "{"]))
     with pytest.raises(
-        InputError, match=r"(?s)2: .*no tile.*3: .*another.*4: .*tokens.*5: .*empty.*6: trace.*7: .*JSON"
+        InputError, match=r"(?s)2: .*no window.*3: .*another.*4: .*tokens.*5: .*empty.*6: trace.*7: .*JSON"
     ):
         import_traces(corpus, tmp_path / "bad.jsonl")
     assert corpus.read_traces() == before

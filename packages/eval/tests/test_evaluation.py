@@ -9,9 +9,10 @@ from scipy import ndimage
 from made_up import SIDE, boxes, loader, whiteness, write_answers, write_scene
 from quakecd.codec import Status
 from quakecd.data.corpus.building import build_corpus
-from quakecd.data.corpus.tiling import cut, grid
 from quakecd.data.errors import InputError
-from quakecd.data.io.rasters import read_pair, write_mask
+from quakecd.data.io.pairs import Pair
+from quakecd.data.io.rasters import write_mask
+from quakecd.data.io.windows import cut, grid
 from quakecd.eval.objects import Objects
 from quakecd.eval.oracle import oracle_of_files
 from quakecd.eval.report import evaluate_files
@@ -37,7 +38,7 @@ def evaluate(data="set", **options):
     return evaluate_files(Path(data), Path("report"), **options)
 
 
-def test_tiles_scenes_and_cases_by_hand():
+def test_windows_scenes_and_cases_by_hand():
     result = evaluate(load=loader(representation=Quadtree()))
     (method,) = result["methods"]
     assert (result["split"], method["scenes"]["images"], method["tiles"]["images"]) == ("test", 2, 4)
@@ -63,9 +64,7 @@ def test_it_equals_predicting_then_scoring_though_windows_fail_and_labels_have_h
     write_scene(Path("set/test"), "holed", holed, np.roll(holed, 5, 0), known=~boxes(SMALL, (0, 0, 12, 12)))
     Path("masks").mkdir()
     for path in Path("set/test/A").iterdir():
-        found = detect_scene(
-            by_brightness, *(date.pixels for date in read_pair(path, Path("set/test/B", path.name))), SIDE
-        )
+        found = detect_scene(by_brightness, *Pair.find(path, Path("set/test/B", path.name)).read_whole().images, SIDE)
         write_mask(Path("masks", path.name), found.change, found.answered)
     scores = score_files(Path("masks"), Path("set/test/label"))
     result = evaluate(load=loader(by_brightness), predictions=["masks"])
@@ -84,8 +83,8 @@ def test_a_corpus_scores_as_its_sources_do_and_by_source():
     assert model["sources"] == masks["sources"]
     assert model["sources"]["set"] == evaluate(load=loader())["methods"][0]["sources"]["set"]
     assert model["sources"]["other"]["tiles"]["accumulated"]["precision"] == 0.5
-    for data, split, tiles in (("corpus", None, 6), ("corpus", "test", 5), ("set", "test", 2), ("set", None, 3)):
-        assert oracle_of_files([Path(data)], Quadtree(), split=split)["images"] == tiles
+    for data, split, windows in (("corpus", None, 6), ("corpus", "test", 5), ("set", "test", 2), ("set", None, 3)):
+        assert oracle_of_files([Path(data)], Quadtree(), split=split)["images"] == windows
     with pytest.raises(InputError, match="named for its source"):
         evaluate("corpus", predictions=["set/test/predicted"])
     for shape in ((39, 40), (80, 80)):
@@ -105,7 +104,7 @@ def test_raw_answers_are_decoded_and_normalised_by_their_own_representation():
     assert tree["traces"] == {"written": 1, "claims": {}, "reranker": None}
 
 
-def test_the_reranker_gets_each_tiles_own_reference_and_then_anothers():
+def test_the_reranker_gets_each_windows_own_reference_and_then_anothers():
     def rerank(references, traces):
         return np.array(
             [float(("one region" in said) == (true == "one")) for said, true in zip(references, traces, strict=True)]

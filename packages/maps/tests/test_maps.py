@@ -7,6 +7,7 @@ import numpy as np
 import pyogrio
 import pytest
 import rasterio
+import rasterio.shutil
 import shapely
 from hypothesis import given
 from hypothesis import strategies as st
@@ -19,6 +20,7 @@ from quakecd.codec import Status
 from quakecd.data.errors import InputError
 from quakecd.data.io.bands import Bands
 from quakecd.data.io.labels import read_label
+from quakecd.data.io.options import Preparation, Reading
 from quakecd.eval import scoring
 from quakecd.eval.metrics import Counts, summarise
 from quakecd.eval.scoring import score_files
@@ -37,7 +39,7 @@ CHANGE[40:44, 70:74] = False
 class Differences:
     """Its windows are numbered as they come: in their trace, and as a hundredth in their probability."""
 
-    window, batch, resolution = 32, 8, 0.5
+    window, batch, preparation = 32, 8, Preparation(pixel_size=0.5)
 
     def __init__(self, fails=()):
         self.fails, self.batches = fails, []
@@ -70,8 +72,9 @@ def write_dates(change=CHANGE, place=UTM, seen=True):
     write("after.tif", (50 + 150 * change) * seen, place, nodata=0)
 
 
-def predict(output="map.tif", model=None, dates=("before.tif", "after.tif"), **options):
-    return predict_files(lambda: model or Differences(), *dates, Path(output), **options)
+def predict(output="map.tif", model=None, dates=("before.tif", "after.tif"), bands=None, resolution=None, **others):
+    options = Reading.parse(bands=bands, resolution=resolution)
+    return predict_files(lambda: model or Differences(), *dates, Path(output), options=options, **others)
 
 
 def read(name="map.tif"):
@@ -101,9 +104,12 @@ def test_a_scene_is_read_in_small_parts_as_the_model_asks_for_them(monkeypatch):
         return values(bands, window=window)
 
     monkeypatch.setattr(Bands, "values", spy)
+    monkeypatch.setattr("quakecd.data.io.dates.SMALL", 0)
     write_dates(np.zeros((64, 1024), bool))
     predict(model=model)
-    assert reads == [(8 * 32 * 32, batches_done) for batches_done in range(8) for date in range(2)]
+    corners, windows = reads[:8], reads[8:]
+    assert corners == [(16 * 16, 0)] * 8
+    assert windows == [(8 * 32 * 32, batches_done) for batches_done in range(8) for date in range(2)]
 
 
 def test_a_scene_too_large_to_read_whole_is_mapped():
@@ -111,7 +117,7 @@ def test_a_scene_too_large_to_read_whole_is_mapped():
         with rasterio.open(
             name, "w", None, 10**5, 10**5, 1, dtype="uint8", tiled=True, sparse_ok=True, **UTM
         ) as raster:
-            raster.write(np.uint8(255 * CHANGE * ("after" in name)), 1, window=Window(99_000, 90_000, 150, 100))
+            raster.write(np.uint8(50 + 150 * CHANGE * ("after" in name)), 1, window=Window(99_000, 90_000, 150, 100))
     predict(aoi=(549_500, 6_604_950, 549_575, 6_605_000))
     np.testing.assert_array_equal(read()[0].filled(), 255 * CHANGE)
 
@@ -173,7 +179,7 @@ def test_only_what_is_marked_changed_or_unchanged_is_scored():
     unchanged = np.zeros_like(CHANGE)
     unchanged[:5] = True
     files = write("all.tif", np.full(CHANGE.shape, 255)), write("changed.tif", CHANGE)
-    scores = score_files(*files, unchanged=write("unchanged.tif", unchanged))
+    scores = score_files(*files, Reading(unchanged=write("unchanged.tif", unchanged)))
     assert scores["accumulated"]["precision"] == CHANGE.sum() / (CHANGE.sum() + 750)
 
 
@@ -310,8 +316,8 @@ def test_regions_are_those_of_the_whole_map_however_it_is_cut(seed, height, widt
 def write_folders(*widths):
     for number, width in enumerate(widths):
         place = UTM | {"crs": f"EPSG:{32633 + number}"}
-        write(f"a/{number}.tif", np.zeros((8, 8)), place)
-        write(f"b/{number}.tif", np.full((8, width), 255), {})
+        write(f"a/{number}.tif", np.full((8, 8), 50), place)
+        write(f"b/{number}.tif", np.full((8, width), 200), {})
     return "a", "b"
 
 
@@ -358,6 +364,74 @@ def test_an_output_is_overwritten_only_when_asked(name):
     assert not Path(f"{name}.aux.xml").exists()
 
 
+def test_no_output_replaces_what_an_input_reads():
+    write_dates()
+    rasterio.shutil.copy("after.tif", "inner.vrt", driver="VRT")
+    Path("outer.vrt").write_text(Path("inner.vrt").read_text().replace("after.tif", "inner.vrt"))
+    Path("config.json").write_text("{}")
+    with pytest.raises(InputError, match=r"after\.tif already exists, and is an input"):
+        predict("after.tif", dates=("before.tif", "outer.vrt"), overwrite=True)
+    with pytest.raises(InputError, match=r"config\.json already exists, and is an input"):
+        predict(polygons=Path("config.json"), model_files=[Path("config.json")], overwrite=True)
+
+    dates = write_folders(8)
+    Path("out").mkdir()
+    Path("b/0.tif").rename("out/0.tif")
+    Path("b/0.tif").symlink_to("../out/0.tif")
+    with pytest.raises(InputError, match=r"out/0\.tif already exists, and is an input"):
+        predict("out", dates=dates, overwrite=True)
+
+
+def test_a_second_command_cannot_write_the_same_map():
+    def load_while_another_starts():
+        with pytest.raises(InputError, match="Another command is writing"):
+            predict(overwrite=True)
+        return Differences()
+
+    write_dates()
+    predict_files(load_while_another_starts, "before.tif", "after.tif", Path("map.tif"))
+    np.testing.assert_array_equal(read()[0].filled(), 255 * CHANGE)
+
+
+def test_the_model_names_the_bands_that_the_file_does_not():
+    model = Differences()
+    model.preparation = Preparation(bands=("5",), band_count=5)
+    for name, last in (("before.tif", 50 + 0 * CHANGE), ("after.tif", 50 + 150 * CHANGE)):
+        with rasterio.open(name, "w", None, 150, 100, 5, dtype="uint8", **UTM) as raster:
+            raster.write(np.uint8(last), 5)
+    predict(model=model)
+    np.testing.assert_array_equal(read()[0].filled(), 255 * CHANGE)
+    with pytest.raises(InputError, match=r"5 bands.*--bands"):
+        predict("other.tif")
+
+
+def test_fill_is_not_change_and_is_reported():
+    write_dates()
+    write("after.tif", np.where(np.arange(150) < 110, 50 + 150 * CHANGE, 255))
+    assert "The value 255 in after.tif is taken for fill" in predict()["notes"][-1]
+    np.testing.assert_array_equal(read()[0].filled(), np.where(np.arange(150) < 110, 255 * CHANGE, 127))
+
+
+def test_geojson_of_a_sites_own_coordinates_stays_in_them():
+    write_dates(place=UTM | {"crs": 'LOCAL_CS["site",UNIT["metre",1]]'})
+    assert "in its own coordinates" in predict(polygons=Path("change.geojson"))["notes"][-1]
+    burnt = features.rasterize(read_features("change.geojson")[0], CHANGE.shape, transform=UTM["transform"])
+    np.testing.assert_array_equal(burnt, CHANGE)
+
+
+@pytest.mark.parametrize(
+    ("crs", "transform"),
+    [("EPSG:32760", Affine(1, 0, 819_380, 0, -1, 8_118_200)), ("EPSG:4326", Affine(1e-5, 0, 179.9992, 0, -1e-5, -17))],
+)
+def test_polygons_across_the_antimeridian_are_cut_there_and_read_back_whole(crs, transform):
+    write_dates(place={"crs": crs, "transform": transform})
+    predict(polygons=Path("change.geojson"))
+    west, _, east, _ = shapely.bounds(shapely.get_parts(read_features("change.geojson")[0])).T
+    assert (west.min(), east.max(), len(west)) == (-180, 180, 3)
+    assert (east - west).max() < 0.001
+    assert score_files(Path("map.tif"), Path("change.geojson"))["accumulated"]["f1"] == 1
+
+
 def test_overwriting_a_folder_keeps_its_other_files():
     write("out/0.tif", np.zeros((8, 8)))
     write("out/mine.tif", np.zeros((8, 8)))
@@ -385,11 +459,14 @@ def test_sentinel_and_landsat_run_as_they_come(real_data, dates, bands, pixel_ar
     assert read_features("change.gpkg")[1]["area_m2"].sum() == pytest.approx(changed * pixel_area, rel=0.01)
     label, *unchanged = (real_data / label for label in labels)
     chance = read_label(label).change.mean()
-    assert score_files(Path("map.tif"), label, (), *unchanged)["accumulated"]["precision"] > 2 * chance
+    assert (
+        score_files(Path("map.tif"), label, Reading(unchanged=next(iter(unchanged), None)))["accumulated"]["precision"]
+        > 2 * chance
+    )
 
 
 @pytest.mark.parametrize(("name", "labels", "pairs"), [("cdd", "OUT", 3), ("dsifn", "label", 10)])
-def test_folders_of_tiles_run_as_they_come(real_data, name, labels, pairs):
+def test_folders_of_small_pairs_run_as_they_come(real_data, name, labels, pairs):
     predict("out", dates=[real_data / name / date for date in "AB"])
     scores = score_files(Path("out"), real_data / name / labels)
     assert scores["images"] == pairs

@@ -9,6 +9,7 @@ import toys
 from quakecd.codec import Codec, Status
 from quakecd.data.errors import InputError
 from quakecd.data.io.labels import read_label
+from quakecd.data.io.options import Preparation
 from quakecd.data.io.rasters import write_mask
 from quakecd.maps.windows import Windows
 from quakecd.train.inference.detector import Detector, tile_probabilities
@@ -28,18 +29,18 @@ def test_a_tiles_probability_is_the_mean_of_its_own_tokens():
 
 
 class Differences:
-    window, batch, resolution = 32, 4, None
+    window, batch, preparation = 32, 4, Preparation()
 
     def __call__(self, pairs):
         return Windows((pairs[:, 0] != pairs[:, 1]).any(-1), np.zeros(len(pairs), int), [""] * len(pairs))
 
 
-@pytest.mark.filterwarnings("ignore:'crs' was not provided")
 def test_paths_give_the_same_answer_in_memory_and_on_disk(tmp_path, capsys):
     change, seen = np.random.default_rng(0).random((2, 40, 70)) < 0.7
+    earlier = np.indices(change.shape).sum(0) % 2 == 0
     before, after = str(tmp_path / "before.png"), tmp_path / "after.png"
-    write_mask(tmp_path / "before.png", change & False)
-    write_mask(after, change, seen)
+    write_mask(tmp_path / "before.png", earlier)
+    write_mask(after, earlier ^ change, seen)
     detector = Detector(Differences())
     detection = detector(before, after)
     np.testing.assert_array_equal([detection.change, detection.answered], [change & seen, seen])

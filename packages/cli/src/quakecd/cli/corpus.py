@@ -6,19 +6,39 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from quakecd.cli import output
-from quakecd.cli.options import AsJson, ChangeValues
+from quakecd.cli.options import (
+    After,
+    AsJson,
+    Bands,
+    Before,
+    ChangeValues,
+    IgnoreValues,
+    Labelled,
+    Labels,
+    Nodata,
+    Resolution,
+    Unchanged,
+    single_pair,
+)
 from quakecd.data.errors import InputError
-from quakecd.data.work import with_progress
+from quakecd.data.io.files import require_unused
+from quakecd.data.io.options import Reading
+from quakecd.data.work import tell_stderr, with_progress
 
 
 def corpus(
     folder: Annotated[Path, Option("--output", "-o", help="The corpus. With no source, an existing one to update.")],
     sources: Annotated[list[Path] | None, Argument(help="Data sets: folders, zip files or CSV manifests.")] = None,
-    before: Annotated[Path | None, Option(help="The earlier image of one huge pair.")] = None,
-    after: Annotated[Path | None, Option(help="Its later image.")] = None,
-    labels: Annotated[Path | None, Option(help="Its change, as a raster or polygons in any CRS.")] = None,
-    labelled: Annotated[Path | None, Option(help="The area where those labels are complete.")] = None,
+    before: Before = None,
+    after: After = None,
+    labels: Labels = None,
+    labelled: Labelled = None,
+    bands: Bands = None,
+    resolution: Resolution = None,
+    nodata: Nodata = None,
     change_values: ChangeValues = None,
+    ignore_values: IgnoreValues = None,
+    unchanged: Unchanged = None,
     skip_bad: Annotated[bool, Option("--skip-bad", help="Go on without the files that cannot be used.")] = False,
     keep_leaks: Annotated[bool, Option("--keep-leaks", help="Report leaks, but keep the sources' splits.")] = False,
     seed: Annotated[int, Option(min=0, help="For the RL subset, new validation splits and wording.")] = 0,
@@ -30,32 +50,34 @@ def corpus(
     export_traces: Annotated[Path | None, Option(help="Write the traces to this JSONL file.")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Build a corpus of tiles, masks and traces, with its data card."""
+    """Build a corpus of windows, masks and traces, with its data card."""
     from quakecd.data.corpus.building import build_corpus
-    from quakecd.data.corpus.mosaic import Mosaic
     from quakecd.data.corpus.storage import Corpus
     from quakecd.data.traces import exchange
     from quakecd.eval.card import write_card
 
     with output.clear_errors():
-        mosaic = Mosaic(before, after, labels, labelled) if before and after and labels else None
-        if not mosaic and (before or after or labels or labelled):
-            raise InputError("One huge pair needs all of --before, --after and --labels.")
+        pair = single_pair(before, after, labels, labelled)
+        options = Reading.parse(bands, resolution, nodata, change_values, ignore_values, unchanged)
         if (teacher or teacher_url or dry_run) and not (teacher and teacher_url):
             raise InputError("A teacher, and a dry run of one, needs both --teacher and --teacher-url.")
-        if sources or mosaic:
+        if export_traces:
+            require_unused(export_traces)
+        if sources or pair:
             built = build_corpus(
-                sources or (),
+                [*(sources or ()), *([pair] if pair else [])],
                 folder,
-                mosaic=mosaic,
+                options=options,
                 seed=seed,
-                change_values=change_values or (),
                 skip_bad=skip_bad,
                 keep_leaks=keep_leaks,
                 track=with_progress,
+                tell=tell_stderr,
             )
         else:
             built = Corpus(folder)
+            for note in options.notes_on_corpus(folder):
+                tell_stderr(note)
         result: dict[str, Any] = {}
         if import_traces:
             result["imported"] = exchange.import_traces(built, import_traces)
@@ -75,12 +97,12 @@ def _describe_corpus(result: dict[str, Any]) -> str:
         return ", ".join(f"{count} {name}" for name, count in of.items()) or "none"
 
     lines = [
-        f"Tiles: {counts(result['tiles'])}. The RL subset is {result['rl']} of the training tiles.",
+        f"Windows: {counts(result['tiles'])}. The RL subset is {result['rl']} of the training windows.",
         f"Dropped: {counts(result['dropped'])}. Leaks found: {result['leaks']}. Files skipped: {result['skipped']}.",
         f"Traces: {counts(result['traces'])}. Flagged: {result['flagged']}.",
     ]
     if "imported" in result:
-        lines.append(f"The import changed {result['imported']} tile(s).")
+        lines.append(f"The import changed {result['imported']} window(s).")
     if "requests" in (teacher := result.get("teacher", {})):
         lines.append(f"The teacher would get {teacher['requests']} request(s); {teacher['cached']} are cached.")
     elif teacher:

@@ -6,17 +6,35 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from quakecd.cli import output
-from quakecd.cli.options import AsJson, ChangeValues, Init, Model, Recipe
+from quakecd.cli.options import (
+    After,
+    AsJson,
+    Bands,
+    Before,
+    ChangeValues,
+    IgnoreValues,
+    Init,
+    Labelled,
+    Labels,
+    Model,
+    Nodata,
+    Recipe,
+    Resolution,
+    Unchanged,
+    one_of,
+    single_pair,
+)
 from quakecd.cli.tables import percent, table
-from quakecd.data.work import with_progress
+from quakecd.data.io.options import Reading
+from quakecd.data.work import tell_nobody, tell_stderr, with_progress
 
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 _DATA = "A corpus, or a data set's folder, zip file or CSV manifest."
 
 
 def evaluate(
-    data: Annotated[Path, Argument(help=_DATA)],
     report: Annotated[Path, Option("--output", "-o", help="A folder for the page and the JSON, or NAME.html.")],
+    data: Annotated[Path | None, Argument(help=_DATA)] = None,
     model: Annotated[
         str | None, Option(help="As for predict.  [default: shipped, or none if there are --predictions]")
     ] = None,
@@ -32,7 +50,16 @@ def evaluate(
         str | None, Option(help="train, val, test or all.  [default: test, or all if the data is not divided]")
     ] = None,
     reranker: Annotated[str, Option(help=f"A cross-encoder to score the traces, such as {RERANKER}.")] = "none",
+    before: Before = None,
+    after: After = None,
+    labels: Labels = None,
+    labelled: Labelled = None,
+    bands: Bands = None,
+    resolution: Resolution = None,
+    nodata: Nodata = None,
     change_values: ChangeValues = None,
+    ignore_values: IgnoreValues = None,
+    unchanged: Unchanged = None,
     as_json: AsJson = False,
 ) -> None:
     """Score a model, other methods' predictions or both, and write a report."""
@@ -48,25 +75,30 @@ def evaluate(
 
     with output.clear_errors():
         hosts.join()
+        options = Reading.parse(bands, resolution, nodata, change_values, ignore_values, unchanged)
         result = evaluate_files(
-            data,
+            one_of("DATA", data, single_pair(before, after, labels, labelled)),
             report,
             load=load if model or not predictions else None,
             predictions=predictions or (),
             split=split,
             rerank=None if reranker == "none" else Reranker(reranker),
-            change_values=change_values or (),
+            options=options,
             track=with_progress,
+            tell=tell_stderr if hosts.is_lead() else tell_nobody,
             writes=hosts.is_lead(),
         )
     output.show(result, as_json, _describe_evaluation)
 
 
 def explain(
-    before: Annotated[Path, Argument(help="The earlier image, or a folder of them.")],
-    after: Annotated[Path, Argument(help="The later image, or a folder with the same names.")],
+    before: Annotated[str, Argument(help="The earlier image, a quoted glob of one file a band, or a folder.")],
+    after: Annotated[str, Argument(help="The later one. In a folder, the same names.")],
     page: Annotated[Path, Option("--output", "-o", help="The page to write (.html).")],
     model: Model = "shipped",
+    bands: Bands = None,
+    resolution: Resolution = None,
+    nodata: Nodata = None,
     as_json: AsJson = False,
 ) -> None:
     """Show where a model looks as it writes each token of a mask."""
@@ -74,7 +106,8 @@ def explain(
     from quakecd.train.inference.explainer import Explainer
 
     with output.clear_errors():
-        result = explain_files(lambda: Explainer.load(model), before, after, page, with_progress)
+        options = Reading.parse(bands=bands, resolution=resolution, nodata=nodata)
+        result = explain_files(lambda: Explainer.load(model), before, after, page, options, with_progress, tell_stderr)
     output.show(result, as_json, _describe_attention)
 
 
@@ -92,13 +125,19 @@ def sweep(
     init: Init = None,
     split: Annotated[str, Option(help="What to score on. Choose on val; test is for reporting.")] = "val",
     reranker: Annotated[str, Option(help="A cross-encoder to score the traces, or none.")] = RERANKER,
+    bands: Bands = None,
+    resolution: Resolution = None,
+    nodata: Nodata = None,
     change_values: ChangeValues = None,
+    ignore_values: IgnoreValues = None,
+    unchanged: Unchanged = None,
     as_json: AsJson = False,
 ) -> None:
     """Train and score a run for each combination of values, and write a table and a plot."""
     from quakecd.train.workflows.sweep import sweep
 
     with output.clear_errors():
+        options = Reading.parse(bands, resolution, nodata, change_values, ignore_values, unchanged)
         result = sweep(
             recipe,
             data,
@@ -107,20 +146,20 @@ def sweep(
             init=init,
             split=split,
             reranker=None if reranker == "none" else reranker,
-            change_values=change_values or (),
+            options=options,
         )
     output.show(result, as_json, _describe_sweep)
 
 
 def _describe_evaluation(result: dict[str, Any]) -> str:
     def row(method: dict[str, Any]) -> list[str]:
-        tiles = method["tiles"]
-        interval = " to ".join(map(percent, tiles["intervals"]["accumulated"]["f1"])) if tiles["intervals"] else "-"
-        scores = [percent(tiles["accumulated"][name]) for name in ("precision", "recall", "f1")]
-        others = tiles["per_image"], tiles["oracle"]["accumulated"], tiles["normalised"]["accumulated"]
+        windows = method["tiles"]
+        interval = " to ".join(map(percent, windows["intervals"]["accumulated"]["f1"])) if windows["intervals"] else "-"
+        scores = [percent(windows["accumulated"][name]) for name in ("precision", "recall", "f1")]
+        others = windows["per_image"], windows["oracle"]["accumulated"], windows["normalised"]["accumulated"]
         return [method["name"], *scores, interval, *(percent(each["f1"]) for each in others)]
 
-    titles = ["", "precision", "recall", "F1", "95% interval", "F1 per tile", "oracle F1", "normalised"]
+    titles = ["", "precision", "recall", "F1", "95% interval", "F1 per window", "oracle F1", "normalised"]
     lines = [table(titles, [row(method) for method in result["methods"]])]
     for method in result["methods"]:
         if faults := [f"{n} {status}" for status, n in (method["statuses"] or {}).items() if n and status != "VALID"]:

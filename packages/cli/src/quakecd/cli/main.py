@@ -7,6 +7,7 @@ from pathlib import Path
 import typer
 
 from quakecd.cli import corpus, experiments, predicting, scoring, spelling, training
+from quakecd.cli.command import CheckedCommand
 
 os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # Or it reports that torch is missing.
 _CACHE = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
@@ -22,4 +23,4 @@ app = typer.Typer(
 )
 for module in (corpus, training, predicting, scoring, experiments, spelling):
     for command in module.COMMANDS:
-        app.command()(command)
+        app.command(cls=CheckedCommand)(command)

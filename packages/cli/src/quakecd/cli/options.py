@@ -1,17 +1,60 @@
 """Options that several commands share."""
 
+from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
+
+from quakecd.data.errors import InputError
+from quakecd.data.io.options import SinglePair
 
 AsJson = Annotated[bool, Option("--json", help="Print the result as one JSON object.")]
 Leaf = Annotated[int, Option(help="The side of the smallest block: 1, 2, 4, 8, 16 or 32.")]
 Compact = Annotated[bool, Option("--compact", help="The dialect with no tokens for leaves.")]
 MinCover = Annotated[float, Option(help="The share of a leaf's pixels that sets it. At 0, any one does.")]
-ChangeValues = Annotated[
-    list[int] | None, Option("--change-value", help="A label value that means change, if that is unclear. Repeatable.")
-]
 Recipe = Annotated[str, Argument(help="A built-in recipe's name, such as nano, tune or paper, or a TOML file.")]
 Overrides = Annotated[list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Recipe keys to change.")]
 Init = Annotated[str | None, Option(help="Start from `shipped`, or from this run, Hugging Face folder or Hub name.")]
 Model = Annotated[str, Option(help="`shipped`, a run folder, or an exported model's folder or Hub name.")]
+
+Bands = Annotated[str | None, Option(metavar="R,G,B", help="Numbers from 1, or names: 3,2,1 or B04,B03,B02.")]
+Resolution = Annotated[float | None, Option(metavar="METRES", help="The model sees pixels of this size.")]
+Nodata = Annotated[
+    str | None, Option(metavar="V", help="A value that marks missing imagery; or none, to take nothing for fill.")
+]
+ChangeValues = Annotated[
+    list[str] | None,
+    Option(
+        "--change-value",
+        metavar="V",
+        help="What means change in the labels: 2, 1-99, red, 255,0,0, or a polygon attribute: kind=new. Repeatable.",
+    ),
+]
+IgnoreValues = Annotated[
+    list[str] | None, Option("--ignore-value", metavar="V", help="What marks unlabelled ground in them. Repeatable.")
+]
+Unchanged = Annotated[
+    Path | None,
+    Option(help="A mask of ground known to be unchanged, or a folder of them. What is in neither is unlabelled."),
+]
+
+Before = Annotated[str | None, Option(help="A single pair's earlier image, or a quoted glob of one file a band.")]
+After = Annotated[str | None, Option(help="Its later image.")]
+Labels = Annotated[Path | None, Option(help="Its change, as a raster or polygons in any CRS.")]
+Labelled = Annotated[Path | None, Option(help="The area where those labels are complete.")]
+
+
+def single_pair(before: Before, after: After, labels: Labels, labelled: Labelled) -> SinglePair | None:
+    if before and after and labels:
+        return SinglePair(before, after, labels, labelled)
+    if before or after or labels or labelled:
+        raise InputError("A single pair needs all of --before, --after and --labels.")
+    return None
+
+
+def one_of[T](name: str, data: T | None, pair: SinglePair | None) -> T | SinglePair:
+    if data and not pair:
+        return data
+    if pair and not data:
+        return pair
+    raise InputError(f"Give either {name}, or a single pair by --before, --after and --labels.")

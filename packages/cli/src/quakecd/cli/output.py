@@ -8,6 +8,7 @@ from typing import Any
 import typer
 
 from quakecd.data.errors import InputError
+from quakecd.data.io.files import reporting_no_room
 
 
 @contextlib.contextmanager
@@ -21,4 +22,5 @@ def clear_errors() -> Iterator[None]:
 
 
 def show(result: dict[str, Any], as_json: bool, describe: Callable[[dict[str, Any]], str]) -> None:
-    typer.echo(json.dumps(result) if as_json else describe(result))
+    with clear_errors(), reporting_no_room("The standard output"):
+        typer.echo(json.dumps(result) if as_json else describe(result))

@@ -3,11 +3,18 @@
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Argument, Option, echo
+from typer import Argument, Option
 
 from quakecd.cli import output
-from quakecd.cli.options import AsJson, Model
-from quakecd.data.work import with_progress
+from quakecd.cli.options import (
+    AsJson,
+    Bands,
+    Model,
+    Nodata,
+    Resolution,
+)
+from quakecd.data.io.options import Reading
+from quakecd.data.work import tell_stderr, with_progress
 
 
 def predict(
@@ -17,15 +24,12 @@ def predict(
     after: Annotated[str, Argument(help="The later one. In a folder, the same names.")],
     maps: Annotated[Path, Option("--output", "-o", help="The map to write (.tif or .png), or a folder for them.")],
     model: Model = "shipped",
-    bands: Annotated[
-        str | None, Option(metavar="R,G,B", help="Numbers from 1, or names: 3,2,1 or B04,B03,B02.")
-    ] = None,
+    bands: Bands = None,
+    resolution: Resolution = None,
+    nodata: Nodata = None,
     aoi: Annotated[
         str | None,
         Option(metavar="AREA", help="Only here: a file of polygons, or XMIN,YMIN,XMAX,YMAX in the imagery's CRS."),
-    ] = None,
-    resolution: Annotated[
-        float | None, Option(metavar="METRES", help="Resample to this size of pixel. The map keeps the imagery's.")
     ] = None,
     polygons: Annotated[Path | None, Option(help="Also write the change as polygons (.gpkg or .geojson).")] = None,
     min_area: Annotated[float, Option(metavar="M2", help="Leave out polygons of fewer square metres.")] = 0,
@@ -42,14 +46,14 @@ def predict(
             before,
             after,
             maps,
-            bands=bands,
+            options=Reading.parse(bands=bands, resolution=resolution, nodata=nodata),
             aoi=aoi,
-            resolution=resolution,
             polygons=polygons,
             min_area=min_area,
             overwrite=overwrite,
+            model_files=Path(model).rglob("*.json"),
             track=with_progress,
-            tell=lambda note: echo(note, err=True),
+            tell=tell_stderr,
         )
     output.show(result, as_json, _describe_prediction)
 

@@ -6,9 +6,19 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from quakecd.cli import output
-from quakecd.cli.options import AsJson, ChangeValues, Compact, Leaf, MinCover
+from quakecd.cli.options import (
+    AsJson,
+    Bands,
+    ChangeValues,
+    Compact,
+    IgnoreValues,
+    Leaf,
+    MinCover,
+    Unchanged,
+)
 from quakecd.cli.tables import percent, table
-from quakecd.data.work import with_progress
+from quakecd.data.io.options import Reading
+from quakecd.data.work import tell_stderr, with_progress
 
 _SCORES = ("precision", "recall", "f1", "iou")
 _ROWS = {"accumulated": "accumulated", "per_image": "per image", "per_changed_image": "per changed image"}
@@ -18,16 +28,16 @@ def score(
     predictions: Annotated[Path, Argument(help="A predicted mask, or a folder of them.")],
     labels: Annotated[Path, Argument(help="Its label, or a folder with the same names.")],
     change_values: ChangeValues = None,
-    unchanged: Annotated[
-        Path | None, Option(help="A mask of ground known to be unchanged. What is in neither is left out.")
-    ] = None,
+    ignore_values: IgnoreValues = None,
+    unchanged: Unchanged = None,
     as_json: AsJson = False,
 ) -> None:
     """Score masks against labels."""
     from quakecd.eval.scoring import score_files
 
     with output.clear_errors():
-        result = score_files(predictions, labels, change_values or (), unchanged)
+        options = Reading.parse(change_values=change_values, ignore_values=ignore_values, unchanged=unchanged)
+        result = score_files(predictions, labels, options, tell_stderr)
     output.show(result, as_json, _describe_scores)
 
 
@@ -36,12 +46,14 @@ def oracle(
     leaf: Leaf = 8,
     compact: Compact = False,
     min_cover: MinCover = 0.0,
-    split: Annotated[str | None, Option(help="Only this split of a corpus or a data set, tile by tile.")] = None,
+    split: Annotated[str | None, Option(help="Only this split of a corpus or a data set, window by window.")] = None,
     flat: Annotated[bool, Option("--flat", help="Score the flat baseline, with the quadtree beside it.")] = False,
     plot: Annotated[
         Path | None, Option(help="Compare every leaf size too, and draw F1 against length here (.png, .svg or .pdf).")
     ] = None,
+    bands: Bands = None,
     change_values: ChangeValues = None,
+    ignore_values: IgnoreValues = None,
     as_json: AsJson = False,
 ) -> None:
     """Score labels against their own round trip: what a flawless model would get in a dialect."""
@@ -49,9 +61,10 @@ def oracle(
     from quakecd.eval.representations import Quadtree
 
     with output.clear_errors():
+        options = Reading.parse(bands=bands, change_values=change_values, ignore_values=ignore_values)
         dialect = Quadtree(leaf, compact, min_cover)
         result = oracle_of_files(
-            labels, dialect, split=split, flat=flat, plot=plot, change_values=change_values or (), track=with_progress
+            labels, dialect, split=split, flat=flat, plot=plot, options=options, track=with_progress, tell=tell_stderr
         )
     output.show(result, as_json, _describe_fidelity if "fidelity" in result else _describe_scores)
 

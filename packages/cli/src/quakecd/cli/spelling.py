@@ -7,8 +7,17 @@ from typing import Annotated
 from typer import Argument, Option
 
 from quakecd.cli import output
-from quakecd.cli.options import AsJson, ChangeValues, Compact, Leaf, MinCover
+from quakecd.cli.options import (
+    AsJson,
+    ChangeValues,
+    Compact,
+    IgnoreValues,
+    Leaf,
+    MinCover,
+)
 from quakecd.data.errors import InputError
+from quakecd.data.io.options import Reading
+from quakecd.data.work import tell_stderr
 
 
 def encode(
@@ -17,13 +26,15 @@ def encode(
     compact: Compact = False,
     min_cover: MinCover = 0.0,
     change_values: ChangeValues = None,
+    ignore_values: IgnoreValues = None,
     as_json: AsJson = False,
 ) -> None:
     """Print a mask as quadtree tokens."""
     from quakecd.data.spelling import encode_file
 
     with output.clear_errors():
-        result = encode_file(mask, leaf, compact, min_cover, change_values or ())
+        options = Reading.parse(change_values=change_values, ignore_values=ignore_values)
+        result = encode_file(mask, leaf, compact, min_cover, options, tell_stderr)
     output.show(result, as_json, lambda result: result["text"])
 
 

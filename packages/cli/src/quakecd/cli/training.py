@@ -6,7 +6,24 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from quakecd.cli import output
-from quakecd.cli.options import AsJson, ChangeValues, Init, Overrides, Recipe
+from quakecd.cli.options import (
+    After,
+    AsJson,
+    Bands,
+    Before,
+    ChangeValues,
+    IgnoreValues,
+    Init,
+    Labelled,
+    Labels,
+    Nodata,
+    Overrides,
+    Recipe,
+    Resolution,
+    Unchanged,
+    one_of,
+    single_pair,
+)
 
 
 def demo(
@@ -24,18 +41,41 @@ def demo(
 
 def train(
     recipe: Recipe,
-    data: Annotated[str, Option(metavar="PATH", help="A corpus, or a data set's folder, zip file or CSV manifest.")],
     run: Annotated[str, Option("--output", "-o", metavar="RUN", help="The run folder to write, or to go on with.")],
     overrides: Overrides = None,
+    data: Annotated[
+        str | None, Option(metavar="PATH", help="A corpus, or a data set's folder, zip file or CSV manifest.")
+    ] = None,
     init: Init = None,
+    before: Before = None,
+    after: After = None,
+    labels: Labels = None,
+    labelled: Labelled = None,
+    bands: Bands = None,
+    resolution: Resolution = None,
+    nodata: Nodata = None,
     change_values: ChangeValues = None,
+    ignore_values: IgnoreValues = None,
+    unchanged: Unchanged = None,
     as_json: AsJson = False,
 ) -> None:
     """Train a model by a recipe."""
     from quakecd.train import train
 
     with output.clear_errors():
-        result = train(recipe, data, run, init=init, overrides=overrides or (), change_values=change_values or ())
+        result = train(
+            recipe,
+            one_of("--data", data, single_pair(before, after, labels, labelled)),
+            run,
+            init=init,
+            overrides=overrides or (),
+            bands=bands,
+            resolution=resolution,
+            nodata=nodata,
+            change_values=change_values or (),
+            ignore_values=ignore_values or (),
+            unchanged=unchanged,
+        )
     output.show(result, as_json, _describe_run)
 
 

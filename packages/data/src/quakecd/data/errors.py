@@ -1,4 +1,4 @@
-"""The one error that is the user's to mend."""
+"""The errors that are the user's to mend."""
 
 from collections.abc import Iterable
 
@@ -7,6 +7,16 @@ MOST_LISTED = 20
 
 class InputError(ValueError):
     """Bad input. The message names the file, the cause and the remedy."""
+
+
+class OutputError(OSError):
+    """An output could not be written whole."""
+
+    @classmethod
+    def of(cls, output: object, cause: object) -> "OutputError":
+        return cls(
+            f"{output} could not be written ({cause}). Nothing was replaced. Free some space, or choose another output."
+        )
 
 
 def listing(items: Iterable[object]) -> str:

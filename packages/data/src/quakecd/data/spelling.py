@@ -1,6 +1,5 @@
 """Mask files to quadtree text, and back."""
 
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,11 +7,14 @@ import numpy as np
 
 from quakecd.codec import Codec, Status
 from quakecd.codec.alphabet import TILE
-from quakecd.data.corpus.tiling import cut
 from quakecd.data.errors import InputError
 from quakecd.data.io.files import staged
 from quakecd.data.io.labels import read_label
+from quakecd.data.io.lines import read_text
+from quakecd.data.io.options import Reading
 from quakecd.data.io.rasters import mask_driver, require_readable_size, write_mask
+from quakecd.data.io.windows import cut
+from quakecd.data.work import Tell
 
 _MEANINGS = {
     Status.VALID: "the mask is as written",
@@ -32,10 +34,8 @@ def codec_for(shape: tuple[int, ...], leaf: int, compact: bool, min_cover: float
         raise InputError(f"{error}.") from error
 
 
-def encode_file(
-    path: Path, leaf: int, compact: bool, min_cover: float, change_values: Sequence[int] = ()
-) -> dict[str, Any]:
-    mask = read_label(path, change_values).change
+def encode_file(path: Path, leaf: int, compact: bool, min_cover: float, options: Reading, tell: Tell) -> dict[str, Any]:
+    mask = read_label(path, options, tell).change
     codec = codec_for(mask.shape, leaf, compact, min_cover)
     symbols = np.asarray(codec.encode(cut(mask, (slice(0, codec.height), slice(0, codec.width)))))
     size = "x".join(map(str, mask.shape))
@@ -46,11 +46,7 @@ def decode_file(path: Path, shape: tuple[int, int], output: Path, leaf: int, com
     require_readable_size(shape, "--size")
     mask_driver(output)
     codec = codec_for(shape, leaf, compact)
-    try:
-        text = path.read_text(encoding="utf-8")
-    except UnicodeDecodeError as error:
-        raise InputError(f"{path} is not UTF-8 text. Give a file that `quakecd encode` wrote.") from error
-    mask, verdict = codec.decode(codec.from_text(text))
+    mask, verdict = codec.decode(codec.from_text("\n".join(read_text(path).splitlines())))
     status = Status(int(verdict))
     with staged(output) as target:
         write_mask(target, np.asarray(mask)[: shape[0], : shape[1]], np.full(shape, status < Status.GRAMMAR_FAILURE))

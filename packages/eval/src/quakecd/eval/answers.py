@@ -1,4 +1,4 @@
-"""What a model says of one window. This imports no raster library, so that the policy can speak it."""
+"""What a model says of one window. This imports no raster library, so a model's code can use it."""
 
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
@@ -7,6 +7,7 @@ import numpy as np
 from jaxtyping import Bool, Float, Int, UInt8
 
 from quakecd.codec import Status
+from quakecd.data.io.options import Preparation
 
 
 class Answer(NamedTuple):
@@ -14,6 +15,8 @@ class Answer(NamedTuple):
     status: Status | None = None
     """None for a mask that was never text."""
     trace: str = ""
+    in_scene: Bool[np.ndarray, "rows columns"] | None = None
+    """A mask that was made at the scene's own resolution, on the window's footprint."""
 
 
 class Explanation(NamedTuple):
@@ -29,6 +32,7 @@ class Explanation(NamedTuple):
 
 class Explain(Protocol):
     window: int
+    preparation: Preparation
 
     def __call__(self, pairs: UInt8[np.ndarray, "windows 2 side side 3"]) -> Sequence[Explanation]: ...
 

@@ -9,13 +9,13 @@ from jaxtyping import UInt8
 from quakecd.data.corpus.storage import Corpus, Entry
 from quakecd.data.corpus.tiling import spread
 from quakecd.data.io.files import replacing
-from quakecd.data.io.labels import Label
+from quakecd.data.io.windows import Label
 from quakecd.eval.oracle import oracles
 from quakecd.eval.page import write_page
 from quakecd.eval.representations import Flat, Quadtree, Representation
 
 CARD = "card.html"
-MEASURED_TILES = 256
+MEASURED_WINDOWS = 256
 SAMPLES = 6
 REPRESENTATIONS: list[Representation] = [
     Flat(),
@@ -25,26 +25,27 @@ REPRESENTATIONS: list[Representation] = [
 
 
 def write_card(corpus: Corpus) -> dict[str, Any]:
-    """Writes the page into the corpus's folder, and gives its headline counts. Test tiles are only counted."""
+    """Writes the page into the corpus's folder, and gives its headline counts. Test windows are only counted."""
     traces, manifest = corpus.read_traces(), corpus.manifest
     summary = {
         "corpus": str(corpus.folder),
         "card": str(corpus.folder / CARD),
         "tiles": {split: sum(entry.split == split for entry in corpus.entries) for split in ("train", "val", "test")},
         "rl": sum(entry.rl for entry in corpus.entries),
-        "dropped": collections.Counter(tile["reason"] for tile in manifest["dropped"]),
+        "dropped": collections.Counter(window["reason"] for window in manifest["dropped"]),
         "leaks": len(manifest["leaks"]),
         "skipped": len(manifest["skipped"]),
         "traces": collections.Counter(trace.origin for trace in traces.values()),
+        "labels": manifest.get("labels"),
         "flagged": sum(trace.flag is not None for trace in traces.values()),
     }
     open_entries = [entry for entry in corpus.entries if entry.split != "test"]
     changed, unchanged = ([entry for entry in open_entries if bool(entry.changed) == has] for has in (True, False))
     samples = [*spread([entry for entry in changed if entry.rl], 2), *spread(changed, SAMPLES - 3), *unchanged[:1]]
-    measured = [Label(*corpus.window(entry)[1:]) for entry in spread(open_entries, MEASURED_TILES)]
-    with replacing(corpus.folder / CARD) as partial:
+    measured = [Label(*corpus.window(entry)[1:]) for entry in spread(open_entries, MEASURED_WINDOWS)]
+    with replacing(corpus.folder / CARD) as draft:
         write_page(
-            partial,
+            draft,
             CARD,
             name=corpus.folder.resolve().name,
             summary=summary,
@@ -78,6 +79,6 @@ def _splits(corpus: Corpus) -> list[dict[str, Any]]:
 
 
 def _pictures(corpus: Corpus, entry: Entry) -> dict[str, UInt8[np.ndarray, "side side 3"]]:
-    tile = corpus.window(entry)
-    label = np.where(tile.known, 255 * tile.change, 127).astype(np.uint8)[..., None].repeat(3, axis=-1)
-    return {"before": tile.pair[0], "after": tile.pair[1], "label": label}
+    window = corpus.window(entry)
+    label = np.where(window.known, 255 * window.change, 127).astype(np.uint8)[..., None].repeat(3, axis=-1)
+    return {"before": window.pair[0], "after": window.pair[1], "label": label}

@@ -3,18 +3,43 @@
 import collections
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from quakecd.data.corpus.sources import SPLITS, FileScene, find_scenes
+import numpy as np
+from jaxtyping import Bool, Int
+
+from quakecd.data.corpus.sources import SPLITS, find_scenes
 from quakecd.data.corpus.storage import Corpus
-from quakecd.data.corpus.tiling import LabelledWindow, Placed, cut, cut_tiles
+from quakecd.data.corpus.tiling import LabelledWindow
 from quakecd.data.errors import InputError, listing
-from quakecd.data.io.labels import Label
-from quakecd.data.io.rasters import Image, read_pair, require_same_size
-from quakecd.data.work import Track
+from quakecd.data.io.options import AS_IS, Preparation, Reading, SinglePair, Source
+from quakecd.data.io.windows import Label
+from quakecd.data.work import WORKERS, Tell, Track, quietly, tell_nobody
+
+if TYPE_CHECKING:  # A corpus is scored without the libraries that these need.
+    from quakecd.data.corpus.scenes import LabelledPair
+    from quakecd.data.io.grids import Grid
 
 ALL = "all"
+
+type Indexes = tuple[Int[np.ndarray, "_"], Int[np.ndarray, "_"]]
+"""Some rows, and some columns."""
+
+
+class Footprint(NamedTuple):
+    """The pixels of a scene that a window answers for. They are the window's own unless the imagery is resampled."""
+
+    label: Label
+    in_scene: Indexes
+    """Where they lie."""
+    in_window: Indexes
+    """The window's pixel for each of them."""
+    under_window: Indexes
+    """The scene's pixel for each of the window's."""
+
+    def of(self, mask: Bool[np.ndarray, "side side"]) -> Bool[np.ndarray, "rows columns"]:
+        """A window's mask, as a map would show it."""
+        return mask[self.in_window[0]][:, self.in_window[1]]
 
 
 class Case(NamedTuple):
@@ -23,21 +48,26 @@ class Case(NamedTuple):
     """With its source, as in `levir/test/test_1`."""
     top: int
     left: int
-    tile: LabelledWindow
+    window: LabelledWindow
+    footprint: Footprint
+    """What scores are counted on."""
     shape: tuple[int, ...]
     """The least size that the scene can have."""
     slack: int = 0
     """By how much it may be larger: a corpus keeps only whole windows."""
     trace: str | None = None
+    grid: "Grid | None" = None
+    """The scene's, unless it comes from a corpus."""
 
     @property
     def id(self) -> str:
         return f"{self.scene}@{self.top},{self.left}"
 
-    @property
-    def window(self) -> tuple[slice, slice]:
-        side = len(self.tile.known)
-        return slice(self.top, self.top + side), slice(self.left, self.left + side)
+
+class Cases(NamedTuple):
+    each: Iterator[Case]
+    labels: dict[str, Any] | None
+    """What the labels of each source were taken to mean. A corpus of the first release does not say."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -46,20 +76,22 @@ class Split:
     scenes: Sequence[str]
     side: int | None
     """A corpus is already cut. A data set can be cut to any size."""
-    cases: Callable[[int, Track], Iterator[Case]]
+    open: Callable[[int, Preparation | None], Cases]
+    """Takes the side of a window, and how the model's own imagery was prepared."""
 
 
-def find_split(data: Path, name: str | None, change_values: Sequence[int] = ()) -> Split:
+def find_split(
+    data: Source, name: str | None, options: Reading = AS_IS, track: Track = quietly, tell: Tell = tell_nobody
+) -> Split:
     """With no `name`, the test split, or all of a data set that is not divided. No image is opened yet."""
-    return _of_corpus(Corpus(data), name) if Corpus.is_at(data) else _of_data_set(data, name, change_values)
+    if isinstance(data, SinglePair) or not Corpus.is_at(data):
+        return _of_data_set(data, name, options, track, tell)
+    for note in options.notes_on_corpus(data):
+        tell(note)
+    return _of_corpus(Corpus(data), name, track)
 
 
-def seen_windows(before: Image, after: Image, side: int) -> Iterator[Placed]:
-    """Windows as a model sees them: black only where imagery is missing."""
-    return cut_tiles(before, after, Label(before.valid, after.valid), side)
-
-
-def _of_corpus(corpus: Corpus, name: str | None) -> Split:
+def _of_corpus(corpus: Corpus, name: str | None, track: Track) -> Split:
     name = _choose(corpus.folder, name, {entry.split for entry in corpus.entries})
     entries = [entry for entry in corpus.entries if name in (ALL, entry.split)]
     shapes: dict[tuple[str, str], tuple[int, int]] = collections.defaultdict(lambda: (0, 0))
@@ -67,48 +99,71 @@ def _of_corpus(corpus: Corpus, name: str | None) -> Split:
         height, width = shapes[entry.source, entry.scene]
         shapes[entry.source, entry.scene] = max(height, entry.top + 1), max(width, entry.left + 1)
 
-    def cases(side: int, track: Track) -> Iterator[Case]:
+    def cases() -> Iterator[Case]:
+        traces, pixels = corpus.read_traces(), np.arange(corpus.side)
+        for entry in track(entries, len(entries), "scoring"):
+            window, in_scene = corpus.window(entry), (entry.top + pixels, entry.left + pixels)
+            footprint = Footprint(Label(window.change, window.known), in_scene, (pixels, pixels), in_scene)
+            place = entry.source, f"{entry.source}/{entry.scene}", entry.top, entry.left
+            shape, trace = shapes[entry.source, entry.scene], traces[entry.id].trace
+            yield Case(*place, window, footprint, shape, slack=corpus.side - 1, trace=trace)
+
+    def open_cases(side: int, trained: Preparation | None) -> Cases:
         if side != corpus.side:
             raise InputError(
-                f"{corpus.folder} has tiles of {corpus.side} px, and the model reads {side}. Give the data set itself."
+                f"{corpus.folder} has windows of {corpus.side} px, and the model reads {side}. Give its sources."
             )
-        traces = corpus.read_traces()
-        for entry in track(entries, len(entries), "scoring"):
-            place = entry.source, f"{entry.source}/{entry.scene}", entry.top, entry.left
-            yield Case(
-                *place, corpus.window(entry), shapes[entry.source, entry.scene], side - 1, traces[entry.id].trace
-            )
+        return Cases(cases(), corpus.manifest.get("labels"))
 
     scenes = list(dict.fromkeys(f"{entry.source}/{entry.scene}" for entry in entries))
-    return Split(name=name, scenes=scenes, side=corpus.side, cases=cases)
+    return Split(name=name, scenes=scenes, side=corpus.side, open=open_cases)
 
 
-def _of_data_set(data: Path, name: str | None, change_values: Sequence[int]) -> Split:
-    found = find_scenes([data], change_values)
-    if found.faults:
-        raise InputError(f"A score of part of {data} would mislead. Mend these files:{listing(found.faults)}")
+def _of_data_set(data: Source, name: str | None, options: Reading, track: Track, tell: Tell) -> Split:
+    from quakecd.data.corpus.scenes import open_scenes
+    from quakecd.data.io.fill import Fill
+    from quakecd.data.io.notes import notes_on_fill, notes_on_imagery
+
+    def require_none(faults: Sequence[str]) -> None:
+        if faults:
+            raise InputError(f"A score of part of {data} would mislead. Mend these files:{listing(faults)}")
+
+    found = find_scenes([data], options.unchanged)
+    require_none(found.faults)
     name = _choose(data, name, {scene.split for scene in found.scenes})
-    scenes = {
-        f"{scene.source}/{scene.name}": scene
-        for scene in found.scenes
-        if isinstance(scene, FileScene) and name in (ALL, scene.split)
-    }
+    scenes = dict.fromkeys(scene.id for scene in found.scenes if name in (ALL, scene.split))
 
-    def cases(side: int, track: Track) -> Iterator[Case]:
-        for scene_id, scene in track(scenes.items(), len(scenes), "scoring"):
-            paths = [Path(file) for file in scene.files]
-            (before, after), label = read_pair(*paths[:2]), scene.labels.read(paths[2])
-            require_same_size(paths[1:], (after.valid.shape, label.known.shape))
-            # Unlike training, this does not black out unlabelled ground, which would tell the model of the label.
-            for top, left, seen in seen_windows(before, after, side):
-                case = Case(scene.source, scene_id, top, left, seen, label.known.shape)
-                if (known := seen.known & cut(label.known, case.window)).any():
-                    yield case._replace(tile=LabelledWindow(seen.pair, cut(label.change, case.window) & known, known))
+    def cases(pairs: Sequence["LabelledPair"], side: int) -> Iterator[Case]:
+        fills = list[Fill]()
+        for each in track(pairs, len(pairs), "scoring"):
+            yield from _cases_of(each, side, fills.append, track)
+        for note in notes_on_fill(fills):
+            tell(note)
 
-    return Split(name=name, scenes=list(scenes), side=None, cases=cases)
+    def open_cases(side: int, trained: Preparation | None) -> Cases:
+        # The labels of the other splits are read too, since all of them decide what the values mean.
+        opened = open_scenes(found.scenes, options.for_model(trained), WORKERS, track, tell)
+        require_none([fault for scene, fault in opened.faults.items() if scene in scenes])
+        pairs = [each for each in opened.pairs if each.scene.id in scenes]
+        for note in notes_on_imagery([each.pair for each in pairs]):
+            tell(note)
+        return Cases(cases(pairs, side), {source: legend.stored() for source, legend in opened.legends.items()})
+
+    return Split(name=name, scenes=list(scenes), side=None, open=open_cases)
 
 
-def _choose(data: Path, name: str | None, present: set[str]) -> str:
+def _cases_of(scene: "LabelledPair", side: int, on_fill: Callable[..., object], track: Track) -> Iterator[Case]:
+    """Unlike training, this does not black out unlabelled ground, which would tell the model of the label."""
+    grid = scene.pair.grid
+    for cutout, window in scene.windows(side, on_fill, track):
+        rows, columns = (np.arange(*span) for span in cutout.place.toranges())
+        change, known = scene.truth.at(rows, columns)
+        if (known := known & cutout.wanted).any():
+            footprint = Footprint(Label(change & known, known), (rows, columns), cutout.in_window, cutout.in_map)
+            yield Case(scene.scene.source, scene.scene.id, *cutout.corner, window, footprint, grid.shape, grid=grid)
+
+
+def _choose(data: object, name: str | None, present: set[str]) -> str:
     if not present:
         raise InputError(f"{data} lists no scenes. Check the file.")
     if name == ALL or (name is None and present != {"test"} and len(present) == 1):

@@ -11,16 +11,16 @@ import numpy as np
 from jaxtyping import Float, Int, Shaped
 
 from quakecd.codec import Status
-from quakecd.data.corpus.tiling import WINDOW
 from quakecd.data.errors import InputError
+from quakecd.data.io.windows import WINDOW
 from quakecd.data.traces.template import describe, measure
-from quakecd.data.work import Track, quietly
 from quakecd.eval.answers import Answer
 from quakecd.eval.cases import Case, Split
 from quakecd.eval.claims import Agreement
 from quakecd.eval.methods import Method, short_names
 from quakecd.eval.metrics import Counts, assess, sum_by
 from quakecd.eval.objects import Objects
+from quakecd.eval.representations import Pixels, Representation
 
 CASES_AT_ONCE = 128
 CASES_SHOWN = 4
@@ -42,6 +42,7 @@ class Judged(NamedTuple):
 
 class Evaluation(NamedTuple):
     side: int
+    labels: dict[str, Any] | None
     methods: list[dict[str, Any]]
     worst: list[Judged]
     """The windows where the first method has the most wrong pixels."""
@@ -49,20 +50,19 @@ class Evaluation(NamedTuple):
     """The windows with change where it has the highest F1."""
 
 
-def evaluate(
-    split: Split, methods: Sequence[Method], rerank: Rerank | None = None, track: Track = quietly
-) -> Evaluation:
+def evaluate(split: Split, methods: Sequence[Method], rerank: Rerank | None = None) -> Evaluation:
     side = methods[0].side or split.side or WINDOW
     tallies, objects = [_Tally(method, rerank) for method in methods], Objects()
     numbers = {scene: number for number, scene in enumerate(split.scenes)}
     scenes, sources = [], []
     worst: list[Judged] = []
     best: list[Judged] = []
-    for cases in itertools.batched(split.cases(side, track), CASES_AT_ONCE):
+    each_case, labels = split.open(side, methods[0].preparation)
+    for cases in itertools.batched(each_case, CASES_AT_ONCE):
         for case, *answers in zip(cases, *(method.answer(cases) for method in methods), strict=True):
             scenes.append(numbers[case.scene])
             sources.append(case.source)
-            objects.add((scenes[-1], case.top, case.left), case.tile.change, [answer.mask for answer in answers])
+            objects.add((scenes[-1], case.top, case.left), case.window.change, [answer.mask for answer in answers])
             judged = Judged(case, answers, [tally.add(case, it) for tally, it in zip(tallies, answers, strict=True)])
             if _wrong(judged):
                 worst = heapq.nlargest(CASES_SHOWN, [*worst, judged], _wrong)
@@ -74,7 +74,7 @@ def evaluate(
         {"name": name, **tally.summary(np.array(scenes), np.array(sources)), "objects": by_size}
         for name, tally, by_size in zip(short_names(methods), tallies, objects.summaries(), strict=True)
     ]
-    return Evaluation(side, summaries, worst, best)
+    return Evaluation(side, labels, summaries, worst, best)
 
 
 def _wrong(judged: Judged) -> int:
@@ -84,6 +84,17 @@ def _wrong(judged: Judged) -> int:
 def _merit(judged: Judged) -> tuple[float, int]:
     """IoU, which ranks as F1 does; among equals, more change."""
     return judged.counts[0].hits / sum(judged.counts[0]), judged.counts[0].hits
+
+
+def _count(case: Case, answer: Answer, representation: Representation) -> tuple[Counts, Counts]:
+    """Of the answer and of its oracle, on the scene's own pixels, as `score` would count them on a map."""
+    footprint = case.footprint
+    predicted = footprint.of(answer.mask) if answer.in_scene is None else answer.in_scene
+    if answer.in_scene is not None and isinstance(representation, Pixels):
+        oracle = footprint.label.change
+    else:
+        oracle = footprint.of(representation.round_trip(case.window.change)[0])
+    return Counts.of(predicted, *footprint.label), Counts.of(oracle, *footprint.label)
 
 
 class _Tally:
@@ -98,19 +109,17 @@ class _Tally:
         self._agreement = Agreement()
 
     def add(self, case: Case, answer: Answer) -> Counts:
-        _, true, known = case.tile
-        oracle, _ = self._method.representation.round_trip(true)
-        self._counts.append((Counts.of(answer.mask, true, known), Counts.of(oracle, true, known)))
+        self._counts.append(_count(case, answer, self._method.representation))
         self._statuses[answer.status] += 1
         self._traces.append(answer.trace)
         if answer.trace:
-            self._agreement.add(answer.trace, case.tile._replace(change=answer.mask & known), case.tile)
+            self._agreement.add(answer.trace, case.window._replace(change=answer.mask & case.window.known), case.window)
         if self._rerank and answer.status is not None:
             wording = np.random.default_rng(zlib.crc32(case.id.encode()))
-            self._references.append(case.trace or describe(measure(case.tile), wording))
+            self._references.append(case.trace or describe(measure(case.window), wording))
         return self._counts[-1][0]
 
-    def summary(self, scenes: Int[np.ndarray, "tiles"], sources: Shaped[np.ndarray, "tiles"]) -> dict[str, Any]:
+    def summary(self, scenes: Int[np.ndarray, "windows"], sources: Shaped[np.ndarray, "windows"]) -> dict[str, Any]:
         counts = np.array(self._counts, np.int64)
         levels = _levels(counts, scenes)
         names = dict.fromkeys(sources.tolist())
@@ -135,7 +144,7 @@ class _Tally:
         return scores | {"reranker": {"score": own, "mismatched": others}}
 
 
-def _levels(counts: Int[np.ndarray, "tiles 2 3"], scenes: Int[np.ndarray, "tiles"]) -> dict[str, Any]:
-    """The scores with each tile as an image, and with each whole scene as one."""
+def _levels(counts: Int[np.ndarray, "windows 2 3"], scenes: Int[np.ndarray, "windows"]) -> dict[str, Any]:
+    """The scores with each window as an image, and with each whole scene as one."""
     whole = sum_by(scenes, counts)
     return {"tiles": assess(counts, scenes), "scenes": assess(whole, np.arange(len(whole)))}

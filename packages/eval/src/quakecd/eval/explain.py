@@ -1,8 +1,9 @@
 """Where a model looks as it writes a mask: a page, and how often that is the tile being written."""
 
+import contextlib
 import heapq
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,11 +12,15 @@ from jaxtyping import Bool, Float, Int, UInt8
 
 from quakecd.codec.alphabet import BAR, BG, SPELLINGS, TILE
 from quakecd.data.errors import InputError
-from quakecd.data.io.files import require_unused, staged
-from quakecd.data.io.rasters import match_by_name, read_pair
-from quakecd.data.work import Track, quietly
+from quakecd.data.io.dates import UnnamedBandsError
+from quakecd.data.io.files import staged
+from quakecd.data.io.fill import Fill
+from quakecd.data.io.names import match_dates
+from quakecd.data.io.notes import notes_on_fill, notes_on_imagery
+from quakecd.data.io.options import AS_IS, Reading
+from quakecd.data.io.pairs import Pair
+from quakecd.data.work import Tell, Track, quietly, tell_nobody
 from quakecd.eval.answers import Explain, Explanation
-from quakecd.eval.cases import seen_windows
 from quakecd.eval.page import write_page
 
 WINDOWS_AT_ONCE = 64
@@ -28,46 +33,61 @@ class _Window(NamedTuple):
 
 
 def explain_files(
-    load: Callable[[], Explain], before: Path, after: Path, page: Path, track: Track = quietly
+    load: Callable[[], Explain],
+    before: Path | str,
+    after: Path | str,
+    page: Path,
+    options: Reading = AS_IS,
+    track: Track = quietly,
+    tell: Tell = tell_nobody,
 ) -> dict[str, Any]:
-    """Two files, or two folders. Every window counts; the page shows those with the longest masks."""
+    """Two dates, or two folders. Every window counts; the page shows those with the longest masks."""
     if page.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"{page} is no name for a page. End it in .html.")
-    pairs = match_by_name(before, after)
-    require_unused(page)
-    explain = load()
-    side = explain.window
+    names = match_dates(before, after)
+    with contextlib.suppress(UnnamedBandsError):  # The model may name them.
+        for dates in names:
+            Pair.find(*dates, options)
 
-    def windows() -> Iterator[_Window]:
-        for paths in track(pairs, len(pairs), "explaining"):
-            for top, left, tile in seen_windows(*read_pair(*paths), side):
-                yield _Window(f"{paths[0].stem}@{top},{left}", tile.pair)
+    with staged(page) as draft:
+        explain = load()
+        pairs = [Pair.find(*dates, options.for_model(explain.preparation)) for dates in names]
+        shown: list[tuple[_Window, Explanation]] = []
+        symbols, at_home = [], []
+        for some in itertools.batched(_windows(pairs, explain.window, track, tell), WINDOWS_AT_ONCE):
+            explanations = explain(np.stack([window.pair for window in some]))
+            symbols += [explanation.symbols for explanation in explanations]
+            at_home += [_peaks_at_home(explanation) for explanation in explanations]
+            shown += zip(some, explanations, strict=True)
+            shown = heapq.nlargest(WINDOWS_SHOWN, shown, lambda it: (len(it[1].symbols), it[1].answer.mask.sum()))
+        if not shown:
+            raise InputError(f"No pixel has imagery in both {before} and {after}. Check their nodata.")
 
-    shown: list[tuple[_Window, Explanation]] = []
-    symbols, at_home = [], []
-    for some in itertools.batched(windows(), WINDOWS_AT_ONCE):
-        explanations = explain(np.stack([window.pair for window in some]))
-        symbols += [explanation.symbols for explanation in explanations]
-        at_home += [_peaks_at_home(explanation) for explanation in explanations]
-        shown += zip(some, explanations, strict=True)
-        shown = heapq.nlargest(WINDOWS_SHOWN, shown, lambda each: (len(each[1].symbols), each[1].answer.mask.sum()))
-    if not shown:
-        raise InputError(f"No pixel has imagery in both {before} and {after}. Check their nodata.")
-
-    written, hits = np.concatenate(symbols), np.concatenate(at_home)
-    result = {
-        "page": str(page),
-        "windows": len(symbols),
-        "own_tile": _share(hits[_is_node(written)]),
-        "own_tile_of_change": _share(hits[_is_node(written) & (written != BG)]),
-        "chance": (TILE / side) ** 2,
-    }
-    with staged(page) as target:
+        written, hits, columns = np.concatenate(symbols), np.concatenate(at_home), explain.window // TILE
+        result = {
+            "page": str(page),
+            "windows": len(symbols),
+            "own_tile": _share(hits[_is_node(written)]),
+            "own_tile_of_change": _share(hits[_is_node(written) & (written != BG)]),
+            "chance": 1 / columns**2,
+        }
         views = [_view(*each) for each in shown]
-        write_page(
-            target, "explain.html", result=result, before=before, after=after, windows=views, columns=side // TILE
-        )
+        write_page(draft, "explain.html", result=result, before=before, after=after, windows=views, columns=columns)
     return result
+
+
+def _windows(pairs: Sequence[Pair], side: int, track: Track, tell: Tell) -> Iterator[_Window]:
+    """Those that have any imagery."""
+    for note in notes_on_imagery(pairs):
+        tell(note)
+    fills = list[Fill]()
+    for pair in track(pairs, len(pairs), "explaining"):
+        for cutout in pair.cutouts(side, fills.append, track):
+            if cutout.seen:
+                top, left = cutout.corner
+                yield _Window(f"{Path(pair.before.name).stem}@{top},{left}", cutout.seen.images)
+    for note in notes_on_fill(fills):
+        tell(note)
 
 
 def _peaks_at_home(explanation: Explanation) -> Bool[np.ndarray, "tokens"]:

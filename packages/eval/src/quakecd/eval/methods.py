@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import itertools
 import re
-import unicodedata
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Annotated
@@ -15,11 +14,10 @@ import pydantic
 
 from quakecd.codec import Status
 from quakecd.data.corpus.sources import SPLITS, find_labels
-from quakecd.data.corpus.tiling import cut
 from quakecd.data.errors import InputError, listing
-from quakecd.data.io.labels import LabelSet
 from quakecd.data.io.lines import numbered_lines, parse_lines
-from quakecd.data.io.rasters import is_raster
+from quakecd.data.io.names import folded, is_raster
+from quakecd.data.io.options import Preparation
 from quakecd.eval.answers import Answer, trace_of
 from quakecd.eval.cases import Case
 from quakecd.eval.representations import Pixels, Representation, representation_named
@@ -35,14 +33,23 @@ class Method:
     answer: Callable[[Sequence[Case]], Iterable[Answer]]
     side: int | None = None
     """The size of window that it needs, if any."""
+    preparation: Preparation | None = None
+    """That of the imagery that it was trained on."""
 
     @classmethod
-    def of_predictor(cls, path: str, predict: Predict, representation: Representation, side: int) -> "Method":
+    def of_predictor(
+        cls,
+        path: str,
+        predict: Predict,
+        representation: Representation,
+        side: int,
+        preparation: Preparation | None = None,
+    ) -> "Method":
         def answer(cases: Sequence[Case]) -> Iterable[Answer]:
-            windows = predict(np.stack([case.tile.pair for case in cases]))
+            windows = predict(np.stack([case.window.pair for case in cases]))
             return map(Answer, windows.masks, map(Status, windows.status.tolist()), windows.traces)
 
-        return cls(path=path, representation=representation, answer=answer, side=side)
+        return cls(path=path, representation=representation, answer=answer, side=side, preparation=preparation)
 
     @classmethod
     def on_disk(cls, argument: str, scenes: Sequence[str]) -> "Method":
@@ -65,22 +72,11 @@ def short_names(methods: Sequence[Method]) -> list[str]:
 
 def _masks(path: Path, scenes: Sequence[str]) -> Callable[[Case], Answer]:
     """A mask for each whole scene. Its nodata counts as no change."""
+    from quakecd.eval.masks import SceneMasks
+
     files = [str(file) for file in find_labels(path)]
     matched = {scenes[0]: files[0]} if len(scenes) == 1 and is_raster(path.name) else _match(scenes, files, path)
-    read = functools.lru_cache(1)(LabelSet(list(matched.values())).read)
-
-    def answer(case: Case) -> Answer:
-        mask = read(Path(matched[case.scene])).change
-        fits = all(0 <= has - needs <= case.slack for has, needs in zip(mask.shape, case.shape, strict=True))
-        if not fits or case.tile.known.sum() > case.tile.known[tuple(map(slice, mask[case.window].shape))].sum():
-            size = "" if case.slack else f", {case.shape[0]} x {case.shape[1]}"
-            raise InputError(
-                f"{matched[case.scene]} is {mask.shape[0]} x {mask.shape[1]}, which is not the size of "
-                f"{case.scene}{size}. Give a mask of the whole scene, at its own resolution."
-            )
-        return Answer(cut(mask, case.window))
-
-    return answer
+    return SceneMasks(matched).answer
 
 
 class _Line(pydantic.BaseModel, coerce_numbers_to_str=True):
@@ -101,7 +97,7 @@ def _raw_answers(path: Path, scenes: Sequence[str], representation: Representati
         name = matched[case.scene]
         if (text := texts[name].get((case.top, case.left))) is None:
             raise InputError(f'{path} has no answer for "{name}@{case.top},{case.left}". Add one for each window.')
-        return Answer(*representation.read(text, len(case.tile.known)), trace_of(text))
+        return Answer(*representation.read(text, len(case.window.known)), trace_of(text))
 
     return answer
 
@@ -146,5 +142,5 @@ def _agree(*names: str) -> bool:
 
 
 def _parts(name: str) -> list[str]:
-    name = unicodedata.normalize("NFC", name).casefold().replace("\\", "/")
+    name = folded(name)
     return (name.rpartition(".")[0] if is_raster(name.rpartition("/")[2]) else name).split("/")

@@ -10,11 +10,11 @@ import numpy as np
 from quakecd.codec.codec import LEAF_SIDES
 from quakecd.data.corpus.sources import find_labels
 from quakecd.data.corpus.storage import Corpus
-from quakecd.data.corpus.tiling import WINDOW, cut, grid
 from quakecd.data.errors import InputError
 from quakecd.data.io.files import require_unused, staged
-from quakecd.data.io.labels import Label, LabelSet
-from quakecd.data.work import Track, quietly
+from quakecd.data.io.options import AS_IS, Reading
+from quakecd.data.io.windows import WINDOW, Label, cut, grid
+from quakecd.data.work import Tell, Track, quietly, tell_nobody
 from quakecd.eval import plots
 from quakecd.eval.cases import ALL, find_split
 from quakecd.eval.metrics import Counts, summarise
@@ -28,8 +28,9 @@ def oracle_of_files(
     split: str | None = None,
     flat: bool = False,
     plot: Path | None = None,
-    change_values: Sequence[int] = (),
+    options: Reading = AS_IS,
     track: Track = quietly,
+    tell: Tell = tell_nobody,
 ) -> dict[str, Any]:
     """The oracle of all the labels found in files, folders, zip files and corpora, each counted once.
 
@@ -49,7 +50,7 @@ def oracle_of_files(
     if plot or flat:
         curves["flat"] = [Flat()]
 
-    labels = _labels(paths, split, change_values, track)
+    labels = _labels(paths, split, options, track, tell)
     scores = oracles(labels, [member for curve in curves.values() for member in curve])
     if plot:
         with staged(plot) as target:
@@ -57,19 +58,31 @@ def oracle_of_files(
     return scores[Flat() if flat else dialect] | ({"fidelity": list(scores.values())} if len(scores) > 1 else {})
 
 
-def _labels(paths: Sequence[Path], split: str | None, change_values: Sequence[int], track: Track) -> Iterator[Label]:
-    """Files whole; a corpus, or a `split` of a data set, tile by tile."""
-    found: dict[Path, LabelSet] = {}
-    splits = []
-    for path in dict.fromkeys(path.resolve() for path in paths):
-        if split or Corpus.is_at(path):
-            splits.append(find_split(path, split or ALL, change_values))
-        else:
-            files = find_labels(path)
-            found |= dict.fromkeys(files, LabelSet(files, change_values))
-    yield from (labels.read(file) for file, labels in track(found.items(), len(found), "encoding"))
-    for tiles in splits:
-        yield from (Label(case.tile.change, case.tile.known) for case in tiles.cases(tiles.side or WINDOW, track))
+def _labels(paths: Sequence[Path], split: str | None, options: Reading, track: Track, tell: Tell) -> Iterator[Label]:
+    """Files whole; a corpus, or a `split` of a data set, window by window."""
+    paths = list({path.resolve(): path for path in paths}.values())
+    in_windows = [path for path in paths if split or Corpus.is_at(path)]
+    splits = [find_split(path, split or ALL, options, track, tell) for path in in_windows]
+    if whole := [path for path in paths if path not in in_windows]:
+        yield from _whole_labels(whole, options, track, tell)
+    for each in splits:
+        yield from (Label(case.window.change, case.window.known) for case in each.open(each.side or WINDOW, None).each)
+
+
+def _whole_labels(paths: Sequence[Path], options: Reading, track: Track, tell: Tell) -> Iterator[Label]:
+    """The labels of each folder or zip file are a set, and so are the files that are named one by one."""
+    from quakecd.data.io.labels import Layer, label_set  # A corpus needs none of the libraries that these do.
+    from quakecd.data.io.marks import Marks
+
+    found = {path: find_labels(path) for path in paths}
+    sets = {str(path): files for path, files in found.items() if files != [path]}
+    if loose := [path for path, files in found.items() if files == [path]]:
+        sets[str(loose[0]) if len(loose) == 1 else f"{len(loose)} files"] = loose
+    layers: dict[Path, Layer] = {}
+    for name, files in sets.items():
+        marks = [Marks.read(file, options=options, whole=True) for file in track(files, len(files), "checking")]
+        layers |= dict(zip(map(Path.resolve, files), label_set(marks, name, options, tell).layers, strict=True))
+    yield from (layer.whole() for layer in track(layers.values(), len(layers), "encoding"))
 
 
 def oracles(

@@ -1,5 +1,6 @@
 """An evaluation from files to files: JSON, and one page."""
 
+import contextlib
 import importlib.metadata
 import json
 from collections.abc import Callable, Sequence
@@ -11,10 +12,11 @@ from jaxtyping import UInt8
 
 from quakecd.data.corpus.tiling import LabelledWindow
 from quakecd.data.errors import InputError
-from quakecd.data.io.files import require_unused, staged
-from quakecd.data.work import Track, quietly
+from quakecd.data.io.files import require_unused, staged_together
+from quakecd.data.io.options import AS_IS, Reading, Source
+from quakecd.data.work import Tell, Track, quietly, tell_nobody
 from quakecd.eval.cases import find_split
-from quakecd.eval.evaluation import Judged, Rerank, evaluate
+from quakecd.eval.evaluation import Evaluation, Judged, Rerank, evaluate
 from quakecd.eval.methods import Method
 from quakecd.eval.metrics import RESAMPLES
 from quakecd.eval.page import write_page
@@ -32,15 +34,16 @@ COLOURS = {
 
 
 def evaluate_files(
-    data: Path,
+    data: Source,
     output: Path,
     *,
     load: Callable[[], Method] | None = None,
     predictions: Sequence[str] = (),
     split: str | None = None,
     rerank: Rerank | None = None,
-    change_values: Sequence[int] = (),
+    options: Reading = AS_IS,
     track: Track = quietly,
+    tell: Tell = tell_nobody,
     writes: bool = True,
 ) -> dict[str, Any]:
     """Writes NAME.html and NAME.json if `output` is either, or else a folder with report.html and report.json.
@@ -54,35 +57,37 @@ def evaluate_files(
     page, scores = stem.with_suffix(".html"), stem.with_suffix(".json")
     for path in (page, scores):
         require_unused(path)
-    if page.parent.is_file():
-        require_unused(page.parent)
-    found = find_split(data, split, change_values)
-    methods = [Method.on_disk(argument, found.scenes) for argument in predictions]
-    evaluation = evaluate(found, [load(), *methods] if load else methods, rerank, track)
-
-    result = evaluation.methods[0]["scenes"] | {
-        "format": FORMAT,
-        "version": importlib.metadata.version("quakecd"),
-        "data": str(data),
-        "split": found.name,
-        "window": evaluation.side,
-        "resamples": RESAMPLES,
-        "reranker": rerank and rerank.name,
-        "methods": evaluation.methods,
-        "worst": [judged.case.id for judged in evaluation.worst],
-        "best": [judged.case.id for judged in evaluation.best],
-    }
-    if writes:
-        with staged(page) as target:
-            galleries = {"worst": map(_with_maps, evaluation.worst), "best": map(_with_maps, evaluation.best)}
-            write_page(target, "report.html", result=result, colours=COLOURS, **galleries)
-            target.with_suffix(".json").write_text(json.dumps(result, indent=1) + "\n", encoding="utf-8")
+    found = find_split(data, split, options, track, tell)
+    with staged_together([page, scores]) if writes else contextlib.nullcontext() as drafts:
+        methods = [Method.on_disk(argument, found.scenes) for argument in predictions]
+        evaluation = evaluate(found, [load(), *methods] if load else methods, rerank)
+        result = evaluation.methods[0]["scenes"] | {
+            "format": FORMAT,
+            "version": importlib.metadata.version("quakecd"),
+            "data": str(data),
+            "split": found.name,
+            "labels": evaluation.labels,
+            "window": evaluation.side,
+            "resamples": RESAMPLES,
+            "reranker": rerank and rerank.name,
+            "methods": evaluation.methods,
+            "worst": [judged.case.id for judged in evaluation.worst],
+            "best": [judged.case.id for judged in evaluation.best],
+        }
+        if drafts:
+            _write(drafts[0], drafts[1], result, evaluation)
     return result | {"page": str(page), "json": str(scores)}
 
 
-def error_map(tile: LabelledWindow, predicted: Mask) -> UInt8[np.ndarray, "side side 3"]:
-    return np.array(list(COLOURS.values()), np.uint8)[np.where(tile.known, 2 * predicted + tile.change, -1)]
+def _write(page: Path, scores: Path, result: dict[str, Any], evaluation: Evaluation) -> None:
+    galleries = {"worst": map(_with_maps, evaluation.worst), "best": map(_with_maps, evaluation.best)}
+    write_page(page, "report.html", result=result, colours=COLOURS, **galleries)
+    scores.write_text(json.dumps(result, indent=1) + "\n", encoding="utf-8")
+
+
+def error_map(window: LabelledWindow, predicted: Mask) -> UInt8[np.ndarray, "side side 3"]:
+    return np.array(list(COLOURS.values()), np.uint8)[np.where(window.known, 2 * predicted + window.change, -1)]
 
 
 def _with_maps(judged: Judged) -> tuple[Judged, list[UInt8[np.ndarray, "side side 3"]]]:
-    return judged, [error_map(judged.case.tile, answer.mask) for answer in judged.answers]
+    return judged, [error_map(judged.case.window, answer.mask) for answer in judged.answers]

@@ -1,42 +1,56 @@
 """Scores of mask files."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import shapely
 
-from quakecd.data.io.grids import Grid
-from quakecd.data.io.labels import LabelSet
-from quakecd.data.io.layers import burn, open_layer
-from quakecd.data.io.rasters import match_by_name, open_raster
+from quakecd.data.io.labels import Layer, Truth, indexes_of, label_set, mask_set
+from quakecd.data.io.marks import Marks
+from quakecd.data.io.names import match_by_name
+from quakecd.data.io.options import AS_IS, Reading
+from quakecd.data.io.polygons import burn
+from quakecd.data.io.rasters import open_raster
+from quakecd.data.work import Tell, tell_nobody
 from quakecd.eval.metrics import Counts, summarise
 from quakecd.maps.rasters import failed_ground
 
-PIXELS_AT_ONCE = 2**25
+PIXELS_AT_ONCE = 2**22
 
 
-def score_files(
-    predictions: Path, labels: Path, change_values: Sequence[int] = (), unchanged: Path | None = None
-) -> dict[str, Any]:
-    """Files, or folders matched by name. A failed window counts as no change; missing imagery or labels are left out.
+def score_files(predictions: Path, labels: Path, options: Reading = AS_IS, tell: Tell = tell_nobody) -> dict[str, Any]:
+    """Files, or folders matched by name, compared on each prediction's grid.
 
-    With `unchanged`, only the pixels that are set in it or in `labels` are labelled.
+    A failed window counts as no change. Missing imagery and unlabelled ground are left out.
     """
-    scenes = match_by_name(predictions, labels, *([unchanged] if unchanged else []))
-    sets = [LabelSet(paths, change_values if role else ()) for role, paths in enumerate(zip(*scenes, strict=True))]
-    return summarise(Counts(*np.sum(list(_count_strips(paths, sets)), axis=0).tolist()) for paths in scenes)
+    scenes = match_by_name(predictions, labels, *([options.unchanged] if options.unchanged else []))
+    failures = [_failed_ground(files[0]) for files in scenes]
+    predicted = mask_set([Marks.read(files[0]) for files in scenes])
+
+    def on_their_grids(column: int, options: Reading) -> list[Marks]:
+        return [
+            Marks.read(files[column], layer.marks.grid, files[0], options)
+            for files, layer in zip(scenes, predicted, strict=True)
+        ]
+
+    layers = [label_set(on_their_grids(1, options), labels, options, tell).layers]
+    if options.unchanged:
+        layers.append(mask_set(on_their_grids(2, AS_IS)))
+    strips = map(_count_strips, predicted, map(Truth, *layers), failures)
+    return summarise(Counts(*np.sum(list(counts), axis=0).tolist()) for counts in strips)
 
 
-def _count_strips(paths: Sequence[Path], sets: Sequence[LabelSet]) -> Iterator[Counts]:
-    """On the prediction's grid."""
-    with open_raster(paths[0], whole=False) as raster:
-        grid, failed = Grid.of(raster), failed_ground(raster)
-    strips = list(grid.blocks(max(1, PIXELS_AT_ONCE // grid.shape[1]), grid.shape[1]))
-    layers = [open_layer(*layer, grid, paths[0], at_once=len(strips) == 1) for layer in zip(paths, sets, strict=True)]
-    for strip in strips:
-        predicted, true, *unchanged = (layer(strip) for layer in layers)
-        known = true.known & (true.change | unchanged[0].change) if unchanged else true.known
+def _failed_ground(path: Path) -> shapely.STRtree | None:
+    with open_raster(path) as raster:
+        return failed_ground(raster)
+
+
+def _count_strips(mask: Layer, truth: Truth, failed: shapely.STRtree | None) -> Iterator[Counts]:
+    grid = mask.marks.grid
+    for strip in grid.blocks(max(1, PIXELS_AT_ONCE // grid.shape[1]), grid.shape[1]):
+        predicted, (change, known) = mask.at(*indexes_of(strip)), truth.at(*indexes_of(strip))
         if failed is not None and not predicted.known.all():  # Another program's nodata might be a failure: it counts.
             known = known & (predicted.known | burn(failed, grid.part(strip)))
-        yield Counts.of(predicted.change, true.change, known)
+        yield Counts.of(predicted.change, change, known)

@@ -10,7 +10,9 @@ from rasterio.windows import Window
 
 from quakecd.codec import Status
 from quakecd.codec.alphabet import TILE
-from quakecd.data.io.pairs import Cutout, Pair
+from quakecd.data.io.options import Preparation
+from quakecd.data.io.pairs import Cutout, OnFill, Pair
+from quakecd.data.work import Track
 from quakecd.maps.windows import Windows
 
 NO_IMAGERY = "NO_IMAGERY"
@@ -22,8 +24,8 @@ class Model(Protocol):
     """The side of its windows in pixels."""
     batch: int
     """How many windows keep all of its devices busy."""
-    resolution: float | None
-    """Metres a pixel in the imagery that it was trained on."""
+    preparation: Preparation
+    """That of the imagery that it was trained on."""
 
     def __call__(self, pairs: UInt8[np.ndarray, "windows 2 side side 3"]) -> Windows: ...
 
@@ -44,15 +46,17 @@ class Patch(NamedTuple):
         return self.status in (Status.GRAMMAR_FAILURE.name, Status.TRUNCATED.name)
 
 
-def predict_patches(model: Model, pairs: Iterable[Pair]) -> Generator[tuple[int, Patch]]:
+def predict_patches(model: Model, pairs: Iterable[Pair], on_fill: OnFill, track: Track) -> Generator[tuple[int, Patch]]:
     """Each window in order, with the number of its pair. A batch may span pairs, so small ones fill the devices too."""
-    cutouts = ((number, cutout) for number, pair in enumerate(pairs) for cutout in pair.cutouts(model.window))
+    cutouts = (
+        (number, cutout) for number, pair in enumerate(pairs) for cutout in pair.cutouts(model.window, on_fill, track)
+    )
     for batch in _batches(cutouts, model.batch):
-        images = [cutout.images for _, cutout in batch if cutout.images is not None]
+        images = [cutout.seen.images for _, cutout in batch if cutout.seen]
         answers = model(np.stack(images)) if images else None
         indexes = itertools.count()
         for number, cutout in batch:
-            if answers is None or cutout.images is None:
+            if answers is None or cutout.seen is None:
                 yield number, Patch(cutout.place, cutout.wanted, cutout.wanted, np.zeros(0), NO_IMAGERY, "")
             else:
                 yield number, _place(cutout, answers, next(indexes))
@@ -63,7 +67,7 @@ def _batches(cutouts: Iterable[tuple[int, Cutout]], size: int) -> Iterator[list[
     batch, filled = [], 0
     for number, cutout in cutouts:
         batch.append((number, cutout))
-        filled += cutout.images is not None
+        filled += cutout.seen is not None
         if filled == size or len(batch) == 16 * size:
             yield batch
             batch, filled = [], 0
@@ -71,10 +75,10 @@ def _batches(cutouts: Iterable[tuple[int, Cutout]], size: int) -> Iterator[list[
 
 
 def _place(cutout: Cutout, answers: Windows, index: int) -> Patch:
-    status = Status(answers.status[index])
-    change = answers.masks[index][cutout.rows][:, cutout.columns] & cutout.wanted & (status < Status.GRAMMAR_FAILURE)
+    status, (rows, columns) = Status(answers.status[index]), cutout.in_window
+    change = answers.masks[index][rows][:, columns] & cutout.wanted & (status < Status.GRAMMAR_FAILURE)
     if answers.probabilities is None:
         probabilities = np.full(np.count_nonzero(change), np.nan)
     else:
-        probabilities = answers.probabilities[index][cutout.rows // TILE][:, cutout.columns // TILE][change]
+        probabilities = answers.probabilities[index][rows // TILE][:, columns // TILE][change]
     return Patch(cutout.place, cutout.wanted, change, probabilities, status.name, answers.traces[index])

@@ -1,8 +1,9 @@
 """Regions of change as a GeoPackage or as GeoJSON."""
 
 import contextlib
+import errno
+import io
 import json
-import tempfile
 import warnings
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -15,7 +16,7 @@ import shapely
 from rasterio.crs import CRS
 
 from quakecd.data.errors import InputError
-from quakecd.data.io.grids import Grid, transformer
+from quakecd.data.io.grids import Grid, is_on_earth, transformer
 from quakecd.maps.patches import Patch
 from quakecd.maps.rasters import FORMAT
 from quakecd.maps.regions import Region
@@ -26,8 +27,6 @@ FIELDS = {
     "windows": {"image": object, "status": object, "trace": object},
 }
 FEATURES_AT_ONCE = 4096
-
-warnings.filterwarnings("ignore", "'crs' was not provided")  # A plain picture has none, and the user is told.
 
 
 def require_polygon_format(path: Path) -> None:
@@ -56,6 +55,10 @@ class PolygonWriter:
                 self._append("change", grid, shape, image, region.pixels, area, probability, region.trace)
 
     def flush(self) -> None:
+        with _hearing_errors():
+            self._write_waiting()
+
+    def _write_waiting(self) -> None:
         for layer, fields in FIELDS.items():
             rows = self._waiting[layer]
             columns = [np.array([row[i] for row in rows], kind) for i, kind in enumerate([object, *fields.values()])]
@@ -85,23 +88,41 @@ class PolygonWriter:
 @contextlib.contextmanager
 def open_polygons(path: Path, crs: CRS | None, min_area: float) -> Iterator[PolygonWriter]:
     """GeoJSON is converted from a GeoPackage at the end, since appending to it would read it all again."""
-    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-        draft = Path(scratch) / f"draft{GEOPACKAGE}"
-        yield (writer := PolygonWriter(draft, crs, min_area))
-        writer.flush()
-        if path.suffix.lower() == GEOPACKAGE:
-            draft.replace(path)
-            return
-        # RFC 7946 is longitude and latitude. Nine decimals are a tenth of a millimetre.
-        options = {"RFC7946": "YES", "COORDINATE_PRECISION": 9} if crs else {}
-        with pyogrio.open_arrow(draft, layer="change") as (about, features):
-            pyogrio.write_arrow(
-                features,
-                path,
-                layer="change",
-                driver="GeoJSON",
-                geometry_name=about["geometry_name"],
-                geometry_type="Polygon",
-                crs=about["crs"] if crs else None,
-                layer_options=options | {"FOREIGN_MEMBERS_COLLECTION": json.dumps({"quakecd_format": FORMAT})},
-            )
+    draft = path.with_name(f"draft-{path.suffix[1:]}{GEOPACKAGE}" if path.suffix.lower() in GEOJSON else path.name)
+    yield (writer := PolygonWriter(draft, crs, min_area))
+    writer.flush()
+    with _hearing_errors():
+        for layer in FIELDS:  # GDAL does not report every write that fails.
+            is_indexed = pyogrio.read_info(draft, layer=layer)["capabilities"]["fast_spatial_filter"]
+            if len(pyogrio.read_bounds(draft, layer=layer)[0]) != writer.counts[layer] or not is_indexed:
+                raise OSError(errno.ENOSPC, "part of the polygons was lost")
+        if draft != path:
+            path.write_bytes(_as_geojson(draft, is_on_earth(crs)).getbuffer())
+            draft.unlink()
+
+
+def _as_geojson(geopackage: Path, on_earth: bool) -> io.BytesIO:
+    # RFC 7946 is longitude and latitude, cut at the antimeridian. Nine decimals are a tenth of a millimetre.
+    options = {"RFC7946": "YES", "COORDINATE_PRECISION": 9} if on_earth else {}
+    with pyogrio.open_arrow(geopackage, layer="change") as (about, features):
+        pyogrio.write_arrow(
+            features,
+            text := io.BytesIO(),
+            layer="change",
+            driver="GeoJSON",
+            geometry_name=about["geometry_name"],
+            geometry_type="Polygon",
+            crs=about["crs"] if on_earth else None,
+            layer_options=options | {"FOREIGN_MEMBERS_COLLECTION": json.dumps({"quakecd_format": FORMAT})},
+        )
+    return text
+
+
+@contextlib.contextmanager
+def _hearing_errors() -> Iterator[None]:
+    """The file is our own and new, so only the disk can make SQLite fail."""
+    try:
+        with warnings.catch_warnings(action="ignore"):  # The user is told of a missing CRS in our own words.
+            yield
+    except (pyogrio.errors.DataSourceError, pyogrio.errors.DataLayerError) as error:
+        raise OSError(errno.ENOSPC, str(error).rpartition(": ")[2]) from error

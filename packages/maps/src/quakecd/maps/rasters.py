@@ -1,7 +1,6 @@
 """Change maps: written window by window, and read back for scoring."""
 
 import contextlib
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -10,17 +9,17 @@ import numpy as np
 import rasterio
 import rasterio.shutil
 import shapely
-from jaxtyping import Bool, Int
+from jaxtyping import Bool, Integer
 from rasterio import Affine, features
 from rasterio.windows import Window
 
 from quakecd.data.errors import InputError
 from quakecd.data.io.grids import Grid
-from quakecd.data.io.rasters import NO_ANSWER, mask_driver
+from quakecd.data.io.rasters import FORMAT_TAG, NO_ANSWER, mask_driver, through_memory
 
 FORMAT = 1
 COLOURS = {0: (0, 0, 0), NO_ANSWER: (128, 128, 128), 255: (255, 48, 32)}
-_FORMAT_TAG, _FAILED_TAG = "QUAKECD_FORMAT", "QUAKECD_FAILED"
+_FAILED_TAG = "QUAKECD_FAILED"
 _CREATION: dict[str, dict[str, Any]] = {
     "GTiff": {"driver": "COG", "compress": "deflate", "resampling": "nearest", "bigtiff": "if_safer"},
     "PNG": {"driver": "PNG", "write_metadata_as_text": True},
@@ -45,35 +44,35 @@ class MapWriter:
 def open_map(path: Path, grid: Grid) -> Iterator[MapWriter]:
     """A Cloud-Optimised GeoTIFF or a PNG, by its name. What is never written is nodata.
 
-    Neither can be written out of order, so the map goes to a tiled draft first.
+    Neither can be written out of order, so the map goes to a draft first, which is compressed in memory.
     """
     driver, (height, width) = mask_driver(path), grid.shape
     profile = {"count": 1, "dtype": "uint8", "nodata": NO_ANSWER, "tiled": True, "compress": "zstd", "zstd_level": 1}
     if grid.is_placed:
         profile |= {"crs": grid.crs, "transform": grid.transform}
-    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-        draft = Path(scratch) / "draft.tif"
-        with rasterio.open(draft, "w", height=height, width=width, bigtiff="yes", **profile) as raster:
+    with rasterio.MemoryFile(ext=".tif") as draft:
+        with rasterio.open(draft.name, "w", height=height, width=width, bigtiff="yes", **profile) as raster:
             if driver == "GTiff":  # A PNG stays grey, as other programs' scoring scripts expect.
                 raster.write_colormap(1, COLOURS)
             yield (writer := MapWriter(raster))
             failed = grid.place(shapely.union_all(writer.failed).simplify(0))
-            raster.update_tags(**{_FORMAT_TAG: FORMAT, _FAILED_TAG: failed.wkt})
-        rasterio.shutil.copy(draft, path, **_CREATION[driver])
+            raster.update_tags(**{FORMAT_TAG: FORMAT, _FAILED_TAG: failed.wkt})
+        with through_memory(path) as name:
+            rasterio.shutil.copy(draft.name, name, **_CREATION[driver])
 
 
 def failed_ground(raster: rasterio.DatasetReader) -> shapely.STRtree | None:
     """Where a map's nodata is a failed window, and not missing imagery. None for a mask that does not say."""
     tags = raster.tags()
-    if _FORMAT_TAG not in tags:
+    if FORMAT_TAG not in tags:
         return None
-    if tags[_FORMAT_TAG] != str(FORMAT):
-        raise InputError(f"{raster.name} has format {tags[_FORMAT_TAG]}, and this release reads {FORMAT}. Upgrade it.")
+    if tags[FORMAT_TAG] != str(FORMAT):
+        raise InputError(f"{raster.name} has format {tags[FORMAT_TAG]}, and this release reads {FORMAT}. Upgrade it.")
     failed = shapely.from_wkt(tags.get(_FAILED_TAG), on_invalid="ignore")
     return None if failed is None else shapely.STRtree(shapely.get_parts(failed))
 
 
-def outlines(values: Int[np.ndarray, "h w"], place: Window) -> Iterator[tuple[shapely.Polygon, int]]:
+def outlines(values: Integer[np.ndarray, "h w"], place: Window) -> Iterator[tuple[shapely.Polygon, int]]:
     """Each region of one value other than 0 in a window, in the map's pixels."""
     corner = Affine.translation(place.col_off, place.row_off)
     for shape, value in features.shapes(values, values > 0, transform=corner):

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Bool, Float, Int, UInt8
 
 from quakecd.codec import Status
-from quakecd.data.corpus.tiling import cut, grid
+from quakecd.data.io.windows import cut, grid
 
 WINDOWS_AT_ONCE = 256
 

@@ -1,177 +1,178 @@
-"""From sources to a corpus: survey every scene, curate, then write. A rerun keeps the shards that are whole."""
+"""From sources to a corpus. Each file is decoded once: its windows go into shards, and curation picks among them."""
 
+import dataclasses
 import functools
 import hashlib
 import itertools
 import json
-import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
+from quakecd.data.corpus import storage
 from quakecd.data.corpus.curation import Candidate, Survey, curate
-from quakecd.data.corpus.sources import Scene, find_scenes
-from quakecd.data.corpus.storage import (
-    FORMAT,
-    INDEX,
-    MANIFEST,
-    TRACES,
-    UNFINISHED,
-    Corpus,
-    Entry,
-    Shards,
-    Trace,
-    write_lines,
-)
-from quakecd.data.corpus.tiling import WINDOW, LabelledWindow
+from quakecd.data.corpus.scenes import MANY_SCENES, LabelledPair, Opened, open_scenes
+from quakecd.data.corpus.sources import Found, find_scenes
+from quakecd.data.corpus.storage import Corpus, Entry, Shards, Trace
 from quakecd.data.errors import InputError, listing
-from quakecd.data.io.files import replacing, require_unused
+from quakecd.data.io.files import require_unused, staged
+from quakecd.data.io.fill import Fill
+from quakecd.data.io.notes import notes_on_fill, notes_on_imagery, preparation_of
+from quakecd.data.io.options import AS_IS, Reading, Source
+from quakecd.data.io.windows import WINDOW
 from quakecd.data.traces.template import template_trace
-from quakecd.data.work import Track, in_parallel, quietly
+from quakecd.data.work import WORKERS, Tell, Track, in_parallel, quietly, tell_nobody
 
-if TYPE_CHECKING:
-    from quakecd.data.corpus.mosaic import Mosaic
+WINDOWS_PER_SHARD = 256
 
-TILES_PER_SHARD = 256
-SURVEY_CHUNKS = 128
-MANY_SCENES = 256
-"""From here on, processes repay their start: opening small files holds Python's lock."""
 
-type Run = Callable[..., Iterator[Any]]
+class _Shard(NamedTuple):
+    """What was found as one shard was written."""
+
+    candidates: list[Candidate]
+    faults: dict[str, str]
+    fills: list[Fill]
 
 
 def build_corpus(
-    sources: Sequence[Path],
+    sources: Sequence[Source],
     folder: Path,
     *,
-    mosaic: "Mosaic | None" = None,
+    options: Reading = AS_IS,
     side: int = WINDOW,
     seed: int = 0,
-    change_values: Sequence[int] = (),
     skip_bad: bool = False,
     keep_leaks: bool = False,
-    workers: int = min(os.cpu_count() or 1, 8),
+    workers: int = WORKERS,
     track: Track = quietly,
+    tell: Tell = tell_nobody,
 ) -> Corpus:
-    """The same sources and options give the same bytes. Nothing is written until every file has been checked."""
+    """The same sources and options give the same bytes.
+
+    If `folder` holds that very corpus already, it keeps its traces, and whatever is damaged in it is replaced.
+    """
     if not Corpus.is_at(folder):
         require_unused(folder)
-    found = find_scenes(sources, change_values)
-    scenes = found.scenes + (mosaic.scenes(side, change_values) if mosaic else [])
-    run = functools.partial(in_parallel, workers=workers, processes=len(scenes) >= MANY_SCENES)
-    chunks = itertools.batched(scenes, max(1, len(scenes) // SURVEY_CHUNKS))
-    results = itertools.chain.from_iterable(run(functools.partial(_survey, side), chunks))
-    surveyed = list(track(results, len(scenes), "checking"))
-    faults = list(dict.fromkeys([*found.faults, *(result for result in surveyed if isinstance(result, str))]))
-    if faults and not skip_bad:
-        raise InputError(f"Mend these files, or go on without them by `quakecd corpus --skip-bad`:{listing(faults)}")
-    usable = [(scene, result) for scene, result in zip(scenes, surveyed, strict=True) if not isinstance(result, str)]
-    candidates = [Candidate(scene, *survey, split=scene.split) for scene, tiles in usable for survey in tiles]
-    if not candidates:
-        raise InputError(f"No labelled ground is left to build from. Check the sources.{listing(faults)}")
-    curate(candidates, side, seed, keep_leaks=keep_leaks)
+    found = find_scenes(sources, options.unchanged)
+    with staged(folder, overwrite=Corpus.is_at(folder)) as draft:
+        opened = open_scenes(found.scenes, options, workers, track, tell)
+        for note in notes_on_imagery([each.pair for each in opened.pairs]):
+            tell(note)
+        draft.mkdir()
+        run = functools.partial(in_parallel, workers=workers, processes=len(opened.pairs) >= MANY_SCENES)
+        groups = list(enumerate(_group(opened.pairs, side)))
+        shards = list(track(run(functools.partial(_write_shard, draft, side), groups), len(groups), "writing"))
+        for note in notes_on_fill([fill for shard in shards for fill in shard.fills]):
+            tell(note)
 
-    manifest = _manifest(candidates, faults, side, seed)
-    if _claim(folder, manifest["fingerprint"]):
-        _write(folder, [tile for tile in candidates if not tile.dropped], manifest, run, track)
+        faults = _faults(found, opened, shards)
+        if faults and not skip_bad:
+            raise InputError(f"Mend these files, or leave them out by `quakecd corpus --skip-bad`:{listing(faults)}")
+        if faults:
+            tell(f"warning: these files are left out:{listing(faults)}")
+        if not (candidates := [candidate for shard in shards for candidate in shard.candidates]):
+            raise InputError(f"No labelled ground is left to build from. Check the sources.{listing(faults)}")
+        curate(candidates, side, seed, keep_leaks=keep_leaks)
+
+        kept = [[_entry(each) for each in shard.candidates if not each.dropped] for shard in shards]
+        traces = run(functools.partial(_template_traces, draft, side, seed), kept)
+        storage.write_lines(draft / storage.TRACES, itertools.chain.from_iterable(track(traces, len(kept), "tracing")))
+        storage.write_lines(draft / storage.INDEX, itertools.chain.from_iterable(kept))
+        manifest = _manifest(candidates, opened, faults, side, seed) | {"index_checksum": storage.index_checksum(draft)}
+        (draft / storage.MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n", encoding="utf-8")
+        _reconcile(draft, folder)
+    storage.remove_strays(folder, len(shards))
     return Corpus(folder)
 
 
-def _survey(side: int, scenes: Sequence[Scene]) -> list[list[Survey] | str]:
-    """The tiles of each scene, or its fault."""
+def _group(pairs: Sequence[LabelledPair], side: int) -> Iterator[list[LabelledPair]]:
+    """Scenes by shard. A scene stays in one, so that it is decoded once."""
+    group, windows = [], 0
+    for each in pairs:
+        group.append(each)
+        windows += each.pair.count_windows(side)
+        if windows >= WINDOWS_PER_SHARD or each is pairs[-1]:
+            yield group
+            group, windows = [], 0
 
-    def tiles(scene: Scene) -> list[Survey] | str:
-        try:
-            return [Survey.of(*placed) for placed in scene.tiles(side)]
-        except InputError as error:
-            return str(error)
 
-    return [tiles(scene) for scene in scenes]
+def _write_shard(folder: Path, side: int, group: tuple[int, Sequence[LabelledPair]]) -> _Shard:
+    """Every window with labelled ground is stored. The few that curation drops are left out of the index."""
+    (number, pairs), shard, records = group, _Shard([], {}, []), itertools.count()
+    with Shards(folder, side).writing(number) as write:
+        for each in pairs:
+            candidates = []
+            try:
+                for cutout, seen in each.windows(side, shard.fills.append):
+                    if seen.known.any():
+                        write(window := seen.blacked_out())
+                        place = each.scene, *cutout.corner, number, next(records)
+                        candidates.append(Candidate(*place, Survey.of(window), split=each.scene.split))
+            except InputError as error:
+                shard.faults[each.scene.id] = str(error)
+            else:
+                shard.candidates.extend(candidates)
+    return shard
 
 
-def _manifest(candidates: Sequence[Candidate], faults: Sequence[str], side: int, seed: int) -> dict[str, Any]:
+def _faults(found: Found, opened: Opened, shards: Sequence[_Shard]) -> list[str]:
+    """Each once, in the order of the scenes, at whichever step it showed."""
+    by_scene = opened.faults | {scene: fault for shard in shards for scene, fault in shard.faults.items()}
+    return list(dict.fromkeys([*found.faults, *filter(None, (by_scene.get(scene.id) for scene in found.scenes))]))
+
+
+def _entry(window: Candidate) -> Entry:
+    return Entry(
+        id=window.id,
+        source=window.scene.source,
+        scene=window.scene.name,
+        top=window.top,
+        left=window.left,
+        split=window.split,
+        rl=window.rl,
+        changed=window.survey.changed,
+        shard=window.shard,
+        record=window.record,
+        checksum=window.survey.checksum,
+    )
+
+
+def _template_traces(folder: Path, side: int, seed: int, entries: Sequence[Entry]) -> list[Trace]:
+    """Reading the windows back also proves that they were written."""
+    shards = Shards(folder, side)
+    return [template_trace(entry, shards.read(entry), seed) for entry in entries]
+
+
+def _manifest(
+    candidates: Sequence[Candidate], opened: Opened, faults: Sequence[str], side: int, seed: int
+) -> dict[str, Any]:
     fingerprint = hashlib.sha256(f"{side} {seed}".encode())
-    for tile in candidates:
-        fingerprint.update(f"{tile.id} {tile.checksum} {tile.split} {tile.dropped}\n".encode())
+    for window in candidates:
+        fingerprint.update(f"{window.id} {window.survey.checksum} {window.split} {window.dropped}\n".encode())
     return {
-        "format": FORMAT,
+        "format": storage.FORMAT,
         "fingerprint": fingerprint.hexdigest(),
         "side": side,
         "seed": seed,
-        "tiles": sum(not tile.dropped for tile in candidates),
-        "skipped": list(faults),
-        "dropped": [{"id": tile.id, "reason": tile.dropped} for tile in candidates if tile.dropped],
+        "tiles": sum(not window.dropped for window in candidates),
+        "imagery": dataclasses.asdict(preparation_of([each.pair for each in opened.pairs])),
+        "labels": {source: legend.stored() for source, legend in opened.legends.items()},
+        "skipped": [fault.encode(errors="backslashreplace").decode() for fault in faults],  # A name may not be UTF-8.
+        "dropped": [{"id": window.id, "reason": window.dropped} for window in candidates if window.dropped],
         "leaks": [
-            {"id": tile.id, "split": tile.split, "copy_of": tile.copy_of, "kept": not tile.dropped}
-            for tile in candidates
-            if tile.copy_of
+            {"id": window.id, "split": window.split, "copy_of": window.copy_of, "kept": not window.dropped}
+            for window in candidates
+            if window.copy_of
         ],
     }
 
 
-def _claim(folder: Path, fingerprint: str) -> bool:
-    """Marks the folder as this corpus's, and says whether there is anything left to write."""
-    finished, marker = (folder / MANIFEST).exists(), folder / UNFINISHED
-    if not Corpus.is_at(folder):
-        folder.mkdir(parents=True, exist_ok=True)
-        marker.touch()
-    # An empty marker was cut off before any shard was begun.
-    earlier = Corpus(folder).manifest["fingerprint"] if finished else marker.read_text() or fingerprint
-    if earlier != fingerprint:
+def _reconcile(draft: Path, folder: Path) -> None:
+    """Refuses to replace another corpus, and spares the traces of this one, which a teacher may have written."""
+    if not (folder / storage.MANIFEST).exists():
+        return
+    built = Corpus(draft)
+    if storage.stored_fingerprint(folder) not in (None, built.manifest["fingerprint"]):
         raise InputError(f"{folder} was built from other files or options. Remove it, or choose another output.")
-    if not finished and not marker.read_text():
-        marker.write_text(fingerprint)
-    return not finished
-
-
-def _write(folder: Path, kept: Sequence[Candidate], manifest: dict[str, Any], run: Run, track: Track) -> None:
-    for leftover in folder.glob(".*.partial"):
-        leftover.unlink()
-    groups = list(enumerate(_group(kept)))
-    write_lines(folder / INDEX, (entry for group in groups for entry in _entries(*group)))
-    traces = run(functools.partial(_write_shard, folder, manifest["side"], manifest["seed"]), groups)
-    write_lines(folder / TRACES, track(itertools.chain.from_iterable(traces), len(kept), "writing"))
-    with replacing(folder / MANIFEST) as partial:
-        partial.write_text(json.dumps(manifest, indent=1) + "\n", encoding="utf-8")
-    (folder / UNFINISHED).unlink()
-
-
-def _write_shard(folder: Path, side: int, seed: int, group: tuple[int, Sequence[Candidate]]) -> list[Trace]:
-    """Writes it if it is missing, and gives its tiles' traces."""
-    shards, (number, tiles) = Shards(folder, side), group
-    if not shards.path(number).exists():
-        shards.write(number, _read(tiles, side))
-    return [template_trace(entry, shards.read(entry), seed) for entry in _entries(number, tiles)]
-
-
-def _entries(shard: int, tiles: Sequence[Candidate]) -> Iterator[Entry]:
-    for record, tile in enumerate(tiles):
-        yield Entry(
-            id=tile.id,
-            source=tile.scene.source,
-            scene=tile.scene.name,
-            top=tile.top,
-            left=tile.left,
-            split=tile.split,
-            rl=tile.rl,
-            changed=tile.changed,
-            shard=shard,
-            record=record,
-        )
-
-
-def _group(tiles: Sequence[Candidate]) -> list[list[Candidate]]:
-    """Tiles by shard. A scene stays in one, so that it is decoded once."""
-    groups: list[list[Candidate]] = [[]]
-    for _, members in itertools.groupby(tiles, lambda tile: id(tile.scene)):
-        if len(groups[-1]) >= TILES_PER_SHARD:
-            groups.append([])
-        groups[-1] += members
-    return groups
-
-
-def _read(tiles: Sequence[Candidate], side: int) -> Iterator[LabelledWindow]:
-    for _, group in itertools.groupby(tiles, lambda tile: id(tile.scene)):
-        members = list(group)
-        places = {(tile.top, tile.left) for tile in members}
-        yield from (tile for top, left, tile in members[0].scene.tiles(side) if (top, left) in places)
+    if storage.has_whole_traces(folder, {entry.id for entry in built.entries}):
+        (draft / storage.TRACES).unlink()

@@ -31,11 +31,11 @@ _TURNS = np.array([np.diag([down, right])[::swap] for swap in (1, -1) for down i
 _POINTS = np.einsum("tij,jp->tip", _TURNS, np.mgrid[-15:16:6, -15:16:6].reshape(2, -1))
 
 
-def landmarks(tile: LabelledWindow) -> Landmarks:
+def landmarks(window: LabelledWindow) -> Landmarks:
     """Those of both dates."""
     # Every edge of missing ground looks the same.
-    clear = tile.known if tile.known.all() else ndimage.minimum_filter(tile.known, 2 * MARGIN + 1)
-    return np.concatenate([_describe(_blobs(image), clear) for image in tile.pair])
+    clear = window.known if window.known.all() else ndimage.minimum_filter(window.known, 2 * MARGIN + 1)
+    return np.concatenate([_describe(_blobs(image), clear) for image in window.pair])
 
 
 def _blobs(image: UInt8[np.ndarray, "side side 3"]) -> Int[np.ndarray, "side side"]:
@@ -73,14 +73,14 @@ def _describe(blobs: Int[np.ndarray, "side side"], clear: Bool[np.ndarray, "side
 
 
 class Index:
-    """The landmarks of held-out tiles."""
+    """The landmarks of held-out windows."""
 
-    def __init__(self, tiles: Sequence[tuple[str, int, int, Landmarks]]) -> None:
-        """Each tile comes as its scene, its top, its left and its landmarks."""
-        self._scenes, scenes = np.unique([scene for scene, *_ in tiles], return_inverse=True)
-        corners = np.array([(top, left) for _, top, left, _ in tiles], np.int32).reshape(-1, 2)
-        found = np.concatenate([np.empty(0, LANDMARK), *(marks for *_, marks in tiles)])
-        owner = np.repeat(np.arange(len(tiles)), [len(marks) for *_, marks in tiles]).astype(int)
+    def __init__(self, windows: Sequence[tuple[str, int, int, Landmarks]]) -> None:
+        """Each window comes as its scene, its top, its left and its landmarks."""
+        self._scenes, scenes = np.unique([scene for scene, *_ in windows], return_inverse=True)
+        corners = np.array([(top, left) for _, top, left, _ in windows], np.int32).reshape(-1, 2)
+        found = np.concatenate([np.empty(0, LANDMARK), *(marks for *_, marks in windows)])
+        owner = np.repeat(np.arange(len(windows)), [len(marks) for *_, marks in windows]).astype(int)
         order = np.argsort(found["key"], kind="stable")
         self._keys, self._turns, self._scene = found["key"][order], found["turn"][order], scenes[owner[order]]
         self._places = (found["place"] + corners[owner])[order]

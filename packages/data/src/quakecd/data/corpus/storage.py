@@ -1,9 +1,13 @@
-"""A corpus on disk: ArrayRecord shards of pixels, an index, traces, and a manifest that is written last."""
+"""A corpus on disk: ArrayRecord shards of pixels, an index, traces and a manifest. This imports no raster library."""
 
+import contextlib
 import dataclasses
+import errno
 import functools
 import json
-from collections.abc import Iterable
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 from typing import Any, Literal
 
 import pydantic
@@ -13,10 +17,14 @@ from etils import epath
 from quakecd.data.corpus.tiling import LabelledWindow
 from quakecd.data.errors import InputError
 from quakecd.data.io.files import replacing
+from quakecd.data.io.options import Preparation
 
 FORMAT = 1
-MANIFEST, INDEX, TRACES, UNFINISHED = "corpus.json", "tiles.jsonl", "traces.jsonl", "unfinished"
+MANIFEST, INDEX, TRACES = "corpus.json", "tiles.jsonl", "traces.jsonl"
+UNFINISHED = "unfinished"
+"""The first release built in place, and left this file until it was done."""
 OPEN_SHARDS = 200
+_REBUILD = "Run the `quakecd corpus` command that built it again, which replaces what is damaged."
 
 type Subset = Literal["sft", "rl", "all"]
 
@@ -36,6 +44,8 @@ class Entry:
     """In pixels."""
     shard: int
     record: int
+    checksum: int | None = None
+    """The CRC-32 of the record. The first release stored none."""
 
 
 @dataclasses.dataclass(frozen=True, slots=True, kw_only=True)
@@ -48,12 +58,27 @@ class Trace:
     flag: str | None = None
     """How the trace seems to contradict the mask."""
     negative: str | None = None
-    """A fluent trace that is false; RL tiles have one."""
+    """A fluent trace that is false; the windows of the RL subset have one."""
     negative_origin: str | None = None
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _Manifest:
+    """The keys that readers rely on."""
+
+    fingerprint: str
+    side: int
+    seed: int
+    tiles: int
+    skipped: list[str]
+    dropped: list[dict[str, str]]
+    leaks: list[dict[str, Any]]
+    imagery: Preparation | None = None
+    index_checksum: int | None = None
+
+
 class Shards:
-    """Random access to tiles."""
+    """Random access to windows."""
 
     def __init__(self, folder: epath.PathLike, side: int) -> None:
         self.folder, self.side = epath.Path(folder), side
@@ -62,20 +87,24 @@ class Shards:
     def path(self, shard: int) -> epath.Path:
         return self.folder / f"tiles-{shard:05}.arrayrecord"
 
-    def write(self, shard: int, tiles: Iterable[LabelledWindow]) -> None:
-        with replacing(self.path(shard)) as partial:
-            writer = ArrayRecordWriter(str(partial), "group_size:1,uncompressed,max_parallelism:1")
-            try:
-                for tile in tiles:
-                    writer.write(tile.to_bytes())
-            finally:
-                writer.close()
+    @contextlib.contextmanager
+    def writing(self, shard: int) -> Iterator[Callable[[LabelledWindow], None]]:
+        """Yields a function that appends a window."""
+        try:
+            options = "group_size:1,uncompressed,max_parallelism:1"
+            with contextlib.closing(ArrayRecordWriter(str(self.path(shard)), options)) as writer:
+                yield lambda window: writer.write(window.to_bytes())
+        except RuntimeError as error:  # ArrayRecord gives the system's error only as text.
+            raise OSError(errno.ENOSPC, str(error).partition(";")[0]) from error
 
     def read(self, entry: Entry) -> LabelledWindow:
         try:
-            return LabelledWindow.from_bytes(self._reader(entry.shard).read([entry.record])[0], self.side)
+            (content,) = self._reader(entry.shard).read([entry.record])
         except (RuntimeError, IndexError) as error:
-            raise InputError(f"{self.path(entry.shard)} is damaged ({error}). Build the corpus again.") from error
+            raise _damaged(self.path(entry.shard), str(error).partition(";")[0]) from error
+        if entry.checksum not in (None, zlib.crc32(content)):
+            raise _damaged(self.path(entry.shard), f"{entry.id} does not match its checksum")
+        return LabelledWindow.from_bytes(content, self.side)
 
     def _open(self, shard: int) -> ArrayRecordReader:
         return ArrayRecordReader(str(self.path(shard)), "readahead_buffer_size:0,max_parallelism:0")
@@ -89,14 +118,15 @@ class Corpus:
         if not (folder / MANIFEST).exists():
             cause = "was not finished" if (folder / UNFINISHED).exists() else "is not a corpus"
             raise InputError(f"{folder} {cause}. Run `quakecd corpus SOURCE... -o {folder}` to its end.")
-        self.folder = folder
-        self.manifest: dict[str, Any] = _parse(dict, folder / MANIFEST, (folder / MANIFEST).read_bytes())
+        self.folder, content = folder, (folder / MANIFEST).read_bytes()
+        self.manifest: dict[str, Any] = _parse(dict, folder / MANIFEST, content)
         if self.manifest.get("format") != FORMAT:
             raise InputError(
                 f"{folder} has format {self.manifest.get('format')}; this release reads {FORMAT}. Upgrade."
             )
-        self.side: int = self.manifest["side"]
-        self.entries = self._read_lines(Entry, INDEX)
+        checked = _parse(_Manifest, folder / MANIFEST, content)
+        self.side, self.preparation = checked.side, checked.imagery
+        self.entries = _read_lines(Entry, folder / INDEX, checked.tiles, checked.index_checksum)
         self.window = Shards(folder, self.side).read
 
     @staticmethod
@@ -110,26 +140,61 @@ class Corpus:
         return [entry for entry in self.entries if entry.split == "train" and entry.rl in wanted]
 
     def read_traces(self) -> dict[str, Trace]:
-        return {trace.id: trace for trace in self._read_lines(Trace, TRACES)}
-
-    def _read_lines[T](self, kind: type[T], name: str) -> list[T]:
-        with (self.folder / name).open("rb") as lines:
-            records = [_parse(kind, self.folder / name, line) for line in lines]
-        if len(records) != self.manifest["tiles"]:
-            raise InputError(f"{self.folder / name} is cut off or was edited. Restore it, or build the corpus again.")
-        return records
+        traces = {trace.id: trace for trace in _read_lines(Trace, self.folder / TRACES, len(self.entries))}
+        if lacking := next((entry.id for entry in self.entries if entry.id not in traces), None):
+            raise _damaged(self.folder / TRACES, f"it has no trace for {lacking}")
+        return traces
 
 
 def write_lines(path: epath.PathLike, records: Iterable[Entry | Trace]) -> None:
-    with replacing(path) as partial, partial.open("w", encoding="utf-8") as file:
+    with replacing(path) as draft, draft.open("w", encoding="utf-8") as file:
         file.writelines(json.dumps(dataclasses.asdict(record)) + "\n" for record in records)
+
+
+def index_checksum(folder: Path) -> int:
+    return zlib.crc32((folder / INDEX).read_bytes())
+
+
+def stored_fingerprint(folder: Path) -> str | None:
+    """None if the manifest is damaged."""
+    with contextlib.suppress(InputError):
+        return str(_parse(dict, folder / MANIFEST, (folder / MANIFEST).read_bytes()).get("fingerprint"))
+    return None
+
+
+def has_whole_traces(folder: Path, ids: set[str]) -> bool:
+    with contextlib.suppress(InputError):
+        return {trace.id for trace in _read_lines(Trace, folder / TRACES, len(ids))} == ids
+    return False
+
+
+def remove_strays(folder: Path, shards: int) -> None:
+    """Removes what an earlier build left in the folder of a corpus that now has so many shards."""
+    for path in [folder / UNFINISHED, *sorted(folder.glob("tiles-*.arrayrecord"))[shards:]]:
+        path.unlink(missing_ok=True)
+
+
+def _read_lines[T](kind: type[T], path: epath.PathLike, count: int, checksum: int | None = None) -> list[T]:
+    try:
+        content = epath.Path(path).read_bytes()
+    except FileNotFoundError as error:
+        raise _damaged(path, "it is missing") from error
+    records = [_parse(kind, path, line) for line in content.splitlines()]
+    if len(records) != count or checksum not in (None, zlib.crc32(content)):
+        raise InputError(f"{path} is cut off or was edited. {_REBUILD}")
+    return records
 
 
 _adapter = functools.cache(pydantic.TypeAdapter)
 
 
-def _parse[T](kind: type[T], path: epath.Path, content: bytes | str) -> T:
+def _parse[T](kind: type[T], path: epath.PathLike, content: bytes) -> T:
     try:
         return _adapter(kind).validate_json(content)  # type: ignore[arg-type]
     except pydantic.ValidationError as error:
-        raise InputError(f"{path} is damaged ({error.errors()[0]['msg']}). Build the corpus again.") from error
+        first = error.errors()[0]
+        raise _damaged(path, " ".join(map(str, (*first["loc"], first["msg"])))) from error
+
+
+def _damaged(path: epath.PathLike, cause: str) -> InputError:
+    return InputError(f"{path} is damaged ({cause}). {_REBUILD}")

@@ -1,1 +1,1 @@
-"""Reading and writing rasters, labels and vector layers."""
+"""The one reader and the one writer: rasters, bands, grids, fill, labels and polygons."""

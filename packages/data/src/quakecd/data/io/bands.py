@@ -2,15 +2,20 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import rasterio
-from jaxtyping import Bool, Shaped
+from jaxtyping import Bool, Shaped, UInt8
 from rasterio.enums import ColorInterp, MaskFlags, Resampling
 
 COLOURS = ("red", "green", "blue")
 OPAQUE = (255, 65535)
+
+
+class Pixels(NamedTuple):
+    values: Shaped[np.ndarray, "3 height width"]
+    valid: Bool[np.ndarray, "height width"]
 
 
 def colour_bands(raster: rasterio.DatasetReader) -> tuple[int, ...] | None:
@@ -24,9 +29,14 @@ def colour_bands(raster: rasterio.DatasetReader) -> tuple[int, ...] | None:
     return visible if len(visible) in (1, 3) else None
 
 
-def apply_palette(raster: rasterio.DatasetReader, **part: Any) -> Shaped[np.ndarray, "3 height width"]:
-    palette = np.array([colour[:3] for _, colour in sorted(raster.colormap(1).items())], np.uint8)
-    return palette.T[:, raster.read(1, **part)]
+def palette_of(raster: rasterio.DatasetReader) -> UInt8[np.ndarray, "4 entries"] | None:
+    """Red, green, blue and alpha for every index that the band could hold, if it has a colour table."""
+    if raster.colorinterp[0] != ColorInterp.palette or raster.dtypes[0] not in ("uint8", "uint16"):
+        return None
+    palette = np.zeros((np.iinfo(raster.dtypes[0]).max + 1, 4), np.uint8)
+    for index, colour in raster.colormap(1).items():
+        palette[index] = colour
+    return palette.T
 
 
 class Bands:
@@ -34,22 +44,25 @@ class Bands:
 
     def __init__(self, raster: rasterio.DatasetReader, indexes: Sequence[int]) -> None:
         self.raster, self._indexes = raster, list(indexes)
-        self._flags = raster.mask_flag_enums[indexes[0] - 1]
+        self._flags, self._palette = raster.mask_flag_enums[indexes[0] - 1], palette_of(raster)
+        self._bits = raster.tags(1, "IMAGE_STRUCTURE").get("NBITS")
 
     @property
     def marks_missing(self) -> bool:
         return self._flags != [MaskFlags.all_valid]
 
     def values(self, **part: Any) -> Shaped[np.ndarray, "bands height width"]:
-        if self.raster.colorinterp[0] == ColorInterp.palette:
-            return apply_palette(self.raster, **part)
+        if self._palette is not None:
+            return self._palette[:3, self.raster.read(1, **part)]
         values = self.raster.read(self._indexes, resampling=Resampling.average, **part)
-        if values.dtype == np.uint8 and (bits := self.raster.tags(1, "IMAGE_STRUCTURE").get("NBITS")):
-            values *= 255 // (2 ** int(bits) - 1)
+        if values.dtype == np.uint8 and self._bits:
+            values *= 255 // (2 ** int(self._bits) - 1)
         return values
 
     def valid(self, **part: Any) -> Bool[np.ndarray, "height width"]:
         """By nodata, alpha and mask bands."""
+        if not (self.marks_missing or self._alpha):
+            return np.ones(part.get("out_shape") or (part["window"].height, part["window"].width), bool)
         per_band = self._flags == [MaskFlags.nodata]
         masks = self.raster.read_masks(self._indexes if per_band else self._indexes[:1], **part) > 0
         if MaskFlags.alpha in self._flags:  # That may be infrared, which `_alpha` decides.

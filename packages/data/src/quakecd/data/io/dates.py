@@ -1,34 +1,37 @@
 """One date: a raster, or one file for each band, read onto any grid."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
-import functools
 import glob
+import itertools
 import math
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import rasterio
 from jaxtyping import Bool, Shaped
-from rasterio import warp
 from rasterio.enums import Resampling
+from rasterio.windows import Window
 
 from quakecd.data.errors import InputError, listing
-from quakecd.data.io.bands import Bands, colour_bands
-from quakecd.data.io.grids import Grid, move
-from quakecd.data.io.rasters import is_raster, open_raster, reading
+from quakecd.data.io.bands import Bands, Pixels, colour_bands
+from quakecd.data.io.fill import Border, Fill, find_borders, holding, sentinels_in
+from quakecd.data.io.grids import Grid
+from quakecd.data.io.names import is_raster
+from quakecd.data.io.options import AS_IS, Reading
+from quakecd.data.io.rasters import MAX_PIXELS, held_open, is_lossy, open_raster, reading
 
-_ANY_PLANE = "EPSG:3857"  # GDAL will not warp without a CRS, even between two grids that share their coordinates.
+BLOCK = (256, 4096)
+"""The pixels that are read at once, in a pass over a whole scene."""
+SMALL = 2**21
+"""A date of no more pixels is read in one call, since each call to GDAL costs as much as decoding a window."""
 
 
-class Pixels(NamedTuple):
-    values: Shaped[np.ndarray, "3 height width"]
-    valid: Bool[np.ndarray, "height width"]
+class UnnamedBandsError(InputError):
+    """Neither the file nor the user says which bands are red, green and blue."""
 
 
 class Source(NamedTuple):
@@ -36,6 +39,9 @@ class Source(NamedTuple):
     indexes: tuple[int, ...]
     grid: Grid
     is_8_bit: bool
+    band_count: int
+    named: tuple[str, ...]
+    """The names that chose its bands. Empty if the file itself did."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,16 +51,17 @@ class Date:
     grid: Grid
 
     @classmethod
-    def find(cls, name: str, bands: Sequence[str] = ()) -> Date:
+    def find(cls, name: str, options: Reading = AS_IS) -> Self:
         """`name` is anything that GDAL opens, or a glob of one file a band. Only headers are read."""
         files = _expand(name)
         if len(files) == 1:
-            sources = [_source(files[0], bands)]
+            sources = [_source(files[0], options)]
         else:
-            sources = [_source(_file_of(band, files, name), ()) for band in _required(bands, files, name)]
+            bands = _required(options.bands or _trained_bands(options, 1), files, name)
+            sources = [_source(_file_of(band, files, name), AS_IS)._replace(named=bands) for band in bands]
             if stack := next((source for source in sources if len(source.indexes) > 1), None):
                 raise InputError(f"{stack.file} has several bands, and a glob needs one in each file. Give it alone.")
-        if stray := next((source for source in sources if not source.grid.matches(sources[0].grid)), None):
+        if stray := next((source for source in sources[1:] if not source.grid.matches(sources[0].grid)), None):
             raise InputError(f"{sources[0].file} and {stray.file} lie on different grids. Choose bands that share one.")
         return cls(name, tuple(sources), sources[0].grid)
 
@@ -66,20 +73,121 @@ class Date:
     def bands(self) -> str:
         """In words, for the user to check."""
         if len(self.sources) > 1:
-            return ", ".join(Path(source.file).name for source in self.sources)
+            return f"the files of {', '.join(self.sources[0].named)}"
         indexes = self.sources[0].indexes
         return f"band{'s' * (len(indexes) > 1)} {', '.join(map(str, indexes))}"
 
     @contextlib.contextmanager
-    def open(self) -> Iterator[Callable[[Grid], Pixels]]:
-        """Yields a function that reads the date on a grid."""
+    def open(self, needed: Grid, options: Reading, on_fill: Callable[[Fill], object]) -> Iterator["DateReader"]:
+        """To read some or all of the `needed` ground. `on_fill` hears of each value that is taken for fill."""
         with contextlib.ExitStack() as files:
-            bands = [Bands(files.enter_context(rasterio.open(file)), indexes) for file, indexes, *_ in self.sources]
-            yield functools.partial(_read_on, bands, self.grid)
+            rasters = [files.enter_context(held_open(source.file)) for source in self.sources]
+            yield DateReader(self, rasters, needed, options, on_fill)
+
+
+class DateReader:
+    """An open date. Pixels that are tagged as missing, named by `--nodata`, or taken for fill are not valid."""
+
+    def __init__(
+        self,
+        date: Date,
+        rasters: Sequence[rasterio.DatasetReader],
+        needed: Grid,
+        options: Reading,
+        on_fill: Callable[[Fill], object],
+    ) -> None:
+        self._date, self._on_fill = date, on_fill
+        self._bands = [Bands(raster, source.indexes) for raster, source in zip(rasters, date.sources, strict=True)]
+        self._nodata = None if options.nodata == "none" else options.nodata
+        self._seeks_sentinels = options.nodata != "none" and not date.is_8_bit
+        self._reported: set[float] = set()
+        self._borders: list[Border] = []
+        self._whole = self._read_tagged(window=date.grid.frame) if math.prod(date.grid.shape) <= SMALL else None
+        if options.nodata != "none":
+            self._borders = self._find_borders(needed)
+
+    def read(self, target: Grid) -> Pixels:
+        own = self._date.grid
+        if window := own.window_of(target):
+            return self._read(window)
+        values = np.full((3, *target.shape), np.nan, np.float32)
+        outline = own.outline_of(target.outline, target.crs)
+        shrink = max(1, round(math.sqrt(outline.area / abs(own.transform.determinant) / math.prod(target.shape))))
+        if window := own.window_around(outline, margin=2 * shrink):
+            # Fine pixels are averaged as they are read, so that memory does not depend on how fine they are.
+            near = own.part(window).resized((-(-window.height // shrink), -(-window.width // shrink)))
+            source = self._read(window) if shrink == 1 else self._averaged(window, near.shape)
+            marked = np.where(source.valid[None], source.values, np.nan).astype(np.float32)
+            values = near.resample(marked, target, Resampling.bilinear)
+        return Pixels(values, np.isfinite(values).all(0))
+
+    def _find_borders(self, needed: Grid) -> list[Border]:
+        own = self._date.grid
+        frame = own.frame
+        if math.prod(own.shape) > MAX_PIXELS:  # Too large to search for the sake of one part.
+            frame = own.window_around(own.outline_of(needed.outline, needed.crs)) or frame
+
+        def blocks() -> Iterator[Window]:
+            for block in own.part(frame).blocks(*BLOCK):
+                yield Window(frame.col_off + block.col_off, frame.row_off + block.row_off, block.width, block.height)
+
+        borders = list(find_borders(self._read, frame, blocks, lossy=is_lossy(self._bands[0].raster)))
+        for border in borders:
+            self._report(border.value)
+        return borders
+
+    def _read(self, window: Window) -> Pixels:
+        if self._whole:
+            rows, columns = window.toslices()
+            values, valid = self._whole.values[:, rows, columns], self._whole.valid[rows, columns].copy()
+        else:
+            values, valid = self._read_tagged(window=window)
+        if self._nodata is not None:
+            valid &= ~holding(values, self._nodata)
+        untagged = not self._bands[0].marks_missing
+        for value in sentinels_in(values, untagged=untagged) if self._seeks_sentinels else ():
+            if (fill := holding(values, value) & valid).any():
+                valid &= ~fill
+                self._report(value)
+        for border in self._borders:
+            valid &= ~border.covers(window)
+        return Pixels(values, valid)
+
+    def _averaged(self, window: Window, shape: tuple[int, int]) -> Pixels:
+        """GDAL averages fastest, but it leaves out only what is tagged, and would blend fill into the imagery."""
+        if not (self._borders or self._nodata is not None or self._seeks_sentinels):
+            return self._read_tagged(window=window, out_shape=shape)
+        rows, columns = (
+            np.linspace(0, fine, coarse + 1).round().astype(int)
+            for fine, coarse in zip((window.height, window.width), shape, strict=True)
+        )
+        means, centres = [], []
+        for top, bottom in itertools.pairwise(rows.tolist()):
+            values, valid = self._read(Window(window.col_off, window.row_off + top, window.width, bottom - top))
+            sums = np.add.reduceat(values.sum(1, float, where=valid[None]), columns[:-1], axis=1)
+            means.append(sums / np.add.reduceat(valid.sum(0), columns[:-1]).clip(1))
+            centres.append(valid[len(valid) // 2, (columns[:-1] + columns[1:]) // 2])  # As GDAL shrinks a mask.
+        return Pixels(np.stack(means, axis=1), np.stack(centres))
+
+    def _read_tagged(self, **part: Any) -> Pixels:
+        """As the files themselves mark what is missing."""
+        parts: list[tuple[Shaped[np.ndarray, "bands height width"], Bool[np.ndarray, "height width"]]] = []
+        for source, bands in zip(self._date.sources, self._bands, strict=True):
+            with reading(source.file):
+                parts.append((bands.values(**part), bands.valid(**part)))
+        values, valid = np.concatenate([values for values, _ in parts]), np.all([valid for _, valid in parts], axis=0)
+        if values.dtype.kind == "f":
+            valid &= np.isfinite(values).all(0)
+        return Pixels(np.broadcast_to(values, (3, *valid.shape)), valid)
+
+    def _report(self, value: float) -> None:
+        if value not in self._reported:
+            self._reported.add(value)
+            self._on_fill(Fill(self._date.name, value))
 
 
 def _expand(name: str) -> list[str]:
-    if Path(name).exists() or not re.search(r"[*?\[]", name):
+    if Path(name).exists() or name.startswith("/vsi") or not re.search(r"[*?\[]", name):
         return [name]
     files = sorted(glob.glob(str(Path(name).expanduser()), recursive=True))  # noqa: PTH207
     if not files:
@@ -87,9 +195,9 @@ def _expand(name: str) -> list[str]:
     return [file for file in files if is_raster(Path(file).name)] or files  # Without their sidecar files.
 
 
-def _required(bands: Sequence[str], files: Sequence[str], pattern: str) -> Sequence[str]:
+def _required(bands: tuple[str, ...], files: Sequence[str], pattern: str) -> tuple[str, ...]:
     if not bands:
-        raise InputError(
+        raise UnnamedBandsError(
             f"{pattern} matches {len(files)} files. Name the red, green and blue ones, as in --bands B04,B03,B02, "
             f"or give a folder if each is a scene:{listing(files)}"
         )
@@ -108,69 +216,43 @@ def _file_of(band: str, files: Sequence[str], pattern: str) -> str:
     return found[0]
 
 
-def _source(file: str, bands: Sequence[str]) -> Source:
-    with open_raster(file, whole=False) as raster:
+def _source(file: str, options: Reading) -> Source:
+    with open_raster(file) as raster:
         if not raster.count:
             raise InputError(f"{file} holds several rasters. Give one of these names:{listing(raster.subdatasets)}")
-        indexes = tuple(_index_of(band, raster) for band in bands) or colour_bands(raster)
+        bands = options.bands or _trained_bands(options, raster.count, _band_names(raster))
+        indexes = tuple(_index_of(band, raster, file) for band in bands) or colour_bands(raster)
         if not indexes:
-            raise InputError(
+            raise UnnamedBandsError(
                 f"{file} has {raster.count} bands, and does not say which are red, green and blue. "
                 f"Name them, as in --bands 3,2,1:{_band_list(raster)}"
             )
         dtypes = {raster.dtypes[index - 1] for index in indexes}
         if len(dtypes) > 1 or min(dtypes).startswith("complex"):
             raise InputError(f"{file} holds {' and '.join(sorted(dtypes))}. Save its bands as one type of real number.")
-        return Source(file, indexes, Grid.of(raster), dtypes == {"uint8"})
+        return Source(file, indexes, Grid.of(raster), dtypes == {"uint8"}, raster.count, bands)
 
 
-def _index_of(band: str, raster: rasterio.DatasetReader) -> int:
+def _trained_bands(options: Reading, count: int, offered: Collection[str] | None = None) -> tuple[str, ...]:
+    """The model's bands, for imagery that is laid out as its own was. Three bands are far more often plain RGB."""
+    trained = options.trained
+    if not trained or trained.band_count != count or count == 3:
+        return ()
+    return trained.bands if offered is None or all(band.casefold() in offered for band in trained.bands) else ()
+
+
+def _band_names(raster: rasterio.DatasetReader) -> set[str]:
+    return {str(name).casefold() for name in (*raster.indexes, *raster.descriptions) if name}
+
+
+def _index_of(band: str, raster: rasterio.DatasetReader, file: str) -> int:
     """By its number, from 1, or by its description."""
     for names in (map(str, raster.indexes), raster.descriptions):
         for index, name in enumerate(names, 1):
             if name and name.casefold() == band.casefold():
                 return index
-    raise InputError(f"{raster.name} has no band {band}. Choose --bands from:{_band_list(raster)}")
+    raise InputError(f"{file} has no band {band}. Choose --bands from:{_band_list(raster)}")
 
 
 def _band_list(raster: rasterio.DatasetReader) -> str:
     return listing(f"{index} {name or ''}".rstrip() for index, name in enumerate(raster.descriptions, 1))
-
-
-def _read_on(bands: Sequence[Bands], own: Grid, target: Grid) -> Pixels:
-    if window := own.window_of(target):
-        return _read(bands, window=window)
-
-    values = np.full((3, *target.shape), np.nan, np.float32)
-    outline = move(target.outline, target.crs, own.crs)
-    shrink = max(1, round(math.sqrt(outline.area / abs(own.transform.determinant) / math.prod(target.shape))))
-    if window := own.window_around(outline, margin=2 * shrink):
-        # Fine pixels are averaged as they are read, so that memory does not depend on how fine they are.
-        near = own.part(window).resized((-(-window.height // shrink), -(-window.width // shrink)))
-        source = _read(bands, window=window, out_shape=near.shape)
-        warp.reproject(
-            np.where(source.valid[None], source.values, np.nan).astype(np.float32),
-            values,
-            src_transform=near.transform,
-            src_crs=near.crs or _ANY_PLANE,
-            src_nodata=np.nan,
-            dst_transform=target.transform,
-            dst_crs=target.crs or _ANY_PLANE,
-            resampling=Resampling.bilinear,
-            XSCALE=1,  # Or GDAL widens its kernel by a guess that differs from block to block.
-            YSCALE=1,
-        )
-    return Pixels(values, np.isfinite(values).all(0))
-
-
-def _read(bands: Sequence[Bands], **part: Any) -> Pixels:
-    parts = []
-    for file in bands:
-        with reading(file.raster.name):
-            parts.append((file.values(**part), file.valid(**part)))
-    values, valid = np.concatenate([values for values, _ in parts]), np.all([valid for _, valid in parts], axis=0)
-    if values.dtype.kind == "f":
-        valid &= np.isfinite(values).all(0)
-    if values.dtype == np.uint16 and not bands[0].marks_missing:
-        valid &= values.any(0)  # Sentinel-2 fills the ground beyond its swath with 0, and its files do not say so.
-    return Pixels(np.broadcast_to(values, (3, *valid.shape)), valid)

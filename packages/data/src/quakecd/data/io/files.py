@@ -1,21 +1,24 @@
-"""Output that appears whole or not at all."""
+"""The one way to write: beside the target, under a lock, and then moved into place. Output is whole or absent."""
 
 import contextlib
-import tempfile
-import uuid
-from collections.abc import Iterator
-from os import PathLike
+import errno
+import fcntl
+import os
+import shutil
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from quakecd.data.errors import InputError
+from quakecd.data.errors import InputError, OutputError
 
 SIDECARS = (".aux.xml", ".ovr", "-shm", "-wal")
 """What GDAL and QGIS keep beside a file. Left beside its replacement, they would show the old content."""
+PARTIAL = ".partial"
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def require_unused(path: Path, remedy: str = "Remove it, or choose another output.") -> None:
     """Refuses a path that holds anything: results are never overwritten unasked."""
-    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+    if path.exists() and not (path.is_dir() and all(inner.match(f".*{PARTIAL}") for inner in path.iterdir())):
         raise InputError(f"{path} already exists. {remedy}")
 
 
@@ -25,30 +28,94 @@ def nearest_folder(path: Path) -> Path:
 
 
 @contextlib.contextmanager
-def replacing(target: PathLike[str] | str) -> Iterator[Path]:
-    """Yields where to write a file of our own, which takes the place of `target` if no error comes."""
-    path = Path(target)
-    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
-    try:
-        yield partial
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-
-
-@contextlib.contextmanager
 def staged(path: Path, *, overwrite: bool = False) -> Iterator[Path]:
     """Yields where to write a file or a folder, which moves to `path` if no error comes.
 
     `overwrite` replaces the files of the same names, and leaves the rest of a folder alone.
     """
-    if not overwrite:
-        require_unused(path)
-    path = path.resolve()
-    with tempfile.TemporaryDirectory(dir=nearest_folder(path), prefix=".partial-") as scratch:
-        yield Path(scratch) / path.name
-        path.parent.mkdir(parents=True, exist_ok=True)
-        _move_into(path.parent, Path(scratch))
+    with staged_together([path], overwrite=overwrite) as (draft,):
+        yield draft
+
+
+@contextlib.contextmanager
+def replacing(path: os.PathLike[str] | str) -> Iterator[Path]:
+    """`staged`, for a file that the program keeps up to date. It waits for any other writer of that file."""
+    with staged_together([Path(path)], overwrite=True, wait=True) as (draft,):
+        yield draft
+
+
+@contextlib.contextmanager
+def staged_together(paths: Sequence[Path], *, overwrite: bool = False, wait: bool = False) -> Iterator[list[Path]]:
+    """`staged`, for outputs that belong together: none moves until all of them are on the disk."""
+    targets = [Path(path).resolve() for path in paths]
+    with reporting_no_room(*paths), contextlib.ExitStack() as held:
+        folders = [held.enter_context(_scratch_folder(target, wait)) for target in targets]
+        for path in () if overwrite else paths:
+            require_unused(path)
+        yield [folder / target.name for folder, target in zip(folders, targets, strict=True)]
+        for folder in folders:
+            _flush(folder)
+        for folder, target in zip(folders, targets, strict=True):
+            _move_into(target.parent, folder)
+
+
+@contextlib.contextmanager
+def reporting_no_room(*outputs: object) -> Iterator[None]:
+    """Says which outputs met a full disk, a quota or a size limit. The system's own error names no file."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in _NO_ROOM:
+            raise
+        raise OutputError.of(" and ".join(map(str, outputs)), error.strerror) from error
+
+
+@contextlib.contextmanager
+def _scratch_folder(target: Path, wait: bool) -> Iterator[Path]:
+    """An empty folder beside `target`. Its name is fixed, so a writer finds both a rival and what a killed one left."""
+    if blocking := next((parent for parent in target.parents if parent.is_file()), None):
+        raise InputError(f"{blocking} already exists, and is not a folder. Choose another output.")
+    # Nothing can be moved into a mounted folder from beside it.
+    home = target if target.is_dir() and (target.is_mount() or not os.access(target.parent, os.W_OK)) else target.parent
+    scratch, lock = (home / f".{target.name}{suffix}" for suffix in (PARTIAL, f".lock{PARTIAL}"))
+    with contextlib.ExitStack() as undo:
+        for parent in reversed([parent for parent in target.parents if not parent.exists()]):
+            parent.mkdir(exist_ok=True)
+            undo.callback(_remove_if_empty, parent)
+        undo.enter_context(_locked(lock, target, wait))
+        shutil.rmtree(scratch, ignore_errors=True)
+        scratch.mkdir()
+        undo.callback(shutil.rmtree, scratch, ignore_errors=True)
+        yield scratch
+
+
+@contextlib.contextmanager
+def _locked(lock: Path, target: Path, wait: bool) -> Iterator[None]:
+    """The system releases the lock however the process ends."""
+    while True:
+        with lock.open("a") as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+            except BlockingIOError as error:
+                raise InputError(f"Another command is writing {target}. Wait, or choose another output.") from error
+            if os.fstat(file.fileno()).st_nlink:  # Otherwise its last holder removed it as we took it.
+                try:
+                    yield
+                finally:
+                    lock.unlink(missing_ok=True)
+                return
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with contextlib.suppress(OSError):
+        folder.rmdir()
+
+
+def _flush(folder: Path) -> None:
+    """Some file systems, such as NFS, report a full disk only now."""
+    for path in filter(Path.is_file, folder.rglob("*")):
+        with path.open("rb") as file:
+            os.fsync(file.fileno())
 
 
 def _move_into(folder: Path, source: Path) -> None:

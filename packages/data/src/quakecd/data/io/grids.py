@@ -5,19 +5,23 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import pyproj
 import rasterio
 import shapely
 from jaxtyping import Float
-from rasterio import Affine
+from rasterio import Affine, warp
 from rasterio.crs import CRS
+from rasterio.enums import Resampling
 from rasterio.windows import Window
+
+from quakecd.data.io.rasters import require_same_size
 
 ALIGNED = 0.05
 """Grids whose pixels agree to this share of a pixel need no resampling."""
+_ANY_PLANE = "EPSG:3857"  # GDAL will not warp without a CRS, even between two grids that share their coordinates.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,7 +35,7 @@ class Grid:
     def of(cls, raster: rasterio.DatasetReader) -> Grid:
         return cls(raster.shape, raster.transform, None if raster.transform.is_identity else raster.crs or None)
 
-    @property
+    @functools.cached_property
     def is_placed(self) -> bool:
         return not self.transform.is_identity
 
@@ -43,7 +47,13 @@ class Grid:
         """Geometries in pixels, in the grid's coordinates."""
         return shapely.transform(shapes, lambda x, y: self.transform @ (x, y), interleaved=False)
 
+    @property
+    def frame(self) -> Window:
+        return Window(0, 0, self.shape[1], self.shape[0])
+
     def part(self, window: Window) -> Grid:
+        if window == self.frame:
+            return self
         corner = Affine.translation(window.col_off, window.row_off)
         return Grid((window.height, window.width), self.transform @ corner, self.crs)
 
@@ -68,6 +78,8 @@ class Grid:
 
     def window_of(self, other: Grid) -> Window | None:
         """The window that is `other`, pixel for pixel, if there is one."""
+        if other is self:
+            return self.frame
         height, width = other.shape
         corners = np.array([[0, width, 0, width], [0, 0, height, height]])
         offsets = np.stack(~self.transform @ other.transform @ tuple(corners)) - corners
@@ -82,13 +94,54 @@ class Grid:
 
     def shared_ground(self, other: Grid) -> shapely.Geometry:
         """What both grids cover, in this one's coordinates."""
+        if self == other:
+            return self.outline
         # The small one goes to the large one's CRS: a continent has no outline in a UTM zone.
         small, large = sorted((self, other), key=lambda grid: (grid.resolution or 0) ** 2 * math.prod(grid.shape))
         try:
-            outline = move(small.outline, small.crs, large.crs)
+            outline = large.outline_of(small.outline, small.crs)
         except pyproj.exceptions.ProjError:  # As between a site's own coordinates and the Earth's.
             return shapely.Polygon()
-        return move(outline & large.outline, large.crs, self.crs) if outline.is_valid else shapely.Polygon()
+        return self.outline_of(outline & large.outline, large.crs) if outline.is_valid else shapely.Polygon()
+
+    def outline_of(self, shape: shapely.Geometry, crs: CRS | None) -> shapely.Geometry:
+        """A large shape in this grid's coordinates, where its straight edges may be curves."""
+        if not shape.length:
+            return shape
+        return self.bring(shape if crs == self.crs else shapely.segmentize(shape, shape.length / 256), crs)
+
+    def bring(self, shape: shapely.Geometry, crs: CRS | None) -> shapely.Geometry:
+        """A shape in this grid's coordinates. Its longitudes are those nearest the grid's, so they may pass 180."""
+        if crs != self.crs:
+            shape = shapely.transform(shape, transformer(crs, self.crs).transform, interleaved=False)
+        if not (self.crs and self.crs.is_geographic and np.isfinite(shape.bounds).all()):
+            return shape
+        turn, centre = math.tau / _geodesy(self.crs)[1], self.outline.centroid.x
+        points = shapely.get_coordinates(shape)
+        longitudes = points[:, 0]
+        if not (crs and crs.is_geographic):  # A projected shape has just been torn apart at 180.
+            longitudes += turn * np.round((longitudes[0] - longitudes) / turn)
+        longitudes += turn * round((centre - (longitudes.min() + longitudes.max()) / 2) / turn)
+        return shapely.transform(shape, lambda _: points)
+
+    def resample(
+        self, values: Float[np.ndarray, "bands height width"], target: Grid, how: Resampling
+    ) -> Float[np.ndarray, "bands rows columns"]:
+        """Values that lie on this grid, on another. NaN marks what is missing, in both."""
+        moved = np.full((len(values), *target.shape), np.nan, values.dtype)
+        warp.reproject(
+            values,
+            moved,
+            src_transform=self.transform,
+            src_crs=self.crs or _ANY_PLANE,
+            src_nodata=np.nan,
+            dst_transform=target.transform,
+            dst_crs=target.crs or _ANY_PLANE,
+            resampling=how,
+            XSCALE=1,  # Or GDAL widens its kernel by a guess that differs from block to block.
+            YSCALE=1,
+        )
+        return moved
 
     @functools.cached_property
     def resolution(self) -> float | None:
@@ -106,7 +159,7 @@ class Grid:
 
     def pixel_areas(self, points: Float[np.ndarray, "points 2"]) -> Float[np.ndarray, "points"]:
         """Square metres on the ellipsoid, whatever the CRS's unit and distortion; NaN if it is not on one."""
-        if not (self.crs and (self.crs.is_geographic or self.crs.is_projected)):
+        if not is_on_earth(self.crs):
             return np.full(len(points), np.nan)
         lengths, bearings = self._pixel_sides(points)
         return lengths.prod(0) * np.abs(np.sin(bearings[0] - bearings[1]))
@@ -122,12 +175,18 @@ class Grid:
         return lengths, bearings
 
 
-def move(shape: shapely.Geometry, source: CRS | None, target: CRS | None) -> shapely.Geometry:
-    """An outline in another CRS, where its straight edges may be curves."""
-    if source == target or not shape.length:
-        return shape
-    points = shapely.segmentize(shape, shape.length / 256)
-    return shapely.transform(points, transformer(source, target).transform, interleaved=False)
+def is_on_earth(crs: CRS | None) -> bool:
+    """A site's own coordinates are not."""
+    return bool(crs and (crs.is_geographic or crs.is_projected))
+
+
+def in_one_space(names: Sequence[object], first: Grid, second: Grid) -> tuple[Grid, Grid]:
+    """A raster that lacks a georeference, or only a CRS, takes the other's. With none, their sizes must match."""
+    if not (first.is_placed and second.is_placed):
+        require_same_size(names, (first.shape, second.shape))
+        return (first, first) if first.is_placed else (second, second)
+    crs = first.crs or second.crs
+    return dataclasses.replace(first, crs=crs), dataclasses.replace(second, crs=second.crs or crs)
 
 
 @functools.cache

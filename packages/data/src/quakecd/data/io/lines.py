@@ -1,5 +1,6 @@
-"""JSON Lines that a person may have edited."""
+"""Text and JSON Lines that a person may have edited."""
 
+import zipfile
 from collections.abc import Iterator
 
 import pydantic
@@ -8,13 +9,16 @@ from etils.epath import Path, PathLike
 from quakecd.data.errors import InputError
 
 
-def numbered_lines(path: PathLike) -> list[tuple[int, str]]:
-    """Those that are not blank."""
+def read_text(path: PathLike | zipfile.Path) -> str:
     try:
-        text = Path(path).read_bytes().decode("utf-8-sig")
+        return (path if isinstance(path, zipfile.Path) else Path(path)).read_bytes().decode("utf-8-sig")
     except UnicodeDecodeError as error:
         raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
-    return [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
+
+
+def numbered_lines(path: PathLike) -> list[tuple[int, str]]:
+    """Those that are not blank."""
+    return [(number, line) for number, line in enumerate(read_text(path).split("\n"), 1) if line.strip()]
 
 
 def parse_lines[T](lines: list[tuple[int, str]], kind: type[T], faults: list[str]) -> Iterator[tuple[int, T]]:

@@ -1,75 +1,88 @@
-"""Two dates on one grid, cut into a model's windows."""
-
-from __future__ import annotations
+"""Two dates on one grid, cut into a model's windows. Every command reads its imagery through this."""
 
 import contextlib
 import dataclasses
 import math
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 import shapely
 from jaxtyping import Bool, Int, UInt8
 from rasterio.windows import Window
 
-from quakecd.data.corpus.tiling import cut
 from quakecd.data.errors import InputError
-from quakecd.data.io.dates import Date, Pixels
-from quakecd.data.io.grids import Grid
-from quakecd.data.io.layers import burn, read_polygons
-from quakecd.data.io.rasters import require_readable_size, require_same_size, scene_settings
+from quakecd.data.io.dates import BLOCK, Date, DateReader
+from quakecd.data.io.fill import Fill
+from quakecd.data.io.grids import Grid, in_one_space
+from quakecd.data.io.options import AS_IS, Reading
+from quakecd.data.io.polygons import burn, read_polygons
+from quakecd.data.io.rasters import require_readable_size
 from quakecd.data.io.stretch import Histogram, Stretch
+from quakecd.data.io.windows import padded
 from quakecd.data.work import Track, quietly
 
 WINDOWS_PER_READ = 8
 FINEST, COARSEST = 1 / 64, 32
 """How far resampling may go, as multiples of the imagery's pixel."""
+MANY_BLOCKS = 16
+"""A pass over fewer is too brief for a progress bar."""
 
 type Bounds = Sequence[float]
-type Images = UInt8[np.ndarray, "2 height width 3"]
+type OnFill = Callable[[Fill], object]
+
+
+class Seen(NamedTuple):
+    """Both dates as a model sees them. What either date lacks is black in both."""
+
+    images: UInt8[np.ndarray, "2 height width 3"]
+    valid: Bool[np.ndarray, "height width"]
 
 
 class Cutout(NamedTuple):
-    """One of the model's windows, and the pixels of the map that it answers for."""
+    """One of the model's windows, and the pixels of the map that it answers for.
 
-    images: Images | None
+    The two have the same pixels unless the imagery is resampled.
+    """
+
+    corner: tuple[int, int]
+    """Its top and left, in the model's pixels."""
+    seen: Seen | None
     """None if there is nothing to answer."""
     place: Window
+    """On the map."""
     wanted: Bool[np.ndarray, "rows columns"]
     """Where both dates have imagery, within the area of interest."""
-    rows: Int[np.ndarray, "rows"]
-    columns: Int[np.ndarray, "columns"]
-    """The window's row and column for each of the map's. They differ if the imagery is resampled."""
+    in_window: tuple[Int[np.ndarray, "rows"], Int[np.ndarray, "columns"]]
+    """The window's row and column for each of the place's."""
+    in_map: tuple[Int[np.ndarray, "_"], Int[np.ndarray, "_"]]
+    """The map's row and column for each of the window's, as far as the scene reaches."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Pair:
     before: Date
     after: Date
+    options: Reading
     overlap: Grid
     """The earlier date's grid, where the later one covers it."""
     grid: Grid
     """The map's: `overlap`, within the area of interest."""
     model_grid: Grid
     """The map's ground at the resolution that the model sees."""
-    area: shapely.STRtree | None = None
-    stretches: Sequence[Stretch] = (Stretch(),) * 6
-    """For each date's red, green and blue."""
+    resolution: float | None
+    """What it is resampled to, in metres a pixel."""
+    area: shapely.STRtree | None
 
     @classmethod
     def find(
-        cls,
-        before: str | Path,
-        after: str | Path,
-        *,
-        bands: str | Sequence[int | str] | None = None,
-        aoi: str | Path | Bounds | None = None,
-        resolution: float | None = None,
-    ) -> Pair:
+        cls, before: str | Path, after: str | Path, options: Reading = AS_IS, aoi: str | Path | Bounds | None = None
+    ) -> Self:
         """Checks the options against the files' headers. No pixel is read."""
-        first, second = _in_one_space(*(Date.find(str(name), _band_names(bands)) for name in (before, after)))
+        first, second = (Date.find(str(name), options) for name in (before, after))
+        grids = in_one_space((first.name, second.name), first.grid, second.grid)
+        first, second = dataclasses.replace(first, grid=grids[0]), dataclasses.replace(second, grid=grids[1])
         if not (shared := first.grid.window_around(first.grid.shared_ground(second.grid))):
             raise InputError(
                 f"{first.name} and {second.name} do not overlap. Give two dates of one place, and check their CRS."
@@ -82,92 +95,100 @@ class Pair:
                 bounds = ",".join(f"{edge:.10g}" for edge in overlap.outline.bounds)
                 raise InputError(f"--aoi covers no pixel of {first.name}. Choose an area within {bounds}.")
             grid = overlap.part(window)
-        model_grid = grid if resolution is None else _resampled(grid, resolution, first.name)
-        return cls(before=first, after=second, overlap=overlap, grid=grid, model_grid=model_grid, area=area)
+        metres = _resolution(options, grid)
+        return cls(
+            before=first,
+            after=second,
+            options=options,
+            overlap=overlap,
+            grid=grid,
+            model_grid=grid if metres is None else _resampled(grid, metres, first.name),
+            resolution=metres,
+            area=area,
+        )
 
     @property
     def is_8_bit(self) -> bool:
         return self.before.is_8_bit and self.after.is_8_bit
 
-    def stretched(self, track: Track = quietly) -> Pair:
-        """With its stretches measured. Both dates count the same pixels, or equal ground would look different."""
-        if self.is_8_bit:
-            return self
-        histograms, blocks = [Histogram() for _ in self.stretches], list(self.overlap.blocks(256, 4096))
-        with self._open() as read:
-            for block in track(blocks, len(blocks), "measuring"):
-                first, second = read(self.overlap.part(block))
-                seen = first.valid & second.valid
-                for histogram, band in zip(histograms, [*first.values, *second.values], strict=True):
-                    histogram.add(band[seen])
-        return dataclasses.replace(self, stretches=[histogram.stretch() for histogram in histograms])
-
-    def read_whole(self) -> tuple[Images, Bool[np.ndarray, "height width"]]:
-        """Both dates, and where both have imagery."""
+    def read_whole(self, on_fill: OnFill = lambda fill: None) -> Seen:
         require_readable_size(self.model_grid.shape, self.before.name)
-        with scene_settings(), self._open() as read:
-            return self.stretched()._images(*read(self.model_grid))
+        with self._open(on_fill, quietly) as read:
+            return read(self.model_grid)
 
     def count_windows(self, side: int) -> int:
         return math.prod(-(-length // side) for length in self.model_grid.shape)
 
-    def cutouts(self, side: int) -> Iterator[Cutout]:
+    def cutouts(self, side: int, on_fill: OnFill = lambda fill: None, track: Track = quietly) -> Iterator[Cutout]:
         """In raster order. A pixel of the map belongs to the window that holds its centre."""
         rows, columns = map(_centres, self.grid.shape, self.model_grid.shape)
-        with self._open() as read:
+        map_rows, map_columns = map(_centres, self.model_grid.shape, self.grid.shape)
+        with self._open(on_fill, track) as read:
             for block in self.model_grid.blocks(side, WINDOWS_PER_READ * side):
-                images, seen = self._images(*read(self.model_grid.part(block)))
-                top, in_rows = _within(rows, block.row_off, side)
+                (images, valid), top = read(self.model_grid.part(block)), block.row_off
+                first_row, in_rows = _within(rows, top, side)
                 for start in range(0, block.width, side):
-                    left, in_columns = _within(columns, block.col_off + start, side)
-                    place = Window(left, top, len(in_columns), len(in_rows))
-                    wanted = seen[in_rows][:, start + in_columns]
+                    left, part = block.col_off + start, slice(start, start + side)
+                    first_column, in_columns = _within(columns, left, side)
+                    place = Window(first_column, first_row, len(in_columns), len(in_rows))
+                    wanted, seen = valid[in_rows][:, start + in_columns], None
                     if self.area is not None and wanted.any():
                         wanted &= burn(self.area, self.grid.part(place))
-                    window = slice(0, side), slice(start, start + side)
-                    pair = np.stack([cut(image, window) for image in images]) if wanted.any() else None
+                    if wanted.any():
+                        dates = np.stack([padded(image[:, part], side) for image in images])
+                        seen = Seen(dates, padded(valid[:, part], side))
                     if wanted.size:
-                        yield Cutout(pair, place, wanted, in_rows, in_columns)
+                        in_map = map_rows[top : top + side], map_columns[left : left + side]
+                        yield Cutout((top, left), seen, place, wanted, (in_rows, in_columns), in_map)
 
     @contextlib.contextmanager
-    def _open(self) -> Iterator[Callable[[Grid], tuple[Pixels, Pixels]]]:
-        with self.before.open() as before, self.after.open() as after:
-            yield lambda grid: (before(grid), after(grid))
+    def _open(self, on_fill: OnFill, track: Track) -> Iterator[Callable[[Grid], Seen]]:
+        """The files stay open from the first pass to the last, so one that fits GDAL's cache is decoded once."""
+        needed = self.grid if self.is_8_bit else self.overlap
+        with (
+            self.before.open(needed, self.options, on_fill) as before,
+            self.after.open(needed, self.options, on_fill) as after,
+        ):
+            stretches = [Stretch()] * 6 if self.is_8_bit else self._measure_stretches(before, after, track)
 
-    def _images(self, first: Pixels, second: Pixels) -> tuple[Images, Bool[np.ndarray, "height width"]]:
-        """What either date lacks is black in both, as it is in training."""
-        seen = first.valid & second.valid
-        bands = zip(self.stretches, [*first.values, *second.values], strict=True)
-        planes = [stretch(band) * seen for stretch, band in bands]
-        return np.stack([np.stack(planes[:3], axis=-1), np.stack(planes[3:], axis=-1)]), seen
+            def read(grid: Grid) -> Seen:
+                first, second = before.read(grid), after.read(grid)
+                valid = first.valid & second.valid
+                bands = zip(stretches, [*first.values, *second.values], strict=True)
+                planes = [stretch(band) * valid for stretch, band in bands]
+                return Seen(np.stack([np.stack(planes[:3], axis=-1), np.stack(planes[3:], axis=-1)]), valid)
 
+            yield read
 
-def _band_names(bands: str | Sequence[int | str] | None) -> list[str]:
-    names = [str(band).strip() for band in (bands.split(",") if isinstance(bands, str) else bands or ())]
-    if len(names) not in (0, 1, 3) or not all(names):
-        raise InputError(f"--bands is {bands!r}. Name red, green and blue, as in 3,2,1, or one band for grey.")
-    return names
-
-
-def _in_one_space(first: Date, second: Date) -> tuple[Date, Date]:
-    """A date that lacks a georeference, or only a CRS, takes the other's."""
-    grids = first.grid, second.grid
-    if not all(grid.is_placed for grid in grids):
-        require_same_size((first.name, second.name), [grid.shape for grid in grids])
-        grids = (max(grids, key=lambda grid: grid.is_placed),) * 2
-    crs = grids[0].crs or grids[1].crs
-    before, after = (dataclasses.replace(grid, crs=grid.crs or crs) for grid in grids)
-    return dataclasses.replace(first, grid=before), dataclasses.replace(second, grid=after)
+    def _measure_stretches(self, before: DateReader, after: DateReader, track: Track) -> list[Stretch]:
+        """For each date's red, green and blue. Both count the same pixels, or equal ground would look different."""
+        histograms, blocks = [Histogram() for _ in range(6)], list(self.overlap.blocks(*BLOCK))
+        for block in track(blocks, len(blocks), "measuring") if len(blocks) > MANY_BLOCKS else blocks:
+            first, second = (date.read(self.overlap.part(block)) for date in (before, after))
+            valid = first.valid & second.valid
+            for histogram, band in zip(histograms, [*first.values, *second.values], strict=True):
+                histogram.add(band[valid])
+        return [histogram.stretch() for histogram in histograms]
 
 
 def _read_area(aoi: str | Path | Bounds, grid: Grid, imagery: str) -> shapely.STRtree:
     if isinstance(aoi, str | Path) and Path(aoi).exists():
-        return read_polygons(Path(aoi), grid, imagery)
+        if not len((area := read_polygons(aoi, grid, imagery).tree).geometries):
+            raise InputError(f"{aoi} holds no polygons. Draw the area in it, or drop --aoi.")
+        return area
     with contextlib.suppress(ValueError):
         left, bottom, right, top = map(float, str(aoi).split(",") if isinstance(aoi, str | Path) else aoi)
         if -math.inf < left < right < math.inf and -math.inf < bottom < top < math.inf:
             return shapely.STRtree([shapely.box(left, bottom, right, top)])
     raise InputError(f"--aoi is {aoi}. Give a file of polygons, or XMIN,YMIN,XMAX,YMAX in the imagery's coordinates.")
+
+
+def _resolution(options: Reading, grid: Grid) -> float | None:
+    """The user's; or else the one that the model's imagery was resampled to, if this imagery can be too."""
+    trained = options.trained.resolution if options.trained else None
+    if options.resolution is None and trained and grid.resolution and FINEST <= trained / grid.resolution <= COARSEST:
+        return trained
+    return options.resolution
 
 
 def _resampled(grid: Grid, metres: float, imagery: str) -> Grid:
@@ -182,9 +203,9 @@ def _resampled(grid: Grid, metres: float, imagery: str) -> Grid:
     return grid.at_resolution(metres)
 
 
-def _centres(pixels: int, model_pixels: int) -> Int[np.ndarray, "pixels"]:
-    """Along one axis, the model's pixel that holds the centre of each of the map's."""
-    return (2 * np.arange(pixels) + 1) * model_pixels // (2 * pixels)
+def _centres(count: int, other_count: int) -> Int[np.ndarray, "pixels"]:
+    """Along one axis of two grids on the same ground, the other's pixel that holds the centre of each of this one's."""
+    return (2 * np.arange(count) + 1) * other_count // (2 * count)
 
 
 def _within(centres: Int[np.ndarray, "pixels"], start: int, side: int) -> tuple[int, Int[np.ndarray, "inside"]]:

@@ -1,112 +1,97 @@
-"""Finding, reading and writing rasters."""
+"""Opening and writing raster files, with GDAL's failures turned into errors that name the file."""
 
 import base64
 import contextlib
-import dataclasses
+import io
 import warnings
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import rasterio
+import rasterio.shutil
 from jaxtyping import Bool, UInt8
+from PIL import Image, ImageOps
+from rasterio._err import CPLE_BaseError
 from rasterio.errors import NodataShadowWarning, NotGeoreferencedWarning, RasterioError
-from rasterio.windows import Window
 
-from quakecd.data.errors import InputError, listing
-from quakecd.data.io.bands import Bands, colour_bands
+from quakecd.data.errors import InputError
 
-SUFFIXES = frozenset({".bmp", ".gif", ".jp2", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp"})
 MASK_DRIVERS = {".png": "PNG", ".tif": "GTiff", ".tiff": "GTiff"}
 NO_ANSWER = 127
 """The nodata value of a written mask."""
+FORMAT_TAG = "QUAKECD_FORMAT"
+"""The tag that marks a map as ours."""
 MAX_PIXELS = 2**28
 """The limit of a raster that is read whole: 16,384 pixels square."""
+MAX_SIDE = 2**20
+"""The limit of any raster."""
 
 _GDAL_OPTIONS = {
     "GDAL_PNG_WHOLE_IMAGE_OPTIM": False,  # With this, or without the next, a cut-off file is read without complaint.
     "GDAL_ERROR_ON_LIBJPEG_WARNING": True,
     "GDAL_DISABLE_READDIR_ON_OPEN": "TRUE",  # Or each of a folder's thousands of files would list all the others.
-    "GDAL_CACHEMAX": 2**26,
+    "GDAL_CACHEMAX": 2**28,  # It must hold a row of windows, or a file in strips would be decoded many times.
 }
+_LOSSY_TAG = "QUAKECD_LOSSY"
 
 warnings.filterwarnings("ignore", category=NotGeoreferencedWarning)  # Most data sets are plain pictures.
 warnings.filterwarnings("ignore", category=NodataShadowWarning)  # `Bands` heeds both nodata and alpha.
 
 
-@dataclasses.dataclass(frozen=True)
-class Image:
-    """One date."""
-
-    pixels: UInt8[np.ndarray, "height width 3"]
-    valid: Bool[np.ndarray, "height width"]
-    georeference: dict[str, Any]
-    """The `crs` and the `transform`, if the file has them."""
-
-
-def is_raster(name: str) -> bool:
-    """By its extension. A hidden file, or one in a hidden folder, is not."""
-    return PurePosixPath(name).suffix.lower() in SUFFIXES and "/." not in f"/{name}"
-
-
-def find_rasters(path: Path) -> list[Path]:
-    """The file itself, or the rasters in a folder."""
-    if path.is_file():
-        return [path]
-    if not path.is_dir():
-        raise InputError(f"{path} does not exist. Check the path.")
-    found = sorted(file for file in path.iterdir() if is_raster(file.name) and file.is_file())
-    if not found:
-        raise InputError(f"{path} holds no images. Give a folder of {', '.join(sorted(SUFFIXES))} files.")
-    return found
-
-
-def match_by_name(*paths: Path) -> list[tuple[Path, ...]]:
-    """Files as they are given, or the rasters of folders paired by name, whatever their letter case and extension."""
-    found = [find_rasters(path) for path in paths]
-    if all(path.is_file() for path in paths):
-        return [paths]
-    if any(path.is_file() for path in paths):
-        raise InputError(f"{' and '.join(map(str, paths))} must all be files, or all be folders.")
-    by_name: dict[str, list[list[Path]]] = defaultdict(lambda: [[] for _ in paths])
-    for side, files in enumerate(found):
-        for file in files:
-            by_name[file.stem.casefold()][side].append(file)
-    faults = [
-        f"{name}: {len(files) or 'no'} files of that name in {folder}"
-        for name, sides in by_name.items()
-        for folder, files in zip(paths, sides, strict=True)
-        if len(files) != 1
-    ]
-    if faults:
-        raise InputError(f"Each name must stand once in each folder. Add or remove these files:{listing(faults)}")
-    return [tuple(files[0] for files in sides) for sides in by_name.values()]
-
-
-def scene_settings() -> rasterio.Env:
-    """For rasters that stay open. The cache holds a row of windows, or a file in strips would be decoded many times."""
-    return rasterio.Env(**_GDAL_OPTIONS | {"GDAL_CACHEMAX": 2**28})
+def gdal_settings() -> rasterio.Env:
+    return rasterio.Env(**_GDAL_OPTIONS)
 
 
 @contextlib.contextmanager
 def reading(path: Path | str) -> Iterator[None]:
-    """Blames a failure on this file."""
+    """Applies our GDAL settings, and blames a failure on this file."""
     try:
-        yield
-    except RasterioError as error:
+        with gdal_settings():
+            yield
+    except UnicodeError as error:
+        raise InputError(f"{path} has a name or a tag that is not UTF-8. Rename it, or save it again.") from error
+    except (RasterioError, CPLE_BaseError) as error:
         cause = error.__cause__ or error
         raise InputError(f"{path} cannot be read as an image ({cause}). Check the path, or replace it.") from error
 
 
 @contextlib.contextmanager
-def open_raster(path: Path | str, *, whole: bool = True) -> Iterator[rasterio.DatasetReader]:
-    """Opens a raster, to be read `whole` or by windows. A failure, then or while it is read, is an `InputError`."""
-    with reading(path), rasterio.Env(**_GDAL_OPTIONS), rasterio.open(path) as raster:
-        if whole:
-            require_readable_size(raster.shape, path)
+def open_raster(path: Path | str) -> Iterator[rasterio.DatasetReader]:
+    """Opens a raster the right way up. A failure, then or while it is read, is an `InputError`."""
+    with reading(path), held_open(path) as raster:
         yield raster
+
+
+@contextlib.contextmanager
+def held_open(path: Path | str) -> Iterator[rasterio.DatasetReader]:
+    """`open_raster` for a file that stays open while others are used. Each read of it needs its own `reading`."""
+    with contextlib.ExitStack() as files:
+        with reading(path):
+            raster = files.enter_context(contextlib.closing(rasterio.open(path)))
+            _require_usable(raster, path)
+            if _is_stored_turned(raster):
+                upright = files.enter_context(contextlib.closing(rasterio.MemoryFile(_turned_upright(path))))
+                raster = files.enter_context(contextlib.closing(upright.open()))
+        yield raster
+
+
+def is_lossy(raster: rasterio.DatasetReader) -> bool:
+    structure = raster.tags(ns="IMAGE_STRUCTURE")
+    if raster.driver == "JPEG" or raster.tags().get("TIFFTAG_SOFTWARE") == _LOSSY_TAG:
+        return True
+    return "JPEG" in structure.get("COMPRESSION", "").split() or structure.get("COMPRESSION_REVERSIBILITY") == "LOSSY"
+
+
+def files_read_by(name: str) -> set[Path]:
+    """Every file behind a raster: itself, its sidecars, and the sources of a VRT at any depth."""
+    found, waiting = set[str](), [name]
+    while waiting:
+        found.add(file := waiting.pop())
+        with contextlib.suppress(InputError), reading(file), rasterio.open(file) as raster:  # A sidecar may not open.
+            waiting += set(raster.files) - found
+    return {Path(file).resolve() for file in found}
 
 
 def require_readable_size(shape: tuple[int, int], name: object) -> None:
@@ -114,51 +99,42 @@ def require_readable_size(shape: tuple[int, int], name: object) -> None:
         raise InputError(f"{name} is {shape[0]} x {shape[1]}, over the limit of {MAX_PIXELS:,} pixels. Cut it up.")
 
 
-def georeference(raster: rasterio.DatasetReader) -> dict[str, Any]:
-    return {"crs": raster.crs, "transform": raster.transform} if raster.crs else {}
-
-
-def image_in(raster: rasterio.DatasetReader, window: Window | None = None) -> Image:
-    """An 8-bit grey or colour image, or a window of it."""
-    indexes = colour_bands(raster)
-    if not indexes or raster.dtypes[0] != "uint8":
-        raise InputError(
-            f"{raster.name} has {raster.count} band(s) of {raster.dtypes[0]}, and a data set needs 8-bit grey or RGB. "
-            "Convert it, as in: gdal_translate -b 3 -b 2 -b 1 -ot Byte -scale IN OUT.tif"
-        )
-    bands = Bands(raster, indexes)
-    values = bands.values(window=window)
-    pixels = np.stack([*values] * (3 // len(values)), axis=-1)
-    return Image(pixels, bands.valid(window=window), georeference(raster))
-
-
-def read_image(path: Path) -> Image:
-    with open_raster(path) as raster:
-        return image_in(raster)
-
-
-def read_pair(before: Path, after: Path) -> tuple[Image, Image]:
-    """Two dates that lie on the same grid."""
-    first, second = read_image(before), read_image(after)
-    require_same_size((before, after), (first.valid.shape, second.valid.shape))
-    require_same_grid((before, after), (first.georeference, second.georeference), first.valid.shape)
-    return first, second
-
-
-def require_same_grid(paths: Sequence[Path], places: Sequence[dict[str, Any]], shape: tuple[int, ...]) -> None:
-    """Two georeferences, if both are there, must agree to half a pixel."""
-    if all(places):
-        in_pixels = ~places[0]["transform"] @ places[1]["transform"]
-        corners = [(0, 0), (shape[1], 0), (0, shape[0])]
-        drift = np.abs(np.array([in_pixels @ corner for corner in corners]) - corners).max()
-        if places[0]["crs"] != places[1]["crs"] or drift > 0.5:
-            raise InputError(f"{paths[0]} and {paths[1]} lie on different grids. Align them first, as with gdalwarp.")
-
-
-def require_same_size(paths: Sequence[Path | str], shapes: Sequence[tuple[int, ...]]) -> None:
+def require_same_size(paths: Sequence[object], shapes: Sequence[tuple[int, ...]]) -> None:
     if len(set(shapes)) > 1:
         sizes = " but ".join(f"{path} is {shape[0]} x {shape[1]}" for path, shape in zip(paths, shapes, strict=True))
-        raise InputError(f"{sizes}. They must show the same ground at the same size.")
+        raise InputError(f"{sizes}. They must show the same ground at the same size, or both have a georeference.")
+
+
+def _require_usable(raster: rasterio.DatasetReader, path: Path | str) -> None:
+    height, width = raster.shape
+    if max(height, width) > MAX_SIDE:
+        raise InputError(f"{path} is {height} x {width}, over the limit of {MAX_SIDE:,} pixels a side. Cut it up.")
+    if raster.transform.is_degenerate or not np.isfinite(raster.transform).all():
+        raise InputError(f"{path} has a georeference that gives its pixels no size. Correct it, or remove it.")
+    if raster.transform.is_identity and (raster.gcps[0] or raster.tags(ns="RPC") or raster.tags(ns="GEOLOCATION")):
+        raise InputError(
+            f"{path} is placed only by control points, RPCs or geolocation arrays, so its pixels lie on no grid. "
+            f"Warp it onto one first: gdalwarp {path} OUT.tif"
+        )
+
+
+def _is_stored_turned(raster: rasterio.DatasetReader) -> bool:
+    """Viewers obey a JPEG's EXIF orientation, and GDAL does not. A world file describes the pixels as stored."""
+    is_photo = raster.driver == "JPEG" and raster.transform.is_identity
+    return is_photo and raster.tags().get("EXIF_Orientation") in tuple("2345678")
+
+
+def _turned_upright(path: Path | str) -> bytes:
+    """As a TIFF that remembers that it was a JPEG."""
+    with rasterio.MemoryFile(ext=".jpg") as copy:  # Through GDAL, since the file may be in a zip.
+        rasterio.shutil.copyfiles(path, copy.name)
+        content = bytes(copy.getbuffer())
+    try:
+        upright = ImageOps.exif_transpose(Image.open(io.BytesIO(content)))
+    except (OSError, Image.DecompressionBombError) as error:
+        raise RasterioError(error) from None
+    upright.convert("RGB").save(tiff := io.BytesIO(), "TIFF", software=_LOSSY_TAG)
+    return tiff.getvalue()
 
 
 def mask_driver(path: Path) -> str:
@@ -167,24 +143,38 @@ def mask_driver(path: Path) -> str:
     return MASK_DRIVERS[path.suffix.lower()]
 
 
+@contextlib.contextmanager
+def through_memory(path: Path) -> Iterator[str]:
+    """Yields a name for GDAL to write to. What it writes there, and the sidecar if any, is then saved as `path`.
+
+    GDAL writes much of a file as it closes it, and does not raise if that fails. Python does.
+    """
+    with rasterio.MemoryFile(filename=f"raster{path.suffix}") as file:
+        folder, name = file.name.split("/")[-2:]
+        with rasterio.MemoryFile(dirname=folder, filename=f"{name}.aux.xml") as sidecar:
+            yield file.name
+            path.write_bytes(file.getbuffer())
+            if len(sidecar):
+                path.with_name(f"{path.name}.aux.xml").write_bytes(sidecar.getbuffer())
+
+
 def write_mask(
-    path: Path,
-    change: Bool[np.ndarray, "height width"],
-    answered: Bool[np.ndarray, "height width"] | None = None,
-    georeference: dict[str, Any] | None = None,
+    path: Path, change: Bool[np.ndarray, "height width"], answered: Bool[np.ndarray, "height width"] | None = None
 ) -> None:
     """Writes 0 for no change, 255 for change, and nodata where there is no answer."""
     values = change.astype(np.uint8) * 255
-    profile: dict[str, Any] = {"driver": mask_driver(path), **(georeference or {})}
+    profile: dict[str, Any] = {"driver": mask_driver(path)}
     if answered is not None and not answered.all():
         values[~answered] = profile["nodata"] = NO_ANSWER
     if profile["driver"] == "GTiff":
         profile["compress"] = "deflate"
-    _write(path, values[None], profile)
+    with through_memory(path) as name:
+        _write(name, values[None], profile)
 
 
 def write_image(path: Path, pixels: UInt8[np.ndarray, "height width 3"]) -> None:
-    _write(path, pixels.transpose(2, 0, 1), {})
+    with through_memory(path) as name:
+        _write(name, pixels.transpose(2, 0, 1), {})
 
 
 def png_url(pixels: UInt8[np.ndarray, "height width 3"]) -> str:
@@ -194,7 +184,7 @@ def png_url(pixels: UInt8[np.ndarray, "height width 3"]) -> str:
         return "data:image/png;base64," + base64.b64encode(file.read()).decode()
 
 
-def _write(path: Path | str, bands: UInt8[np.ndarray, "bands height width"], profile: dict[str, Any]) -> None:
+def _write(name: str, bands: UInt8[np.ndarray, "bands height width"], profile: dict[str, Any]) -> None:
     count, height, width = bands.shape
-    with rasterio.open(path, "w", count=count, height=height, width=width, dtype="uint8", **profile) as raster:
+    with rasterio.open(name, "w", count=count, height=height, width=width, dtype="uint8", **profile) as raster:
         raster.write(bands)

@@ -26,7 +26,7 @@ def export_traces(corpus: Corpus, path: Path) -> None:
 
 
 def import_traces(corpus: Corpus, path: Path) -> int:
-    """Takes each trace and negative that differs from the corpus's, all or none. Gives how many tiles changed."""
+    """Takes each trace and negative that differs from the corpus's, all or none. Gives how many windows changed."""
     traces, entries = corpus.read_traces(), {entry.id: entry for entry in corpus.entries}
     lines, updated = _read(path, set(entries)), 0
     for line in lines:
@@ -48,7 +48,7 @@ def _read(path: Path, ids: set[str]) -> list[_Line]:
     faults: list[str] = []
     for number, line in parse_lines(numbered_lines(path), _Line, faults):
         if line.id not in ids:
-            faults.append(f"line {number}: the corpus has no tile {line.id!r}")
+            faults.append(f"line {number}: the corpus has no window {line.id!r}")
         elif lines.setdefault(line.id, line) != line:
             faults.append(f"line {number}: {line.id!r} already has another trace")
         elif reason := unusable(line.trace) or (line.negative is not None and unusable(line.negative)):

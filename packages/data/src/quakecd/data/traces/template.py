@@ -37,22 +37,22 @@ class Facts:
     """The colour that the changed pixels moved toward."""
 
 
-def measure(tile: LabelledWindow) -> Facts:
-    light = _direction(_colour_shift(tile.pair, tile.known).mean())
-    components, regions = ndimage.label(tile.change, np.ones((3, 3)))
+def measure(window: LabelledWindow) -> Facts:
+    light = _direction(_colour_shift(window.pair, window.known).mean())
+    components, regions = ndimage.label(window.change, np.ones((3, 3)))
     if not regions:
         return Facts(light=light)
-    rows, columns = np.nonzero(tile.change)
-    ninths = np.bincount(3 * rows // len(tile.change) * 3 + 3 * columns // len(tile.change), minlength=9)
+    rows, columns = np.nonzero(window.change)
+    ninths = np.bincount(3 * rows // len(window.change) * 3 + 3 * columns // len(window.change), minlength=9)
     fullest = np.argsort(-ninths, kind="stable")
     needed = np.searchsorted(3 * np.cumsum(ninths[fullest]), 2 * len(rows)) + 1
     box = ndimage.find_objects(components)[np.bincount(components[rows, columns]).argmax() - 1]
-    shift = _colour_shift(tile.pair, tile.change)
+    shift = _colour_shift(window.pair, window.change)
     return Facts(
         light=light,
         regions=regions,
         places=tuple(fullest[:needed].tolist()),
-        percent=round(100 * len(rows) / int(tile.known.sum())),
+        percent=round(100 * len(rows) / int(window.known.sum())),
         largest=(box[0].stop - box[0].start, box[1].stop - box[1].start),
         tone=_direction(shift.mean()),
         hue=int(shift.argmax()) if shift.max() - shift.mean() > NOTICEABLE else None,
@@ -111,20 +111,20 @@ def contradict(facts: Facts, side: int, rng: np.random.Generator) -> Facts:
     )
 
 
-def template_trace(entry: Entry, tile: LabelledWindow, seed: int) -> Trace:
-    """A tile's trace, and its hard negative if it is in the RL subset."""
-    rng, facts = _generator(entry, seed), measure(tile)
+def template_trace(entry: Entry, window: LabelledWindow, seed: int) -> Trace:
+    """A window's trace, and its hard negative if it is in the RL subset."""
+    rng, facts = _generator(entry, seed), measure(window)
     trace = Trace(id=entry.id, trace=describe(facts, rng), origin=ORIGIN)
     if not entry.rl:
         return trace
-    negative = describe(contradict(facts, len(tile.change), rng), rng)
+    negative = describe(contradict(facts, len(window.change), rng), rng)
     return dataclasses.replace(trace, negative=negative, negative_origin=ORIGIN)
 
 
-def negative_trace(entry: Entry, tile: LabelledWindow, seed: int) -> str:
-    """A hard negative for any tile."""
+def negative_trace(entry: Entry, window: LabelledWindow, seed: int) -> str:
+    """A hard negative for any window."""
     rng = _generator(entry, seed)
-    return describe(contradict(measure(tile), len(tile.change), rng), rng)
+    return describe(contradict(measure(window), len(window.change), rng), rng)
 
 
 def _generator(entry: Entry, seed: int) -> np.random.Generator:

@@ -5,7 +5,6 @@ an exported one as its family's safetensors, and the shipped one packed in one f
 """
 
 import dataclasses
-import sys
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -18,6 +17,8 @@ from jax.sharding import Mesh
 from jaxtyping import Int
 
 from quakecd.data.errors import InputError
+from quakecd.data.io.options import Preparation
+from quakecd.data.work import tell_stderr
 from quakecd.train.checkpoints import packed, run_folder, saving
 from quakecd.train.checkpoints.tokenizer_files import load_tokenizer, save_tokenizer
 from quakecd.train.distributed.folders import read_json, write_json
@@ -32,10 +33,8 @@ from quakecd.train.policy.tokens import NO_TOKEN, Tokenizer, Tokens
 
 FORMAT = 1
 MANIFESTS = {Policy: run_folder.POLICY, RewardModel: run_folder.REWARD_MODEL}
-SHIPPED_NOTICE = (
-    "Using the shipped model. It finds buildings built or removed, in colour imagery of 0.5 m a pixel. "
-    "It was trained on LEVIR-CD, whose terms allow academic use only."
-)
+SHIPPED_NOTICE = "Using the shipped model. It finds buildings built or removed, in colour imagery of 0.5 m a pixel."
+SHIPPED_TERMS = "It was trained on LEVIR-CD, whose terms allow academic use only."
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -47,6 +46,9 @@ class Manifest:
     dtype: str
     """What the model computed in when it was trained."""
     lora: Lora = dataclasses.field(default_factory=Lora)
+    imagery: Preparation | None = None
+    terms: str | None = None
+    """What limits its use. A model that is tuned from it inherits them."""
 
     @classmethod
     def read(cls, model: PathLike, name: str = run_folder.POLICY) -> Self | None:
@@ -79,6 +81,9 @@ class ModelAndTokenizer:
     config: dict[str, Any]
     """`config.json`, kept whole for the programs that will read an export."""
     lora: Lora
+    imagery: Preparation = dataclasses.field(default_factory=Preparation)
+    """How the imagery that it learned from was prepared."""
+    terms: str | None = None
 
     @classmethod
     def load(
@@ -116,19 +121,32 @@ class ModelAndTokenizer:
         shapes, dtype = jax.eval_shape(create), compute.dtype if cast else None
         mesh = mesh if isinstance(mesh, Mesh) else mesh(shapes)
         if step := saving.read_progress(folder).chosen:
+            saving.require_sound(folder, step, saving.WEIGHTS)
             policy = saving.restore(folder, step, saving.WEIGHTS, shapes, mesh, dtype)
         elif (folder / packed.FILE).exists():
             policy = packed.unpack(folder, shapes, mesh)
         else:
             policy = kind(load_model(folder, compute, mesh), tokens, manifest.policy, nnx.Rngs(0))
-        return cls(policy, tokenizer, read_json(folder / "config.json"), manifest.lora)
+        imagery = manifest.imagery or Preparation(pixel_size=manifest.policy.resolution)
+        descends_from_shipped = folder == locate(SHIPPED) or run_folder.first_base(folder) == SHIPPED
+        terms = manifest.terms or (SHIPPED_TERMS if descends_from_shipped else None)
+        return cls(policy, tokenizer, read_json(folder / "config.json"), manifest.lora, imagery, terms)
 
     @classmethod
     def open(cls, model: PathLike, mesh: Mesh | Callable[[Policy], Mesh], *, cast: bool = False) -> Self:
         """A model as a user names it, for prediction."""
-        if model == SHIPPED:
-            print(SHIPPED_NOTICE, file=sys.stderr)
-        return cls.load(locate(model), mesh, cast=cast)
+        loaded = cls.load(folder := locate(model), mesh, cast=cast)
+        if loaded.terms:
+            origin = SHIPPED_NOTICE if model == SHIPPED else f"{model} was tuned from the shipped model."
+            tell_stderr(f"{origin} {loaded.terms}")
+        if note := run_folder.note_on_stage(folder):
+            tell_stderr(note)
+        return loaded
+
+    def learning_from(self, imagery: Preparation | None, stated_size: float | None) -> Self:
+        """Its pixel size is the imagery's; or else the one that a recipe states; or else stays as it was."""
+        size = (imagery and imagery.pixel_size) or stated_size or self.imagery.pixel_size
+        return dataclasses.replace(self, imagery=dataclasses.replace(imagery or self.imagery, pixel_size=size))
 
     def tokenize(self, text: str) -> list[int]:
         return self.tokenizer.encode(text, add_special_tokens=False)
@@ -138,7 +156,9 @@ class ModelAndTokenizer:
 
     def save_metadata(self, folder: PathLike) -> None:
         """Writes everything but the weights."""
-        manifest = Manifest(policy=self.policy.settings, dtype=self.policy.model.compute.dtype, lora=self.lora)
+        settings = dataclasses.replace(self.policy.settings, resolution=self.imagery.pixel_size)
+        dtype = self.policy.model.compute.dtype
+        manifest = Manifest(policy=settings, dtype=dtype, lora=self.lora, imagery=self.imagery, terms=self.terms)
         write_json(Path(folder) / "config.json", self.config)
         save_tokenizer(self.tokenizer, folder)
         manifest.write(Path(folder) / MANIFESTS[type(self.policy)])

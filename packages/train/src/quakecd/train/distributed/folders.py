@@ -6,6 +6,7 @@ from typing import Any
 from etils.epath import Path, PathLike
 
 from quakecd.data.errors import InputError
+from quakecd.data.io.files import reporting_no_room
 
 PARTIAL = ".partial"
 
@@ -22,7 +23,7 @@ def children(folder: PathLike) -> list[Path]:
 def read_json(path: PathLike) -> dict[str, Any]:
     try:
         content = json.loads(Path(path).read_bytes())
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise InputError(f"{path} cannot be read ({error}). Is {Path(path).parent} a whole model's folder?") from error
     if not isinstance(content, dict):
         raise InputError(f"{path} does not hold a JSON object. Restore it from the original.")
@@ -37,6 +38,11 @@ def write_whole(path: PathLike, content: bytes) -> None:
     """A reader finds the old content or the new, whenever the writer is killed."""
     target = Path(path)
     partial = target.with_name(f".{target.name}{PARTIAL}")
-    target.parent.mkdir(parents=True, exist_ok=True)
-    partial.write_bytes(content)
-    partial.replace(target)
+    with reporting_no_room(target):
+        target.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            partial.write_bytes(content)
+        except OSError:
+            partial.unlink(missing_ok=True)
+            raise
+        partial.replace(target)

@@ -1,7 +1,6 @@
 """A trained policy as a function from image pairs to masks."""
 
 import dataclasses
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -15,7 +14,8 @@ from jaxtyping import Array, Bool, Float, Int, UInt8
 from quakecd.codec import Status
 from quakecd.codec.alphabet import BAR, BG, NEWLINE
 from quakecd.data.errors import InputError
-from quakecd.data.work import with_progress
+from quakecd.data.io.options import Reading
+from quakecd.data.work import tell_stderr, with_progress
 from quakecd.maps.windows import Detection, Windows, detect_scene
 from quakecd.train.checkpoints.model_folder import ModelAndTokenizer
 from quakecd.train.distributed.batching import WINDOWS_PER_DEVICE, in_batches
@@ -48,17 +48,16 @@ class Detector:
         after: np.ndarray | str | Path,
         *,
         bands: str | Sequence[int | str] | None = None,
+        nodata: float | str | None = None,
     ) -> Detection:
         """The change between two co-registered `uint8[height, width, 3]` arrays, or two rasters that fit in memory.
 
         Neither is resized. Rasters are read as `predict` reads them. Where either lacks imagery, `answered` is false.
         """
         if isinstance(before, str | Path) and isinstance(after, str | Path):
-            from quakecd.data.io.pairs import Pair
-
-            images, seen = Pair.find(before, after, bands=bands).read_whole()
-            found = self(*images)
-            return dataclasses.replace(found, change=found.change & seen, answered=found.answered & seen)
+            return self._detect_in_files(before, after, Reading.parse(bands=bands, nodata=nodata))
+        if nodata is not None:
+            raise InputError("`nodata` applies to files. Black out what is missing in both arrays yourself.")
         if bands is not None:
             raise InputError("`bands` chooses among a file's bands. Index an array yourself: image[..., [2, 1, 0]].")
         before, after = np.asarray(before), np.asarray(after)
@@ -79,6 +78,7 @@ class Detector:
         bands: str | Sequence[int | str] | None = None,
         aoi: str | Path | Sequence[float] | None = None,
         resolution: float | None = None,
+        nodata: float | str | None = None,
         polygons: str | Path | None = None,
         min_area: float = 0,
         overwrite: bool = False,
@@ -91,15 +91,28 @@ class Detector:
             before,
             after,
             Path(output),
-            bands=bands,
+            options=Reading.parse(bands=bands, resolution=resolution, nodata=nodata),
             aoi=aoi,
-            resolution=resolution,
             polygons=Path(polygons) if polygons else None,
             min_area=min_area,
             overwrite=overwrite,
             track=with_progress,
-            tell=lambda note: print(note, file=sys.stderr),
+            tell=tell_stderr,
         )
+
+    def _detect_in_files(self, before: str | Path, after: str | Path, options: Reading) -> Detection:
+        from quakecd.data.io.fill import Fill
+        from quakecd.data.io.notes import notes_on_fill, notes_on_imagery
+        from quakecd.data.io.pairs import Pair
+
+        never_resampled = dataclasses.replace(self._predictor.preparation, resolution=None)
+        pair, fills = Pair.find(before, after, options.for_model(never_resampled)), list[Fill]()
+        images, seen = pair.read_whole(fills.append)
+        warnings = (note for note in notes_on_imagery([pair]) if note.startswith("warning"))
+        for note in (*warnings, *notes_on_fill(fills)):
+            tell_stderr(note)
+        found = self(*images)
+        return dataclasses.replace(found, change=found.change & seen, answered=found.answered & seen)
 
 
 class Predictor:
@@ -109,7 +122,7 @@ class Predictor:
         self._model, self._mesh = model, mesh
         self.window = model.policy.settings.dialect.window
         self.batch = shards("batch", mesh) * WINDOWS_PER_DEVICE
-        self.resolution = model.policy.settings.resolution
+        self.preparation = model.imagery
 
     @classmethod
     def load(cls, model: str | Path) -> Self:

@@ -13,4 +13,4 @@ def load_method(model: str | Path) -> Method:
     loaded, mesh = load_for_inference(model)
     dialect = loaded.policy.settings.dialect
     representation = Quadtree(dialect.leaf, dialect.compact, dialect.min_cover)
-    return Method.of_predictor(str(model), Predictor(loaded, mesh), representation, dialect.window)
+    return Method.of_predictor(str(model), Predictor(loaded, mesh), representation, dialect.window, loaded.imagery)

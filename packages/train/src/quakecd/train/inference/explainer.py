@@ -25,7 +25,7 @@ class Explainer:
 
     def __init__(self, model: ModelAndTokenizer, mesh: Mesh) -> None:
         self._model, self._mesh = model, mesh
-        self.window = model.policy.settings.dialect.window
+        self.window, self.preparation = model.policy.settings.dialect.window, model.imagery
         if (tokens := model.policy.model.config.vision.tokens_per_side(self.window)) != self.window // TILE:
             raise InputError(
                 f"This model's {tokens} x {tokens} visual tokens do not match the tiles of {self.window} px, "

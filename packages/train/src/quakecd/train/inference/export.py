@@ -9,7 +9,9 @@ import jax
 
 from quakecd.data.errors import InputError
 from quakecd.data.io.files import require_unused, staged
+from quakecd.data.work import tell_stderr
 from quakecd.train.checkpoints.model_folder import Manifest, ModelAndTokenizer
+from quakecd.train.checkpoints.run_folder import note_on_stage
 from quakecd.train.distributed.folders import write_json
 from quakecd.train.distributed.sharding import MeshShape
 from quakecd.train.models.backbone import Backbone
@@ -28,6 +30,8 @@ def export(run: str | Path, output: Path) -> dict[str, Any]:
     if manifest := Manifest.read(folder):
         _require_plain_backbone(manifest.policy, run)
     loaded = ModelAndTokenizer.load(folder, MeshShape(data=1, fsdp=-1).build())
+    if note := note_on_stage(folder):
+        tell_stderr(note)
     policy, dtype = loaded.policy, loaded.policy.model.compute.dtype
 
     def merged(model: Backbone) -> Backbone:

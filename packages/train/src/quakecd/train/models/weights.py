@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import errno
 import functools
 import math
 from collections.abc import Callable, Iterator
@@ -86,7 +87,10 @@ def save_model(model: Backbone, folder: Path, dtype: str, shard_bytes: int = SHA
     for number, shard in enumerate(shards, 1):
         file = SINGLE if len(shards) == 1 else f"model-{number:05}-of-{len(shards):05}.safetensors"
         arrays = {name: np.ascontiguousarray(fetch().astype(dtype)) for name, fetch in shard.items()}
-        safetensors.numpy.save_file(arrays, folder / file, metadata={"format": "pt"})
+        try:
+            safetensors.numpy.save_file(arrays, folder / file, metadata={"format": "pt"})
+        except safetensors.SafetensorError as error:  # It gives the system's error only as text.
+            raise OSError(errno.ENOSPC, str(error).rpartition(": ")[2]) from error
         weight_map |= dict.fromkeys(shard, file)
     if len(shards) > 1:
         write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": weight_map})

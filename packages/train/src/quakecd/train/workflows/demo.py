@@ -35,8 +35,8 @@ def demo(folder: Path, overrides: Iterable[str] = ()) -> dict[str, Any]:
     window = Recipe.load(RECIPE, overrides).dialect.window
     if not (folder / GUIDE).exists():
         require_unused(folder)
-        folder.mkdir(parents=True, exist_ok=True)
-        (folder / GUIDE).write_text(_CONTENTS, encoding="utf-8")
+        with staged(folder / GUIDE) as draft:
+            draft.write_text(_CONTENTS, encoding="utf-8")
     scenes, corpus, run, maps, pages = (folder / name for name in ("scenes", "corpus", "run", "maps", "report"))
 
     report("1/5 Generating scenes. Buildings come and go; light, season, noise and a small shift are decoys.")

@@ -46,7 +46,9 @@ def resolve(
     if recipe.base is None:
         base, config = None, _scratch_architecture(recipe)
     else:
-        base = run_folder.policy_folder(locate(recipe.base, weights=weights))
+        base = run_folder.policy_folder(given := locate(recipe.base, weights=weights))
+        if note := run_folder.note_on_stage(given):
+            report(note)
         config, recipe = read_config(base), _starting_from(recipe, recipe.base, Manifest.read(base))
     recipe.check()
     recipe.check_model(config)

@@ -18,6 +18,7 @@ from quakecd.data.corpus.sources import SPLITS
 from quakecd.data.corpus.storage import Corpus
 from quakecd.data.errors import InputError
 from quakecd.data.io.files import replacing, require_unused
+from quakecd.data.io.options import AS_IS, Reading
 from quakecd.data.work import with_progress
 from quakecd.eval import plots
 from quakecd.eval.cases import ALL, find_split
@@ -54,7 +55,7 @@ def sweep(
     init: str | None = None,
     split: str = "val",
     reranker: str | None = None,
-    change_values: Sequence[int] = (),
+    options: Reading = AS_IS,
 ) -> dict[str, Any]:
     """Every recipe is checked before any is trained. A rerun resumes, and keeps the runs that are finished."""
     if os.environ.get(hosts.COORDINATOR):
@@ -62,7 +63,7 @@ def sweep(
     if not (folder / RESULTS).exists() and not any(map(Corpus.is_at, folder.glob("corpora/*"))):
         require_unused(folder)
     gets_validation = not Corpus.is_at(data) and SPLITS.get(split.casefold()) == "val"  # A corpus holds some out.
-    find_split(data, ALL if gets_validation else split, change_values)
+    find_split(data, ALL if gets_validation else split, options, tell=report)
     points = _plan(recipe, settings, init)
     rerank = Reranker(reranker) if reranker and any(point.recipe.decoding.trace_budget for point in points) else None
 
@@ -71,7 +72,7 @@ def sweep(
         if Corpus.is_at(data):
             return data
         built = folder / "corpora" / str(side)
-        return build_corpus([data], built, side=side, change_values=change_values, track=with_progress).folder
+        return build_corpus([data], built, side=side, options=options, track=with_progress, tell=report).folder
 
     result: dict[str, Any] = {"format": FORMAT, "recipe": recipe, "data": str(data), "split": split, "init": init}
     result |= {"settings": list(settings), "reranker": rerank and rerank.name, "keys": [*points[0].swept], "rows": []}
@@ -89,7 +90,8 @@ def sweep(
         result["rows"].append({"values": point.swept, **_scores(scores["methods"][0]), "run": f"runs/{point.name}"})
         write_json(folder / RESULTS, result)
         _write_table(folder, result["rows"])
-        plots.sweep(folder / PLOT, result["keys"], result["rows"])
+        with replacing(folder / PLOT) as draft:
+            plots.sweep(draft, result["keys"], result["rows"])
     return result | {"table": str(folder / TABLE), "plot": str(folder / PLOT)}
 
 

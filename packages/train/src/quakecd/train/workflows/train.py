@@ -1,6 +1,7 @@
 """A recipe, run from start to end."""
 
 import contextlib
+import dataclasses
 import functools
 import pathlib
 import shutil
@@ -10,9 +11,10 @@ from typing import Any
 import jax
 from etils.epath import Path, PathLike
 
-from quakecd.data.corpus.building import build_corpus
 from quakecd.data.corpus.storage import Corpus
 from quakecd.data.errors import InputError
+from quakecd.data.io.files import reporting_no_room
+from quakecd.data.io.options import Preparation, Reading, SinglePair
 from quakecd.data.traces import template
 from quakecd.data.work import with_progress
 from quakecd.train.checkpoints import run_folder
@@ -33,12 +35,17 @@ from quakecd.train.workflows.stage_runner import StageRunner
 
 def train(
     recipe: Recipe | PathLike,
-    data: PathLike,
+    data: PathLike | tuple[PathLike | None, ...],
     output: PathLike,
     *,
     init: PathLike | None = None,
     overrides: Iterable[str] = (),
-    change_values: Sequence[int] = (),
+    bands: str | Sequence[int | str] | None = None,
+    resolution: float | None = None,
+    nodata: float | str | None = None,
+    change_values: Sequence[float | str] = (),
+    ignore_values: Sequence[float | str] = (),
+    unchanged: PathLike | None = None,
     rewards: Iterable[RewardTerm] = (),
 ) -> dict[str, Any]:
     """Runs each stage of a recipe in turn, and writes a run folder that `Detector.load` opens.
@@ -47,12 +54,18 @@ def train(
 
     Args:
         recipe: A `Recipe`, a built-in recipe's name, or a TOML file.
-        data: A corpus, or a data set's folder, zip file or CSV manifest.
+        data: A corpus, or a data set's folder, zip file or CSV manifest; or a single pair, as the files
+            `(before, after, labels)`, which the area where the labels are complete may follow.
         output: The run folder: new, empty, or left by the same call.
         init: A model to start from, in place of the recipe's. A tuned one keeps its tokenizer and its dialect, and a
             run also brings its preferences and its reward model.
         overrides: Recipe keys to change, as in `"stages.masks.steps=100"`.
+        bands: Red, green and blue, as in `"3,2,1"` or `("B04", "B03", "B02")`. The model remembers them.
+        resolution: Resamples the imagery to this many metres a pixel. The model remembers it.
+        nodata: A value that marks missing imagery, or `"none"` to take nothing for fill.
         change_values: The label values that mean change, where a data set's labels leave that unclear.
+        ignore_values: Those that mark unlabelled ground.
+        unchanged: A mask of ground known to be unchanged, or a folder of them. What is in neither is unlabelled.
         rewards: Terms to add to GRPO's reward.
 
     Returns:
@@ -64,15 +77,20 @@ def train(
     hosts.join()
     folder, terms = Path(output), tuple(rewards)
     recipe = recipe.override(*overrides) if isinstance(recipe, Recipe) else Recipe.load(recipe, overrides)
-    if not Path(data).exists():  # Before a download that could take an hour.
-        raise InputError(f"{data} does not exist. Check the path.")
+    options = Reading.parse(bands, resolution, nodata, change_values, ignore_values, unchanged)
+    source = _source(data)  # Before a download that could take an hour.
     recipe, base, config = initial_models.resolve(recipe, init=init)
     _require_needs_met(recipe, base)
     _require_usable(terms, recipe)
     require_divisible(recipe.active_stages, config, recipe.mesh.sizes(jax.device_count()))
     mesh = recipe.mesh.build()
+    options = options.for_model(_inherited_reading(base))
 
-    with claimed(folder, recipe, terms), _open_corpus(data, recipe.dialect.window, change_values, folder) as corpus:
+    with (
+        reporting_no_room(folder),
+        claimed(folder, recipe, terms),
+        _open_corpus(source, recipe.dialect.window, options, folder) as corpus,
+    ):
         hosts.on_lead(lambda: require_same_corpus(folder, corpus))
         used = TrainingData(
             corpus=corpus,
@@ -87,6 +105,23 @@ def train(
             if name in recipe.active_stages:
                 results[name] = runner(recipe=with_sampling_layout(recipe, config, name, mesh)).run(number, name, stage)
     return {"run": str(folder), "stages": results}
+
+
+def _source(data: PathLike | tuple[PathLike | None, ...]) -> Path | SinglePair:
+    if not isinstance(data, tuple):
+        if not Path(data).exists():
+            raise InputError(f"{data} does not exist. Check the path.")
+        return Path(data)
+    files = [str(file) for file in data if file is not None]
+    if len(files) not in (3, 4):
+        raise InputError(f"A single pair is (before, after, labels), not {data}.")
+    return SinglePair(*files)
+
+
+def _inherited_reading(base: Path | None) -> Preparation | None:
+    """A tuned model's bands and resampling hold for its next data too. Other pixel sizes are what tuning is for."""
+    tuned = Manifest.read(base) if base else None
+    return dataclasses.replace(tuned.imagery, pixel_size=None, stretched=False) if tuned and tuned.imagery else None
 
 
 def _require_needs_met(recipe: Recipe, base: Path | None) -> None:
@@ -120,18 +155,24 @@ def _require_usable(terms: Sequence[RewardTerm], recipe: Recipe) -> None:
 
 
 @contextlib.contextmanager
-def _open_corpus(data: PathLike, side: int, change_values: Sequence[int], run: Path) -> Iterator[Corpus]:
+def _open_corpus(data: Path | SinglePair, side: int, options: Reading, run: Path) -> Iterator[Corpus]:
     """A data set becomes a corpus for the length of the run, on the run's own disk: /tmp may be held in memory."""
-    if Corpus.is_at(data):
+    if not isinstance(data, SinglePair) and Corpus.is_at(data):
+        for note in options.notes_on_corpus(data):
+            report(note)
         yield Corpus(data)
         return
-    if jax.process_count() > 1 or in_bucket(data) or in_bucket(run):
+    if jax.process_count() > 1 or in_bucket(str(data)) or in_bucket(run):
+        given = "--before {} --after {} --labels {}".format(*data) if isinstance(data, SinglePair) else data
         raise InputError(
-            f"Many hosts, and buckets, need a corpus. Build one on a disk: quakecd corpus {data} -o CORPUS"
+            f"Many hosts, and buckets, need a corpus. Build one on a disk: quakecd corpus {given} -o CORPUS"
         )
-    source, built = pathlib.Path(data), pathlib.Path(run) / "corpus"
+
+    from quakecd.data.corpus.building import build_corpus  # A corpus that is built needs no raster library.
+
+    source, built = data if isinstance(data, SinglePair) else pathlib.Path(data), pathlib.Path(run) / "corpus"
     try:
-        yield build_corpus([source], built, side=side, change_values=change_values, track=with_progress)
+        yield build_corpus([source], built, side=side, options=options, track=with_progress, tell=report)
     finally:
         shutil.rmtree(built, ignore_errors=True)
 

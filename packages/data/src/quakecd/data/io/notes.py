@@ -1,0 +1,93 @@
+"""What the user should know of how their imagery was read. Each thing is said once, however many pairs there are."""
+
+import statistics
+from collections.abc import Iterator, Sequence
+
+from quakecd.data.io.fill import Fill
+from quakecd.data.io.options import Preparation
+from quakecd.data.io.pairs import Pair
+from quakecd.data.io.stretch import PERCENTILES
+
+FAR = 2
+"""Resolutions that differ by more than this factor are far apart."""
+
+
+def preparation_of(pairs: Sequence[Pair]) -> Preparation:
+    """What a model that learns from these pairs should remember."""
+    sources = [source for pair in pairs for date in (pair.before, pair.after) for source in date.sources]
+    layouts = {(source.named, source.band_count) for source in sources}
+    bands, count = layouts.pop() if len(layouts) == 1 else ((), None)
+    sizes = [size for pair in pairs if (size := _pixel_size(pair))]
+    return Preparation(
+        bands=bands,
+        band_count=count,
+        resolution=pairs[0].resolution,
+        pixel_size=float(f"{statistics.median(sizes):.3g}") if len(sizes) == len(pairs) else None,
+        stretched=not all(pair.is_8_bit for pair in pairs),
+    )
+
+
+def notes_on_imagery(pairs: Sequence[Pair]) -> Iterator[str]:
+    for before, after in dict.fromkeys((pair.before.bands, pair.after.bands) for pair in pairs):
+        used = before if before == after else f"{before} before, and from {after} after"
+        yield f"Red, green and blue are read from {used}."
+    if not all(pair.is_8_bit for pair in pairs):
+        low, high = PERCENTILES
+        yield f"Imagery that is not 8-bit is stretched, band by band, from {low}% to {high}% of its values."
+    if apart := [pair for pair in pairs if not pair.before.grid.matches(pair.after.grid)]:
+        first, (height, width) = apart[0], apart[0].overlap.shape
+        others = f" So are {len(apart) - 1} more pair(s)." if len(apart) > 1 else ""
+        yield (
+            f"{first.before.name} and {first.after.name} lie on different grids. They are aligned on the first one's, "
+            f"over their overlap of {height} x {width} pixels.{others}"
+        )
+    if pairs and (trained := pairs[0].options.trained):
+        yield from _notes_on_preparation(pairs, trained)
+        yield from _notes_on_pixel_size(pairs, trained)
+
+
+def notes_on_fill(fills: Sequence[Fill]) -> Iterator[str]:
+    for value in dict.fromkeys(fill.value for fill in fills):
+        first, *others = dict.fromkeys(fill.file for fill in fills if fill.value == value)
+        files = f"{first} and {len(others)} more file(s)" if others else first
+        yield f"The value {value:g} in {files} is taken for fill, and left out. If it is imagery, add --nodata none."
+
+
+def _pixel_size(pair: Pair) -> float | None:
+    """The size of the finest detail that the model sees. Resampling cannot add what a date lacks."""
+    sizes = [grid.resolution for grid in (pair.model_grid, pair.before.grid, pair.after.grid)]
+    return max(filter(None, sizes), default=None)
+
+
+def _notes_on_preparation(pairs: Sequence[Pair], trained: Preparation) -> Iterator[str]:
+    options, flag = pairs[0].options, f"--bands {','.join(trained.bands)}"
+    if trained.bands and not options.bands:
+        if all(date.sources[0].named for pair in pairs for date in (pair.before, pair.after)):
+            yield f"The model was trained with {flag}, which is used here too."
+        else:
+            yield f"warning: the model was trained with {flag}. If this imagery is laid out as that was, add it."
+    if options.resolution is None and any(pair.resolution for pair in pairs):
+        yield f"The model was trained with --resolution {trained.resolution:g}, which is used here too."
+    if trained.stretched and all(pair.is_8_bit for pair in pairs):
+        yield "warning: the model was trained on imagery that was stretched to 8 bits, and this is used as it is."
+
+
+def _notes_on_pixel_size(pairs: Sequence[Pair], preparation: Preparation) -> Iterator[str]:
+    """Of the first pair that is far from the model's training imagery."""
+    trained = preparation.pixel_size
+    for pair in pairs:
+        seen, detail = pair.model_grid.resolution, _pixel_size(pair)
+        if not (trained and seen and detail):
+            continue
+        coarsest = max(pair.before, pair.after, key=lambda date: date.grid.resolution or 0)
+        if detail > FAR * trained:
+            metres, advice = detail, "Expect it to miss most change. Train on imagery like this, or use finer imagery."
+        elif seen < trained / FAR and (pair.resolution is None or pair.resolution != preparation.resolution):
+            metres, advice = seen, f"Add --resolution {trained:g}."
+        else:
+            continue
+        yield (
+            f"warning: {coarsest.name} is seen at {metres:.3g} m a pixel, and the model was trained on {trained:g} m. "
+            f"{advice}"
+        )
+        return

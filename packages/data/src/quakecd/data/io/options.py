@@ -1,0 +1,108 @@
+"""Which files the user wants read and how, and how imagery was prepared. This imports no raster library."""
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+from os import PathLike
+from pathlib import Path
+from typing import Literal, NamedTuple, Self
+
+from quakecd.data.errors import InputError
+
+type BandChoice = str | Sequence[int | str]
+"""`"3,2,1"`, `(3, 2, 1)` or `"B04,B03,B02"`."""
+
+
+class SinglePair(NamedTuple):
+    """One labelled pair of any size, named file by file. A date may be a glob of one file a band."""
+
+    before: Path | str
+    after: Path | str
+    labels: Path | str
+    labelled: Path | str | None = None
+    """Where the labels are complete. Ground outside it is neither trained on nor scored."""
+
+    def __str__(self) -> str:
+        return f"{self.before} and {self.after}"
+
+
+type Source = Path | SinglePair
+"""A path is a folder, a zip file or a manifest."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Preparation:
+    """How imagery became a model's input. A corpus stores it, and so does a model that is trained on the corpus."""
+
+    bands: tuple[str, ...] = ()
+    """What `--bands` named, if anything."""
+    band_count: int | None = None
+    """How many bands they were chosen from. It is 1 where each band had a file of its own."""
+    resolution: float | None = None
+    """What `--resolution` resampled to, if anything."""
+    pixel_size: float | None = None
+    """The size in metres of the finest detail that the model saw, if the imagery had a CRS."""
+    stretched: bool = False
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Reading:
+    """The options that every command shares."""
+
+    bands: tuple[str, ...] = ()
+    resolution: float | None = None
+    nodata: float | Literal["none"] | None = None
+    """A value that marks missing imagery. With `"none"`, nothing is taken for fill unless the file tags it."""
+    change_values: tuple[str, ...] = ()
+    ignore_values: tuple[str, ...] = ()
+    unchanged: Path | None = None
+    """Masks of ground that is known not to have changed. What is in neither them nor the labels is unlabelled."""
+    trained: Preparation | None = None
+    """The model's own, which supplies the bands and the resolution that the user leaves out."""
+
+    @classmethod
+    def parse(
+        cls,
+        bands: BandChoice | None = None,
+        resolution: float | None = None,
+        nodata: float | str | None = None,
+        change_values: Iterable[float | str] | None = None,
+        ignore_values: Iterable[float | str] | None = None,
+        unchanged: PathLike[str] | str | None = None,
+    ) -> Self:
+        """From options as they are typed, or passed in Python."""
+        return cls(
+            bands=_band_names(bands),
+            resolution=resolution,
+            nodata=_nodata(nodata),
+            change_values=tuple(str(value).strip() for value in change_values or ()),
+            ignore_values=tuple(str(value).strip() for value in ignore_values or ()),
+            unchanged=None if unchanged is None else Path(unchanged),
+        )
+
+    def for_model(self, trained: Preparation | None) -> Self:
+        return dataclasses.replace(self, trained=trained)
+
+    def notes_on_corpus(self, corpus: object) -> list[str]:
+        """A corpus holds pixels that are already read, so these options cannot apply to it."""
+        if self.for_model(None) == AS_IS:
+            return []
+        return [f"warning: {corpus} is already built, so the options for imagery and labels have no effect on it."]
+
+
+AS_IS = Reading()
+
+
+def _band_names(bands: BandChoice | None) -> tuple[str, ...]:
+    names = tuple(str(band).strip() for band in (bands.split(",") if isinstance(bands, str) else bands or ()))
+    if len(names) not in (0, 1, 3) or not all(names):
+        raise InputError(f"--bands is {bands!r}. Name red, green and blue, as in 3,2,1, or one band for grey.")
+    return names
+
+
+def _nodata(value: float | str | None) -> float | Literal["none"] | None:
+    if value is None:
+        return None
+    try:
+        return "none" if str(value).casefold() == "none" else float(value)
+    except ValueError as error:
+        raise InputError(f"--nodata is {value!r}. Give a number, as in 255 or -999, or none.") from error

@@ -1,0 +1,83 @@
+"""Files of polygons, as labels or as areas, placed on a raster's grid."""
+
+import warnings
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pyogrio
+import pyproj
+import shapely
+from jaxtyping import Bool
+from rasterio import features
+from rasterio.crs import CRS
+
+from quakecd.data.errors import InputError
+from quakecd.data.io.grids import Grid
+
+POLYGON_SUFFIXES = frozenset({".fgb", ".geojson", ".gpkg", ".json", ".kml", ".shp"})
+
+warnings.filterwarnings("ignore", "Non closed ring detected")  # It is closed as it is read.
+
+
+class Polygons(NamedTuple):
+    tree: shapely.STRtree
+    """In the grid's CRS."""
+    attributes: list[str]
+    """Each polygon's value of the field that was asked for, as text."""
+
+
+def read_polygons(path: Path | str, grid: Grid, imagery: object, field: str | None = None) -> Polygons:
+    """A file with no polygons is no error; one whose polygons all lie elsewhere is. `grid` is that of `imagery`."""
+    try:
+        if len(layers := [name for name, kind in pyogrio.list_layers(path) if kind]) != 1:
+            raise InputError(f"{path} has the layers {layers}, and must have one. Export the right one by itself.")
+        about, _, geometries, columns = pyogrio.raw.read(path, layer=layers[0], force_2d=True)
+    except (pyogrio.errors.DataSourceError, pyogrio.errors.DataLayerError, UnicodeError) as error:
+        raise InputError(f"{path} cannot be read as polygons ({error}). Check the path, or replace it.") from error
+    fields = about["fields"].tolist()
+    if field is not None and field not in fields and len(geometries):
+        raise InputError(f"{path} has no field {field!r}. Its fields are: {', '.join(fields) or 'none'}.")
+    values = columns[fields.index(field)].tolist() if field in fields else [""] * len(geometries)
+
+    shapes, owners = _polygons_in(geometries, path)
+    if not shapes:
+        return Polygons(shapely.STRtree([]), [])
+    if not (about["crs"] and grid.crs):
+        raise InputError(
+            f"{imagery if about['crs'] else path} has no CRS, so the polygons cannot be placed. Assign one."
+        )
+    elsewhere = InputError(f"No polygon of {path} lies on {imagery}. Check that its CRS is right.")
+    try:
+        crs = CRS.from_user_input(about["crs"])
+        tree = shapely.STRtree([grid.bring(shape, crs) for shape in shapes])
+    except pyproj.exceptions.ProjError as error:
+        raise elsewhere from error
+    if not len(tree.query(grid.outline)):
+        raise elsewhere
+    return Polygons(tree, [_as_text(values[owner]) for owner in owners])
+
+
+def burn(polygons: shapely.STRtree, grid: Grid) -> Bool[np.ndarray, "height width"]:
+    """A pixel is inside if its centre is."""
+    near = polygons.geometries[polygons.query(grid.outline)]
+    return features.rasterize(near, grid.shape, transform=grid.transform, dtype="uint8") > 0
+
+
+def _polygons_in(geometries: np.ndarray, path: Path | str) -> tuple[list[shapely.Polygon], list[int]]:
+    """Each single polygon that is not empty, and the feature that it belongs to."""
+    shapes = shapely.from_wkb(geometries, on_invalid="fix")
+    for number, (stored, shape) in enumerate(zip(geometries, shapes, strict=True), 1):
+        if stored is not None and (shape is None or not np.isfinite(shapely.get_coordinates(shape)).all()):
+            raise InputError(f"{path}: feature {number} has a ring that encloses nothing. Redraw it, or delete it.")
+    parts, owners = shapely.get_parts(shapes, return_index=True)
+    parts, within = shapely.get_parts(parts, return_index=True)  # A collection may hold a multipolygon.
+    if (shapely.get_dimensions(parts[~shapely.is_empty(parts)]) != 2).any():
+        raise InputError(f"{path} holds points or lines, which cover no ground. Give polygons.")
+    drawn = shapely.get_num_coordinates(parts) > 3
+    return parts[drawn].tolist(), owners[within][drawn].tolist()
+
+
+def _as_text(value: object) -> str:
+    """A field of integers comes as floats if any of them is null."""
+    return f"{value:.15g}" if isinstance(value, float) else "" if value is None else str(value).strip()

@@ -1,0 +1,95 @@
+"""An untagged border reads as a tagged one does, and a white roof is imagery."""
+
+import numpy as np
+import pytest
+import rasterio
+from PIL import Image
+
+from quakecd.data.io import dates
+from quakecd.data.io.notes import notes_on_fill
+from quakecd.data.io.options import Reading
+from quakecd.data.io.pairs import Pair
+
+PLACE = {"crs": "EPSG:32633", "transform": rasterio.Affine(1, 0, 500_000, 0, -1, 5_000_000)}
+GROUND = np.random.default_rng(0).integers(20, 236, (3, 96, 128), np.uint8)
+ROWS, COLUMNS = np.indices((96, 128))
+BORDERS = {
+    "a side": COLUMNS >= 100,
+    "a frame": (abs(ROWS - 48) > 40) | (abs(COLUMNS - 64) > 60),
+    "a turned scene": abs(ROWS - 48) / 50 + abs(COLUMNS - 64) / 66 > 1,
+    "a wedge": ROWS + COLUMNS < 40,
+    "a line": ROWS == 95,
+}
+FILLS = [np.uint8(255), np.uint8(0), np.float32(-999), np.float32(0), np.int16(-1), np.uint16(65535)]
+
+
+@pytest.fixture(autouse=True)
+def in_a_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(dates, "BLOCK", (40, 48))
+
+
+def write(name, fill=None, where=False, dtype=None, **profile):
+    bands = GROUND.astype(dtype) if fill is None else np.where(np.broadcast_to(where, GROUND.shape), fill, GROUND)
+    bands = bands.astype(dtype or fill.dtype)
+    with rasterio.open(name, "w", width=128, height=96, count=3, dtype=bands.dtype, **PLACE, **profile) as raster:
+        raster.write(bands)
+    return name
+
+
+def read(before, after, **options):
+    fills = []
+    return *Pair.find(before, after, Reading.parse(**options)).read_whole(fills.append), fills
+
+
+@pytest.mark.parametrize("fill", FILLS, ids=repr)
+@pytest.mark.parametrize("border", BORDERS)
+def test_an_untagged_border_reads_as_a_tagged_one(border, fill):
+    whole = write("whole.tif", dtype=fill.dtype)
+    tagged = read(whole, write("tagged.tif", fill, BORDERS[border], nodata=fill))
+    images, valid, fills = read(whole, write("untagged.tif", fill, BORDERS[border]))
+    np.testing.assert_array_equal(valid, ~BORDERS[border])
+    np.testing.assert_array_equal(images, tagged[0])
+    assert (fills, tagged[2]) == ([("untagged.tif", fill)], [])
+
+
+@pytest.mark.parametrize("fill", FILLS[:3], ids=repr)
+def test_fill_is_not_blended_into_imagery_that_is_resampled(fill):
+    files = write("untagged.tif", fill, COLUMNS >= 102), write("whole.tif", dtype=fill.dtype)
+    images, valid, _ = read(*files, resolution=4)
+    expected = read(write("tagged.tif", fill, COLUMNS >= 102, nodata=fill), files[1], resolution=4)
+    np.testing.assert_array_equal(valid, expected[1])
+    np.testing.assert_allclose(images, expected[0], atol=1)  # GDAL rounds an average of integers.
+
+
+@pytest.mark.parametrize("border", [False, BORDERS["a side"]], ids=["alone", "with a border"])
+@pytest.mark.parametrize("corner", [(40, 40), (0, 40), (0, 0)], ids=["inside", "at an edge", "in a corner"])
+def test_a_white_roof_is_not_fill(corner, border):
+    roof = (abs(ROWS - corner[0] - 9) < 10) & (abs(COLUMNS - corner[1] - 9) < 10)
+    _, valid, _ = read(write("a.tif", dtype="uint8"), write("b.tif", np.uint8(255), roof | border))
+    assert (valid != border).all()
+
+
+@pytest.mark.parametrize("fill", [np.float32(-999), np.int16(-9999), np.finfo(np.float32).min, np.uint16(0)], ids=repr)
+def test_a_value_that_no_imagery_has_is_fill_wherever_it_is(fill):
+    hole = (abs(ROWS - 48) < 20) & (abs(COLUMNS - 64) < 20)
+    _, valid, fills = read(write("a.tif", dtype=fill.dtype), write("b.tif", fill, hole))
+    np.testing.assert_array_equal(valid, ~hole)
+    assert fills == [("b.tif", fill)]
+
+
+def test_the_border_of_a_jpeg_is_found_through_its_noise():
+    Image.fromarray(np.where(BORDERS["a side"], 255, GROUND[0])).save("a.jpg")
+    _, valid, _ = read("a.jpg", "a.jpg")
+    assert not valid[:, 100:].any()
+    assert valid[:, :88].all()
+
+
+def test_the_user_can_name_the_fill_or_say_that_there_is_none():
+    hole, side = (abs(ROWS - 48) < 20) & (abs(COLUMNS - 64) < 20), BORDERS["a side"]
+    files = write("a.tif", np.uint8(7), hole), write("b.tif", np.uint8(255), side)
+    np.testing.assert_array_equal(read(*files, nodata="7")[1], ~(hole | side))
+    assert read(*files, nodata="none")[1].all()
+    assert list(notes_on_fill(read(*files)[2])) == [
+        "The value 255 in b.tif is taken for fill, and left out. If it is imagery, add --nodata none."
+    ]
