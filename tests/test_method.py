@@ -101,8 +101,8 @@ def test_predict_returns_the_trace(corpus, run, tmp_path):
     dates = [str(corpus.parent / "scenes" / "val" / date / "00000.png") for date in "AB"]
     CliRunner().invoke(app, ["predict", *dates, "-o", str(tmp_path / "x.png"), "--model", str(run)])
     windows = [json.loads(line) for line in (tmp_path / "x.traces.jsonl").read_text().splitlines()]
-    assert [window["status"] for window in windows if "status" in window] == ["VALID"] * 4
-    assert all(window["trace"].startswith(("Overall", "As a whole")) for window in windows if "trace" in window)
+    assert [window["status"] for window in windows] == ["VALID"] * 4
+    assert all(window["trace"].startswith(("Overall", "As a whole")) for window in windows)
 
 
 def test_stages_alone_each_from_the_last_ones_output_give_the_same_bits(corpus, run, tmp_path):

@@ -13,7 +13,10 @@ from quakecd.train import Detector, train
 from quakecd.train.checkpoints.tokenizer_files import load_tokenizer
 from quakecd.train.distributed.sharding import MeshShape
 from quakecd.train.inference.export import export
-from quakecd.train.workflows.initial_models import initial_policy
+from quakecd.train.models.layers import LowRank
+from quakecd.train.models.lora import adapters
+from quakecd.train.models.weights import named_weights
+from quakecd.train.workflows.initial_models import initial_policy, resolve
 from quakecd.train.workflows.recipe import Recipe
 
 SMALL = ["dialect.window=32", "stages.grpo.group=2", "stages.grpo.mu=0"]
@@ -67,6 +70,20 @@ def test_new_rows_are_initialised_once_and_masters_are_float32(folder):
     np.testing.assert_array_equal(model.lm_head.weight[...], tuned["lm_head.weight"].astype(np.float32))
     assert {weight.dtype.name for weight in jax.tree.leaves(model.language_model)} == {"float32"}
     assert {weight.dtype.name for weight in jax.tree.leaves(model.visual)} == {"bfloat16"}
+
+
+@pytest.mark.parametrize("rank", [0, 2])
+def test_a_run_that_starts_from_a_lora_run_merges_its_adapters_and_begins_new_ones(rank, folder):
+    recipe, base, _ = resolve(Recipe.load("qwen-2b-lora", [*SMALL, f"lora.rank={rank}"]), init=folder / "run")
+    model = initial_policy(recipe, base, recipe.mesh.build(), []).policy.model
+    merged = load_file(folder / "exported" / "model.safetensors")
+    for tensors, weight in named_weights(model):
+        for layer, name in enumerate(tensors.names):
+            values = np.asarray(weight[layer] if tensors.stacked else weight[...]).astype(merged[name].dtype)
+            np.testing.assert_array_equal(values.ravel(), merged[name].ravel(), name)
+    updates = [each.up if isinstance(each, LowRank) else each.delta for each in adapters(model)]
+    assert len(updates) == (7 + 2 if rank else 0)
+    assert not any(update[...].any() for update in updates)
 
 
 def test_an_untuned_model_cannot_predict(folder):

@@ -1,0 +1,73 @@
+"""What a stored model remembers, and what is said when a run is damaged or incomplete."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+import rasterio
+
+from quakecd.data.corpus.generated import generate_scene
+from quakecd.data.errors import InputError
+from quakecd.data.io.options import Preparation
+from quakecd.data.io.rasters import write_mask
+from quakecd.train import Detector, train
+from quakecd.train.checkpoints.model_folder import Manifest
+
+pytestmark = pytest.mark.slow
+
+BRIEF = ["stages.traces.steps=2", "stages.traces.batch=4"]
+
+
+def write_pair(folder, metres=None):
+    """16-bit, with five bands of which the first three are blue, green and red."""
+    scene = generate_scene(np.random.default_rng(0), 512)
+    place = {"crs": "EPSG:32614", "transform": rasterio.Affine(metres, 0, 5e5, 0, -metres, 33e5)} if metres else {}
+    for name, pixels in (("a.tif", scene.before), ("b.tif", scene.after)):
+        with rasterio.open(folder / name, "w", None, 512, 512, 5, dtype="uint16", **place) as raster:
+            raster.write(np.uint16(pixels).transpose(2, 0, 1)[[2, 1, 0, 0, 0]] * 16)
+    write_mask(folder / "label.png", scene.change)
+    return folder / "a.tif", folder / "b.tif", folder / "label.png"
+
+
+@pytest.fixture(scope="module")
+def tuned(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tuned")
+    train("tune", write_pair(folder), folder / "run", overrides=BRIEF, bands="3,2,1")
+    return folder / "run"
+
+
+def test_a_tuned_model_keeps_its_parents_pixel_size_and_terms_and_its_own_bands(tuned, tmp_path, capsys):
+    assert Manifest.read(tuned).imagery == Preparation(
+        bands=("3", "2", "1"), band_count=5, pixel_size=0.5, stretched=True
+    )
+    assert Manifest.read(tuned).policy.resolution == 0.5
+    alone = shutil.copytree(tuned / "stages" / "01-traces", tmp_path / "alone")
+    notes = Detector.load(alone).predict(*write_pair(tmp_path, metres=3)[:2], tmp_path / "map.tif")["notes"]
+    assert notes[0] == "Red, green and blue are read from bands 3, 2, 1."
+    assert "seen at 3 m a pixel, and the model was trained on 0.5 m" in notes[-1]
+    assert "tuned from the shipped model. It was trained on LEVIR-CD, whose terms" in capsys.readouterr().err
+
+
+def test_tuning_again_reads_the_same_bands_and_takes_the_new_pixel_size(tuned, tmp_path):
+    train("tune", write_pair(tmp_path, metres=3), tmp_path / "run", init=tuned, overrides=BRIEF)
+    manifest = Manifest.read(tmp_path / "run")
+    assert (manifest.imagery.bands, manifest.imagery.pixel_size) == (("3", "2", "1"), 3)
+    assert "academic use only" in manifest.terms
+
+
+def test_a_flipped_bit_is_named_and_the_remedy_works(tuned, tmp_path):
+    run = shutil.copytree(tuned, tmp_path / "run")
+    largest = max((run / "stages/01-traces/2").rglob("*"), key=lambda path: path.stat().st_size)
+    content = bytearray(largest.read_bytes())
+    content[len(content) // 2] ^= 1
+    largest.write_bytes(content)
+    with pytest.raises(InputError, match=f"{largest.name} does not match its checksum.*remove its stage's folder"):
+        Detector.load(run)
+
+    shutil.rmtree(run / "stages/01-traces")
+    (run / "metrics.jsonl").write_bytes((run / "metrics.jsonl").read_bytes()[:-20])
+    train("tune", write_pair(tmp_path), run, overrides=BRIEF, bands="3,2,1")
+    Detector.load(run)
+    steps = [[json.loads(line)["step"] for line in (each / "metrics.jsonl").open()] for each in (run, tuned)]
+    assert steps[0] == steps[1]
