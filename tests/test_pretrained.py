@@ -77,7 +77,7 @@ def test_a_run_that_starts_from_a_lora_run_merges_its_adapters_and_begins_new_on
     recipe, base, _ = resolve(Recipe.load("qwen-2b-lora", [*SMALL, f"lora.rank={rank}"]), init=folder / "run")
     model = initial_policy(recipe, base, recipe.mesh.build(), []).policy.model
     merged = load_file(folder / "exported" / "model.safetensors")
-    for tensors, weight in named_weights(model):
+    for tensors, weight in (each for each in named_weights(model) if ".adapter." not in each[0].names[0]):
         for layer, name in enumerate(tensors.names):
             values = np.asarray(weight[layer] if tensors.stacked else weight[...]).astype(merged[name].dtype)
             np.testing.assert_array_equal(values.ravel(), merged[name].ravel(), name)

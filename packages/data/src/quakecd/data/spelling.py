@@ -9,7 +9,6 @@ from quakecd.codec import Codec, Status
 from quakecd.codec.alphabet import TILE
 from quakecd.data.errors import InputError
 from quakecd.data.io.files import staged
-from quakecd.data.io.labels import read_label
 from quakecd.data.io.lines import read_text
 from quakecd.data.io.options import Reading
 from quakecd.data.io.rasters import mask_driver, require_readable_size, write_mask
@@ -35,6 +34,8 @@ def codec_for(shape: tuple[int, ...], leaf: int, compact: bool, min_cover: float
 
 
 def encode_file(path: Path, leaf: int, compact: bool, min_cover: float, options: Reading, tell: Tell) -> dict[str, Any]:
+    from quakecd.data.io.labels import read_label  # Scoring a corpus uses this module, and needs no vector library.
+
     mask = read_label(path, options, tell).change
     codec = codec_for(mask.shape, leaf, compact, min_cover)
     symbols = np.asarray(codec.encode(cut(mask, (slice(0, codec.height), slice(0, codec.width)))))
