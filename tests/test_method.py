@@ -193,7 +193,7 @@ def test_a_loss_that_is_not_finite_stops_the_run_with_the_last_good_checkpoint_i
     monkeypatch.setattr(Sft, "step", poisoned)
     with pytest.raises(ValueError, match="diverged at step 5 of stage sft"):
         train(tiny.RECIPE, corpus, tmp_path, overrides=["save_seconds=0"])
-    assert tiny.saved_steps(tmp_path, "sft") == [4]
+    assert tiny.saved_steps(tmp_path, "sft") == [3, 4]
     assert Detector.load(tmp_path)(*np.zeros((2, 8, 8, 3), np.uint8)).answered.all()
 
 

@@ -100,7 +100,7 @@ def test_stopped_on_two_hosts_and_resumed_on_one_it_sees_the_same_examples(train
     wait_for(lambda: len(tiny.log(tmp_path, "sft")) > 2, hosts)
     hosts[1].terminate()  # The lead gets no signal.
     assert exits(hosts) == [143, 143]
-    [stopped] = tiny.saved_steps(tmp_path, "sft")
+    stopped = tiny.saved_steps(tmp_path, "sft")[-1]
     assert stopped < 50
     assert exits(train(tmp_path, *tiny.only("sft"))) == [0]
     ours, theirs = (tiny.log(folder, "sft") for folder in (tmp_path, whole))

@@ -79,7 +79,7 @@ def test_the_seed_alone_decides_the_bytes(source, tmp_path, monkeypatch):
     assert files(one.folder) == files(many.folder)
     assert one.training("rl") != reseeded.training("rl")
     with pytest.raises(InputError, match="other files or options"):
-        build_corpus([source], one.folder, seed=1)
+        build_corpus([source], one.folder, workers=1, seed=1)
 
 
 KILLED_BUILD = """
