@@ -15,7 +15,7 @@ _DATA = "A corpus, or a data set's folder, zip file or CSV manifest."
 
 
 def evaluate(
-    data: Annotated[Path, Argument(help=_DATA)],
+    data: Annotated[str, Argument(help=_DATA)],
     report: Annotated[Path, Option("--output", "-o", help="A folder for the page and the JSON, or NAME.html.")],
     model: Annotated[
         str | None, Option(help="As for predict.  [default: shipped, or none if there are --predictions]")
@@ -49,7 +49,7 @@ def evaluate(
     with output.clear_errors():
         hosts.join()
         result = evaluate_files(
-            data,
+            _data_path(data),
             report,
             load=load if model or not predictions else None,
             predictions=predictions or (),
@@ -87,7 +87,7 @@ def sweep(
             help="Recipe keys and their values. KEY:KEY=A:B,C:D moves keys together. One value holds for every run.",
         ),
     ],
-    data: Annotated[Path, Option(help=_DATA)],
+    data: Annotated[str, Option(metavar="PATH", help=_DATA)],
     folder: Annotated[Path, Option("--output", "-o", help="The folder to write, or an earlier sweep's to resume.")],
     init: Init = None,
     split: Annotated[str, Option(help="What to score on. Choose on val; test is for reporting.")] = "val",
@@ -101,7 +101,7 @@ def sweep(
     with output.clear_errors():
         result = sweep(
             recipe,
-            data,
+            _data_path(data),
             folder,
             settings,
             init=init,
@@ -110,6 +110,13 @@ def sweep(
             change_values=change_values or (),
         )
     output.show(result, as_json, _describe_sweep)
+
+
+def _data_path(text: str) -> Any:
+    """pathlib would read gs://b/corpus as a folder named `gs:`."""
+    from etils import epath
+
+    return epath.Path(text) if "://" in text else Path(text)
 
 
 def _describe_evaluation(result: dict[str, Any]) -> str:

@@ -54,15 +54,17 @@ def plan(
 
 
 def export(
-    run: Annotated[Path, Argument(help="A run folder.")],
-    folder: Annotated[Path, Option("--output", "-o", help="The folder to write.")],
+    run: Annotated[str, Argument(help="A run folder.")],
+    folder: Annotated[str, Option("--output", "-o", metavar="PATH", help="The folder to write.")],
     as_json: AsJson = False,
 ) -> None:
     """Write a trained model as a Hugging Face folder."""
+    from etils import epath
+
     from quakecd.train.inference.export import export
 
     with output.clear_errors():
-        result = export(run, folder)
+        result = export(epath.Path(run), epath.Path(folder))
     output.show(result, as_json, lambda result: f"The model is in {result['output']}, in {result['dtype']}.")
 
 

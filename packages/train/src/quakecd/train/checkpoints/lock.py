@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -13,16 +14,18 @@ from quakecd.train.distributed.folders import in_bucket
 
 LOCK = ".lock"
 LEASE_SECONDS = 90
+LOOKS = 30
+"""How many times a lease is read while it runs out."""
 
 
 def locked(folder: Path) -> contextlib.AbstractContextManager[None]:
-    folder.mkdir(parents=True, exist_ok=True)
     return _leased(folder) if in_bucket(folder) else _flocked(folder)
 
 
 @contextlib.contextmanager
 def _flocked(folder: Path) -> Iterator[None]:
     """The kernel releases the lock however the process ends."""
+    folder.mkdir(parents=True, exist_ok=True)
     with (folder / LOCK).open("a") as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -35,11 +38,7 @@ def _flocked(folder: Path) -> Iterator[None]:
 def _leased(folder: Path) -> Iterator[None]:
     """A bucket has no locks, so the holder keeps writing the time."""
     lease, released = folder / LOCK, threading.Event()
-    if lease.exists() and (age := time.time() - float(lease.read_text() or 0)) < LEASE_SECONDS:
-        raise InputError(
-            f"Another run was using {folder} {age:.0f} s ago. Stop it, or choose another output. "
-            f"If it was killed, its lease ends after {LEASE_SECONDS} s."
-        )
+    _await_lapse(lease)
 
     def renew() -> None:
         while not released.wait(LEASE_SECONDS / 3):
@@ -54,3 +53,22 @@ def _leased(folder: Path) -> Iterator[None]:
         released.set()
         renewing.join()
         lease.unlink(missing_ok=True)
+
+
+def _await_lapse(lease: Path) -> None:
+    """A killed run leaves its lease behind, and a scheduler may start it again at once. Only a live run renews it."""
+    written = _written_at(lease)
+    if (left := min(written + LEASE_SECONDS - time.time(), LEASE_SECONDS)) <= 0:
+        return
+    print(f"Waiting up to {left:.0f} s for an earlier run's lease on {lease.parent} to end.", file=sys.stderr)
+    for _ in range(LOOKS):
+        time.sleep(left / LOOKS)
+        if _written_at(lease) > written:
+            raise InputError(f"Another run is using {lease.parent}. Stop it, or choose another output.")
+
+
+def _written_at(lease: Path) -> float:
+    try:
+        return float(lease.read_text() or 0)
+    except FileNotFoundError:
+        return 0

@@ -7,7 +7,7 @@ from etils.epath import Path, PathLike
 
 from quakecd.data.errors import InputError
 from quakecd.train.checkpoints.saving import saved_steps
-from quakecd.train.distributed.folders import children, read_json
+from quakecd.train.distributed.folders import absolute, children, read_json
 from quakecd.train.models.hub import SHIPPED, locate
 
 FORMAT = 1
@@ -67,7 +67,7 @@ def _holding(run: Path, marker: str) -> list[Path]:
 
 def _lineage(folder: Path) -> Iterator[tuple[Path, str | None]]:
     """Each run, newest first, and what it started from."""
-    run = folder.resolve().parent.parent if folder.resolve().parent.name == STAGES else folder
+    run = absolute(folder).parent.parent if absolute(folder).parent.name == STAGES else folder
     if (run / RUN).exists():
         yield run, (base := read_run(run)["base"])
         if base:

@@ -14,7 +14,7 @@ from jax.sharding import Mesh
 
 from quakecd.data.errors import InputError
 from quakecd.train.distributed import hosts
-from quakecd.train.distributed.folders import children
+from quakecd.train.distributed.folders import absolute, children
 from quakecd.train.distributed.sharding import weight_shardings
 
 WEIGHTS, TRAINING = "weights", "training"
@@ -120,13 +120,13 @@ def keep_only(folder: Path, progress: Progress) -> None:
 
 def require_plain_path(folder: Path) -> None:
     """Orbax reads a path as a glob, so under such a name it would save, and then never load."""
-    if glob.has_magic(str(whole := folder.resolve())):
+    if glob.has_magic(str(whole := absolute(folder))):
         raise InputError(f"{whole} has one of * ? [ in its path, where checkpoints cannot be read. Use another path.")
 
 
 def _path(folder: Path, step: int) -> Path:
     require_plain_path(folder)
-    return Path(folder).resolve() / str(step)
+    return absolute(folder) / str(step)
 
 
 def by_name(tree: Any) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""A run as a Hugging Face folder, for transformers and vLLM."""
+"""A run as a Hugging Face folder, for transformers and for servers."""
 
 import dataclasses
 from pathlib import Path
@@ -6,12 +6,13 @@ from string import Template
 from typing import Any
 
 import jax
+from etils.epath import PathLike
 
 from quakecd.data.errors import InputError
-from quakecd.data.io.files import require_unused, staged
 from quakecd.train.checkpoints.model_folder import Manifest, ModelAndTokenizer
-from quakecd.train.distributed.folders import write_json
+from quakecd.train.distributed.folders import new_folder, write_json
 from quakecd.train.distributed.sharding import MeshShape
+from quakecd.train.inference.gbnf import answer_grammar
 from quakecd.train.models.backbone import Backbone
 from quakecd.train.models.hub import locate
 from quakecd.train.models.lora import Lora, merge_adapters
@@ -21,13 +22,18 @@ from quakecd.train.policy.settings import PolicySettings, TileOptions
 MODEL_CARD = Path(__file__).with_name("model_card.md")
 
 
-def export(run: str | Path, output: Path) -> dict[str, Any]:
+def export(run: PathLike, output: PathLike) -> dict[str, Any]:
     """Merges any adapters, and writes the weights in the dtype that the model computed in."""
     folder = locate(run)
-    require_unused(output)
     if manifest := Manifest.read(folder):
         _require_plain_backbone(manifest.policy, run)
-    loaded = ModelAndTokenizer.load(folder, MeshShape(data=1, fsdp=-1).build())
+    with new_folder(output, last="config.json") as target:
+        dtype = _write_model(ModelAndTokenizer.load(folder, MeshShape(data=1, fsdp=-1).build()), target)
+    return {"output": str(output), "dtype": dtype}
+
+
+def _write_model(loaded: ModelAndTokenizer, folder: Path) -> str:
+    """Gives the dtype of the weights."""
     policy, dtype = loaded.policy, loaded.policy.model.compute.dtype
 
     def merged(model: Backbone) -> Backbone:
@@ -37,15 +43,13 @@ def export(run: str | Path, output: Path) -> dict[str, Any]:
     # The leaf head only served training, and is left behind.
     policy.settings = dataclasses.replace(policy.settings, tiles=TileOptions())
     loaded = dataclasses.replace(loaded, config=_with_dtype(loaded.config, dtype), lora=Lora())
-    with staged(output) as target:
-        target.mkdir()
-        loaded.save_metadata(target)
-        write_serving_files(loaded, target)
-        save_model(jax.jit(merged)(policy.model), target, dtype)
-    return {"output": str(output), "dtype": dtype}
+    loaded.save_metadata(folder)
+    write_serving_files(loaded, folder)
+    save_model(jax.jit(merged)(policy.model), folder, dtype)
+    return dtype
 
 
-def _require_plain_backbone(settings: PolicySettings, run: str | Path) -> None:
+def _require_plain_backbone(settings: PolicySettings, run: PathLike) -> None:
     if settings.tower:
         raise InputError(f"{run} has a convolutional vision tower, which transformers cannot run. Use it as it is.")
     if used := [f"tiles.{name}" for name in ("positions", "feed", "summary") if getattr(settings.tiles, name)]:
@@ -67,12 +71,15 @@ def write_serving_files(loaded: ModelAndTokenizer, folder: Path) -> None:
         write_json(folder / name, content)
     generation = {
         "do_sample": False,
+        "temperature": 0.0,  # Servers ignore do_sample.
         "max_new_tokens": policy.grammar(settings.dialect.window).length,
         "eos_token_id": tokens.end,
         "pad_token_id": tokens.pad,
         "suppress_tokens": [*tokens.banned, *range(tokens.used, config.text.vocab_size)],
     }
     write_json(folder / "generation_config.json", generation)
+    tags = (config.chat.think, config.chat.end_think) if settings.writes_trace else None
+    (folder / "grammar.gbnf").write_text(answer_grammar(policy.codec, tags) + "\n", encoding="utf-8")
     card = Template(MODEL_CARD.read_text(encoding="utf-8")).substitute(
         dataclasses.asdict(settings.dialect),
         instruction=repr(settings.instruction),

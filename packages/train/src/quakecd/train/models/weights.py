@@ -18,7 +18,7 @@ from flax import nnx
 from jax.sharding import Mesh
 
 from quakecd.data.errors import InputError, listing
-from quakecd.train.distributed.folders import read_json, write_json
+from quakecd.train.distributed.folders import on_disk, read_json, write_json
 from quakecd.train.distributed.sharding import weight_shardings
 from quakecd.train.models.backbone import Backbone, ModelConfig
 from quakecd.train.models.compute import Compute
@@ -57,15 +57,15 @@ def named_weights(model: Backbone) -> list[tuple[Tensors, nnx.Variable]]:
 
 def load_model(checkpoint: PathLike[str], compute: Compute, mesh: Mesh) -> Backbone:
     """Each device's part of each weight is read straight from its file, and keeps the dtype that it has there."""
-    folder = Path(checkpoint)
-    model = abstract_model(read_config(folder), compute)
-    weights, files = named_weights(model), _tensor_files(folder)
-    _check({name: tensors.shape for tensors, _ in weights for name in tensors.names}, files, folder)
-    # A weight is held twice while it is placed, so the largest go first, when there is most room.
-    for tensors, weight in sorted(weights, key=lambda pair: -math.prod(pair[1].shape)):
-        sharding = weight_shardings(weight, mesh).get_value()
-        read = functools.partial(_read_part, tensors, files)
-        weight.set_value(jax.make_array_from_callback(weight.shape, sharding, read).block_until_ready())
+    model = abstract_model(read_config(checkpoint), compute)
+    with on_disk(checkpoint, (".json", ".safetensors")) as folder:
+        weights, files = named_weights(model), _tensor_files(folder)
+        _check({name: tensors.shape for tensors, _ in weights for name in tensors.names}, files, folder)
+        # A weight is held twice while it is placed, so the largest go first, when there is most room.
+        for tensors, weight in sorted(weights, key=lambda pair: -math.prod(pair[1].shape)):
+            sharding = weight_shardings(weight, mesh).get_value()
+            read = functools.partial(_read_part, tensors, files)
+            weight.set_value(jax.make_array_from_callback(weight.shape, sharding, read).block_until_ready())
     return model
 
 

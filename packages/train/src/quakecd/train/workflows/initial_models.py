@@ -17,7 +17,7 @@ from quakecd.data.errors import InputError
 from quakecd.train.checkpoints import run_folder
 from quakecd.train.checkpoints.model_folder import Manifest, ModelAndTokenizer
 from quakecd.train.checkpoints.tokenizer_files import load_tokenizer, with_new_tokens
-from quakecd.train.distributed.folders import read_json
+from quakecd.train.distributed.folders import absolute, read_json
 from quakecd.train.distributed.sharding import create_sharded
 from quakecd.train.method.reward_model import Reward, RewardModel
 from quakecd.train.models.backbone import Backbone, ModelConfig
@@ -41,7 +41,7 @@ def resolve(
 ) -> tuple[Recipe, Path | None, ModelConfig]:
     """The recipe as it will run, checked; its base's folder; and the architecture. `init` replaces the base."""
     if init is not None:
-        named = init if isinstance(init, str) else str(Path(init).resolve())  # A path is never the shipped model.
+        named = init if isinstance(init, str) else str(absolute(init))  # A path is never the shipped model.
         recipe = recipe.replace(base=named, scratch=None)
     if recipe.base is None:
         base, config = None, _scratch_architecture(recipe)
@@ -56,7 +56,7 @@ def resolve(
 def _starting_from(recipe: Recipe, base: str, tuned: Manifest | None) -> Recipe:
     """A tuned model keeps what it was built with."""
     if base != SHIPPED and (given := Path(base).expanduser()).is_dir():
-        recipe = recipe.replace(base=str(given.resolve()))  # So that it is found from any directory.
+        recipe = recipe.replace(base=str(absolute(given)))  # So that it is found from any directory.
     if tuned is None:
         if recipe.tower:
             raise InputError(f"{recipe.base} has a vision tower of its own. Use a recipe with no [tower] table.")

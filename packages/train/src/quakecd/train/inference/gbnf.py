@@ -1,0 +1,41 @@
+"""An answer's grammar in GBNF, the form in which llama.cpp and vLLM take one."""
+
+import json
+
+from quakecd.codec import Codec
+from quakecd.codec.alphabet import FG, SPELLINGS
+
+
+def answer_grammar(codec: Codec, trace_tags: tuple[str, str] | None = None) -> str:
+    """Accepts exactly the masks that `Automaton(codec)` does, after a trace if there are tags for one.
+
+    `tiles-n` fills the last n columns of a row, and `node-n` is a block that can be split n times more.
+
+    >>> print(answer_grammar(Codec(64, 64, leaf=32)))
+    root ::= "<seg>" tiles-2 "\\n" tiles-2 "</seg>"
+    tiles-1 ::= node-0
+    tiles-2 ::= node-0 ("|" tiles-1 | "*2")
+    node-0 ::= "<BG>" | "<FG>"
+    """
+    trace = "{} [^<]* {} ".format(*map(json.dumps, trace_tags)) if trace_tags else ""
+    rows = r' "\n" '.join([f"tiles-{codec.columns}"] * codec.rows)
+    rules = {"root": f'{trace}"<seg>" {rows} "</seg>"'}
+    rules |= {f"tiles-{columns}": _tiles(codec, columns) for columns in range(1, codec.columns + 1)}
+    rules |= {f"node-{level}": _node(codec, level) for level in range(codec.depth + 1)}
+    return "\n".join(f"{name} ::= {rule}" for name, rule in rules.items())
+
+
+def _tiles(codec: Codec, columns: int) -> str:
+    tile = f"node-{codec.depth}"
+    if columns == 1:
+        return tile
+    endings = [f'"|" tiles-{columns - 1}']
+    if codec.runs:
+        endings += [*(f'"*{count}|" tiles-{columns - count}' for count in range(2, columns)), f'"*{columns}"']
+    return f"{tile} ({' | '.join(endings)})"
+
+
+def _node(codec: Codec, level: int) -> str:
+    child = f" node-{level - 1}" if level > codec.compact else ""
+    splits = [f'"{SPELLINGS[FG + bits]}"{child * bits.bit_count()}' for bits in range(1, 16)] if level else []
+    return " | ".join(['"<BG>"', '"<FG>"', *splits])
