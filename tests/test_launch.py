@@ -1,48 +1,96 @@
+"""Launching, with stand-ins. `tests/cluster` has the real Slurm and gcloud."""
+
 import json
 import os
-import shlex
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+import tiny
+from typer.testing import CliRunner
 
-LAUNCH = [sys.executable, str(Path(__file__).parents[1] / "tools" / "launch.py")]
+from quakecd.cli.main import app, compile_cache_settings
+from quakecd.train.distributed import hosts
+
+SCRIPT = [sys.executable, "-S", str(Path(__file__).parents[1] / "tools" / "launch.py")]  # With nothing installed.
 ARGUMENTS = ["train", "paper", "-o", "my run", 'instruction=it\'s $(changed); `or` "not"']
 
 
 @pytest.fixture
 def programs(tmp_path, monkeypatch):
-    """Stand-ins that run what they are handed through a shell, as the real ones do; `quakecd` records its call."""
+    """Stand-ins that run what they are handed as the real ones do; `quakecd` records its call."""
     record = f"json.dump([sys.argv[1:], dict(os.environ)], open(f'{tmp_path}/{{os.getpid()}}.json', 'w'))"
+    past_options = '#!/bin/sh\nwhile [ "${1#--}" != "$1" ]; do shift; done\n'
     scripts = {
         "quakecd": f"#!{sys.executable}\nimport json, os, sys\n{record}\n",
-        "sbatch": '#!/bin/sh\nfor last; do :; done; exec /bin/sh -c "${last#--wrap=}"\n',
-        "srun": '#!/bin/sh\nshift; exec "$@"\n',
-        "gcloud": '#!/bin/sh\nfor last; do :; done; exec /bin/sh -c "${last#--command=}"\n',
-        "bash": '#!/bin/sh\nshift; exec /bin/sh "$@"\n',
+        "sbatch": f'{past_options}exec /bin/bash "$@"\n',
+        "srun": f'{past_options}exec "$@"\n',
+        "gcloud": '#!/bin/sh\nfor last; do :; done; HOME=$(mktemp -d) exec /bin/sh -c "${last#--command=}"\n',
+        "bash": '#!/bin/sh\nshift; exec /bin/bash "$@"\n',
     }
     for name, script in scripts.items():
         (tmp_path / name).write_text(script)
         (tmp_path / name).chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
     return lambda: [json.loads(path.read_text()) for path in tmp_path.glob("*.json")]
 
 
 @pytest.mark.parametrize(
     ("where", "calls"), [(["local", "3"], 3), (["slurm", "8", "--gpus", "8"], 1), (["tpu", "pod", "--zone", "z"], 1)]
 )
-def test_arguments_arrive_as_typed_whether_launched_or_printed_and_pasted(where, calls, programs):
-    printed = subprocess.run([*LAUNCH, "--print", *where, "--", *ARGUMENTS], capture_output=True, text=True, check=True)
-    assert (programs(), len(printed.stdout.splitlines())) == ([], calls)
-    subprocess.run(["/bin/sh", "-c", printed.stdout], check=True)
-    subprocess.run([*LAUNCH, *where, "--", *ARGUMENTS], check=True)
-    assert [arguments for arguments, _ in programs()] == [ARGUMENTS] * 2 * calls
+def test_arguments_arrive_as_typed_whether_launched_or_printed_and_pasted(where, calls, programs, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["quakecd"])
+    printed = subprocess.check_output([*SCRIPT, "--print", *where, "--", *ARGUMENTS], text=True)
+    printed += CliRunner().invoke(app, ["launch", *where, "--print", "--", *ARGUMENTS]).stdout
+    assert programs() == []
+    subprocess.run(["/bin/sh", "-c", printed], check=True)
+    subprocess.run([*SCRIPT, *where, "--", *ARGUMENTS], check=True)
+    assert CliRunner().invoke(app, ["launch", *where, "--", *ARGUMENTS]).exit_code == 0
+    assert [arguments for arguments, _ in programs()] == [ARGUMENTS] * 4 * calls
     assert all(environment["QUAKECD_COORDINATOR"] for _, environment in programs())
     assert len({environment.get("QUAKECD_PROCESS_ID") for _, environment in programs()}) == calls
-    assert shlex.split(printed.stdout)[0] in ("env", "sbatch", "gcloud")
 
 
 def test_one_failure_ends_the_others(programs, tmp_path):
     (tmp_path / "quakecd").write_text('#!/bin/sh\n[ "$QUAKECD_PROCESS_ID" = 1 ] && exit 2; exec sleep 600\n')
-    assert subprocess.run([*LAUNCH, "local", "2", "--", "train"], check=False, timeout=100).returncode == 2
+    assert subprocess.run([*SCRIPT, "local", "2", "--", "train"], check=False, timeout=100).returncode == 2
+
+
+def test_json_is_one_object_and_a_missing_launcher_is_named(tmp_path, monkeypatch):
+    result = subprocess.check_output([*tiny.QUAKECD, "launch", "local", "1", "--json", "--", "--help"])
+    assert json.loads(result)["status"] == 0
+    monkeypatch.setenv("PATH", str(tmp_path))
+    result = CliRunner().invoke(app, ["launch", "slurm", "1", "--gpus", "1", "--", "train"])
+    assert (result.exit_code, result.stderr.split(".")[0]) == (2, "error: sbatch is not installed here")
+
+
+def test_the_compile_cache_is_never_one_that_hangs_or_crashes(programs, monkeypatch):
+    assert compile_cache_settings({"XDG_CACHE_HOME": "/c"}) == {"JAX_COMPILATION_CACHE_DIR": "/c/quakecd/compiled"}
+    assert compile_cache_settings({"QUAKECD_COORDINATOR": "auto"}) == {}
+    in_bucket = {"JAX_COMPILATION_CACHE_DIR": "gs://b/compiled"}
+    assert compile_cache_settings(in_bucket) == {"JAX_PERSISTENT_CACHE_ENABLE_XLA_CACHES": "none"}
+
+    monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR")
+    subprocess.run([*tiny.QUAKECD, "launch", "tpu", "pod", "--zone", "z", "--", "train"], check=True)
+    [(_, inherited)] = programs()
+    assert "JAX_COMPILATION_CACHE_DIR" not in inherited
+
+
+@pytest.mark.parametrize(
+    "arguments", ["corpus scenes -o gs://b/out", "corpus gs://b/out -o corpus", "demo -o gs://b/out"]
+)
+def test_an_argument_that_needs_a_disk_refuses_a_bucket(arguments, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    result = CliRunner().invoke(app, arguments.split())
+    assert (result.exit_code, list(tmp_path.iterdir())) == (2, [])
+    assert "gs://b/out is in a bucket" in result.stderr
+
+
+def test_a_gpu_that_is_left_idle_is_warned_of(tmp_path, monkeypatch):
+    monkeypatch.setattr(hosts, "NVIDIA_DEVICE", tmp_path / "nvidiactl")
+    assert hosts.describe_devices() == "Devices: 4 x cpu."
+    hosts.NVIDIA_DEVICE.touch()
+    assert "JAX is not using it" in hosts.describe_devices()
+    assert "driver 580" in hosts.describe_devices()

@@ -1,7 +1,9 @@
 """What the tests of whole runs share."""
 
 import json
+import socket
 import sys
+import time
 from pathlib import Path
 
 import jax
@@ -48,3 +50,20 @@ def outputs(run):
         )
         found |= {f"{path.relative_to(run)}/{name}": array.tobytes() for name, array in weights.items()}
     return found | {stage: [(record["step"], record.get("loss")) for record in log(run, stage)] for stage in STAGES}
+
+
+def wait_for(condition, processes, pause=0.005):
+    """Fails if one of the processes ends first."""
+    while not condition():
+        assert all(process.poll() is None for process in processes)
+        time.sleep(pause)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return free.getsockname()[1]
+
+
+def listens(port):
+    with socket.socket() as client:
+        return client.connect_ex(("127.0.0.1", port)) == 0

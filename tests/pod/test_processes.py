@@ -3,13 +3,15 @@
 import json
 import os
 import signal
-import socket
 import subprocess
-import time
+import sys
 
 import numpy as np
 import pytest
 import tiny
+from tiny import wait_for
+
+from quakecd.train.distributed import launchers
 
 pytestmark = pytest.mark.slow
 
@@ -27,8 +29,7 @@ def start():
     def start(*arguments, hosts=1):
         environment = os.environ | {"JAX_NUM_CPU_DEVICES": str(4 // hosts), "QUAKECD_PROCESSES": str(hosts)}
         if hosts > 1:
-            with socket.create_server(("127.0.0.1", 0)) as free:
-                environment["QUAKECD_COORDINATOR"] = f"127.0.0.1:{free.getsockname()[1]}"
+            environment["QUAKECD_COORDINATOR"] = f"127.0.0.1:{tiny.free_port()}"
         for index in range(hosts):
             command, own = [*tiny.QUAKECD, *map(str, arguments), "--json"], {"QUAKECD_PROCESS_ID": str(index)}
             started.append(subprocess.Popen(command, env=environment | own, stdout=subprocess.PIPE, text=True))
@@ -54,12 +55,6 @@ def whole(train, tmp_path_factory):
 
 def exits(processes):
     return [process.wait(600) for process in processes]
-
-
-def wait_for(condition, processes):
-    while not condition():
-        assert all(process.poll() is None for process in processes)
-        time.sleep(0.005)
 
 
 def test_killed_in_sft_and_again_in_grpo_it_ends_with_the_same_bits(train, whole, tmp_path):
@@ -106,3 +101,32 @@ def test_stopped_on_two_hosts_and_resumed_on_one_it_sees_the_same_examples(train
     ours, theirs = (tiny.log(folder, "sft") for folder in (tmp_path, whole))
     assert [record["answer_length"] for record in ours] == [record["answer_length"] for record in theirs]
     assert ours[stopped]["loss"] == pytest.approx(theirs[stopped]["loss"], abs=1e-4)
+
+
+def test_two_processes_run_a_program_again_with_a_compile_cache_set(tmp_path):
+    """JAX deadlocks on CPUs if it takes a program with many collectives from the cache."""
+    program = """if True:
+        import jax, numpy as np
+        from quakecd.train.distributed import hosts
+        hosts.join()
+        mesh = jax.sharding.Mesh(jax.devices(), "x")
+        split, whole = (jax.NamedSharding(mesh, spec) for spec in (jax.P("x"), jax.P()))
+        arrays = [jax.device_put(np.ones((4 * size, 4)), split) for size in range(1, 13)]
+        gather = jax.jit(lambda arrays: [jax.numpy.tanh(array) for array in arrays], out_shardings=whole)
+        for _ in range(20):
+            jax.block_until_ready(gather(arrays))
+    """
+    cache = {"JAX_COMPILATION_CACHE_DIR": str(tmp_path), "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
+    for _ in range(2):
+        command = [
+            "timeout",
+            "--signal=KILL",
+            "120",
+            "env",
+            *map("=".join, cache.items()),
+            sys.executable,
+            "-c",
+            program,
+        ]
+        assert launchers.local(command, 2, cpu_devices=1).run() == 0
+    assert not list(tmp_path.iterdir())

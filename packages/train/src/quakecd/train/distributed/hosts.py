@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -12,8 +13,9 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import ArrayLike, Bool
 
 from quakecd.data.errors import InputError
+from quakecd.train.distributed.launchers import COORDINATOR, PROCESS_ID, PROCESSES
 
-COORDINATOR, PROCESSES, PROCESS_ID = "QUAKECD_COORDINATOR", "QUAKECD_PROCESSES", "QUAKECD_PROCESS_ID"
+NVIDIA_DEVICE = Path("/dev/nvidiactl")
 
 
 def join() -> None:
@@ -21,13 +23,32 @@ def join() -> None:
     coordinator = os.environ.get(COORDINATOR)
     if not coordinator or jax.distributed.is_initialized():
         return
-    if coordinator == "auto":
-        jax.distributed.initialize()
-        return
+    jax.config.update("jax_enable_preemption_service", False)  # It would swallow SIGTERM.
+    if coordinator in ("auto", "slurm"):
+        jax.distributed.initialize(cluster_detection_method=None if coordinator == "auto" else coordinator)
+    else:
+        jax.distributed.initialize(coordinator, *_count_and_index(), cluster_detection_method="deactivate")
+    if jax.default_backend() == "cpu":  # There, processes deadlock in a program that came from the cache.
+        jax.config.update("jax_enable_compilation_cache", False)
+
+
+def _count_and_index() -> tuple[int, int]:
     count, index = (os.environ.get(name, "") for name in (PROCESSES, PROCESS_ID))
     if not (count.isdecimal() and index.isdecimal() and int(index) < int(count)):
         raise InputError(f"With {COORDINATOR} set, {PROCESSES} must be a count, and {PROCESS_ID} a number below it.")
-    jax.distributed.initialize(coordinator, int(count), int(index), cluster_detection_method="deactivate")
+    return int(count), int(index)
+
+
+def describe_devices() -> str:
+    """What the work will run on, with a warning if a GPU is left idle."""
+    devices, count = jax.devices(), jax.process_count()
+    line = f"Devices: {len(devices)} x {devices[0].device_kind}" + (f", in {count} processes." if count > 1 else ".")
+    if devices[0].platform == "cpu" and NVIDIA_DEVICE.exists():
+        line += (
+            "\nwarning: this machine has an NVIDIA GPU, and JAX is not using it. Install quakecd's `cuda` extra, which "
+            "needs driver 580 or later, and check JAX_PLATFORMS and CUDA_VISIBLE_DEVICES."
+        )
+    return line
 
 
 def is_lead() -> bool:

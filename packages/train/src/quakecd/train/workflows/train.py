@@ -71,6 +71,7 @@ def train(
     _require_usable(terms, recipe)
     require_divisible(recipe.active_stages, config, recipe.mesh.sizes(jax.device_count()))
     mesh = recipe.mesh.build()
+    report(hosts.describe_devices())
 
     with claimed(folder, recipe, terms), _open_corpus(data, recipe.dialect.window, change_values, folder) as corpus:
         hosts.on_lead(lambda: require_same_corpus(folder, corpus))
