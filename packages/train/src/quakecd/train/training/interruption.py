@@ -6,6 +6,7 @@ import threading
 import time
 from typing import Any, NamedTuple, Self
 
+import jax
 import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import ArrayLike, Bool
@@ -14,6 +15,7 @@ from quakecd.train.distributed import hosts
 from quakecd.train.training.monitor import report
 
 SIGNALS = (signal.SIGTERM, signal.SIGINT)
+SLOW_STEP_SECONDS = 0.5
 
 
 class Decision(NamedTuple):
@@ -25,7 +27,10 @@ class Interruptions:
     """While this is open, SIGTERM and Ctrl-C wait for the step under way. A second Ctrl-C does not."""
 
     def __init__(self, mesh: Mesh, save_seconds: float) -> None:
-        self._mesh, self._save_seconds, self._saved_at = mesh, save_seconds, time.monotonic()
+        self._mesh, self._save_seconds = mesh, save_seconds
+        self._saved_at = self._stepped_at = time.monotonic()
+        self._steps_are_slow = True  # The first one compiles.
+        self._unread: Bool[ArrayLike, "4"] | None = None
         self._caught: set[int] = set()
         self._agreed: int | None = None
         self._handlers: dict[signal.Signals, Any] = {}
@@ -38,24 +43,40 @@ class Interruptions:
     def __exit__(self, kind: type | None, *error: object) -> None:
         self._restore_handlers()
         if kind is None:
-            self.decide(self.poll())
+            self._decide(self._poll())
             if self._agreed:
                 report("Saved and stopped. The same command goes on from here.")
                 raise SystemExit(128 + self._agreed)
 
-    def poll(self) -> Bool[ArrayLike, "3"]:
-        """Whether a save is due, and which signals have come, on any host. It does not wait for the answer."""
-        is_due = time.monotonic() - self._saved_at >= self._save_seconds
-        return hosts.on_any([is_due, *(number in self._caught for number in SIGNALS)], self._mesh)
+    def after_step(self, results: Any) -> Decision:
+        """What to do once the step that computes `results` has ended.
 
-    def decide(self, poll: Bool[ArrayLike, "3"]) -> Decision:
-        is_due, *signalled = np.asarray(poll).tolist()
+        A slow step is waited for, so that a signal during it is obeyed at its end. Between quick steps that wait would
+        leave the devices idle, so there the hosts act on the poll of the step before.
+        """
+        if self._steps_are_slow:
+            jax.block_until_ready(results)
+            poll, self._unread = self._poll(), None
+        else:
+            poll, self._unread = self._unread, self._poll()
+        self._stepped_at = time.monotonic()
+        return Decision(saves=False, stops=False) if poll is None else self._decide(poll)
+
+    def saved(self) -> None:
+        self._saved_at = self._stepped_at = time.monotonic()
+        self._unread = None
+
+    def _poll(self) -> Bool[ArrayLike, "4"]:
+        """Whether any host has a save due, a slow step, or either signal. It does not wait for the answer."""
+        now = time.monotonic()
+        clocks = now - self._saved_at >= self._save_seconds, now - self._stepped_at >= SLOW_STEP_SECONDS
+        return hosts.on_any([*clocks, *(number in self._caught for number in SIGNALS)], self._mesh)
+
+    def _decide(self, poll: Bool[ArrayLike, "4"]) -> Decision:
+        is_due, self._steps_are_slow, *signalled = np.asarray(poll).tolist()
         if any(signalled):
             self._agreed = SIGNALS[signalled.index(True)]
         return Decision(saves=is_due or bool(self._agreed), stops=bool(self._agreed))
-
-    def saved(self) -> None:
-        self._saved_at = time.monotonic()
 
     def _catch(self, number: int, _: object) -> None:
         self._caught.add(number)

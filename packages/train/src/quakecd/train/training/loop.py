@@ -27,7 +27,7 @@ from quakecd.train.method.workload import Workload
 from quakecd.train.policy.parts import split_policy
 from quakecd.train.policy.policy import Policy
 from quakecd.train.training.batches import read_ahead
-from quakecd.train.training.interruption import Decision, Interruptions
+from quakecd.train.training.interruption import Interruptions
 from quakecd.train.training.logs import TENSORBOARD, StageLog
 from quakecd.train.training.monitor import Monitor, report
 from quakecd.train.training.optimizer import build_optimizer
@@ -86,12 +86,11 @@ def train_stage(site: StageSite, job: Job, model: Policy) -> dict[str, Any] | No
     take_step, totals = stage.step(optimizer), collections.Counter(progress.totals)
     monitor = site.monitor(steps, stage.batch, progress.step, progress.seconds)
 
-    def review(step: int, metrics: Any, poll: Any) -> Decision:
+    def review(step: int, metrics: Any) -> None:
         values = {key: float(value) for key, value in jax.device_get(metrics).items()}
         _require_finite(values, site.name, step)
         monitor.stepped(step, values, stage.work(job.workload, values.get("answer_length", 0)))
         totals.update({key: values[key] for key in WARNINGS if key in values})
-        return site.interruptions.decide(poll)
 
     batches = read_ahead(job.examples, stage.batch, progress.step, site.mesh)
     with jax.set_mesh(site.mesh), monitor, Saver(site.folder) as saver, _profiler(site, stage) as profile:
@@ -103,14 +102,15 @@ def train_stage(site: StageSite, job: Job, model: Policy) -> dict[str, Any] | No
             profile(step, learner)
             learner, metrics = take_step(learner, frozen, batch, site.key(step))
             saver.check()
-            # A step is reviewed while the next one runs, to keep the devices busy.
-            saves = pending and review(*pending).saves
-            pending = step, metrics, site.interruptions.poll()
+            if pending:  # A step is reviewed while the next one runs, to keep the devices busy.
+                review(*pending)
+            pending, (saves, stops) = (step, metrics), site.interruptions.after_step(metrics)
             validates = step == steps or step % (stage.validate_every or steps) == 0
             if not (saves or validates):
                 continue
 
-            stops, pending, model = review(*pending).stops, None, frozen.model(learner.weights)
+            review(*pending)
+            pending, model = None, frozen.model(learner.weights)
             if validates and (scores := job.validate(model, step, monitor.log)):
                 monitor.validated(step, scores)
                 if scores[stage.chooses_by] >= progress.best_scores.get(stage.chooses_by, -math.inf):

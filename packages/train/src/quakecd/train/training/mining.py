@@ -45,7 +45,7 @@ def mine(site: StageSite, stage: Preferences, model: ModelAndTokenizer, data: Tr
             means = {f"iou/{rank}": float(iou) for rank, iou in zip(ROLLOUT_RANKS, picks.ious.mean(0), strict=True)}
             monitor.stepped(step, means, stage.work(workload, float(picks.answer_length.mean())))
 
-            decision = site.interruptions.decide(site.interruptions.poll())
+            decision = site.interruptions.after_step(picks)
             if decision.saves or step == len(groups):
                 hosts.on_lead(functools.partial(write_preferences, path, Header(corpus=fingerprint, steps=step), found))
                 site.interruptions.saved()
