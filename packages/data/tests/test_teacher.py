@@ -6,9 +6,11 @@ import http.server
 import io
 import json
 import os
+import re
 import subprocess
 import sys
 import threading
+import types
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +20,7 @@ from PIL import Image
 from quakecd.data.corpus.building import build_corpus
 from quakecd.data.corpus.generated import write_scenes
 from quakecd.data.errors import InputError
+from quakecd.data.traces import teacher as teacher_module
 from quakecd.data.traces.teacher import Teacher
 
 KEY = "a-key-that-must-not-be-stored"
@@ -116,9 +119,47 @@ def test_errors_are_retried_bad_replies_are_rejected_and_only_failures_are_asked
     assert len(server.requests) == 4
 
 
-@pytest.mark.parametrize(("status", "message"), [(401, "answered 401.*OPENAI_API_KEY"), (500, "keeps failing")])
+def error(status, **fields):
+    return status, json.dumps({"error": fields})
+
+
+def test_unfinished_and_blocked_replies_are_rejected_and_paid_for_once(server, corpus):
+    server.script = [completion(GOOD, finish) for finish in ("tool_calls", "recitation", None)]
+    server.script += [
+        error(400, code="content_policy_violation"),
+        (200, json.dumps({"choices": [{"index": 0, "finish_reason": "content_filter: OTHER"}]})),
+        (200, json.dumps({"choices": [], "usage": {"prompt_tokens": 900}})),
+    ]
+    rejected = {"ended by tool_calls": 1, "ended by recitation": 1, "ended by None": 1, "refused": 3}
+    for _ in range(2):
+        assert server.teacher.teach(corpus) == {"accepted": REQUESTS - 6, "rejected": rejected, "failed": 0}
+    assert len(server.requests) == REQUESTS
+
+
+def test_a_failure_is_told_in_the_servers_words(server, corpus, caplog):
+    server.script = [error(400, message=f"At most 1 image, {KEY}.")] * 2
+    assert server.teacher.teach(corpus)["failed"] == 2
+    assert re.search("2 x BadRequestError.*At most 1 image, OPENAI_API_KEY", caplog.text)
+
+
+def test_a_rate_limit_is_waited_out_but_not_for_ever(server, corpus, monkeypatch):
+    monkeypatch.setattr(teacher_module, "time", types.SimpleNamespace(sleep=(waits := []).append))
+    teacher, limited = dataclasses.replace(server.teacher, retries=0), error(429, message="Slow down.")
+    server.script = [limited] * 99
+    with pytest.raises(InputError, match=r"keeps failing.*Slow down"):
+        teacher.teach(corpus)
+    assert sum(waits) == 465
+
+    waits.clear()
+    server.script = [lambda: limited if sum(waits) < 60 else completion(GOOD)] * 99
+    assert teacher.teach(corpus) == {"accepted": REQUESTS, "rejected": {}, "failed": 0}
+
+
+@pytest.mark.parametrize(
+    ("status", "message"), [(401, "answered 401.*OPENAI_API_KEY"), (400, "keeps failing.*No, "), (500, "keeps failing")]
+)
 def test_a_teacher_that_never_works_is_an_error_that_hides_the_key(server, corpus, status, message):
-    server.script = [(status, json.dumps({"error": {"message": KEY}}))] * 99
+    server.script = [(status, json.dumps({"error": {"message": f"No, {KEY}"}}))] * 99
     with pytest.raises(InputError, match=message) as caught:
         server.teacher.teach(corpus)
     assert KEY not in str(caught.value)
