@@ -1,5 +1,6 @@
 """gs:// paths, through the real clients (gcsfs, TensorStore, ArrayRecord, tensorboardX) and a storage emulator."""
 
+import gc
 import json
 import os
 import signal
@@ -43,6 +44,7 @@ def storage(spawn, corpus):
         client = fsspec.filesystem("gcs", use_listings_cache=False)
         client.put(str(corpus), "bucket/corpus", recursive=True)
         yield client
+        gc.collect()  # tensorboardX uploads once more when it is collected, and would wait for a dead server.
 
 
 @pytest.fixture
