@@ -34,7 +34,7 @@ _DATA = "A corpus, or a data set's folder, zip file or CSV manifest."
 
 def evaluate(
     report: Annotated[Path, Option("--output", "-o", help="A folder for the page and the JSON, or NAME.html.")],
-    data: Annotated[Path | None, Argument(help=_DATA)] = None,
+    data: Annotated[str | None, Argument(help=_DATA)] = None,
     model: Annotated[
         str | None, Option(help="As for predict.  [default: shipped, or none if there are --predictions]")
     ] = None,
@@ -77,7 +77,7 @@ def evaluate(
         hosts.join()
         options = Reading.parse(bands, resolution, nodata, change_values, ignore_values, unchanged)
         result = evaluate_files(
-            one_of("DATA", data, single_pair(before, after, labels, labelled)),
+            one_of("DATA", _data_path(data) if data else None, single_pair(before, after, labels, labelled)),
             report,
             load=load if model or not predictions else None,
             predictions=predictions or (),
@@ -120,7 +120,7 @@ def sweep(
             help="Recipe keys and their values. KEY:KEY=A:B,C:D moves keys together. One value holds for every run.",
         ),
     ],
-    data: Annotated[Path, Option(help=_DATA)],
+    data: Annotated[str, Option(metavar="PATH", help=_DATA)],
     folder: Annotated[Path, Option("--output", "-o", help="The folder to write, or an earlier sweep's to resume.")],
     init: Init = None,
     split: Annotated[str, Option(help="What to score on. Choose on val; test is for reporting.")] = "val",
@@ -140,7 +140,7 @@ def sweep(
         options = Reading.parse(bands, resolution, nodata, change_values, ignore_values, unchanged)
         result = sweep(
             recipe,
-            data,
+            _data_path(data),
             folder,
             settings,
             init=init,
@@ -149,6 +149,13 @@ def sweep(
             options=options,
         )
     output.show(result, as_json, _describe_sweep)
+
+
+def _data_path(text: str) -> Any:
+    """pathlib would read gs://b/corpus as a folder named `gs:`."""
+    from etils import epath
+
+    return epath.Path(text) if "://" in text else Path(text)
 
 
 def _describe_evaluation(result: dict[str, Any]) -> str:

@@ -133,9 +133,9 @@ def _fused(
         valid = jnp.ones((batch, keys.shape[2]), bool)  # The kernel pads the keys, and no causal mask hides that.
 
     def run(queries: Array, keys: Array, values: Array, valid: Array | None) -> Array:
-        sequences = (jax.lax.collapse(array, 0, 2) for array in (queries, keys, values))
+        q, k, v = (jax.lax.collapse(array, 0, 2) for array in (queries, keys, values))
         each_valid = None if valid is None else valid.repeat(group, axis=0)
-        return (_splash if kernel == "splash" else _cudnn)(*sequences, each_valid, causal).reshape(queries.shape)
+        return (_splash if kernel == "splash" else _cudnn)(q, k, v, each_valid, causal).reshape(queries.shape)
 
     if jax.sharding.get_abstract_mesh().empty:
         return run(queries, keys, values, valid)

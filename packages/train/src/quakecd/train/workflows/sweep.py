@@ -144,7 +144,7 @@ def _plan(recipe: str, settings: Sequence[str], init: str | None) -> list[_Point
 def _identity(recipe: Recipe) -> str:
     """Its TOML, less the keys that came after format 1 while they stand at their defaults, so old sweeps resume."""
     content = recipe.to_dict()
-    later = (
+    later: tuple[tuple[dict[str, Any], str, Any], ...] = (
         (content, "cache_features", False),
         (content["tiles"], "layers", []),
         (content["compute"], "sampling_weights", "auto"),

@@ -85,6 +85,7 @@ def train(
     require_divisible(recipe.active_stages, config, recipe.mesh.sizes(jax.device_count()))
     mesh = recipe.mesh.build()
     options = options.for_model(_inherited_reading(base))
+    report(hosts.describe_devices())
 
     with (
         reporting_no_room(folder),
