@@ -6,9 +6,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.special
+from flax import nnx
 
 import toys
 from quakecd.codec import Status
+from quakecd.train.models.compute import Compute
+from quakecd.train.models.lora import Lora, adapters, add_adapters
 from quakecd.train.policy import sampler
 from quakecd.train.policy.next_token import NextToken
 from quakecd.train.policy.sampler import generate_after
@@ -112,6 +115,25 @@ def test_choices_follow_the_plain_softmax():
     np.testing.assert_allclose(drawn.log_prob, np.log(chances[drawn.token]), atol=1e-5)
     np.testing.assert_allclose(drawn.entropy, scipy.special.entr(chances).sum(), atol=1e-5)
     assert greedy.token == logits.argmax()
+
+
+def test_unrolled_decoding_with_merged_adapters_samples_what_the_trainer_scores():
+    policy = toys.policy(DECODINGS["constrained"], depth=3)
+    policy.model.compute, grammar = Compute(unroll_decoding=True), policy.grammar(toys.SIDE)
+    add_adapters(policy.model, Lora(rank=2), policy.tokens.new, nnx.Rngs(0))
+    rng = np.random.default_rng(0)
+    for _, weight in nnx.iter_graph(adapters(policy.model)):
+        if isinstance(weight, nnx.LoRAParam):
+            weight.set_value(jnp.asarray(rng.normal(0, 0.05, weight.shape), jnp.float32))
+
+    @jax.jit
+    def run(policy):
+        context = policy.prefill(toys.batch(2).pairs)
+        answers = generate_after(policy, context, grammar, key=jax.random.key(0), group=4)
+        return answers.log_probs, policy.log_probs(context, answers.ids, grammar, 1.0)
+
+    assert len(jax.eval_shape(sampler.for_sampling, policy).model.language_model.unstacked) == 3
+    np.testing.assert_allclose(*run(policy), atol=2e-5)
 
 
 def test_greedy_is_the_limit_of_a_low_temperature():

@@ -49,8 +49,8 @@ def tokenizer():
 
 
 @functools.cache
-def _model(tied, seed):
-    config = Scratch(vision_layers=1, vision_width=16, text_layers=1, text_width=32, head_dim=8)
+def _model(tied, seed, depth):
+    config = Scratch(vision_layers=1, vision_width=16, text_layers=depth, text_width=32, head_dim=8)
     config = scratch_config(config, tokenizer().get_vocab()) | {"tie_word_embeddings": tied}
     config["text_config"]["vocab_size"] += SPARE_ROWS
     return random_model(config, seed)
@@ -66,9 +66,9 @@ def random_model(config, seed=0):
     return model
 
 
-def policy(decoding=Decoding(), tiles=ALL_TILE_OPTIONS, tied=True, seed=0):  # noqa: B008
+def policy(decoding=Decoding(), tiles=ALL_TILE_OPTIONS, tied=True, seed=0, depth=1):  # noqa: B008
     settings = PolicySettings(dialect=Dialect(window=SIDE), tiles=tiles, decoding=decoding).with_trace(True)
-    model = jax.tree.map(lambda weight: jax.device_put(np.array(weight)), _model(tied, seed))
+    model = jax.tree.map(lambda weight: jax.device_put(np.array(weight)), _model(tied, seed, depth))
     return Policy(model, Tokens.of(tokenizer(), CHAT, INSTRUCTION), settings, nnx.Rngs(seed))
 
 

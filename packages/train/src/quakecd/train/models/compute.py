@@ -22,6 +22,11 @@ class Compute:
 
     A run settles `auto` by its plan. Anywhere else it means `gathered`.
     """
+    unroll_decoding: bool = False
+    """Sample from a copy of the decoder with a buffer for each layer, and with LoRA merged in.
+
+    A GPU otherwise copies each layer out of the stack for every token. It costs memory, and time to compile.
+    """
 
     def __post_init__(self) -> None:
         if self.logit_chunk < 1:

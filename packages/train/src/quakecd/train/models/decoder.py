@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import jax
@@ -60,40 +61,50 @@ class Prefix(NamedTuple):
 
 
 class Cache(NamedTuple):
-    """The tokens generated after a prefix, laid out as attention multiplies them. An index here is not a position."""
+    """The tokens generated after a prefix, laid out as attention multiplies them. An index here is not a position.
 
-    keys: Float[Array, "layers batch kv_heads group dim capacity"]
-    values: Float[Array, "layers batch kv_heads group capacity dim"]
+    One buffer holds all layers, or for an unstacked decoder each layer has its own.
+    """
+
+    keys: list[Float[Array, "layers batch kv_heads group dim capacity"]]
+    values: list[Float[Array, "layers batch kv_heads group capacity dim"]]
     filled: Int[Array, ""]
 
     @classmethod
-    def after(cls, prefix: Prefix, group: int, capacity: int) -> "Cache":
+    def after(cls, prefix: Prefix, group: int, capacity: int, *, unstacked: bool = False) -> "Cache":
         layers, batch, _, heads, dim = prefix.keys.shape
-        empty = jnp.zeros((layers, batch, heads, group, 0, dim), prefix.keys.dtype)
-        return cls(empty.mT, empty, jnp.int32(0)).grown(capacity)
+        buffers = layers if unstacked else 1
+        empty = jnp.zeros((layers // buffers, batch, heads, group, 0, dim), prefix.keys.dtype)
+        return cls([empty.mT] * buffers, [empty] * buffers, jnp.int32(0)).grown(capacity)
 
     @property
     def capacity(self) -> int:
-        return self.keys.shape[-1]
+        return self.keys[0].shape[-1]
 
     def grown(self, capacity: int) -> "Cache":
-        widths = [*[(0, 0)] * 4, (0, capacity - self.capacity), (0, 0)]
-        arrays = jnp.pad(self.keys.mT, widths).mT, jnp.pad(self.values, widths)
-        keys, values = (constrain(array, None, "batch", "heads") for array in arrays)
+        def pad(array: Array) -> Array:
+            widths = [*[(0, 0)] * 4, (0, capacity - self.capacity), (0, 0)]
+            return constrain(jnp.pad(array, widths), None, "batch", "heads")
+
+        return Cache([pad(keys.mT).mT for keys in self.keys], [pad(values) for values in self.values], self.filled)
+
+    def written(self, layer: Int[Array, ""] | int, new: KeyValues) -> "Cache":
+        """Buffers are carried whole, so that XLA updates them in place."""
+        (buffer, row), keys, values = self._place(layer), [*self.keys], [*self.values]
+        key, value = (jnp.moveaxis(array, 3, 1)[None] for array in new[:2])
+        keys[buffer] = jax.lax.dynamic_update_slice(keys[buffer], key.mT, (row, 0, 0, 0, 0, self.filled))
+        values[buffer] = jax.lax.dynamic_update_slice(values[buffer], value, (row, 0, 0, 0, self.filled, 0))
         return Cache(keys, values, self.filled)
 
-    def written(self, layer: Int[Array, ""], new: KeyValues) -> "Cache":
-        """It is carried whole, so that XLA updates it in place."""
-        keys, values = (jnp.moveaxis(array, 3, 1)[None] for array in new[:2])
-        return self._replace(
-            keys=jax.lax.dynamic_update_slice(self.keys, keys.mT, (layer, 0, 0, 0, 0, self.filled)),
-            values=jax.lax.dynamic_update_slice(self.values, values, (layer, 0, 0, 0, self.filled, 0)),
-        )
-
-    def at(self, layer: Int[Array, ""]) -> KeyValues:
+    def at(self, layer: Int[Array, ""] | int) -> KeyValues:
         """One layer's keys and values, up to and including the token being written."""
-        valid = jnp.broadcast_to(jnp.arange(self.capacity) <= self.filled, (self.keys.shape[1], self.capacity))
-        return KeyValues(jnp.moveaxis(self.keys[layer].mT, 1, 3), jnp.moveaxis(self.values[layer], 1, 3), valid)
+        buffer, row = self._place(layer)
+        keys, values = self.keys[buffer][row].mT, self.values[buffer][row]
+        valid = jnp.broadcast_to(jnp.arange(self.capacity) <= self.filled, (len(keys), self.capacity))
+        return KeyValues(jnp.moveaxis(keys, 1, 3), jnp.moveaxis(values, 1, 3), valid)
+
+    def _place(self, layer: Int[Array, ""] | int) -> tuple[int, Int[Array, ""] | int]:
+        return (int(layer), 0) if len(self.keys) > 1 else (0, layer)
 
 
 class Decoder(nnx.Module):
@@ -102,6 +113,7 @@ class Decoder(nnx.Module):
         self.embed_tokens = TokenTable(config.vocab_size, config.hidden_size, rngs)
         self.layers = stack(lambda rngs: Layer(config, rngs), config.num_hidden_layers, rngs)
         self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.unstacked: list[Layer] | None = nnx.data(None)
 
     def prefill(
         self,
@@ -147,7 +159,7 @@ class Decoder(nnx.Module):
     ) -> tuple[Hidden, Cache]:
         angles = self.angles(positions)
 
-        def run(carry: tuple[Hidden, Cache], inputs: tuple[Layer, Array, Array, Array]) -> tuple[Any, None]:
+        def run(carry: tuple[Hidden, Cache], inputs: tuple[Layer, Array | int, Array, Array]) -> tuple[Any, None]:
             (x, cache), (layer, depth, keys, values) = carry, inputs
 
             def mix(queries: Array, new: KeyValues) -> tuple[Array, Cache]:
@@ -156,9 +168,18 @@ class Decoder(nnx.Module):
 
             return layer(x, angles, mix), None
 
-        inputs = (self.layers, jnp.arange(self.config.num_hidden_layers), prefix.keys, prefix.values)
-        (x, cache), _ = scan_layers(run, (x, cache), inputs, compute)
+        if self.unstacked:
+            for depth, layer in enumerate(self.unstacked):
+                (x, cache), _ = run((x, cache), (layer, depth, prefix.keys[depth], prefix.values[depth]))
+        else:
+            inputs = (self.layers, jnp.arange(self.config.num_hidden_layers), prefix.keys, prefix.values)
+            (x, cache), _ = scan_layers(run, (x, cache), inputs, compute)
         return self.norm(x), cache._replace(filled=cache.filled + 1)
+
+    def unstack(self) -> None:
+        """Copies each layer's weights into buffers of their own, which `decode_step` then uses."""
+        layers = [jax.tree.map(itemgetter(depth), self.layers) for depth in range(self.config.num_hidden_layers)]
+        self.unstacked = jax.lax.optimization_barrier(layers)  # Or XLA would move the slicing back into the loop.
 
     def angles(self, positions: Positions) -> Float[Array, "batch group length angles"]:
         axis, index = np.array(self.config.rope_axes), np.arange(self.config.head_dim // 2)

@@ -33,7 +33,7 @@ def adapters(model: Backbone) -> list[nnx.Module]:
     return [module for _, module in nnx.iter_graph(model) if isinstance(module, LowRank | RowUpdate)]
 
 
-def merge_adapters(model: Backbone) -> None:
+def merge_adapters(model: Backbone | nnx.Module) -> None:
     """Folds any adapters into the weights that they update, which become float32."""
     for _, module in list(nnx.iter_graph(model)):
         if not isinstance(module, Linear | TokenTable) or module.adapter is None:
@@ -43,4 +43,4 @@ def merge_adapters(model: Backbone) -> None:
             weight += adapter.scale * jnp.matmul(adapter.up[...], adapter.down[...], precision="highest")
         else:
             weight = weight.at[jnp.array(adapter.ids)].add(adapter.delta[...])
-        module.weight, module.adapter = nnx.Param(weight, axes=module.weight.axes), None
+        module.weight, module.adapter = module.weight.replace(weight), None

@@ -59,7 +59,8 @@ def sampling_bytes(policy: Policy, mesh: AbstractMesh, *, gathered: bool) -> flo
     weights, dtype = (model.language_model, model.lm_head), jnp.dtype(model.compute.dtype)
     if gathered and fsdp > 1:
         return sum(weight.size for weight in jax.tree.leaves(weights)) * dtype.itemsize / shards("heads", mesh)
-    cast = sum(weight.size for weight in jax.tree.leaves(weights) if weight.dtype != dtype)
+    unrolled = {id(weight) for weight in jax.tree.leaves(weights[0].layers) if model.compute.unroll_decoding}
+    cast = sum(weight.size for weight in jax.tree.leaves(weights) if weight.dtype != dtype or id(weight) in unrolled)
     return cast * dtype.itemsize / shards("heads", mesh) / fsdp
 
 

@@ -11,6 +11,7 @@ from quakecd.codec import Status
 from quakecd.train.distributed.sharding import constrain, gather_weight
 from quakecd.train.models.backbone import ImageFeatures
 from quakecd.train.models.decoder import Cache
+from quakecd.train.models.lora import merge_adapters
 from quakecd.train.policy.grammar import DONE, AnswerGrammar, AnswerState
 from quakecd.train.policy.next_token import Choice, NextToken
 from quakecd.train.policy.policy import Context, Pairs, Policy
@@ -106,7 +107,7 @@ def generate_after(
         chosen=Choice(padding, *[jnp.zeros_like(padding, jnp.float32)] * 2),
         previous=jnp.full(shape, policy.tokens.template[-1], jnp.int32),
         state=grammar.start(shape),
-        cache=Cache.after(context.prefix, group, 0),
+        cache=Cache.after(context.prefix, group, 0, unstacked=policy.model.compute.unroll_decoding),
     )
     # Each token attends to the whole cache, so the cache starts small, and doubles.
     for doublings in range(((grammar.length - 1) // FIRST_CAPACITY).bit_length() + 1):
@@ -119,11 +120,15 @@ def generate_after(
 def for_sampling(policy: Policy) -> Policy:
     """A copy whose decoder and head are cast and gathered once, since each token reads all of them."""
     policy, compute = jax.tree.map(lambda array: array, policy), policy.model.compute
+    if compute.unroll_decoding:
+        merge_adapters(policy.model.language_model.layers)
     for _, weight in nnx.iter_graph([policy.model.language_model, policy.model.lm_head]):
         if hasattr(weight, "input_rank") or "vocab" in getattr(weight, "axes", ()):
             weight.set_value(weight[...].astype(compute.dtype))
         if hasattr(weight, "axes") and compute.sampling_weights != "sharded":
             weight.set_value(gather_weight(weight)[...])
+    if compute.unroll_decoding:
+        policy.model.language_model.unstack()
     return policy
 
 

@@ -25,6 +25,7 @@ _MAY_CHANGE = {
     "attention",
     "logit_chunk",
     "sampling_weights",
+    "unroll_decoding",
     "microbatches",
     "profile",
 }

@@ -148,6 +148,7 @@ def _identity(recipe: Recipe) -> str:
         (content, "cache_features", False),
         (content["tiles"], "layers", []),
         (content["compute"], "sampling_weights", "auto"),
+        (content["compute"], "unroll_decoding", False),
     )
     for table, key, default in later:
         if table[key] == default:
