@@ -17,7 +17,9 @@ GIVEN_CACHE = os.environ.get("JAX_COMPILATION_CACHE_DIR")
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 
-jaxtyping.install_import_hook(["quakecd.codec", "quakecd.train"], "shapes.check")
+jaxtyping.install_import_hook(
+    [f"quakecd.{name}" for name in ("codec", "data", "maps", "eval", "train")], "shapes.check"
+)
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
 hypothesis.settings.load_profile("seeded")

@@ -54,7 +54,7 @@ def described_devices(kind: str, count: int) -> list[Any]:
 def check(recipe: Recipe, planned: dict[str, Any], name: str, devices: list[Any]) -> bool:
     part = planned["inference"] if name == "inference" else planned["stages"][name]
     sizes, config = tuple(part.get("mesh", planned["mesh"]).values()), published_config(recipe.base)
-    mesh = Mesh(np.reshape(devices, sizes), MESH_AXES, (AxisType.Auto,) * 3)
+    mesh = Mesh(np.reshape(devices[: np.prod(sizes)], sizes), MESH_AXES, (AxisType.Auto,) * 3)
     layout, began = part.get("sampling_weights", "sharded"), time.monotonic()
     recipe = recipe.replace(compute=dataclasses.replace(recipe.compute, sampling_weights=layout))
     if name == "inference":

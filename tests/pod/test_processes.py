@@ -1,5 +1,6 @@
 """Runs as real processes: killed, and on two hosts."""
 
+import itertools
 import json
 import os
 import signal
@@ -9,6 +10,7 @@ import sys
 import numpy as np
 import pytest
 import tiny
+from PIL import Image
 from tiny import wait_for
 
 from quakecd.train.distributed import launchers
@@ -86,8 +88,30 @@ def test_two_hosts_run_all_four_stages_and_evaluate(train, start, corpus, whole,
     for count in (2, 1):
         hosts = start("evaluate", corpus, "-o", tmp_path / f"on{count}", "--model", run, "--split", "val", hosts=count)
         assert exits(hosts) == [0] * count
-        scores.append(json.loads(hosts[0].stdout.read().splitlines()[-1])["accumulated"])
+        scores.append((tmp_path / f"on{count}" / "report.json").read_text())
     assert scores[0] == scores[1]
+
+
+def test_two_hosts_share_a_folder_of_scenes_and_a_killed_command_goes_on(start, whole, tmp_path):
+    rng = np.random.default_rng(0)
+    for date, number in itertools.product("AB", range(60)):
+        (tmp_path / date).mkdir(exist_ok=True)
+        Image.fromarray(rng.integers(1, 255, (256, 256, 3), np.uint8)).save(tmp_path / date / f"{number}.png")
+
+    def predict(name, hosts):
+        return start("predict", tmp_path / "A", tmp_path / "B", "-o", tmp_path / name, "--model", whole, hosts=hosts)
+
+    [killed] = predict("resumed", 1)
+    wait_for(lambda: any(tmp_path.glob(".resumed.scenes.partial/[!.]*")), [killed])
+    killed.kill()
+    assert exits([killed]) == [-signal.SIGKILL]
+    assert exits(resumed := predict("resumed", 2)) == exits(predict("fresh", 1)) * 2 == [0, 0]
+    assert "were finished before" in resumed[0].stdout.read()
+    ours, theirs = (
+        {file.name: file.read_bytes() for file in (tmp_path / name).iterdir()} for name in ("resumed", "fresh")
+    )
+    assert (len(ours), ours) == (120, theirs)
+    assert not list(tmp_path.glob(".*"))
 
 
 def test_stopped_on_two_hosts_and_resumed_on_one_it_sees_the_same_examples(train, whole, tmp_path):

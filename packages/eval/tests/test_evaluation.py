@@ -13,7 +13,7 @@ from quakecd.data.errors import InputError
 from quakecd.data.io.pairs import Pair
 from quakecd.data.io.rasters import write_mask
 from quakecd.data.io.windows import cut, grid
-from quakecd.eval.objects import Objects
+from quakecd.eval.objects import Objects, recall_by_size
 from quakecd.eval.oracle import oracle_of_files
 from quakecd.eval.report import evaluate_files
 from quakecd.eval.representations import Flat, Quadtree
@@ -129,7 +129,7 @@ def test_objects_are_whole_across_window_borders_and_never_across_scenes(density
             objects.add((scene, window[0].start, window[1].start), cut(true, window), [cut(predicted, window)])
     whole, count = ndimage.label(true, np.ones((3, 3)))
     sizes, hits = (ndimage.sum_labels(mask, whole, range(1, count + 1)) for mask in (true, predicted))
-    for row in objects.summaries()[0]:
+    for row in recall_by_size(*objects.joined().T):
         within = (sizes >= row["least_pixels"]) & (sizes <= (row["most_pixels"] or np.inf))
         assert row["objects"] == 2 * within.sum()
         if within.any():

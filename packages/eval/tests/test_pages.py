@@ -14,6 +14,7 @@ from playwright.sync_api import sync_playwright
 from made_up import SIDE, boxes, loader, whiteness, write_scene
 from quakecd.codec import Codec, Status
 from quakecd.data.corpus.building import build_corpus
+from quakecd.data.io.options import Preparation
 from quakecd.data.traces.exchange import import_traces
 from quakecd.eval.answers import Answer, Explanation
 from quakecd.eval.card import write_card
@@ -76,7 +77,7 @@ def test_the_report(visit):
 class Looker:
     """Its first three nodes look at their own tile of the later date, and the last at the first tile of the earlier."""
 
-    window = SIDE
+    window, preparation = SIDE, Preparation()
 
     def __call__(self, pairs):
         symbols = Codec(SIDE, SIDE).from_text("<seg><FG>|<BG>\n<BG>|<FG></seg>")[1:]
@@ -126,7 +127,8 @@ def test_the_data_card(visit, monkeypatch):
     Path("traces.jsonl").write_text(json.dumps({"id": corpus.entries[0].id, "trace": TRACE}))
     import_traces(corpus, Path("traces.jsonl"))
     page = visit(write_card(corpus)["card"])
-    splits, oracles = (table.locator("tbody th, td").all_inner_texts() for table in page.locator("table").all())
+    splits, labels, oracles = (table.locator("tbody th, td").all_inner_texts() for table in page.locator("table").all())
     assert [cell.strip() for cell in splits] == [NAME, "train", "1", "0", "100.0", "12.5"]
+    assert [cell.strip() for cell in labels] == [NAME, "255", "0", "", "12.5"]
     assert [cell.strip() for cell in oracles] == ["flat", "100.0", "100.0", "100.0", "21", "21"]
     assert TRACE in page.locator("blockquote").inner_text()

@@ -10,7 +10,7 @@ from quakecd.data.corpus.generated import generate_scene
 from quakecd.data.corpus.tiling import LabelledWindow
 from quakecd.data.errors import InputError
 from quakecd.data.traces.template import Facts, contradict, describe, measure
-from quakecd.eval.claims import CLAIMS, Agreement, check
+from quakecd.eval.claims import CLAIMS, agreement, check, check_both
 from quakecd.eval.reranker import Reranker
 
 FACTS = Facts(light=0, regions=8, places=(0, 3), percent=12, largest=(40, 80), tone=1)
@@ -46,10 +46,9 @@ def test_each_claim_is_judged_by_itself(said, false):
 def test_agreement_tells_the_predicted_mask_from_the_true_one():
     true = LabelledWindow(np.zeros((2, 64, 64, 3), np.uint8), boxes((64, 64)), np.ones((64, 64), bool))
     predicted = true._replace(change=boxes((64, 64), (0, 0, 2, 2)))
-    agreement = Agreement()
-    agreement.add(describe(measure(predicted), np.random.default_rng(0)), predicted, true)
-    agreement.add("The ground changed, and I count on a new road.", predicted, true)
-    assert agreement.summary() == {claim: {"made": 1, "predicted": 1, "true": 0} for claim in CLAIMS}
+    traces = describe(measure(predicted), np.random.default_rng(0)), "The ground changed, and I count on a new road."
+    checked = [check_both(trace, predicted, true) for trace in traces]
+    assert agreement(checked) == {claim: {"made": 1, "predicted": 1, "true": 0} for claim in CLAIMS}
 
 
 def test_the_reranker_gives_the_logits_of_transformers():

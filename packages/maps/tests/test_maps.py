@@ -40,6 +40,7 @@ class Differences:
     """Its windows are numbered as they come: in their trace, and as a hundredth in their probability."""
 
     window, batch, preparation = 32, 8, Preparation(pixel_size=0.5)
+    fingerprint = "one model"
 
     def __init__(self, fails=()):
         self.fails, self.batches = fails, []

@@ -95,7 +95,7 @@ def test_small_chips_split_the_model_by_heads_for_sampling_and_for_inference():
         None,
     )
     inference = planned["inference"]
-    assert (inference["fits"], inference["mesh"]) == (True, {"data": 32, "fsdp": 1, "tensor": 2})
+    assert (inference["fits"], inference["mesh"]) == (True, {"data": 2, "fsdp": 1, "tensor": 2})
     assert inference["bytes"]["weights"] == pytest.approx(PARAMETERS["8B"], rel=0.01)
 
 

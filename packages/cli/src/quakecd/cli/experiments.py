@@ -86,7 +86,7 @@ def evaluate(
             options=options,
             track=with_progress,
             tell=tell_stderr if hosts.is_lead() else tell_nobody,
-            writes=hosts.is_lead(),
+            team=hosts.team(),
         )
     output.show(result, as_json, _describe_evaluation)
 

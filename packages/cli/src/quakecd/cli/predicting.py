@@ -14,7 +14,7 @@ from quakecd.cli.options import (
     Resolution,
 )
 from quakecd.data.io.options import Reading
-from quakecd.data.work import tell_stderr, with_progress
+from quakecd.data.work import tell_nobody, tell_stderr, with_progress
 
 
 def predict(
@@ -38,9 +38,11 @@ def predict(
 ) -> None:
     """Write change maps: 255 for change, 0 for none, nodata for no answer. Beside each go its windows' traces."""
     from quakecd.maps.folders import predict_files
+    from quakecd.train.distributed import hosts
     from quakecd.train.inference.detector import Predictor
 
     with output.clear_errors():
+        hosts.join()
         result = predict_files(
             lambda: Predictor.load(model),
             before,
@@ -53,7 +55,8 @@ def predict(
             overwrite=overwrite,
             model_files=Path(model).rglob("*.json"),
             track=with_progress,
-            tell=tell_stderr,
+            tell=tell_stderr if hosts.is_lead() else tell_nobody,
+            team=hosts.team(),
         )
     output.show(result, as_json, _describe_prediction)
 

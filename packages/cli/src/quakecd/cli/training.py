@@ -141,7 +141,8 @@ def _describe_plan(result: dict[str, Any]) -> str:
     lines = [f"{result['accelerator']} as {mesh}, counting on {result['usable_bytes'] / 2**30:.1f} GiB a device."]
     lines += [f"{title.replace('_', ' '):14}" + "".join(f"{cell:>13}" for cell in row) for title, row in rows.items()]
     verdict = "fits" if inference["fits"] else "does not fit"
-    lines.append(f"Inference {verdict}, as {inference_mesh}: {inference['bytes']['total'] / 2**30:.1f} GiB a device.")
+    size = inference["bytes"]["total"] / 2**30
+    lines.append(f"Inference {verdict}, as {inference_mesh} on each host: {size:.1f} GiB a device.")
     if result["fits"] and result["would_gather"]:
         lines.append(f"Sampling gathers weights for every token. It would not with: {' '.join(result['would_gather'])}")
     if result["fits"]:

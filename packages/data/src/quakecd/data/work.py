@@ -1,11 +1,12 @@
 """Long jobs: run in parallel and in order, with progress and notes for the user."""
 
 import collections
+import dataclasses
 import functools
 import os
 import signal
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from typing import Any, Protocol
 
@@ -13,6 +14,31 @@ WORKERS = min(os.cpu_count() or 1, 8)
 
 type Tell = Callable[[str], object]
 """Takes a sentence for the user, such as how their files were read."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Team:
+    """The processes that share one job."""
+
+    index: int = 0
+    size: int = 1
+    each: Callable[[Callable[[], Any]], list[Any]] = lambda action: [action()]
+    """Every process runs the action, and gets all their results, or the error of one. Results are plain data."""
+
+    @property
+    def leads(self) -> bool:
+        return self.index == 0
+
+    def share[T](self, items: Sequence[T]) -> Sequence[T]:
+        """This process's. The shares, one after another, are the items in order."""
+        return items[len(items) * self.index // self.size : len(items) * (self.index + 1) // self.size]
+
+    def lead(self, action: Callable[[], Any]) -> Any:
+        """The first process runs the action, and all get its result."""
+        return self.each(lambda: action() if self.leads else None)[0]
+
+
+ALONE = Team()
 
 
 class Track(Protocol):

@@ -76,8 +76,8 @@ class Split:
     scenes: Sequence[str]
     side: int | None
     """A corpus is already cut. A data set can be cut to any size."""
-    open: Callable[[int, Preparation | None], Cases]
-    """Takes the side of a window, and how the model's own imagery was prepared."""
+    open: Callable[[int, Preparation | None, Sequence[str]], Cases]
+    """Takes the side of a window, how the model's own imagery was prepared, and the scenes to read."""
 
 
 def find_split(
@@ -99,21 +99,22 @@ def _of_corpus(corpus: Corpus, name: str | None, track: Track) -> Split:
         height, width = shapes[entry.source, entry.scene]
         shapes[entry.source, entry.scene] = max(height, entry.top + 1), max(width, entry.left + 1)
 
-    def cases() -> Iterator[Case]:
+    def cases(wanted: set[str]) -> Iterator[Case]:
         traces, pixels = corpus.read_traces(), np.arange(corpus.side)
-        for entry in track(entries, len(entries), "scoring"):
+        own = [entry for entry in entries if f"{entry.source}/{entry.scene}" in wanted]
+        for entry in track(own, len(own), "scoring"):
             window, in_scene = corpus.window(entry), (entry.top + pixels, entry.left + pixels)
             footprint = Footprint(Label(window.change, window.known), in_scene, (pixels, pixels), in_scene)
             place = entry.source, f"{entry.source}/{entry.scene}", entry.top, entry.left
             shape, trace = shapes[entry.source, entry.scene], traces[entry.id].trace
             yield Case(*place, window, footprint, shape, slack=corpus.side - 1, trace=trace)
 
-    def open_cases(side: int, trained: Preparation | None) -> Cases:
+    def open_cases(side: int, trained: Preparation | None, wanted: Sequence[str]) -> Cases:
         if side != corpus.side:
             raise InputError(
                 f"{corpus.folder} has windows of {corpus.side} px, and the model reads {side}. Give its sources."
             )
-        return Cases(cases(), corpus.manifest.get("labels"))
+        return Cases(cases(set(wanted)), corpus.manifest.get("labels"))
 
     scenes = list(dict.fromkeys(f"{entry.source}/{entry.scene}" for entry in entries))
     return Split(name=name, scenes=scenes, side=corpus.side, open=open_cases)
@@ -140,14 +141,15 @@ def _of_data_set(data: Source, name: str | None, options: Reading, track: Track,
         for note in notes_on_fill(fills):
             tell(note)
 
-    def open_cases(side: int, trained: Preparation | None) -> Cases:
+    def open_cases(side: int, trained: Preparation | None, wanted: Sequence[str]) -> Cases:
         # The labels of the other splits are read too, since all of them decide what the values mean.
         opened = open_scenes(found.scenes, options.for_model(trained), WORKERS, track, tell)
         require_none([fault for scene, fault in opened.faults.items() if scene in scenes])
         pairs = [each for each in opened.pairs if each.scene.id in scenes]
         for note in notes_on_imagery([each.pair for each in pairs]):
             tell(note)
-        return Cases(cases(pairs, side), {source: legend.stored() for source, legend in opened.legends.items()})
+        own, legends = set(wanted), {source: legend.stored() for source, legend in opened.legends.items()}
+        return Cases(cases([each for each in pairs if each.scene.id in own], side), legends)
 
     return Split(name=name, scenes=list(scenes), side=None, open=open_cases)
 

@@ -1,7 +1,7 @@
 """What a trace in the template's wording says of a mask, and whether that is so."""
 
-import collections
 import re
+from collections.abc import Sequence
 from typing import Any
 
 from quakecd.data.corpus.tiling import LabelledWindow
@@ -39,28 +39,23 @@ def check(trace: str, facts: Facts) -> dict[str, bool]:
     return {claim: holds and facts.regions > 0 for claim, holds in verdicts.items()}
 
 
-class Agreement:
-    """How often traces agree with the mask that follows them, and with the true one."""
+def check_both(trace: str, predicted: LabelledWindow, true: LabelledWindow) -> dict[str, list[bool]]:
+    """Whether each claim is true of the mask that follows the trace, and of the true one."""
+    with_true = check(trace, measure(true))
+    return {claim: [bool(holds), bool(with_true[claim])] for claim, holds in check(trace, measure(predicted)).items()}
 
-    def __init__(self) -> None:
-        self._verdicts: dict[str, list[tuple[bool, bool]]] = collections.defaultdict(list)
 
-    def add(self, trace: str, predicted: LabelledWindow, true: LabelledWindow) -> None:
-        with_true = check(trace, measure(true))
-        for claim, holds in check(trace, measure(predicted)).items():
-            self._verdicts[claim].append((holds, with_true[claim]))
-
-    def summary(self) -> dict[str, Any]:
-        """For each claim, how many traces made it, and the share of those that each mask bears out."""
-        return {
-            claim: {
-                "made": len(verdicts),
-                "predicted": sum(predicted for predicted, _ in verdicts) / len(verdicts),
-                "true": sum(true for _, true in verdicts) / len(verdicts),
-            }
-            for claim in CLAIMS
-            if (verdicts := self._verdicts[claim])
+def agreement(checked: Sequence[dict[str, list[bool]]]) -> dict[str, Any]:
+    """For each claim, how many traces made it, and the share of those that each mask bears out."""
+    return {
+        claim: {
+            "made": len(verdicts),
+            "predicted": sum(predicted for predicted, _ in verdicts) / len(verdicts),
+            "true": sum(true for _, true in verdicts) / len(verdicts),
         }
+        for claim in CLAIMS
+        if (verdicts := [each[claim] for each in checked if claim in each])
+    }
 
 
 def _near(said: int, measured: int, least: int) -> bool:

@@ -18,7 +18,7 @@ class Objects:
     """An object is an 8-connected region of the label. Its pieces are counted by window, and joined at the end."""
 
     def __init__(self) -> None:
-        self._pieces: list[Int[np.ndarray, "pieces 1+methods"]] = []
+        self._pieces: list[Int[np.ndarray, "pieces columns"]] = []
         self._rims: list[Int[np.ndarray, "pixels 4"]] = []
         self._count = 0
 
@@ -39,23 +39,25 @@ class Objects:
         self._rims.append(np.stack([apart, top + rows, left + columns, self._count + pieces[rows, columns] - 1], -1))
         self._count += count
 
-    def summaries(self) -> list[list[dict[str, Any]]]:
-        """For each method and size class: the share of pixels recalled, and of objects at least half recalled."""
+    def joined(self) -> Int[np.ndarray, "objects columns"]:
+        """Each object's size, and how many of its pixels each method found."""
         rims = np.concatenate(self._rims)
         touching = rims[spatial.KDTree(rims[:, :3]).query_pairs(1, p=np.inf, output_type="ndarray"), 3]
         graph = sparse.coo_array((np.ones(len(touching)), tuple(touching.T)), (self._count, self._count))
-        sizes, *hits = sum_by(sparse.csgraph.connected_components(graph)[1], np.concatenate(self._pieces)).T
+        return sum_by(sparse.csgraph.connected_components(graph)[1], np.concatenate(self._pieces))
 
-        def summary(hits: Int[np.ndarray, "objects"], least: int, limit: int | None) -> dict[str, Any]:
-            within = (sizes >= least) & (sizes < (limit or np.inf))
-            return {
-                "least_pixels": least,
-                "most_pixels": limit and limit - 1,
-                "objects": int(within.sum()),
-                "recall": float(hits[within].sum() / sizes[within].sum()) if within.any() else None,
-                "found": float(np.mean(2 * hits[within] >= sizes[within])) if within.any() else None,
-            }
 
-        return [
-            [summary(each, *ends) for ends in itertools.zip_longest(LEAST_PIXELS, LEAST_PIXELS[1:])] for each in hits
-        ]
+def recall_by_size(sizes: Int[np.ndarray, "objects"], hits: Int[np.ndarray, "objects"]) -> list[dict[str, Any]]:
+    """For each size class: the share of pixels recalled, and of objects at least half recalled."""
+
+    def summary(least: int, limit: int | None) -> dict[str, Any]:
+        within = (sizes >= least) & (sizes < (limit or np.inf))
+        return {
+            "least_pixels": least,
+            "most_pixels": limit and limit - 1,
+            "objects": int(within.sum()),
+            "recall": float(hits[within].sum() / sizes[within].sum()) if within.any() else None,
+            "found": float(np.mean(2 * hits[within] >= sizes[within])) if within.any() else None,
+        }
+
+    return [summary(*ends) for ends in itertools.zip_longest(LEAST_PIXELS, LEAST_PIXELS[1:])]

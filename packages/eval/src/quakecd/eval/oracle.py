@@ -66,7 +66,8 @@ def _labels(paths: Sequence[Path], split: str | None, options: Reading, track: T
     if whole := [path for path in paths if path not in in_windows]:
         yield from _whole_labels(whole, options, track, tell)
     for each in splits:
-        yield from (Label(case.window.change, case.window.known) for case in each.open(each.side or WINDOW, None).each)
+        cases = each.open(each.side or WINDOW, None, each.scenes).each
+        yield from (Label(case.window.change, case.window.known) for case in cases)
 
 
 def _whole_labels(paths: Sequence[Path], options: Reading, track: Track, tell: Tell) -> Iterator[Label]:

@@ -10,17 +10,16 @@ from typing import Any
 import numpy as np
 from jaxtyping import UInt8
 
-from quakecd.data.corpus.tiling import LabelledWindow
 from quakecd.data.errors import InputError
 from quakecd.data.io.files import require_unused, staged_together
 from quakecd.data.io.options import AS_IS, Reading, Source
-from quakecd.data.work import Tell, Track, quietly, tell_nobody
+from quakecd.data.work import ALONE, Team, Tell, Track, quietly, tell_nobody
 from quakecd.eval.cases import find_split
-from quakecd.eval.evaluation import Evaluation, Judged, Rerank, evaluate
+from quakecd.eval.evaluation import Evaluation, Rerank, evaluate
+from quakecd.eval.judging import Shown
 from quakecd.eval.methods import Method
 from quakecd.eval.metrics import RESAMPLES
 from quakecd.eval.page import write_page
-from quakecd.eval.representations import Mask
 
 FORMAT = 1
 COLOURS = {
@@ -44,12 +43,12 @@ def evaluate_files(
     options: Reading = AS_IS,
     track: Track = quietly,
     tell: Tell = tell_nobody,
-    writes: bool = True,
+    team: Team = ALONE,
 ) -> dict[str, Any]:
     """Writes NAME.html and NAME.json if `output` is either, or else a folder with report.html and report.json.
 
     The model loads once all else is checked. The result opens with the first method's scores on whole scenes, as
-    `score_files` would give them. Where many hosts evaluate together, only one `writes`.
+    `score_files` would give them. Of a team, the first process writes.
     """
     if not load and not predictions:
         raise InputError("There is nothing to score. Give a model, predictions, or both.")
@@ -58,9 +57,9 @@ def evaluate_files(
     for path in (page, scores):
         require_unused(path)
     found = find_split(data, split, options, track, tell)
-    with staged_together([page, scores]) if writes else contextlib.nullcontext() as drafts:
+    with staged_together([page, scores]) if team.leads else contextlib.nullcontext() as drafts:
         methods = [Method.on_disk(argument, found.scenes) for argument in predictions]
-        evaluation = evaluate(found, [load(), *methods] if load else methods, rerank)
+        evaluation = evaluate(found, [load(), *methods] if load else methods, rerank, team)
         result = evaluation.methods[0]["scenes"] | {
             "format": FORMAT,
             "version": importlib.metadata.version("quakecd"),
@@ -71,8 +70,8 @@ def evaluate_files(
             "resamples": RESAMPLES,
             "reranker": rerank and rerank.name,
             "methods": evaluation.methods,
-            "worst": [judged.case.id for judged in evaluation.worst],
-            "best": [judged.case.id for judged in evaluation.best],
+            "worst": [shown["id"] for shown in evaluation.worst],
+            "best": [shown["id"] for shown in evaluation.best],
         }
         if drafts:
             _write(drafts[0], drafts[1], result, evaluation)
@@ -85,9 +84,7 @@ def _write(page: Path, scores: Path, result: dict[str, Any], evaluation: Evaluat
     scores.write_text(json.dumps(result, indent=1) + "\n", encoding="utf-8")
 
 
-def error_map(window: LabelledWindow, predicted: Mask) -> UInt8[np.ndarray, "side side 3"]:
-    return np.array(list(COLOURS.values()), np.uint8)[np.where(window.known, 2 * predicted + window.change, -1)]
-
-
-def _with_maps(judged: Judged) -> tuple[Judged, list[UInt8[np.ndarray, "side side 3"]]]:
-    return judged, [error_map(judged.case.window, answer.mask) for answer in judged.answers]
+def _with_maps(shown: Shown) -> tuple[Shown, list[UInt8[np.ndarray, "side side 3"]]]:
+    """Each method's errors, in colour."""
+    colours = np.array(list(COLOURS.values()), np.uint8)
+    return shown, [colours[np.where(shown["known"], 2 * mask + shown["change"], -1)] for mask in shown["masks"]]

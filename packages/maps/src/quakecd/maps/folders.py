@@ -1,30 +1,27 @@
 """Prediction from files to files."""
 
 import contextlib
-import itertools
-import json
 import math
+import shutil
+import uuid
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from quakecd.data.errors import InputError
 from quakecd.data.io.dates import UnnamedBandsError
-from quakecd.data.io.files import require_unused, staged_together
+from quakecd.data.io.files import PARTIAL, require_unused, staged_together
 from quakecd.data.io.fill import Fill
 from quakecd.data.io.names import is_raster, match_dates
 from quakecd.data.io.notes import notes_on_fill, notes_on_imagery
 from quakecd.data.io.options import AS_IS, Reading
 from quakecd.data.io.pairs import Bounds, Pair
 from quakecd.data.io.rasters import files_read_by, gdal_settings, mask_driver
-from quakecd.data.work import Tell, Track, quietly, tell_nobody
-from quakecd.maps.patches import NO_IMAGERY, STATUSES, Model, Patch, predict_patches
-from quakecd.maps.polygons import PolygonWriter, open_polygons, require_polygon_format
-from quakecd.maps.rasters import FORMAT, open_map
-from quakecd.maps.regions import RegionFinder
+from quakecd.data.work import ALONE, Team, Tell, Track, quietly, tell_nobody
+from quakecd.maps.patches import NO_IMAGERY, STATUSES, Model
+from quakecd.maps.polygons import Features, open_polygons, require_polygon_format
+from quakecd.maps.scenes import Scene, predict_scenes, scene_key
 
 TRACES = ".traces.jsonl"
 
@@ -43,8 +40,12 @@ def predict_files(
     model_files: Iterable[Path] = (),
     track: Track = quietly,
     tell: Tell = tell_nobody,
+    team: Team = ALONE,
 ) -> dict[str, Any]:
-    """Writes a map for two dates, or a folder of maps for two folders. The model loads once the input is checked."""
+    """Writes a map for two dates, or a folder of maps for two folders. The model loads once the input is checked.
+
+    The processes of a team share the scenes, and the first writes the outputs.
+    """
     in_folders = Path(before).is_dir() or Path(after).is_dir()
     if in_folders and is_raster(output.name):
         raise InputError(
@@ -67,38 +68,94 @@ def predict_files(
     for path in [] if overwrite else outputs:
         require_unused(path, "Remove it, choose another output, or add --overwrite.")
 
-    tally, fills, notes = Counter[str](), list[Fill](), list[str]()
+    notes = list[str]()
 
     def say(news: Iterable[str]) -> None:
         for note in news:
             notes.append(note)
             tell(note)
 
-    with staged_together(outputs, overwrite=overwrite) as drafts, gdal_settings(), contextlib.ExitStack() as files:
-        model = load()
+    with gdal_settings(), contextlib.ExitStack() as held:
+        drafts = list[Path]()
+
+        def claim() -> str:
+            drafts.extend(held.enter_context(staged_together(outputs, overwrite=overwrite)))
+            return str(held.enter_context(_finished_scenes(drafts[0])))
+
+        finished, model = Path(team.lead(claim)), load()
         pairs = find_pairs(options.for_model(model.preparation))
         say(notes_on_imagery(pairs))
         if polygons and pairs[0].grid.resolution is None:
             say(["The imagery has no CRS on the Earth, so the polygons are in its own coordinates, and have no area."])
-        if in_folders:
-            drafts[0].mkdir()
-        vectors = files.enter_context(open_polygons(drafts[-1], pairs[0].grid.crs, min_area)) if polygons else None
-        stream = files.enter_context(contextlib.closing(predict_patches(model, pairs, fills.append, track)))
-        windows = track(stream, sum(pair.count_windows(model.window) for pair in pairs), "predicting")
-        for number, patches in itertools.groupby(windows, key=lambda item: item[0]):
-            path = drafts[0] / _map_name(pairs[number]) if in_folders else drafts[0]
-            traces = _traces_of(path) if in_folders else drafts[1]
-            tally += _write(path, traces, pairs[number], (patch for _, patch in patches), vectors)
-        say(notes_on_fill(fills))
-        if not any(tally[status] for status in STATUSES if status != NO_IMAGERY):
-            raise InputError(f"{before} and {after} have no pixel with imagery in common. Check their nodata values.")
+        features = Features(pairs[0].grid.crs, min_area) if polygons else None
+        maps = [_map_name(pair) if in_folders else output.resolve().name for pair in pairs]
+        keys = team.lead(lambda: _keys(pairs, maps, model, features))
+        scenes = [Scene(pair, name, finished / key) for pair, name, key in zip(pairs, maps, keys, strict=True)]
+        left = team.lead(lambda: [number for number, scene in enumerate(scenes) if not scene.folder.exists()])
+        if len(left) < len(scenes):
+            say([f"{len(scenes) - len(left)} of {len(scenes)} scenes were finished before, and are kept."])
+        team.each(lambda: predict_scenes(model, [scenes[number] for number in team.share(left)], features, track))
+
+        def finish() -> dict[str, Any]:
+            result = _assemble(scenes, drafts, in_folders, features)
+            if not any(count for status, count in result["windows"].items() if status != NO_IMAGERY):
+                raise InputError(
+                    f"{before} and {after} have no pixel with imagery in common. Check their nodata values."
+                )
+            held.close()  # So that every process hears if the outputs cannot be moved into place.
+            return result
+
+        result = team.lead(finish)
+    say(result.pop("notes"))
+    return {"output": str(output), "pairs": len(pairs), **result, "notes": notes}
+
+
+@contextlib.contextmanager
+def _finished_scenes(draft: Path) -> Iterator[Path]:
+    """A folder that outlives a kill or Ctrl-C, and nothing else. The lock on the draft's output covers it."""
+    folder = draft.parent.with_name(f".{draft.name}.scenes{PARTIAL}")
+    folder.mkdir(exist_ok=True)
+    is_kept = False
+    try:
+        yield folder
+    except KeyboardInterrupt:
+        is_kept = any(folder.iterdir())
+        raise
+    finally:
+        if not is_kept:
+            shutil.rmtree(folder)
+
+
+def _keys(pairs: Sequence[Pair], names: Sequence[str], model: Model, features: Features | None) -> list[str]:
+    if len(pairs) == 1:  # Nothing to go on from, so the model's checksum is spared.
+        return [uuid.uuid4().hex]
+    settings = model.fingerprint, features
+    return [scene_key(pair, name, settings) for pair, name in zip(pairs, names, strict=True)]
+
+
+def _assemble(
+    scenes: Sequence[Scene], drafts: Sequence[Path], in_folders: bool, features: Features | None
+) -> dict[str, Any]:
+    """Writes the outputs, and sums up."""
+    if lost := next((scene for scene in scenes if not scene.folder.exists()), None):
+        raise InputError(f"{lost.name} did not reach the first host. Choose an output on a disk that all hosts share.")
+    if in_folders:
+        drafts[0].mkdir()
+    tally, fills = Counter[str](), list[Fill]()
+    with open_polygons(drafts[-1], features.crs) if features else contextlib.nullcontext() as vectors:
+        for scene in scenes:
+            path = drafts[0] / scene.name if in_folders else drafts[0]
+            scene.copy(path.parent, _traces_of(path) if in_folders else drafts[1])
+            counts, filled = scene.summary()
+            tally, fills = tally + counts, fills + filled
+            if vectors:
+                for feature in scene.features():
+                    vectors.add(*feature)
     return {
-        "output": str(output),
-        "pairs": len(pairs),
         "changed_share": tally["changed"] / max(tally["answered"], 1),
         "windows": {status: tally[status] for status in STATUSES},
         "polygons": vectors.counts["change"] if vectors else None,
-        "notes": notes,
+        "notes": list(notes_on_fill(fills)),
     }
 
 
@@ -108,28 +165,6 @@ def _traces_of(path: Path) -> Path:
 
 def _map_name(pair: Pair) -> str:
     return Path(pair.before.name).stem + (".tif" if pair.grid.is_placed else ".png")
-
-
-def _write(
-    path: Path, traces_path: Path, pair: Pair, patches: Iterable[Patch], vectors: PolygonWriter | None
-) -> Counter[str]:
-    """One pair's map, traces and polygons. Counts its windows by status, and its changed and its answered pixels."""
-    tally: Counter[str] = Counter()
-    finder = RegionFinder(pair.grid.shape)
-    with open_map(path, pair.grid) as raster, traces_path.open("w", encoding="utf-8") as traces:
-        for patch in patches:
-            if patch.failed:
-                raster.write_failure(patch.place, patch.wanted)
-            else:
-                raster.write(patch.place, patch.change, patch.wanted)
-                tally.update(changed=int(np.count_nonzero(patch.change)), answered=int(np.count_nonzero(patch.wanted)))
-            tally[patch.status] += 1
-            left, top, width, height = patch.place.flatten()
-            place = {"format": FORMAT, "top": top, "left": left, "height": height, "width": width}
-            traces.write(json.dumps(place | {"status": patch.status, "trace": patch.trace}) + "\n")
-            if vectors:
-                vectors.add(path.stem, pair.grid, patch, finder.add(patch))
-    return tally
 
 
 def _require_right_kinds(output: Path, polygons: Path | None, in_folders: bool) -> None:

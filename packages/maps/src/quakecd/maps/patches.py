@@ -27,6 +27,10 @@ class Model(Protocol):
     preparation: Preparation
     """That of the imagery that it was trained on."""
 
+    @property
+    def fingerprint(self) -> str:
+        """Differs between models that may answer differently."""
+
     def __call__(self, pairs: UInt8[np.ndarray, "windows 2 side side 3"]) -> Windows: ...
 
 

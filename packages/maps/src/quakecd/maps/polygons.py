@@ -1,6 +1,7 @@
 """Regions of change as a GeoPackage or as GeoJSON."""
 
 import contextlib
+import dataclasses
 import errno
 import io
 import json
@@ -28,31 +29,53 @@ FIELDS = {
 }
 FEATURES_AT_ONCE = 4096
 
+type Feature = tuple[Any, ...]
+"""A layer's name, a shape as hexadecimal WKB, and the values of that layer's fields."""
+
 
 def require_polygon_format(path: Path) -> None:
     if path.suffix.lower() not in (GEOPACKAGE, *GEOJSON):
         raise InputError(f"{path}: polygons are written as GeoPackage or GeoJSON. End its name in .gpkg or .geojson.")
 
 
-class PolygonWriter:
-    """Appends to the layers of a GeoPackage, in one CRS."""
+@dataclasses.dataclass(frozen=True)
+class Features:
+    """Makes the rows of a polygon file, in its CRS."""
 
-    def __init__(self, path: Path, crs: CRS | None, min_area: float) -> None:
-        self._path, self._crs, self._min_area = path, crs, min_area
-        self._waiting: dict[str, list[tuple[Any, ...]]] = {layer: [] for layer in FIELDS}
-        self.counts: Counter[str] = Counter()
+    crs: CRS | None
+    min_area: float
 
-    def add(self, image: str, grid: Grid, patch: Patch, regions: Sequence[Region]) -> None:
+    def of(self, image: str, grid: Grid, patch: Patch, regions: Sequence[Region]) -> Iterator[Feature]:
         """A window of the map of `image`, and the regions that end with it."""
-        self._append("windows", grid, grid.part(patch.place).outline, image, patch.status, patch.trace)
+        yield "windows", self._stored(grid.part(patch.place).outline, grid), image, patch.status, patch.trace
         if not regions:
             return
         shapes = np.array([region.outline() for region in regions])
         areas = shapely.area(shapes) * grid.pixel_areas(shapely.get_coordinates(shapely.centroid(shapes)))
         for region, shape, area in zip(regions, grid.place(shapes), areas, strict=True):
-            if not area < self._min_area:  # An unknown area is NaN.
-                probability = region.total_probability / region.pixels
-                self._append("change", grid, shape, image, region.pixels, area, probability, region.trace)
+            if not area < self.min_area:  # An unknown area is NaN.
+                pixels, probability = int(region.pixels), float(region.total_probability / region.pixels)
+                yield "change", self._stored(shape, grid), image, pixels, float(area), probability, region.trace
+
+    def _stored(self, shape: shapely.Polygon, grid: Grid) -> str:
+        if grid.crs != self.crs:
+            shape = shapely.transform(shape, transformer(grid.crs, self.crs).transform, interleaved=False)
+        return shape.wkb_hex
+
+
+class PolygonWriter:
+    """Appends to the layers of a GeoPackage, in one CRS."""
+
+    def __init__(self, path: Path, crs: CRS | None) -> None:
+        self._path, self._crs = path, crs
+        self._waiting: dict[str, list[tuple[Any, ...]]] = {layer: [] for layer in FIELDS}
+        self.counts: Counter[str] = Counter()
+
+    def add(self, layer: str, shape: str, *values: Any) -> None:
+        self._waiting[layer].append((bytes.fromhex(shape), *values))
+        self.counts[layer] += 1
+        if len(self._waiting[layer]) == FEATURES_AT_ONCE:
+            self.flush()
 
     def flush(self) -> None:
         with _hearing_errors():
@@ -64,7 +87,7 @@ class PolygonWriter:
             columns = [np.array([row[i] for row in rows], kind) for i, kind in enumerate([object, *fields.values()])]
             pyogrio.raw.write(
                 self._path,
-                shapely.to_wkb(columns[0]),
+                columns[0],
                 columns[1:],
                 list(fields),
                 layer=layer,
@@ -76,20 +99,12 @@ class PolygonWriter:
             )
             rows.clear()
 
-    def _append(self, layer: str, grid: Grid, shape: shapely.Polygon, *values: Any) -> None:
-        if grid.crs != self._crs:
-            shape = shapely.transform(shape, transformer(grid.crs, self._crs).transform, interleaved=False)
-        self._waiting[layer].append((shape, *values))
-        self.counts[layer] += 1
-        if len(self._waiting[layer]) == FEATURES_AT_ONCE:
-            self.flush()
-
 
 @contextlib.contextmanager
-def open_polygons(path: Path, crs: CRS | None, min_area: float) -> Iterator[PolygonWriter]:
+def open_polygons(path: Path, crs: CRS | None) -> Iterator[PolygonWriter]:
     """GeoJSON is converted from a GeoPackage at the end, since appending to it would read it all again."""
     draft = path.with_name(f"draft-{path.suffix[1:]}{GEOPACKAGE}" if path.suffix.lower() in GEOJSON else path.name)
-    yield (writer := PolygonWriter(draft, crs, min_area))
+    yield (writer := PolygonWriter(draft, crs))
     writer.flush()
     with _hearing_errors():
         for layer in FIELDS:  # GDAL does not report every write that fails.

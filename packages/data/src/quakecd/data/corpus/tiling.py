@@ -8,11 +8,11 @@ from jaxtyping import Bool, UInt8
 
 
 class LabelledWindow(NamedTuple):
-    """One window of a labelled pair."""
+    """One window of a labelled pair, or a batch of them."""
 
-    pair: UInt8[np.ndarray, "2 side side 3"]
-    change: Bool[np.ndarray, "side side"]
-    known: Bool[np.ndarray, "side side"]
+    pair: UInt8[np.ndarray, "*batch 2 side side 3"]
+    change: Bool[np.ndarray, "*batch side side"]
+    known: Bool[np.ndarray, "*batch side side"]
     """Where both dates and the label have a value."""
 
     def blacked_out(self) -> Self:

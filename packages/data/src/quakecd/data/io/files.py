@@ -65,9 +65,11 @@ def reporting_no_room(*outputs: object) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        if error.errno not in _NO_ROOM:
+        # An output's part may be staged by itself. The user knows only the name of the whole.
+        cause = error.__cause__ if isinstance(error, OutputError) else error
+        if not isinstance(cause, OSError) or cause.errno not in _NO_ROOM:
             raise
-        raise OutputError.of(" and ".join(map(str, outputs)), error.strerror) from error
+        raise OutputError.of(" and ".join(map(str, outputs)), cause.strerror) from cause
 
 
 @contextlib.contextmanager

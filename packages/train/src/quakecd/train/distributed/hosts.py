@@ -1,5 +1,6 @@
 """Many processes as one program. With a single process, nothing here costs anything."""
 
+import itertools
 import json
 import os
 from collections.abc import Callable, Sequence
@@ -8,14 +9,21 @@ from typing import Any
 
 import jax
 import numpy as np
+from flax import serialization
+from jax._src import distributed
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import ArrayLike, Bool
 
 from quakecd.data.errors import InputError
+from quakecd.data.work import ALONE, Team
 from quakecd.train.distributed.launchers import COORDINATOR, PROCESS_ID, PROCESSES
 
 NVIDIA_DEVICE = Path("/dev/nvidiactl")
+LONGEST_WAIT_MS = 14 * 24 * 3600 * 1000
+"""A process that dies ends the others long before, by its missing heartbeat."""
+
+_exchanges = itertools.count()
 
 
 def join() -> None:
@@ -73,6 +81,29 @@ def on_lead(action: Callable[[], Any]) -> Any:
     if "error" in outcome:
         raise InputError(outcome["error"])
     return outcome["result"]
+
+
+def team() -> Team:
+    """For work that each process does on its own devices, at its own pace."""
+    return Team(jax.process_index(), jax.process_count(), _on_each) if jax.process_count() > 1 else ALONE
+
+
+def _on_each(action: Callable[[], Any]) -> list[Any]:
+    """Through the coordinator's store, since a collective would time out while a slow process finishes."""
+    store: Any = distributed.global_state.client
+    key = f"quakecd/{next(_exchanges)}"
+    try:
+        outcome = {"result": action()}
+    except (InputError, OSError) as error:
+        outcome = {"error": str(error)}
+    store.key_value_set_bytes(f"{key}/{jax.process_index()}", serialization.msgpack_serialize(outcome))
+    outcomes = [
+        serialization.msgpack_restore(store.blocking_key_value_get_bytes(f"{key}/{index}", LONGEST_WAIT_MS))
+        for index in range(jax.process_count())
+    ]
+    if errors := [outcome["error"] for outcome in outcomes if "error" in outcome]:
+        raise InputError(errors[0])
+    return [outcome["result"] for outcome in outcomes]
 
 
 def on_any(flags: Sequence[bool], mesh: Mesh) -> Bool[ArrayLike, "flags"]:

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
-from jaxtyping import Array, Bool, Float, Int, UInt8
+from jaxtyping import Array, Bool, Float, Int, UInt8, UInt32
 
 from quakecd.codec import Status
 from quakecd.codec.alphabet import BAR, BG, NEWLINE
@@ -128,10 +128,20 @@ class Predictor:
     def load(cls, model: str | Path) -> Self:
         return cls(*load_for_inference(model))
 
+    @property
+    def fingerprint(self) -> str:
+        policy = self._model.policy
+        return repr((policy.settings, policy.model.compute.dtype, _checksums(policy).tolist()))
+
     def __call__(self, pairs: UInt8[np.ndarray, "windows 2 side side 3"]) -> Windows:
         policy = self._model.policy
         masks, status, traces, probabilities = in_batches(lambda batch: _detect(policy, batch), pairs, self._mesh)
         return Windows(masks, status, [self._model.detokenize(trace).strip() for trace in traces], probabilities)
+
+
+@jax.jit
+def _checksums(policy: Policy) -> UInt32[Array, "weights"]:
+    return jnp.stack([weight.astype(jnp.float32).view(jnp.uint32).sum() for weight in jax.tree.leaves(policy)])
 
 
 @jax.jit

@@ -1,13 +1,13 @@
-"""A trained model laid out for prediction, on however many devices it takes."""
+"""A trained model laid out for prediction, on the devices of this process."""
 
 import dataclasses
 from pathlib import Path
 
 import jax
-from jax.sharding import Mesh
+import numpy as np
+from jax.sharding import AxisType, Mesh
 
 from quakecd.train.checkpoints.model_folder import ModelAndTokenizer
-from quakecd.train.distributed.sharding import MeshShape
 from quakecd.train.models.attention import is_fused
 from quakecd.train.planning.accelerators import usable_bytes
 from quakecd.train.planning.layouts import inference_mesh
@@ -19,7 +19,8 @@ def load_for_inference(model: str | Path) -> tuple[ModelAndTokenizer, Mesh]:
 
     def choose_mesh(shapes: Policy) -> Mesh:
         fused = is_fused(shapes.model.compute, on_tpu=jax.default_backend() == "tpu")
-        return MeshShape(**inference_mesh(shapes, jax.device_count(), usable_bytes(), fused=fused).shape).build()
+        planned = inference_mesh(shapes, jax.local_device_count(), usable_bytes(), fused=fused)
+        return Mesh(np.reshape(jax.local_devices(), planned.axis_sizes), planned.axis_names, (AxisType.Auto,) * 3)
 
     loaded = ModelAndTokenizer.open(model, choose_mesh, cast=True)
     backbone = loaded.policy.model

@@ -43,4 +43,4 @@ def merge_adapters(model: Backbone | nnx.Module) -> None:
             weight += adapter.scale * jnp.matmul(adapter.up[...], adapter.down[...], precision="highest")
         else:
             weight = weight.at[jnp.array(adapter.ids)].add(adapter.delta[...])
-        module.weight, module.adapter = module.weight.replace(weight), None
+        module.weight, module.adapter = nnx.Param(weight, **module.weight.get_metadata()), None

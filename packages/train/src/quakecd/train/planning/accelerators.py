@@ -9,7 +9,7 @@ GIB = 2**30
 TPU_SHARE = 0.9
 GPU_SHARE = 0.75
 """What JAX takes of a GPU's memory, unless `XLA_PYTHON_CLIENT_MEM_FRACTION` says otherwise."""
-GPUS_PER_HOST = 8
+GPUS_PER_HOST, TPUS_PER_HOST = 8, 4
 NETWORK = 50e9
 """Bytes a second to each GPU from other hosts: one link of 400 Gb/s."""
 
@@ -32,6 +32,10 @@ class Accelerator:
     @property
     def is_tpu(self) -> bool:
         return self.device_kinds[0].startswith("TPU")
+
+    @property
+    def per_host(self) -> int:
+        return TPUS_PER_HOST if self.is_tpu else GPUS_PER_HOST
 
     @property
     def usable(self) -> float:

@@ -92,9 +92,9 @@ class _Planner:
         }
 
     def inference(self, devices: int) -> dict[str, Any]:
-        """Of `evaluate`, `predict` and `explain` with the run's model."""
+        """Of `evaluate`, `predict` and `explain` with the run's model. Each host holds its own copy."""
         policy = jax.eval_shape(lambda: random_policy(self.recipe, self.config))
-        mesh = inference_mesh(policy, devices, self.kind.usable, fused=self.fused)
+        mesh = inference_mesh(policy, min(devices, self.kind.per_host), self.kind.usable, fused=self.fused)
         memory = inference_memory(policy, WINDOWS_PER_DEVICE, mesh, fused=self.fused)
         total = sum(memory.values())
         return {"mesh": dict(mesh.shape), "bytes": memory | {"total": total}, "fits": total <= self.kind.usable}
