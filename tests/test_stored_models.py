@@ -6,7 +6,9 @@ import shutil
 import numpy as np
 import pytest
 import rasterio
+from typer.testing import CliRunner
 
+from quakecd.cli.main import app
 from quakecd.data.corpus.generated import generate_scene
 from quakecd.data.errors import InputError
 from quakecd.data.io.options import Preparation
@@ -71,3 +73,31 @@ def test_a_flipped_bit_is_named_and_the_remedy_works(tuned, tmp_path):
     Detector.load(run)
     steps = [[json.loads(line)["step"] for line in (each / "metrics.jsonl").open()] for each in (run, tuned)]
     assert steps[0] == steps[1]
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "bands", "labels", "unchanged"),
+    [
+        ("oscd-bercy/before/*", "oscd-bercy/after/*", "B04,B03,B02", "oscd-bercy/bercy-cm.tif", None),
+        ("taizhou/2000TM", "taizhou/2003TM", "3,2,1", "taizhou/change.bmp", "taizhou/unchanged.bmp"),
+    ],
+    ids=["Sentinel-2", "Landsat"],
+)
+def test_a_real_pair_is_trained_on_and_evaluated_as_it_comes(
+    real_data, tmp_path, monkeypatch, before, after, bands, labels, unchanged
+):
+    def run(*arguments):
+        result = CliRunner().invoke(app, [*map(str, arguments), "--json"], catch_exceptions=False)
+        assert result.exit_code == 0, result.output
+        return json.loads(result.stdout)
+
+    monkeypatch.chdir(tmp_path)
+    before, after, labels = real_data / before, real_data / after, real_data / labels
+    known = ["--unchanged", real_data / unchanged] if unchanged else []
+    pair = ["--before", before, "--after", after, "--labels", labels, *known]
+    run("train", "tune", *pair, "--bands", bands, "-o", "run", "stages.traces.steps=10")
+    evaluated = run("evaluate", *pair, "--model", "run", "-o", "report")  # The model remembers its bands.
+    run("predict", before, after, "--model", "run", "-o", "map.tif")
+    scored = run("score", "map.tif", labels, *known)["accumulated"]
+    assert scored["f1"] > 0
+    assert evaluated["accumulated"] == scored
