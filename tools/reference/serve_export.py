@@ -18,6 +18,7 @@ def main(folder: Path) -> None:
     pairs = [[Image.fromarray(image) for image in pair] for pair in ours["pairs"]]
     model, report = Qwen3VLForConditionalGeneration.from_pretrained(exported, output_loading_info=True)
     assert not any(report.values()), report
+    model.generation_config.save_pretrained(folder / "saved")  # It refuses settings that contradict each other.
 
     ids, valid = torch.tensor(ours["ids"]).long(), ours["valid"]
     with torch.no_grad():

@@ -74,8 +74,7 @@ def write_serving_files(loaded: ModelAndTokenizer, folder: Path) -> None:
     for name, content in config.processor_files(settings.dialect.window).items():
         write_json(folder / name, content)
     generation = {
-        "do_sample": False,
-        "temperature": 0.0,  # Servers ignore do_sample.
+        "do_sample": False,  # With a temperature of 0 beside it, transformers could neither sample nor save the model.
         "max_new_tokens": policy.grammar(settings.dialect.window).length,
         "eos_token_id": tokens.end,
         "pad_token_id": tokens.pad,
