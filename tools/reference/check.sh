@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Checks against a live transformers, TRL and torchvision: real weights, exports, the GRPO loss, the ResNet, and the benchmark.
+# Checks against a live transformers, TRL and torchvision: real weights, exports, the GRPO loss, the ResNet, the benchmark,
+# and the codec in TRL.
 set -euo pipefail
 cd "$(dirname "$0")/../.."
 tools/reference/environment.sh
@@ -17,4 +18,5 @@ export XLA_FLAGS=--xla_backend_optimization_level=0  # The rest take longer to c
 "$python" tools/reference/check_resnet.py record "$scratch"
 uv run tools/reference/check_resnet.py compare "$scratch"
 uv run tools/benchmark.py "$scratch/benchmark" --size toy --repeats 1
+"$python" tools/reference/check_trl.py "$scratch/benchmark/model"
 wait "$exports"

@@ -3,8 +3,19 @@
 from quakecd.codec.alphabet import TOKENS, Status
 from quakecd.codec.automaton import Automaton
 from quakecd.codec.codec import Codec
+from quakecd.codec.logits import MaskLogitsProcessor
 from quakecd.codec.reward import leaf_reward, mask_reward
 from quakecd.codec.trl import trl_reward
 from quakecd.codec.vocabulary import Vocabulary
 
-__all__ = ["TOKENS", "Automaton", "Codec", "Status", "Vocabulary", "leaf_reward", "mask_reward", "trl_reward"]
+__all__ = [
+    "TOKENS",
+    "Automaton",
+    "Codec",
+    "MaskLogitsProcessor",
+    "Status",
+    "Vocabulary",
+    "leaf_reward",
+    "mask_reward",
+    "trl_reward",
+]
