@@ -31,7 +31,9 @@ def test_the_wheel_needs_exactly_what_its_members_do():
 
 def test_the_codec_needs_only_jax_and_numpy():
     assert requirements(ROOT / "packages" / "codec") == {"jax", "numpy"}
-    script = "import sys; sys.modules.update(jaxtyping=None, flax=None, rasterio=None); import quakecd.codec"
+    script = (
+        "import sys; sys.modules.update(jaxtyping=None, flax=None, torch=None, rasterio=None); import quakecd.codec"
+    )
     assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0
 
 
@@ -57,13 +59,14 @@ def test_the_public_names():
         "TOKENS",
         "Automaton",
         "Codec",
+        "MaskLogitsProcessor",
         "Status",
         "Vocabulary",
         "leaf_reward",
         "mask_reward",
         "trl_reward",
     ]
-    classes = "Detector InputError Policy Recipe RewardTerm Rollout"
+    classes = "Callback Detector InputError Policy PythonReward Recipe RewardTerm Rollout WandbCallback"
     functions = "encode_answers group_advantages grpo_loss load_policy log_probs open_corpus reward_model_loss sample"
     assert quakecd.train.__all__ == f"{classes} {functions} score_masks sft_loss split_policy train".split()
     manual = (ROOT / "docs" / "api.md").read_text()

@@ -92,6 +92,27 @@ def test_two_hosts_run_all_four_stages_and_evaluate(train, start, corpus, whole,
     assert scores[0] == scores[1]
 
 
+def test_each_host_scores_its_own_rollouts(train, whole, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "mine.py").write_text("""if True:
+        import os, pathlib
+        def change(true_masks, **_):
+            pathlib.Path(os.environ["QUAKECD_PROCESS_ID"]).write_text(str(len(true_masks)))
+            return [mask.mean() for mask in true_masks]
+    """)
+    keys = [
+        *tiny.only("grpo"),
+        "stages.grpo.mu=0",
+        "stages.grpo.steps=2",
+        "stages.grpo.rewards.change.function=mine:change",
+    ]
+    assert exits(train("run", "--init", whole, "mesh.fsdp=2", "mesh.tensor=2", *keys, hosts=2)) == [0, 0]
+    assert [(tmp_path / host).read_text() for host in "01"] == ["4", "4"]
+    records = tiny.log(tmp_path / "run", "grpo")
+    assert [each["reward/change"] for each in records] == pytest.approx([each["true_change"] for each in records])
+    assert max(each["true_change"] for each in records) > 0
+
+
 def test_two_hosts_share_a_folder_of_scenes_and_a_killed_command_goes_on(start, whole, tmp_path):
     rng = np.random.default_rng(0)
     for date, number in itertools.product("AB", range(60)):

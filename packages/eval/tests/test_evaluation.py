@@ -49,7 +49,7 @@ def test_windows_scenes_and_cases_by_hand():
     assert method["tiles"]["oracle"]["accumulated"]["precision"] == 616 / (24 * 32 + 64)
     assert [(size["objects"], size["recall"]) for size in method["objects"][:3]] == [(1, 1), (0, None), (1, 2 / 3)]
     assert result["worst"] == ["set/test/wide@0,64", "set/test/wide@0,128"]
-    assert result["best"] == ["set/test/wide@0,0", "set/test/small@0,0", "set/test/wide@0,64"]
+    assert result["best"] == ["set/test/wide@0,0", "set/test/small@0,0"]  # Not wide@0,64, which is among the worst.
     assert json.loads(Path(result.pop("json")).read_text()) | {"page": "report/report.html"} == result
 
 
@@ -101,7 +101,7 @@ def test_raw_answers_are_decoded_and_normalised_by_their_own_representation():
     assert (flat["tiles"]["accumulated"]["precision"], flat["tiles"]["normalised"]["accumulated"]["f1"]) == (0.25, 1)
     assert (flat["statuses"]["VALID"], flat["traces"], flat["representation"]) == (1, None, Flat.name)
     assert (tree["tiles"]["accumulated"]["f1"], tree["statuses"]["DIMENSION_MISMATCH"]) == (1, 1)
-    assert tree["traces"] == {"written": 1, "claims": {}, "reranker": None}
+    assert tree["traces"] == {"written": 1, "claims": {}, "agreement": None, "reranker": None}
 
 
 def test_the_reranker_gets_each_windows_own_reference_and_then_anothers():

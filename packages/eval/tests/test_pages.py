@@ -65,7 +65,9 @@ def test_the_report(visit):
     assert page.title() == f"Evaluation on {NAME}"
     row = page.locator("tbody tr").first.locator("th, td").all_inner_texts()
     assert [cell.strip() for cell in row] == [f"{NAME}\npixels", "50.00", "50.00", "50.00", "33.33", "100.00", "50.00"]
-    worst = page.locator("article").first
+    assert page.locator("h1 + p").inner_text().startswith(f"On 1 scene, {NAME} finds 50% of the labelled change")
+    assert page.locator("h1 + p + section img").count() == 3
+    worst = page.locator("#worst article").first
     assert worst.locator("h3").inner_text() == f"{NAME}/{NAME}@0,0"
     assert TRACE in worst.locator("blockquote").inner_text()
     assert page.locator("script").count() == 0

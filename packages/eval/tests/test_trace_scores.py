@@ -10,7 +10,7 @@ from quakecd.data.corpus.generated import generate_scene
 from quakecd.data.corpus.tiling import LabelledWindow
 from quakecd.data.errors import InputError
 from quakecd.data.traces.template import Facts, contradict, describe, measure
-from quakecd.eval.claims import CLAIMS, agreement, check, check_both
+from quakecd.eval.claims import CLAIMS, agreement_of, check, check_both, tally
 from quakecd.eval.reranker import Reranker
 
 FACTS = Facts(light=0, regions=8, places=(0, 3), percent=12, largest=(40, 80), tone=1)
@@ -48,7 +48,44 @@ def test_agreement_tells_the_predicted_mask_from_the_true_one():
     predicted = true._replace(change=boxes((64, 64), (0, 0, 2, 2)))
     traces = describe(measure(predicted), np.random.default_rng(0)), "The ground changed, and I count on a new road."
     checked = [check_both(trace, predicted, true) for trace in traces]
-    assert agreement(checked) == {claim: {"made": 1, "predicted": 1, "true": 0} for claim in CLAIMS}
+    assert tally(checked) == {claim: {"made": 1, "predicted": 1, "true": 0} for claim in CLAIMS}
+
+
+def window_with(*corners):
+    return LabelledWindow(np.zeros((2, 64, 64, 3), np.uint8), boxes((64, 64), *corners), np.ones((64, 64), bool))
+
+
+WHERE = "Looking closer, I find change mainly at the upper left."
+SIZE = " I count one region, covering about 6% of the area; it spans 16 pixels across and 16 down."
+TONE = " Later, that ground is about as bright on average."
+DENIAL = "Looking closer, no part needs marking."
+
+
+@pytest.mark.parametrize(
+    ("trace", "marks", "label_has_change", "share"),
+    [
+        (WHERE + SIZE + TONE, True, True, 1),
+        (WHERE + SIZE, True, True, 5 / 6),
+        (WHERE, True, True, 2 / 6),
+        ("", True, True, 0),
+        (WHERE + SIZE + TONE + TONE, True, True, 5 / 6),
+        (WHERE + SIZE + SIZE.replace("one region", "two regions") + TONE, True, True, 3 / 6),
+        (WHERE.replace("left", "left and the upper left") + SIZE + TONE, True, True, 5 / 6),
+        (WHERE.replace("left", "left and the top and the left and the centre") + SIZE + TONE, True, True, 5 / 6),
+        (WHERE.replace("left", "left and the moon") + SIZE + TONE, True, True, 5 / 6),
+        (WHERE + SIZE + TONE, True, False, 0),
+        (WHERE + SIZE + TONE, False, False, 0),
+        (DENIAL, False, False, 1),
+        (DENIAL, False, True, 0),
+        (DENIAL, True, True, 0),
+        (DENIAL + DENIAL, False, False, 0),
+        (DENIAL + SIZE, False, False, 0),
+        (DENIAL + WHERE + SIZE + TONE, True, True, 0),
+        ("", False, False, 0),
+    ],
+)
+def test_neither_saying_less_nor_hedging_raises_agreement(trace, marks, label_has_change, share):
+    assert agreement_of(trace, window_with(*[(0, 0, 16, 16)] * marks), label_has_change) == share
 
 
 def test_the_reranker_gives_the_logits_of_transformers():

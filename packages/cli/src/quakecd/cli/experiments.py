@@ -1,5 +1,6 @@
 """The commands that study a model."""
 
+import functools
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -25,6 +26,7 @@ from quakecd.cli.options import (
     single_pair,
 )
 from quakecd.cli.tables import percent, table
+from quakecd.data.errors import InputError
 from quakecd.data.io.options import Reading
 from quakecd.data.work import tell_nobody, tell_stderr, with_progress
 
@@ -36,8 +38,15 @@ def evaluate(
     report: Annotated[Path, Option("--output", "-o", help="A folder for the page and the JSON, or NAME.html.")],
     data: Annotated[str | None, Argument(help=_DATA)] = None,
     model: Annotated[
-        str | None, Option(help="As for predict.  [default: shipped, or none if there are --predictions]")
+        list[str] | None,
+        Option(
+            help="As for predict. Give it again to compare the last model with the others.  "
+            "[default: shipped, or none if there are --predictions]"
+        ),
     ] = None,
+    samples: Annotated[
+        int, Option(min=1, max=64, help="Sample so many answers, and keep the mask that overlaps most with the rest.")
+    ] = 1,
     predictions: Annotated[
         list[str] | None,
         Option(
@@ -62,24 +71,29 @@ def evaluate(
     unchanged: Unchanged = None,
     as_json: AsJson = False,
 ) -> None:
-    """Score a model, other methods' predictions or both, and write a report."""
+    """Score and compare models and other methods' predictions, and write a report."""
     from quakecd.eval.methods import Method
     from quakecd.eval.report import evaluate_files
     from quakecd.eval.reranker import Reranker
     from quakecd.train.distributed import hosts
 
-    def load() -> Method:
+    def load(name: str) -> Method:
         from quakecd.train.inference.evaluation import load_method
 
-        return load_method(model or "shipped")
+        return load_method(name, samples)
 
+    names = model or ([] if predictions else ["shipped"])
+    loaders = [functools.partial(load, name) for name in names]
     with output.clear_errors():
+        if samples > 1 and not names:
+            raise InputError("--samples needs a model to sample from. Add --model.")
         hosts.join()
         options = Reading.parse(bands, resolution, nodata, change_values, ignore_values, unchanged)
         result = evaluate_files(
             one_of("DATA", _data_path(data) if data else None, single_pair(before, after, labels, labelled)),
             report,
-            load=load if model or not predictions else None,
+            load=loaders[-1] if loaders else None,
+            load_others=loaders[:-1],
             predictions=predictions or (),
             split=split,
             rerank=None if reranker == "none" else Reranker(reranker),
@@ -174,6 +188,11 @@ def _describe_evaluation(result: dict[str, Any]) -> str:
         if reranked := method["traces"] and method["traces"]["reranker"]:
             floor = "" if reranked["mismatched"] is None else f" ({reranked['mismatched']:.2f} if mismatched)"
             lines.append(f"The reranker gives the traces of {method['name']} {reranked['score']:.2f}{floor}.")
+        if (agreement := method["traces"] and method["traces"]["agreement"]) and agreement["changed"] is not None:
+            lines.append(
+                f"On changed windows, the traces of {method['name']} have an agreement of {agreement['changed']:.1%}."
+            )
+    lines += [result["summary"], *filter(None, (each["no_interval"] for each in result["comparisons"][:1]))]
     scope = (
         f"{result['images']} scene(s) of the split {result['split']}, accumulated, in percent: {result['protocol']}."
     )

@@ -57,10 +57,13 @@ def train(
     change_values: ChangeValues = None,
     ignore_values: IgnoreValues = None,
     unchanged: Unchanged = None,
+    wandb: Annotated[
+        str | None, Option(metavar="PROJECT", help="Log to this Weights & Biases project. Needs the wandb extra.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Train a model by a recipe."""
-    from quakecd.train import train
+    from quakecd.train import WandbCallback, train
 
     with output.clear_errors():
         result = train(
@@ -75,6 +78,7 @@ def train(
             change_values=change_values or (),
             ignore_values=ignore_values or (),
             unchanged=unchanged,
+            callbacks=[WandbCallback(project=wandb)] if wandb else [],
         )
     output.show(result, as_json, _describe_run)
 

@@ -1,11 +1,11 @@
 """What a trace in the template's wording says of a mask, and whether that is so."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from quakecd.data.corpus.tiling import LabelledWindow
-from quakecd.data.traces.template import NUMBERS, PLACES, Facts, measure
+from quakecd.data.traces.template import MOST_PLACES, NUMBERS, PLACES, Facts, measure
 
 CLAIMS = ("change", "place", "regions", "area", "extent", "tone")
 TOLERANCE = 0.25
@@ -21,22 +21,35 @@ _TONE = re.compile(rf"(?:those pixels are|that ground is) ({'|'.join(_TONES)})")
 
 
 def check(trace: str, facts: Facts) -> dict[str, bool]:
-    """Whether each claim that the trace makes is true of a mask with these facts."""
-    if _DENIAL.search(trace):
-        return {"change": not facts.regions}
-    verdicts: dict[str, bool] = {}
-    if said := _PLACE.search(trace):
-        named, fullest = (said[1] or "").split(" and the "), [PLACES[place] for place in facts.places]
-        verdicts |= {"change": True, "place": bool(set(fullest[:1]) & set(named)) if said[1] else len(fullest) > 3}
-    if said := _REGIONS.search(trace):
-        verdicts["regions"] = _near(NUMBERS.index(said[1]) if said[1] in NUMBERS else int(said[1]), facts.regions, 0)
-    if said := _AREA.search(trace):
-        verdicts["area"] = _near(int(said[1] or 0), facts.percent, 1)
-    if said := _EXTENT.search(trace):
-        verdicts["extent"] = _near(int(said[2]), facts.largest[0], 8) and _near(int(said[1]), facts.largest[1], 8)
-    if said := _TONE.search(trace):
-        verdicts["tone"] = said[1] == _TONES[facts.tone + 1]
-    return {claim: holds and facts.regions > 0 for claim, holds in verdicts.items()}
+    """Whether each claim that the trace makes is true of a mask with these facts. One that is made twice is false."""
+    judges: dict[str, tuple[re.Pattern[str], Callable[[re.Match[str]], bool]]] = {
+        "change": (_PLACE, lambda _: True),
+        "place": (_PLACE, lambda said: _is_placed(said[1], facts.places)),
+        "regions": (_REGIONS, lambda said: _near(_count(said[1]), facts.regions, 0)),
+        "area": (_AREA, lambda said: _near(int(said[1] or 0), facts.percent, 1)),
+        "extent": (_EXTENT, lambda said: all(map(_near, map(int, said.group(2, 1)), facts.largest, (8, 8)))),
+        "tone": (_TONE, lambda said: said[1] == _TONES[facts.tone + 1]),
+    }
+    verdicts = {
+        claim: len(said) == 1 and facts.regions > 0 and holds(said[0])
+        for claim, (pattern, holds) in judges.items()
+        if (said := list(pattern.finditer(trace)))
+    }
+    if denials := _DENIAL.findall(trace):
+        return {"change": len(denials) == 1 and not verdicts and not facts.regions}
+    return verdicts
+
+
+def agreement_of(trace: str, predicted: LabelledWindow, label_has_change: bool) -> float:
+    """The share of a whole trace's claims that are made, and are true of the mask written after it.
+
+    Saying less must not pay. So a missing claim is false, a denial of change is one whole claim, and the share is 0
+    where the mask and the label differ on whether anything changed.
+    """
+    facts = measure(predicted)
+    if (facts.regions > 0) != label_has_change:
+        return 0.0
+    return sum(check(trace, facts).values()) / (len(CLAIMS) if facts.regions else 1)
 
 
 def check_both(trace: str, predicted: LabelledWindow, true: LabelledWindow) -> dict[str, list[bool]]:
@@ -45,7 +58,7 @@ def check_both(trace: str, predicted: LabelledWindow, true: LabelledWindow) -> d
     return {claim: [bool(holds), bool(with_true[claim])] for claim, holds in check(trace, measure(predicted)).items()}
 
 
-def agreement(checked: Sequence[dict[str, list[bool]]]) -> dict[str, Any]:
+def tally(checked: Sequence[dict[str, list[bool]]]) -> dict[str, Any]:
     """For each claim, how many traces made it, and the share of those that each mask bears out."""
     return {
         claim: {
@@ -56,6 +69,18 @@ def agreement(checked: Sequence[dict[str, list[bool]]]) -> dict[str, Any]:
         for claim in CLAIMS
         if (verdicts := [each[claim] for each in checked if claim in each])
     }
+
+
+def _is_placed(said: str | None, places: tuple[int, ...]) -> bool:
+    """A list of places must be short and have no repeats, or naming them all would always be right."""
+    if not said:
+        return len(places) > MOST_PLACES
+    named = said.split(" and the ")
+    return len(named) == len({*named} & {*PLACES}) <= MOST_PLACES and PLACES[places[0]] in named
+
+
+def _count(said: str) -> int:
+    return NUMBERS.index(said) if said in NUMBERS else int(said)
 
 
 def _near(said: int, measured: int, least: int) -> bool:

@@ -9,11 +9,13 @@ from jaxtyping import Float, Int, Shaped
 
 from quakecd.codec import Status
 from quakecd.data.errors import InputError
+from quakecd.data.io.options import Preparation
 from quakecd.data.io.windows import WINDOW
 from quakecd.data.work import ALONE, Team
 from quakecd.eval.cases import Split
-from quakecd.eval.claims import agreement
-from quakecd.eval.judging import Findings, Shown, Verdict, best_of, judge, worst_of
+from quakecd.eval.claims import tally
+from quakecd.eval.comparison import compare
+from quakecd.eval.judging import CASES_SHOWN, Findings, Shown, Verdict, galleries, judge
 from quakecd.eval.methods import Method, short_names
 from quakecd.eval.metrics import assess, sum_by
 from quakecd.eval.objects import recall_by_size
@@ -29,12 +31,14 @@ class Evaluation(NamedTuple):
     side: int
     labels: dict[str, Any] | None
     methods: list[dict[str, Any]]
-    worst: list[Shown]
-    best: list[Shown]
+    comparisons: list[dict[str, Any]]
+    """Of the first method with each other."""
+    galleries: dict[str, list[Shown]]
 
 
 def evaluate(split: Split, methods: Sequence[Method], rerank: Rerank | None = None, team: Team = ALONE) -> Evaluation:
     """Each process of the team reads and judges its own scenes, and all get the whole result."""
+    _require_same_windows(methods)
     side = methods[0].side or split.side or WINDOW
     cases, labels = split.open(side, methods[0].preparation, team.share(split.scenes))
     parts: list[Findings] = team.each(lambda: judge(cases, methods, references=rerank is not None))
@@ -45,8 +49,10 @@ def evaluate(split: Split, methods: Sequence[Method], rerank: Rerank | None = No
     sources, references = np.array([window["source"] for window in windows]), [each["reference"] for each in windows]
     sizes, *hits = np.concatenate([part["objects"] for part in parts if part["objects"] is not None]).T
 
+    names, by_method = short_names(methods), list(zip(*(window["verdicts"] for window in windows), strict=True))
+
     def summary(index: int, name: str) -> dict[str, Any]:
-        verdicts = [window["verdicts"][index] for window in windows]
+        verdicts = by_method[index]
         return {
             "name": name,
             "path": methods[index].path,
@@ -56,9 +62,33 @@ def evaluate(split: Split, methods: Sequence[Method], rerank: Rerank | None = No
             "objects": recall_by_size(sizes, hits[index]),
         }
 
-    worst = worst_of(window for part in parts for window in part["worst"])
-    best = best_of(window for part in parts for window in part["best"])
-    return Evaluation(side, labels, [summary(*each) for each in enumerate(short_names(methods))], worst, best)
+    comparisons = [
+        {"name": names[0], "against": name, **compare(by_method[0], verdicts, scenes, split.scenes)}
+        for name, verdicts in zip(names[1:], by_method[1:], strict=True)
+    ]
+    return Evaluation(side, labels, [summary(*each) for each in enumerate(names)], comparisons, _shown(parts))
+
+
+def _require_same_windows(methods: Sequence[Method]) -> None:
+    def needs(method: Method) -> dict[str, Any]:
+        imagery = method.preparation or Preparation()
+        return {"window": method.side, "bands": imagery.bands, "resolution": imagery.resolution}
+
+    first, *others = [method for method in methods if method.side] or methods[:1]
+    for other in others:
+        if differing := [key for key, value in needs(other).items() if value != needs(first)[key]]:
+            raise InputError(
+                f"{first.path} and {other.path} cannot be shown the same windows: they differ in "
+                f"{' and '.join(differing)}. Map the scenes with one by `quakecd predict`, and give its maps as "
+                "--predictions."
+            )
+
+
+def _shown(parts: Sequence[Findings]) -> dict[str, list[Shown]]:
+    kept = [part["galleries"] for part in parts]
+    shown = galleries({name: [window for each in kept for window in each[name]] for name in kept[0]})
+    worst = {window["id"] for window in shown["worst"]}
+    return shown | {"best": [window for window in shown["best"] if window["id"] not in worst][:CASES_SHOWN]}
 
 
 def _mask_scores(
@@ -77,13 +107,24 @@ def _trace_scores(verdicts: Sequence[Verdict], references: list[str], rerank: Re
     """A window with no trace is reranked too, so that silence cannot raise the mean."""
     if not any(traces := [verdict["trace"] for verdict in verdicts]):
         return None
-    claims = agreement([verdict["claims"] for verdict in verdicts])
-    scores = {"written": sum(map(bool, traces)), "claims": claims, "reranker": None}
+    claims = tally([verdict["claims"] for verdict in verdicts])
+    agreement = _agreement(verdicts) if claims else None  # A trace in other words cannot be checked.
+    scores = {"written": sum(map(bool, traces)), "claims": claims, "agreement": agreement, "reranker": None}
     if not rerank:
         return scores
     half, own = len(references) // 2, float(rerank(references, traces).mean())
     others = float(rerank(references[half:] + references[:half], traces).mean()) if half else None
     return scores | {"reranker": {"score": own, "mismatched": others}}
+
+
+def _agreement(verdicts: Sequence[Verdict]) -> dict[str, float | None]:
+    shares = np.array([verdict["agreement"] for verdict in verdicts])
+    changed = shares[[verdict["counts"][0] + verdict["counts"][2] > 0 for verdict in verdicts]]
+    return {
+        "all": float(shares.mean()),
+        "changed": float(changed.mean()) if len(changed) else None,
+        "changed_wholly_true": float((changed == 1).mean()) if len(changed) else None,
+    }
 
 
 def _levels(counts: Int[np.ndarray, "windows 2 3"], scenes: Int[np.ndarray, "windows"]) -> dict[str, Any]:

@@ -3,16 +3,17 @@
 import heapq
 import itertools
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TypedDict
 
 import numpy as np
 from jaxtyping import Bool, Int, UInt8
 
+from quakecd.codec import Status
 from quakecd.data.traces.template import describe, measure
 from quakecd.eval.answers import Answer
 from quakecd.eval.cases import Case
-from quakecd.eval.claims import check_both
+from quakecd.eval.claims import agreement_of, check_both
 from quakecd.eval.methods import Method
 from quakecd.eval.metrics import Counts
 from quakecd.eval.objects import Objects
@@ -31,6 +32,7 @@ class Verdict(TypedDict):
     status: str | None
     trace: str
     claims: dict[str, list[bool]]
+    agreement: float
 
 
 class Judged(TypedDict):
@@ -55,12 +57,12 @@ class Shown(Judged):
 class Findings(TypedDict):
     windows: list[Judged]
     objects: Int[np.ndarray, "objects columns"] | None
-    worst: list[Shown]
-    best: list[Shown]
+    galleries: dict[str, list[Shown]]
 
 
 def judge(cases: Iterable[Case], methods: Sequence[Method], *, references: bool) -> Findings:
-    found, objects, scenes = Findings(windows=[], objects=None, worst=[], best=[]), Objects(), dict[str, int]()
+    found = Findings(windows=[], objects=None, galleries={name: [] for name in _GALLERIES})
+    objects, scenes = Objects(), dict[str, int]()
     for batch in itertools.batched(cases, CASES_AT_ONCE):
         for case, *answers in zip(batch, *(method.answer(batch) for method in methods), strict=True):
             window, masks = case.window, [answer.mask for answer in answers]
@@ -70,28 +72,45 @@ def judge(cases: Iterable[Case], methods: Sequence[Method], *, references: bool)
             judged = Judged(id=case.id, scene=case.scene, source=case.source, reference=reference, verdicts=verdicts)
             found["windows"].append(judged)
             shown = Shown(**judged, pair=window.pair, change=window.change, known=window.known, masks=masks)
-            found["worst"], found["best"] = worst_of([*found["worst"], shown]), best_of([*found["best"], shown])
+            found["galleries"] = galleries({name: [*kept, shown] for name, kept in found["galleries"].items()})
     found["objects"] = objects.joined() if scenes else None
     return found
 
 
-def worst_of(windows: Iterable[Shown]) -> list[Shown]:
-    """Those where the first method has the most wrong pixels."""
+def galleries(candidates: Mapping[str, Iterable[Shown]]) -> dict[str, list[Shown]]:
+    """The candidates that rank highest in each gallery. One more pass over several such results merges them."""
+    return {
+        name: heapq.nlargest(size, (window for window in candidates[name] if any(rank(window))), rank)
+        for name, (rank, size) in _GALLERIES.items()
+    }
 
-    def wrong(window: Shown) -> int:
-        return sum(window["verdicts"][0]["counts"][1:])
 
-    return heapq.nlargest(CASES_SHOWN, filter(wrong, windows), wrong)
+def _wrong_pixels(window: Shown) -> tuple[float, ...]:
+    return (sum(window["verdicts"][0]["counts"][1:]),)
 
 
-def best_of(windows: Iterable[Shown]) -> list[Shown]:
-    """Those with change where it has the highest IoU, which ranks as F1 does; among equals, more change."""
+def _merit(window: Shown) -> tuple[float, ...]:
+    """IoU ranks as F1 does. Among equals, more change comes first."""
+    counts = window["verdicts"][0]["counts"]
+    return counts[0] / max(sum(counts), 1), counts[0]
 
-    def merit(window: Shown) -> tuple[float, int]:
-        counts = window["verdicts"][0]["counts"]
-        return counts[0] / sum(counts), counts[0]
 
-    return heapq.nlargest(CASES_SHOWN, (each for each in windows if each["verdicts"][0]["counts"][0]), merit)
+def _disputed_pixels(window: Shown) -> tuple[float, ...]:
+    first, *others = window["masks"]
+    return (max((int(np.count_nonzero((first != mask) & window["known"])) for mask in others), default=0),)
+
+
+def _labelled_change(window: Shown) -> tuple[float, ...]:
+    hits, _, misses = window["verdicts"][0]["counts"]
+    return hits + misses, 1
+
+
+_GALLERIES = {
+    "worst": (_wrong_pixels, CASES_SHOWN),
+    "best": (_merit, 2 * CASES_SHOWN),  # Some may turn out to be among the worst too.
+    "most_different": (_disputed_pixels, CASES_SHOWN),
+    "most_change": (_labelled_change, 1),
+}
 
 
 def _verdict(case: Case, answer: Answer, representation: Representation) -> Verdict:
@@ -103,12 +122,14 @@ def _verdict(case: Case, answer: Answer, representation: Representation) -> Verd
     else:
         oracle = footprint.of(representation.round_trip(window.change)[0])
     answered = window._replace(change=answer.mask & window.known)
+    has_trace_and_mask = bool(answer.trace) and (answer.status or Status.VALID) < Status.GRAMMAR_FAILURE
     return Verdict(
         counts=[*Counts.of(predicted, *footprint.label)],
         oracle=[*Counts.of(oracle, *footprint.label)],
         status=None if answer.status is None else answer.status.name,
         trace=answer.trace,
         claims=check_both(answer.trace, answered, window) if answer.trace else {},
+        agreement=agreement_of(answer.trace, answered, bool(window.change.any())) if has_trace_and_mask else 0.0,
     )
 
 

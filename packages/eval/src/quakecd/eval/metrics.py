@@ -8,6 +8,7 @@ from jaxtyping import Bool, Float, Int, Num
 
 PROTOCOL = "the change class, against the original labels; per image, empty against empty scores 1"
 RESAMPLES = 2000
+SCORES = ("precision", "recall", "f1", "iou")
 
 
 class Counts(NamedTuple):
@@ -38,7 +39,7 @@ def summarise(images: Iterable[Counts]) -> dict[str, Any]:
     return {
         "protocol": PROTOCOL,
         "images": len(counts),
-        "accumulated": _named(_scores(counts.sum(0))),
+        "accumulated": _named(scores_of(counts.sum(0))),
         "per_image": _named(per_image.mean(0)) if len(counts) else None,
         "per_changed_image": _named(per_image[changed].mean(0)) if changed.any() else None,
         "false_alarm_rate": float((counts[~changed, 1] > 0).mean()) if not changed.all() else None,
@@ -55,7 +56,7 @@ def assess(counts: Int[np.ndarray, "images 2 3"], scenes: Int[np.ndarray, "image
 
     def scores(sums: Float[np.ndarray, "*resamples 2 8"]) -> dict[str, Float[np.ndarray, "*resamples 2 4"]]:
         """Of the images, of the oracle and of their ratio; each accumulated, then per image."""
-        own, best = np.moveaxis(np.stack([_scores(sums[..., :3]), sums[..., 3:7] / sums[..., 7:]], axis=-2), -3, 0)
+        own, best = np.moveaxis(np.stack([scores_of(sums[..., :3]), sums[..., 3:7] / sums[..., 7:]], axis=-2), -3, 0)
         return {"own": own, "oracle": best, "normalised": np.divide(own, best, np.zeros_like(own), where=best > 0)}
 
     def both(values: Float[np.ndarray, "2 4 *ends"]) -> dict[str, Any]:
@@ -63,16 +64,22 @@ def assess(counts: Int[np.ndarray, "images 2 3"], scenes: Int[np.ndarray, "image
 
     found, intervals = scores(by_scene.sum(0)), None
     if len(by_scene) > 1:
-        rng = np.random.default_rng(0)
-        draws = (np.bincount(rng.integers(len(by_scene), size=len(by_scene))) for _ in range(RESAMPLES))
-        resampled = scores(np.array([np.tensordot(times, by_scene[: len(times)], 1) for times in draws]))
-        own, ratio = (
-            np.moveaxis(np.percentile(resampled[key], [2.5, 97.5], 0), 0, -1) for key in ("own", "normalised")
-        )
-        intervals = both(own) | {"normalised": both(ratio)}
+        drawn = scores(resampled(by_scene))
+        intervals = both(interval(drawn["own"])) | {"normalised": both(interval(drawn["normalised"]))}
     return (
         summarise(counts[:, 0]) | {key: both(found[key]) for key in ("oracle", "normalised")} | {"intervals": intervals}
     )
+
+
+def resampled(by_scene: Float[np.ndarray, "scenes *terms"]) -> Float[np.ndarray, "resamples *terms"]:
+    """The sums over each of the bootstrap's seeded draws of the scenes."""
+    rng = np.random.default_rng(0)
+    draws = (np.bincount(rng.integers(len(by_scene), size=len(by_scene))) for _ in range(RESAMPLES))
+    return np.array([np.tensordot(times, by_scene[: len(times)], 1) for times in draws])
+
+
+def interval(values: Float[np.ndarray, "resamples *scores"]) -> Float[np.ndarray, "*scores 2"]:
+    return np.moveaxis(np.percentile(values, [2.5, 97.5], 0), 0, -1)
 
 
 def sum_by(groups: Int[np.ndarray, "rows"], values: Num[np.ndarray, "rows *rest"]) -> Num[np.ndarray, "groups *rest"]:
@@ -84,14 +91,14 @@ def sum_by(groups: Int[np.ndarray, "rows"], values: Num[np.ndarray, "rows *rest"
 
 
 def _per_image(counts: Int[np.ndarray, "*images 3"]) -> Float[np.ndarray, "*images 4"]:
-    return np.where(counts.any(-1, keepdims=True), _scores(counts), 1.0)
+    return np.where(counts.any(-1, keepdims=True), scores_of(counts), 1.0)
 
 
-def _scores(counts: Num[np.ndarray, "*images 3"]) -> Float[np.ndarray, "*images 4"]:
+def scores_of(counts: Num[np.ndarray, "*images 3"]) -> Float[np.ndarray, "*images 4"]:
     hits, false_alarms, misses = np.moveaxis(counts, -1, 0)
     errors = np.stack([false_alarms, misses, (false_alarms + misses) / 2, false_alarms + misses], axis=-1)
     return hits[..., None] / np.maximum(hits[..., None] + errors, 1)
 
 
 def _named(scores: Float[np.ndarray, "4 *ends"]) -> dict[str, Any]:
-    return dict(zip(("precision", "recall", "f1", "iou"), scores.tolist(), strict=True))
+    return dict(zip(SCORES, scores.tolist(), strict=True))

@@ -4,8 +4,8 @@ from pathlib import Path
 from typing import Any
 
 import jinja2
-
-from quakecd.data.io.rasters import png_url
+import numpy as np
+from jaxtyping import UInt8
 
 _PAGES = jinja2.Environment(
     loader=jinja2.FileSystemLoader(Path(__file__).with_name("pages")),
@@ -16,16 +16,30 @@ _PAGES = jinja2.Environment(
 )
 
 
+def render(template: str, /, **values: Any) -> str:
+    return _PAGES.get_template(template).render(values)
+
+
 def write_page(path: Path, template: str, **values: Any) -> None:
-    path.write_text(_PAGES.get_template(template).render(values), encoding="utf-8", errors="replace")
+    path.write_text(render(template, **values), encoding="utf-8", errors="replace")
+
+
+def _png(pixels: UInt8[np.ndarray, "height width 3"]) -> str:
+    from quakecd.data.io.rasters import png_url  # A run's page is written where there may be no raster library.
+
+    return png_url(pixels)
 
 
 def _percent(share: float | None, digits: int = 1) -> str:
     return "\N{EN DASH}" if share is None else f"{100 * share:.{digits}f}"
 
 
+def _points(difference: float | None, digits: int = 1) -> str:
+    return "\N{EN DASH}" if difference is None else f"{100 * difference:+.{digits}f}"
+
+
 def _number(count: float, noun: str = "") -> str:
     return f"{count:,.0f}" + (f" {noun}{'s' * (count != 1)}" if noun else "")
 
 
-_PAGES.filters.update(percent=_percent, number=_number, png=png_url)
+_PAGES.filters.update(percent=_percent, points=_points, number=_number, png=_png)

@@ -20,6 +20,7 @@ from quakecd.eval.judging import Shown
 from quakecd.eval.methods import Method
 from quakecd.eval.metrics import RESAMPLES
 from quakecd.eval.page import write_page
+from quakecd.eval.summary import summary
 
 FORMAT = 1
 COLOURS = {
@@ -37,6 +38,7 @@ def evaluate_files(
     output: Path,
     *,
     load: Callable[[], Method] | None = None,
+    load_others: Sequence[Callable[[], Method]] = (),
     predictions: Sequence[str] = (),
     split: str | None = None,
     rerank: Rerank | None = None,
@@ -47,7 +49,7 @@ def evaluate_files(
 ) -> dict[str, Any]:
     """Writes NAME.html and NAME.json if `output` is either, or else a folder with report.html and report.json.
 
-    The model loads once all else is checked. The result opens with the first method's scores on whole scenes, as
+    Models load once all else is checked. The result opens with the first method's scores on whole scenes, as
     `score_files` would give them. Of a team, the first process writes.
     """
     if not load and not predictions:
@@ -59,7 +61,7 @@ def evaluate_files(
     found = find_split(data, split, options, track, tell)
     with staged_together([page, scores]) if team.leads else contextlib.nullcontext() as drafts:
         methods = [Method.on_disk(argument, found.scenes) for argument in predictions]
-        evaluation = evaluate(found, [load(), *methods] if load else methods, rerank, team)
+        evaluation = evaluate(found, [*(each() for each in (load, *load_others) if each), *methods], rerank, team)
         result = evaluation.methods[0]["scenes"] | {
             "format": FORMAT,
             "version": importlib.metadata.version("quakecd"),
@@ -70,8 +72,9 @@ def evaluate_files(
             "resamples": RESAMPLES,
             "reranker": rerank and rerank.name,
             "methods": evaluation.methods,
-            "worst": [shown["id"] for shown in evaluation.worst],
-            "best": [shown["id"] for shown in evaluation.best],
+            "comparisons": evaluation.comparisons,
+            "summary": summary(evaluation.methods, evaluation.comparisons),
+            **{name: [shown["id"] for shown in gallery] for name, gallery in evaluation.galleries.items()},
         }
         if drafts:
             _write(drafts[0], drafts[1], result, evaluation)
@@ -79,7 +82,7 @@ def evaluate_files(
 
 
 def _write(page: Path, scores: Path, result: dict[str, Any], evaluation: Evaluation) -> None:
-    galleries = {"worst": map(_with_maps, evaluation.worst), "best": map(_with_maps, evaluation.best)}
+    galleries = {name: list(map(_with_maps, gallery)) for name, gallery in evaluation.galleries.items()}
     write_page(page, "report.html", result=result, colours=COLOURS, **galleries)
     scores.write_text(json.dumps(result, indent=1) + "\n", encoding="utf-8")
 

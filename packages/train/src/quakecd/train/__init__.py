@@ -14,16 +14,22 @@ if TYPE_CHECKING:
     from quakecd.train.method.sft import sft_loss
     from quakecd.train.policy.parts import split_policy
     from quakecd.train.policy.policy import Policy
+    from quakecd.train.training.callbacks import Callback
+    from quakecd.train.training.python_rewards import PythonReward
+    from quakecd.train.training.trackers import WandbCallback
     from quakecd.train.workflows.recipe import Recipe
     from quakecd.train.workflows.train import train
 
 __all__ = [
+    "Callback",
     "Detector",
     "InputError",
     "Policy",
+    "PythonReward",
     "Recipe",
     "RewardTerm",
     "Rollout",
+    "WandbCallback",
     "encode_answers",
     "group_advantages",
     "grpo_loss",
@@ -46,6 +52,9 @@ _MODULES = {
     "method.sft": ("sft_loss",),
     "policy.parts": ("split_policy",),
     "policy.policy": ("Policy",),
+    "training.callbacks": ("Callback",),
+    "training.python_rewards": ("PythonReward",),
+    "training.trackers": ("WandbCallback",),
     "workflows.recipe": ("Recipe",),
     "workflows.train": ("train",),
 }

@@ -15,6 +15,8 @@ from quakecd.data.corpus.tiling import LabelledWindow
 
 ORIGIN = "template"
 PLACES = ("upper left", "top", "upper right", "left", "centre", "right", "lower left", "bottom", "lower right")
+MOST_PLACES = 3
+"""With more, a trace says "much of the scene"."""
 NUMBERS = ("no", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
 HUES = ("red", "green", "blue")
 NOTICEABLE = 8
@@ -78,7 +80,7 @@ def describe(facts: Facts, rng: np.random.Generator) -> str:
         return " ".join(steps)
 
     names = [f"the {PLACES[place]}" for place in facts.places]
-    where = "over much of the scene" if len(names) > 3 else "mainly at " + " and ".join(names)
+    where = "over much of the scene" if len(names) > MOST_PLACES else "mainly at " + " and ".join(names)
     steps.append(f"{lead} {either('the ground changed', 'I find change')} {where}.")
     count = NUMBERS[facts.regions] if facts.regions < len(NUMBERS) else str(facts.regions)
     share = f"about {facts.percent}%" if facts.percent else "under 1%"

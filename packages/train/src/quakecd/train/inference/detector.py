@@ -1,6 +1,8 @@
 """A trained policy as a function from image pairs to masks."""
 
 import dataclasses
+import functools
+import operator
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -116,10 +118,10 @@ class Detector:
 
 
 class Predictor:
-    """A policy's greedy answers for windows."""
+    """A policy's answer for each window: the greedy one, or the consensus of several `samples`."""
 
-    def __init__(self, model: ModelAndTokenizer, mesh: Mesh) -> None:
-        self._model, self._mesh = model, mesh
+    def __init__(self, model: ModelAndTokenizer, mesh: Mesh, samples: int = 1) -> None:
+        self._model, self._mesh, self._samples = model, mesh, samples
         self.window = model.policy.settings.dialect.window
         self.batch = shards("batch", mesh) * WINDOWS_PER_DEVICE
         self.preparation = model.imagery
@@ -134,8 +136,9 @@ class Predictor:
         return repr((policy.settings, policy.model.compute.dtype, _checksums(policy).tolist()))
 
     def __call__(self, pairs: UInt8[np.ndarray, "windows 2 side side 3"]) -> Windows:
-        policy = self._model.policy
-        masks, status, traces, probabilities = in_batches(lambda batch: _detect(policy, batch), pairs, self._mesh)
+        detect = functools.partial(_detect, self._model.policy, samples=self._samples)
+        per_device = max(WINDOWS_PER_DEVICE // self._samples, 1)  # The cache stays as large as was planned for.
+        masks, status, traces, probabilities = in_batches(detect, pairs, self._mesh, per_device)
         return Windows(masks, status, [self._model.detokenize(trace).strip() for trace in traces], probabilities)
 
 
@@ -144,15 +147,32 @@ def _checksums(policy: Policy) -> UInt32[Array, "weights"]:
     return jnp.stack([weight.astype(jnp.float32).view(jnp.uint32).sum() for weight in jax.tree.leaves(policy)])
 
 
-@jax.jit
+@jax.jit(static_argnames="samples")
 def _detect(
-    policy: Policy, pairs: Pairs
+    policy: Policy, pairs: Pairs, samples: int = 1
 ) -> tuple[
     Bool[Array, "batch side side"], Int[Array, "batch"], Int[Array, "batch slots"], Float[Array, "batch rows columns"]
 ]:
-    answer = jax.tree.map(lambda array: array[:, 0], generate(policy, pairs))
+    answers = generate(policy, pairs, key=jax.random.key(0) if samples > 1 else None, group=samples)
+    chosen = consensus(policy.codec.leaves(answers.masks), answers.parsed)
+    answer = jax.tree.map(lambda array: jax.vmap(operator.getitem)(array, chosen), answers)
     probabilities = tile_probabilities(policy.grammar(pairs.shape[2]), answer.ids, answer.log_probs, answer.status)
     return answer.masks, answer.status, answer.traces, probabilities
+
+
+def consensus(
+    masks: Bool[Array, "batch group rows columns"], parsed: Bool[Array, "batch group"]
+) -> Int[Array, "batch"]:
+    """The answer with the highest mean IoU against those of its group that parse: minimum Bayes risk decoding.
+
+    >>> masks = jnp.array([[1, 0, 0], [1, 1, 0], [0, 1, 0]], bool)
+    >>> consensus(masks[None, :, None], jnp.ones((1, 3), bool)).tolist()
+    [1]
+    """
+    own, other = masks[:, :, None], masks[:, None]
+    both, either = (own & other).sum((3, 4)), (own | other).sum((3, 4))
+    iou = jnp.where(either > 0, both / jnp.maximum(either, 1), 1)
+    return jnp.where(parsed, (iou * parsed[:, None]).sum(-1), -1).argmax(-1)
 
 
 def tile_probabilities(

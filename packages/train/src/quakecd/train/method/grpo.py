@@ -1,8 +1,12 @@
-"""Step 4, group relative policy optimisation (Shao et al. 2024). A whole step is one compiled program."""
+"""Step 4, group relative policy optimisation (Shao et al. 2024). A whole step is one compiled program.
+
+Rewards in plain Python cut it in two, between sampling and the update.
+"""
 
 import dataclasses
 import functools
-from typing import Annotated, ClassVar, Literal, NamedTuple, Self
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -12,8 +16,20 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 from pydantic import Field
 
 from quakecd.codec import Status
-from quakecd.train.method.rewards import MASK, TRACE, Rewards, mask_rewards, trace_rewards
-from quakecd.train.method.stage import Artifact, Batch, Count, PolicyTraining, Positive, Sampling, Step, Subset, Weight
+from quakecd.train.method.rewards import MASK, TRACE, Parts, Rewards, mask_rewards, trace_rewards
+from quakecd.train.method.stage import (
+    NEEDS_TRACES,
+    Artifact,
+    Batch,
+    Count,
+    NamedReward,
+    PolicyTraining,
+    Positive,
+    Sampling,
+    Step,
+    Subset,
+    Weight,
+)
 from quakecd.train.method.update import Frozen, Gradient, Learner, Metrics, gradient_of, update
 from quakecd.train.method.workload import Work, Workload
 from quakecd.train.models.backbone import ImageFeatures
@@ -24,6 +40,7 @@ from quakecd.train.policy.tokens import NO_TOKEN, Tokens
 
 SHORTEST_BUCKET = 256
 """Below this, a length saves less time than it takes to compile."""
+AGREEMENT = "quakecd.train.training.python_rewards:agreement"
 
 PerToken = Float[Array, "prompts group length"]
 TokenMask = Bool[Array, "prompts group length"]
@@ -122,10 +139,23 @@ class Grpo(PolicyTraining):
     alpha: Weight = 0.3
     beta: Weight = 0.7
     mu: Weight = 0.0
+    agreement: Weight = 0.0
+    rewards: dict[str, NamedReward] = dataclasses.field(default_factory=dict, hash=False)
+
+    def __post_init__(self) -> None:
+        if self.agreement and "agreement" in self.rewards:
+            raise ValueError("rewards.agreement has the name of the built-in reward; give it another")
 
     def needs(self, name: str) -> dict[Artifact, str]:
+        if not self.mu:
+            return NEEDS_TRACES if self.agreement else {}
         words = f"traces and a reward model, from an earlier stage or --init. Or set stages.{name}.mu=0"
-        return dict.fromkeys([Artifact.TRACING_POLICY, Artifact.REWARD_MODEL], words) if self.mu else {}
+        return dict.fromkeys([Artifact.TRACING_POLICY, Artifact.REWARD_MODEL], words)
+
+    @property
+    def named_rewards(self) -> Mapping[str, NamedReward]:
+        built_in = {"agreement": NamedReward(function=AGREEMENT, weight=self.agreement)} if self.agreement else {}
+        return built_in | self.rewards
 
     @property
     def sampling(self) -> Sampling:
@@ -148,19 +178,45 @@ class Grpo(PolicyTraining):
     def step(self, optimizer: optax.GradientTransformation) -> Step:
         @jax.jit(donate_argnames="learner")
         def step(learner: Learner, frozen: Frozen, batch: Batch, key: PRNGKeyArray) -> tuple[Learner, Metrics]:
-            experience, rollout_metrics = self.roll_out(frozen.model(learner.weights), frozen, batch, key)
-
-            def learn(learner: Learner, _: None) -> tuple[Learner, Metrics]:
-                return update(self.gradient(learner.weights, frozen), learner, experience, optimizer, self.microbatches)
-
-            learner, metrics = jax.lax.scan(learn, learner, length=self.updates)
-            return learner, jax.tree.map(jnp.mean, metrics) | rollout_metrics
+            return self.learn(optimizer, learner, frozen, batch, self.roll_out(learner, frozen, batch, key), {})
 
         return step
 
-    def roll_out(self, policy: Policy, frozen: Frozen, batch: Batch, key: PRNGKeyArray) -> tuple[Experience, Metrics]:
-        samples = generate(policy, batch.pairs, batch.features, key=key, **self.sampling._asdict())
-        rewards, metrics = self.reward(policy.grammar(batch.pairs.shape[2]), samples, batch, frozen)
+    def split_step(self, optimizer: optax.GradientTransformation, score: Callable[[Samples, Batch], Parts]) -> Step:
+        """The same step as two programs, between which the hosts score the rollouts."""
+        roll_out = jax.jit(self.roll_out)
+        learn = jax.jit(functools.partial(self.learn, optimizer), donate_argnums=0)
+
+        def step(learner: Learner, frozen: Frozen, batch: Batch, key: PRNGKeyArray) -> tuple[Learner, Metrics]:
+            samples = roll_out(learner, frozen, batch, key)
+            return learn(learner, frozen, batch, samples, score(samples, batch))
+
+        return step
+
+    def roll_out(self, learner: Learner, frozen: Frozen, batch: Batch, key: PRNGKeyArray) -> Samples:
+        return generate(frozen.model(learner.weights), batch.pairs, batch.features, key=key, **self.sampling._asdict())
+
+    def learn(
+        self,
+        optimizer: optax.GradientTransformation,
+        learner: Learner,
+        frozen: Frozen,
+        batch: Batch,
+        samples: Samples,
+        scored: Parts,
+    ) -> tuple[Learner, Metrics]:
+        experience, rollout_metrics = self.experience(frozen.model(learner.weights), frozen, batch, samples, scored)
+
+        def once(learner: Learner, _: None) -> tuple[Learner, Metrics]:
+            return update(self.gradient(learner.weights, frozen), learner, experience, optimizer, self.microbatches)
+
+        learner, metrics = jax.lax.scan(once, learner, length=self.updates)
+        return learner, jax.tree.map(jnp.mean, metrics) | rollout_metrics
+
+    def experience(
+        self, policy: Policy, frozen: Frozen, batch: Batch, samples: Samples, scored: Parts
+    ) -> tuple[Experience, Metrics]:
+        rewards, metrics = self.reward(policy.grammar(batch.pairs.shape[2]), samples, batch, frozen, scored)
         advantages = group_advantages(rewards, scaled=self.scale_rewards)
         weights = self.weights(samples.ids, policy.tokens)
         metrics |= {f"status/{status.name}": (samples.status == int(status)).mean() for status in Status}
@@ -174,11 +230,15 @@ class Grpo(PolicyTraining):
         }
         return Experience(batch.pairs, advantages, samples.ids, samples.log_probs, weights, batch.features), metrics
 
-    def reward(self, grammar: AnswerGrammar, samples: Samples, batch: Batch, frozen: Frozen) -> tuple[Rewards, Metrics]:
-        parts = {MASK: (1.0, mask_rewards(grammar, samples, batch.masks, self.alpha, self.beta))}
+    def reward(
+        self, grammar: AnswerGrammar, samples: Samples, batch: Batch, frozen: Frozen, scored: Parts | None = None
+    ) -> tuple[Rewards, Metrics]:
+        parts: dict[str, tuple[Any, Any]] = {
+            MASK: (1.0, mask_rewards(grammar, samples, batch.masks, self.alpha, self.beta))
+        }
         if self.mu:
             parts[TRACE] = self.mu, trace_rewards(frozen.reward_model, samples, batch)
-        parts |= {term.name: (term.weight, term.of(samples, batch)) for term in frozen.terms}
+        parts |= {term.name: (term.weight, term.of(samples, batch)) for term in frozen.terms} | {**(scored or {})}
         total = functools.reduce(jnp.add, (weight * part for weight, part in parts.values()))
         tied, masks_tied = (jnp.ptp(values, axis=-1) == 0 for values in (total, parts[MASK][1]))
         return total, {f"reward/{name}": _finite_mean(part) for name, (_, part) in parts.items()} | {

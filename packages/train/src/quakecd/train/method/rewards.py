@@ -3,12 +3,12 @@
 import dataclasses
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int, UInt8
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, UInt8
 
 from quakecd.codec import mask_reward
 from quakecd.data.errors import InputError
@@ -20,6 +20,8 @@ from quakecd.train.policy.sampler import Samples
 MASK, TRACE = "mask", "trace"
 
 Rewards = Float[Array, "prompts group"]
+type Parts = Mapping[str, tuple[Float[ArrayLike, ""], Float[ArrayLike, "prompts group"]]]
+"""Terms of the reward by name, each with its weight."""
 
 
 def mask_rewards(
@@ -66,11 +68,7 @@ class RewardTerm:
     weight: float = 1.0
 
     def __post_init__(self) -> None:
-        if not re.fullmatch(r"[\w-]+", self.name) or self.name in (MASK, TRACE) or not math.isfinite(self.weight):
-            raise InputError(
-                f"A reward term needs a finite weight, and a name of letters, digits, '_' and '-' other than "
-                f"{MASK!r} and {TRACE!r}. This one has {self.weight} and {self.name!r}."
-            )
+        require_valid_term(self.name, self.weight)
 
     def of(self, samples: Samples, batch: Batch) -> Rewards:
         """For every answer. A group shares its pair and its true mask."""
@@ -79,3 +77,11 @@ class RewardTerm:
         if values.shape != rollouts.status.shape:
             raise InputError(f"The reward term {self.name!r} must return a scalar, not shape {values.shape[2:]}.")
         return values.astype(jnp.float32)
+
+
+def require_valid_term(name: str, weight: float) -> None:
+    if not re.fullmatch(r"[\w-]+", name) or name in (MASK, TRACE) or not math.isfinite(weight):
+        raise InputError(
+            f"A reward term needs a finite weight, and a name of letters, digits, '_' and '-' other than "
+            f"{MASK!r} and {TRACE!r}. This one has {weight} and {name!r}."
+        )

@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 import enum
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
 import optax
@@ -69,6 +69,14 @@ class Sampling(NamedTuple):
     constrained: bool | None
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class NamedReward:
+    """A reward in plain Python, as a recipe names it. Only `train` ever imports it."""
+
+    function: Annotated[str, Field(pattern=r"^[\w.]+:[\w.]+$")]
+    weight: Annotated[float, Field(allow_inf_nan=False)] = 1.0
+
+
 class StepShape(NamedTuple):
     """What a step does with each prompt, at the most. Plans are made from it."""
 
@@ -119,6 +127,11 @@ class Stage(abc.ABC):
     def sampling(self) -> Sampling | None:
         """None if its step generates nothing."""
         return None
+
+    @property
+    def named_rewards(self) -> Mapping[str, NamedReward]:
+        """The terms of its reward that the hosts compute."""
+        return {}
 
     @property
     def passes(self) -> int:

@@ -1,4 +1,4 @@
-"""What a run records: `metrics.jsonl`, TensorBoard's events, and pictures. Only the lead writes."""
+"""What a run records: `metrics.jsonl`, TensorBoard's events, pictures and a page. Only the lead writes."""
 
 import contextlib
 import io
@@ -13,16 +13,19 @@ from jaxtyping import UInt8
 from quakecd.data.work import tell_stderr
 from quakecd.train.distributed import hosts
 from quakecd.train.distributed.folders import write_json, write_whole
+from quakecd.train.training.callbacks import Callbacks
+from quakecd.train.training.run_page import Rollouts, run_page
 
-METRICS, TENSORBOARD, ROLLOUTS = "metrics.jsonl", "tensorboard", "rollouts"
+METRICS, TENSORBOARD, ROLLOUTS, PAGE = "metrics.jsonl", "tensorboard", "rollouts", "run.html"
 
 
 class StageLog:
-    def __init__(self, run: Path, name: str, start: int) -> None:
+    def __init__(self, run: Path, name: str, start: int, callbacks: Callbacks | None = None) -> None:
         """What an earlier try logged after step `start` is dropped, since those steps are taken again."""
         from tensorboardX import SummaryWriter  # Slow to import.
 
-        self._run, self._name = run, name
+        self._run, self._name, self.callbacks = run, name, callbacks or Callbacks()
+        self._rollouts: Rollouts | None = None
         earlier = _whole_records(run / METRICS) if hosts.is_lead() and (run / METRICS).exists() else []
         last = start or -1  # A stage that starts over validates step 0 again.
         self._lines = [json.dumps(old) for old in earlier if old["stage"] != name or old["step"] <= last]
@@ -38,6 +41,8 @@ class StageLog:
         write_whole(self._run / METRICS, "\n".join([*self._lines, ""]).encode())  # A bucket cannot append.
         for key, value in values.items():
             self._board.add_scalar(f"{split}/{key.replace('>', '_over_')}", value, step)
+        if split == "validation":
+            self.write_page()
 
     def show(self, step: int, picture: UInt8[np.ndarray, "height width 3"], notes: dict[str, Any]) -> None:
         from PIL import Image
@@ -48,6 +53,13 @@ class StageLog:
         write_whole(self._run / ROLLOUTS / f"{self._name}-{step}.png", png.getvalue())
         write_json(self._run / ROLLOUTS / f"{self._name}-{step}.json", notes)
         self._board.add_image("rollouts", picture, step, dataformats="HWC")
+        self._rollouts = Rollouts(self._name, step, png.getvalue(), notes["rows"])
+        self.callbacks.tell("on_rollouts", self._name, step, picture, notes["rows"])
+
+    def write_page(self) -> None:
+        if self._board:
+            page = run_page(self._run.name, list(map(json.loads, self._lines)), self._rollouts)
+            write_whole(self._run / PAGE, page.encode(errors="replace"))
 
     def close(self) -> None:
         if self._board:

@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 from etils.epath import Path
 from flax import nnx
 from jax.sharding import Mesh
@@ -21,12 +22,13 @@ from quakecd.train.distributed.batching import Examples
 from quakecd.train.distributed.sharding import create_sharded
 from quakecd.train.method.reward_model import RewardModel
 from quakecd.train.method.rewards import RewardTerm
-from quakecd.train.method.stage import Training
+from quakecd.train.method.stage import Step, Training
 from quakecd.train.method.update import Frozen, Learner
 from quakecd.train.method.workload import Workload
 from quakecd.train.policy.parts import split_policy
 from quakecd.train.policy.policy import Policy
 from quakecd.train.training.batches import read_ahead
+from quakecd.train.training.callbacks import Callbacks
 from quakecd.train.training.interruption import Interruptions
 from quakecd.train.training.logs import TENSORBOARD, StageLog
 from quakecd.train.training.monitor import Monitor, report
@@ -50,6 +52,7 @@ class StageSite:
     """The run's seed and the stage's number."""
     mesh: Mesh
     interruptions: Interruptions
+    callbacks: Callbacks
     peak_flops: float | None
     """Of all the devices together, if it is known."""
 
@@ -57,12 +60,14 @@ class StageSite:
         return jax.random.fold_in(jax.random.fold_in(jax.random.key(self.seed[0]), self.seed[1]), step)
 
     def monitor(self, steps: int, batch: int, start: int, seconds: float = 0) -> Monitor:
-        return Monitor(StageLog(self.run, self.name, start), self.name, steps, batch, start, seconds, self.peak_flops)
+        log = StageLog(self.run, self.name, start, self.callbacks)
+        return Monitor(log, self.name, steps, batch, start, seconds, self.peak_flops)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Job:
     stage: Training
+    step: Callable[[optax.GradientTransformation], Step]
     examples: Examples
     """In order: step `n` takes the `n`th batch of them."""
     workload: Workload
@@ -83,34 +88,40 @@ def train_stage(site: StageSite, job: Job, model: Policy) -> dict[str, Any] | No
         hosts.on_lead(lambda: saving.keep_only(site.folder, progress))
         return _result(site.name, stage, progress)
     learner, frozen = _resume(site, job, model, optimizer.init, progress.step)
-    take_step, totals = stage.step(optimizer), collections.Counter(progress.totals)
+    take_step, totals = job.step(optimizer), collections.Counter(progress.totals)
     monitor = site.monitor(steps, stage.batch, progress.step, progress.seconds)
 
-    def review(step: int, metrics: Any) -> None:
-        values = {key: float(value) for key, value in jax.device_get(metrics).items()}
-        _require_finite(values, site.name, step)
-        monitor.stepped(step, values, stage.work(job.workload, values.get("answer_length", 0)))
-        totals.update({key: values[key] for key in WARNINGS if key in values})
+    unreviewed: list[tuple[int, Any]] = []
+
+    def review(leaving: int = 0) -> None:
+        while len(unreviewed) > leaving:
+            step, metrics = unreviewed.pop(0)
+            values = {key: float(value) for key, value in jax.device_get(metrics).items()}
+            _require_finite(values, site.name, step)
+            monitor.stepped(step, values, stage.work(job.workload, values.get("answer_length", 0)))
+            totals.update({key: values[key] for key in WARNINGS if key in values})
 
     batches = read_ahead(job.examples, stage.batch, progress.step, site.mesh)
     with jax.set_mesh(site.mesh), monitor, Saver(site.folder, progress) as saver, _profiler(site, stage) as profile:
         if not progress.step and (scores := job.validate(frozen.model(learner.weights), 0, monitor.log)):
             monitor.validated(0, scores)  # What the stage has to beat. It is no candidate for the best checkpoint.
             progress = dataclasses.replace(progress, start_scores=scores)
-        pending = None
+        if site.callbacks.stop(site.mesh):
+            return None
         for step, batch in enumerate(monitor.waiting_for(batches), progress.step + 1):
             profile(step, learner)
             learner, metrics = take_step(learner, frozen, batch, site.key(step))
             saver.check()
-            if pending:  # A step is reviewed while the next one runs, to keep the devices busy.
-                review(*pending)
-            pending, (saves, stops) = (step, metrics), site.interruptions.after_step(metrics)
+            unreviewed.append((step, metrics))
+            # A step is reviewed while the next one runs, to keep the devices busy. A callback must see it first.
+            review(leaving=0 if site.callbacks else 1)
+            saves, stops = site.interruptions.after_step(metrics)
             validates = step == steps or step % (stage.validate_every or steps) == 0
-            if not (saves or validates):
+            if not (saves or validates or site.callbacks.stop(site.mesh)):
                 continue
 
-            review(*pending)
-            pending, model = None, frozen.model(learner.weights)
+            review()
+            model = frozen.model(learner.weights)
             if validates and (scores := job.validate(model, step, monitor.log)):
                 monitor.validated(step, scores)
                 if scores[stage.chooses_by] >= progress.best_scores.get(stage.chooses_by, -math.inf):
@@ -118,7 +129,7 @@ def train_stage(site: StageSite, job: Job, model: Policy) -> dict[str, Any] | No
             progress = dataclasses.replace(progress, step=step, seconds=monitor.seconds, totals=dict(totals))
             saver.save(progress, model, (learner.optimizer_state, frozen.reference) if step < steps else None)
             site.interruptions.saved()
-            if stops:
+            if stops or site.callbacks.stop(site.mesh):
                 break
     return _result(site.name, stage, progress) if progress.step == steps else None
 

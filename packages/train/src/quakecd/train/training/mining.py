@@ -45,11 +45,11 @@ def mine(site: StageSite, stage: Preferences, model: ModelAndTokenizer, data: Tr
             means = {f"iou/{rank}": float(iou) for rank, iou in zip(ROLLOUT_RANKS, picks.ious.mean(0), strict=True)}
             monitor.stepped(step, means, stage.work(workload, float(picks.answer_length.mean())))
 
-            decision = site.interruptions.after_step(picks)
-            if decision.saves or step == len(groups):
+            decision, asked = site.interruptions.after_step(picks), site.callbacks.stop(site.mesh)
+            if decision.saves or asked or step == len(groups):
                 hosts.on_lead(functools.partial(write_preferences, path, Header(corpus=fingerprint, steps=step), found))
                 site.interruptions.saved()
-            if decision.stops and step < len(groups):
+            if (decision.stops or asked) and step < len(groups):
                 return None
     kinds = collections.Counter(pair.kind for pair in found if pair.split == "train")
     return {"pairs": kinds.total(), "kinds": dict(kinds), "steps": len(groups), "seconds": round(monitor.seconds, 1)}

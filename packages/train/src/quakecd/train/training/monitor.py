@@ -53,10 +53,12 @@ class Monitor:
         self._bar.start()
         return self
 
-    def __exit__(self, *error: object) -> None:
+    def __exit__(self, kind: type | None, *error: object) -> None:
         self.log.close()
         if not self._bar.disable:
             self._bar.stop()
+        if kind is None:
+            self.log.write_page()
 
     @property
     def seconds(self) -> float:
@@ -83,11 +85,13 @@ class Monitor:
         if not console.is_terminal and self._passes(step, LINES_PER_STAGE):
             left = (self._steps - step) * self._batch / speed
             report(f"{self._name} {step}/{self._steps}  {status}  {left:.0f} s left")
+        self.log.callbacks.tell("on_step", self._name, step, dict(metrics))
 
     def validated(self, step: int, scores: Mapping[str, float]) -> None:
         self.log.record(step, "validation", self.seconds, scores)
         shown = "  ".join(f"{name} {value:.3f}" for name, value in scores.items())
         report(f"{self._name} {step}/{self._steps}  validation: {shown}")
+        self.log.callbacks.tell("on_validation", self._name, step, dict(scores))
 
     def _record(self, step: int) -> None:
         """Speeds are by the wall clock, so compilation, validation and saves count against them."""

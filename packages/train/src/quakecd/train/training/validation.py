@@ -12,7 +12,9 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, UInt8
 
 from quakecd.codec import Status
 from quakecd.data.corpus.tiling import LabelledWindow
+from quakecd.eval.claims import agreement_of
 from quakecd.eval.metrics import Counts, summarise
+from quakecd.train.distributed import hosts
 from quakecd.train.distributed.batching import Examples, in_batches
 from quakecd.train.method.rewards import mask_rewards
 from quakecd.train.method.stage import Sampling
@@ -34,6 +36,8 @@ class Outcomes(NamedTuple):
     reward: Float[ArrayLike, "windows"]
     """R_q, with the paper's alpha and beta."""
     status: Int[ArrayLike, "windows"]
+    masks: Bool[ArrayLike, "windows side side"]
+    traces: Int[ArrayLike, "windows slots"]
 
 
 def outcomes(
@@ -43,11 +47,11 @@ def outcomes(
     return in_batches(lambda batch: _outcomes(policy, batch, key, constrained), windows, mesh)
 
 
-def greedy_scores(policy: Policy, windows: Examples, mesh: Mesh) -> dict[str, float]:
-    counts, known, reward, status = map(np.asarray, outcomes(policy, windows, mesh))
+def greedy_scores(policy: Policy, windows: Examples, mesh: Mesh, detokenize: Callable[[Any], str]) -> dict[str, float]:
+    counts, known, reward, status, *_ = map(np.asarray, found := outcomes(policy, windows, mesh))
     hits, false_alarms, misses = counts.astype(np.int64).T
     pixels = known.sum(dtype=np.int64)
-    return accumulated(counts) | {
+    scores = accumulated(counts) | {
         "reward": float(reward.mean()),
         "changed_reward": _mean(reward[hits + misses > 0]),
         "valid_share": _mean(status == Status.VALID),
@@ -55,11 +59,28 @@ def greedy_scores(policy: Policy, windows: Examples, mesh: Mesh) -> dict[str, fl
         "predicted_change": float((hits + false_alarms).sum() / pixels),
         "true_change": float((hits + misses).sum() / pixels),
     }
+    if policy.settings.writes_trace:
+        scores["agreement"] = _mean(changed_agreements(found, windows, detokenize))
+    return scores
+
+
+def changed_agreements(
+    found: Outcomes, windows: Examples, detokenize: Callable[[Any], str]
+) -> Float[np.ndarray, "changed"]:
+    """Of each trace with its own mask, on the windows whose label has change. Each host reads a share of them."""
+    counts, masks, traces = map(np.asarray, (found.counts, found.masks, found.traces))
+
+    def of(index: int) -> float:
+        window = windows[index][0]
+        return agreement_of(detokenize(traces[index]), window._replace(change=masks[index] & window.known), True)
+
+    team, changed = hosts.team(), np.flatnonzero(counts[:, 0] + counts[:, 2]).tolist()
+    return np.concatenate(team.each(lambda: np.array([of(index) for index in team.share(changed)], float)))
 
 
 def free_scores(policy: Policy, windows: Examples, mesh: Mesh) -> dict[str, float]:
     """Of samples at temperature 1 with no grammar: they show whether the model itself has learned the language."""
-    counts, _, _, status = map(np.asarray, outcomes(policy, windows, mesh, jax.random.key(0), constrained=False))
+    counts, _, _, status, *_ = map(np.asarray, outcomes(policy, windows, mesh, jax.random.key(0), constrained=False))
     hits, false_alarms, misses = counts.T
     changed = hits + misses > 0
     return {
@@ -95,8 +116,8 @@ def _outcomes(policy: Policy, batch: WindowBatch, key: PRNGKeyArray | None, cons
     pairs, true_masks = jnp.asarray(windows.pair), jnp.asarray(windows.change)
     samples = generate(policy, pairs, features, key=key, constrained=constrained)
     reward = mask_rewards(policy.grammar(pairs.shape[2]), samples, true_masks)
-    known = jnp.sum(windows.known, (1, 2))
-    return Outcomes(_counts(samples.masks[:, 0], windows), known, reward[:, 0], samples.status[:, 0])
+    known, masks = jnp.sum(windows.known, (1, 2)), samples.masks[:, 0]
+    return Outcomes(_counts(masks, windows), known, reward[:, 0], samples.status[:, 0], masks, samples.traces[:, 0])
 
 
 @jax.jit(static_argnames="sampling")

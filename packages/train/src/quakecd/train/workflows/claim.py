@@ -14,6 +14,8 @@ from quakecd.train.checkpoints.lock import LOCK, locked
 from quakecd.train.distributed import hosts
 from quakecd.train.distributed.folders import PARTIAL, children, write_json, write_whole
 from quakecd.train.method.rewards import RewardTerm
+from quakecd.train.training.python_rewards import PythonReward
+from quakecd.train.training.trackers import RUN_ID
 from quakecd.train.workflows.recipe import Recipe
 
 RECIPE = "recipe.toml"
@@ -33,7 +35,7 @@ _MAY_CHANGE = {
 
 
 @contextlib.contextmanager
-def claimed(folder: Path, recipe: Recipe, terms: Sequence[RewardTerm]) -> Iterator[None]:
+def claimed(folder: Path, recipe: Recipe, terms: Sequence[RewardTerm | PythonReward]) -> Iterator[None]:
     """Holds the folder against a second run. If the run fails before any stage begins, nothing is left."""
     with contextlib.ExitStack() as stack:
 
@@ -64,7 +66,7 @@ def _require_run_or_unused(folder: Path) -> None:
         raise InputError(f"{folder} already exists, and is not a run. Remove it, or choose another output.")
 
 
-def _record(folder: Path, recipe: Recipe, terms: Sequence[RewardTerm]) -> None:
+def _record(folder: Path, recipe: Recipe, terms: Sequence[RewardTerm | PythonReward]) -> None:
     order_and_terms = {"stage_order": list(recipe.stages), "rewards": {term.name: term.weight for term in terms}}
     settings = recipe.to_dict() | order_and_terms
     if (folder / run_folder.STAGES).exists():
@@ -94,7 +96,7 @@ def _flat(tree: Mapping[str, Any], prefix: tuple[str, ...] = ()) -> Iterator[tup
 
 def _remove_if_not_begun(folder: Path, was_there: bool) -> None:
     if not (folder / run_folder.STAGES).exists():
-        for name in (RECIPE, run_folder.RUN, LOCK):
+        for name in (RECIPE, RUN_ID, run_folder.RUN, LOCK):
             (folder / name).unlink(missing_ok=True)
         if not was_there and not children(folder):
             folder.rmdir()

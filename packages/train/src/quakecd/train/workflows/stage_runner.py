@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from etils.epath import Path
@@ -17,12 +17,13 @@ from quakecd.train.distributed.folders import read_json, write_json
 from quakecd.train.method.preferences import Preferences
 from quakecd.train.method.reward_model import Reward, RewardModel
 from quakecd.train.method.rewards import RewardTerm
-from quakecd.train.method.stage import Artifact, PolicyTraining, Stage
+from quakecd.train.method.stage import Artifact, PolicyTraining, Stage, Step
 from quakecd.train.method.workload import Workload
 from quakecd.train.planning.accelerators import peak_flops
 from quakecd.train.policy.policy import Policy
 from quakecd.train.training import validation
 from quakecd.train.training.batches import WindowExamples, curriculum_lengths
+from quakecd.train.training.callbacks import Callbacks
 from quakecd.train.training.comparisons import PreferenceData
 from quakecd.train.training.data import TrainingData
 from quakecd.train.training.feature_cache import FeatureCache
@@ -31,6 +32,7 @@ from quakecd.train.training.logs import StageLog
 from quakecd.train.training.loop import Job, StageSite, train_stage
 from quakecd.train.training.mining import mine
 from quakecd.train.training.monitor import report
+from quakecd.train.training.python_rewards import HostScorer, PythonReward
 from quakecd.train.workflows import initial_models
 from quakecd.train.workflows.recipe import Recipe
 
@@ -47,9 +49,12 @@ class StageRunner:
     mesh: Mesh
     data: TrainingData
     terms: tuple[RewardTerm, ...]
+    python_rewards: Mapping[str, Sequence[PythonReward]]
+    """For each stage."""
+    callbacks: Callbacks
 
     def run(self, number: int, name: str, stage: Stage) -> dict[str, Any]:
-        """Runs what is left of a stage, and gives its result."""
+        """Runs what is left of a stage, and gives its result. That is empty if a callback stopped it."""
         folder = run_folder.stage_folder(self.folder, number, name)
         if hosts.on_lead((folder / run_folder.RESULT).exists):
             return read_json(folder / run_folder.RESULT)
@@ -60,6 +65,7 @@ class StageRunner:
             seed=(self.recipe.seed, number),
             mesh=self.mesh,
             interruptions=Interruptions(self.mesh, self.recipe.save_seconds),
+            callbacks=self.callbacks,
             peak_flops=peak_flops(),
         )
         makers: dict[Artifact, Callable[[StageSite, Any], Work]] = {
@@ -88,6 +94,7 @@ class StageRunner:
         )
         job = Job(
             stage=stage,
+            step=self._step(stage, self.python_rewards[site.name], model),
             examples=examples,
             workload=Workload.of(policy, stage.crop, cached=self.recipe.cache_features),
             validate=functools.partial(self._validate, stage, data, model.detokenize),
@@ -108,11 +115,17 @@ class StageRunner:
         preferences = PreferenceData(path, self._data_for(model.policy), model.tokenize, recipe.decoding.trace_budget)
         job = Job(
             stage=stage,
+            step=stage.step,
             examples=preferences.examples(stage, recipe.augment, site.seed),
             workload=Workload.of(model.policy, cached=recipe.cache_features),
             validate=lambda model, *_: preferences.validate(model, self.mesh),
         )
         return _training(site, job, model)
+
+    def _step(self, stage: Any, rewards: Sequence[PythonReward], model: ModelAndTokenizer) -> Callable[[Any], Step]:
+        if not rewards:
+            return stage.step
+        return functools.partial(stage.split_step, score=HostScorer(rewards, model, self.mesh))
 
     def _validate(
         self,
@@ -132,7 +145,8 @@ class StageRunner:
             changed = [entry for entry in entries if entry.changed] or entries
             shown = list(data.windows(spread(changed, validation.PICTURED_WINDOWS)))
             log.show(step, *validation.picture_rollouts(policy, shown, self.mesh, stage.sampling, detokenize))
-        return validation.greedy_scores(policy, windows, self.mesh) | validation.free_scores(policy, windows, self.mesh)
+        greedy = validation.greedy_scores(policy, windows, self.mesh, detokenize)
+        return greedy | validation.free_scores(policy, windows, self.mesh)
 
     def _latest_policy(self) -> ModelAndTokenizer:
         if folder := run_folder.own_output(self.folder, run_folder.POLICY):

@@ -2,10 +2,10 @@
 
 import contextlib
 import dataclasses
-import functools
 import pathlib
 import shutil
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import starmap
 from typing import Any
 
 import jax
@@ -23,9 +23,12 @@ from quakecd.train.distributed import hosts
 from quakecd.train.distributed.folders import in_bucket
 from quakecd.train.method.rewards import RewardTerm
 from quakecd.train.method.stage import Artifact
+from quakecd.train.models.backbone import ModelConfig
 from quakecd.train.planning.divisibility import require_divisible
+from quakecd.train.training.callbacks import Callback, Callbacks
 from quakecd.train.training.data import TrainingData
 from quakecd.train.training.monitor import report
+from quakecd.train.training.python_rewards import PythonReward
 from quakecd.train.workflows import initial_models
 from quakecd.train.workflows.claim import claimed, require_same_corpus
 from quakecd.train.workflows.plan import with_sampling_layout
@@ -46,7 +49,8 @@ def train(
     change_values: Sequence[float | str] = (),
     ignore_values: Sequence[float | str] = (),
     unchanged: PathLike | None = None,
-    rewards: Iterable[RewardTerm] = (),
+    rewards: Iterable[RewardTerm | PythonReward | Callable[..., Any]] = (),
+    callbacks: Iterable[Callback] = (),
 ) -> dict[str, Any]:
     """Runs each stage of a recipe in turn, and writes a run folder that `Detector.load` opens.
 
@@ -66,22 +70,24 @@ def train(
         change_values: The label values that mean change, where a data set's labels leave that unclear.
         ignore_values: Those that mark unlabelled ground.
         unchanged: A mask of ground known to be unchanged, or a folder of them. What is in neither is unlabelled.
-        rewards: Terms to add to GRPO's reward.
+        rewards: Terms to add to GRPO's reward. A bare function is a `PythonReward` of weight 1.
+        callbacks: They hear of each step, validation and set of rollouts, and may stop the run.
 
     Returns:
         Under `"stages"`, each stage's steps and seconds, and the validation scores of its best checkpoint.
+        `"stopped"` names the stage in which a callback stopped the run, or is None.
 
     Raises:
         InputError: A `ValueError`, if an input is at fault. The message says how to mend it.
     """
     hosts.join()
-    folder, terms = Path(output), tuple(rewards)
+    folder, terms, listeners = Path(output), tuple(map(_as_term, rewards)), Callbacks(callbacks)
     recipe = recipe.override(*overrides) if isinstance(recipe, Recipe) else Recipe.load(recipe, overrides)
     options = Reading.parse(bands, resolution, nodata, change_values, ignore_values, unchanged)
     source = _source(data)  # Before a download that could take an hour.
     recipe, base, config = initial_models.resolve(recipe, init=init)
     _require_needs_met(recipe, base)
-    _require_usable(terms, recipe)
+    python_rewards = _python_rewards(terms, recipe)
     require_divisible(recipe.active_stages, config, recipe.mesh.sizes(jax.device_count()))
     mesh = recipe.mesh.build()
     options = options.for_model(_inherited_reading(base))
@@ -100,12 +106,31 @@ def train(
             most_validation=recipe.validation_tiles,
         )
         _review(recipe, used)
-        runner = functools.partial(StageRunner, folder=folder, base=base, mesh=mesh, data=used, terms=terms)
-        results = {}
-        for number, (name, stage) in enumerate(recipe.stages.items(), 1):
-            if name in recipe.active_stages:
-                results[name] = runner(recipe=with_sampling_layout(recipe, config, name, mesh)).run(number, name, stage)
-    return {"run": str(folder), "stages": results}
+        runner = StageRunner(
+            folder=folder,
+            recipe=recipe,
+            base=base,
+            mesh=mesh,
+            data=used,
+            terms=tuple(term for term in terms if isinstance(term, RewardTerm)),
+            python_rewards=python_rewards,
+            callbacks=listeners,
+        )
+        with listeners.following(str(folder), recipe.to_dict()):
+            return {"run": str(folder), **_run_stages(runner, config)}
+
+
+def _run_stages(runner: StageRunner, config: ModelConfig) -> dict[str, Any]:
+    recipe, results = runner.recipe, {}
+    for number, (name, stage) in enumerate(recipe.stages.items(), 1):
+        if name in recipe.active_stages:
+            laid_out = with_sampling_layout(recipe, config, name, runner.mesh)
+            if result := dataclasses.replace(runner, recipe=laid_out).run(number, name, stage):
+                results[name] = result
+            if runner.callbacks.stop(runner.mesh):
+                report(f"A callback stopped the run in {name}. The same call goes on from here.")
+                return {"stages": results, "stopped": name}
+    return {"stages": results, "stopped": None}
 
 
 def _source(data: PathLike | tuple[PathLike | None, ...]) -> Path | SinglePair:
@@ -148,11 +173,23 @@ def _inherited(name: str, base: Path) -> set[Artifact]:
     return {artifact for artifact, is_there in found.items() if is_there}
 
 
-def _require_usable(terms: Sequence[RewardTerm], recipe: Recipe) -> None:
-    if len({term.name for term in terms}) < len(terms):
-        raise InputError("Each reward term needs a name of its own.")
+def _as_term(reward: Any) -> RewardTerm | PythonReward:
+    if isinstance(reward, RewardTerm | PythonReward):
+        return reward
+    return PythonReward(getattr(reward, "__name__", type(reward).__name__).strip("<>"), reward)
+
+
+def _python_rewards(terms: Sequence[RewardTerm | PythonReward], recipe: Recipe) -> dict[str, list[PythonReward]]:
+    """For each stage, those that the caller gave and those that the recipe names."""
     if terms and not any(stage.takes_reward_terms for stage in recipe.active_stages.values()):
         raise InputError("Reward terms were given, and the recipe runs no GRPO stage that could use them.")
+    found = {}
+    for name, stage in recipe.active_stages.items():
+        own = [*(terms if stage.takes_reward_terms else ()), *starmap(PythonReward.named, stage.named_rewards.items())]
+        if len({term.name for term in own}) < len(own):
+            raise InputError("Each reward term needs a name of its own.")
+        found[name] = [term for term in own if isinstance(term, PythonReward)]
+    return found
 
 
 @contextlib.contextmanager

@@ -1,0 +1,30 @@
+"""An evaluation's answer, in words."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+
+def summary(methods: Sequence[Mapping[str, Any]], comparisons: Sequence[Mapping[str, Any]]) -> str:
+    """A sentence on the first method, and one for each that it is compared with."""
+    name, level = methods[0]["name"], methods[0]["scenes"]
+    precision, recall, f1 = (100 * level["accumulated"][key] for key in ("precision", "recall", "f1"))
+    scenes = f"{level['images']:,} scene{'s' * (level['images'] != 1)}"
+    if level["per_changed_image"]:
+        found = f"finds {recall:.0f}% of the labelled change"
+        first = f"On {scenes}, {name} {found}" + (f", and {precision:.0f}% of what it marks is right" if recall else "")
+        first += f": F1 {f1:.1f}."
+    else:
+        first = f"On {scenes} with no labelled change, {name} raises an alarm in {level['false_alarm_rate']:.0%}."
+    return " ".join([first, *map(_against, comparisons)])
+
+
+def _against(comparison: Mapping[str, Any]) -> str:
+    gain, other = 100 * comparison["difference"]["f1"], comparison["against"]
+    if not (gain or comparison["scenes_better"] or comparison["scenes_worse"]):
+        return f"Its F1 is that of {other} on every scene."
+    said = f"Its F1 is {abs(gain):.1f} points {'above' if gain > 0 else 'below'} that of {other}"
+    if not comparison["intervals"]:
+        return f"{said}, on too few scenes to tell that from chance."
+    low, high = (100 * end for end in comparison["intervals"]["f1"])
+    verdict = "which is within chance" if low <= 0 <= high else "which is more than chance"
+    return f"{said}, {verdict} (95% interval {low:+.1f} to {high:+.1f})."
