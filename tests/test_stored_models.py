@@ -6,6 +6,7 @@ import shutil
 import numpy as np
 import pytest
 import rasterio
+import tiny
 from typer.testing import CliRunner
 
 from quakecd.cli.main import app
@@ -98,6 +99,7 @@ def test_a_real_pair_is_trained_on_and_evaluated_as_it_comes(
     run("train", "tune", *pair, "--bands", bands, "-o", "run", "stages.traces.steps=10")
     evaluated = run("evaluate", *pair, "--model", "run", "-o", "report")  # The model remembers its bands.
     run("predict", before, after, "--model", "run", "-o", "map.tif")
-    scored = run("score", "map.tif", labels, *known)["accumulated"]
-    assert scored["f1"] > 0
-    assert evaluated["accumulated"] == scored
+    assert evaluated["accumulated"] == run("score", "map.tif", labels, *known)["accumulated"]
+    assert evaluated["methods"][0]["tiles"]["images"] == 4
+    losses = [record["loss"] for record in tiny.log(tmp_path / "run", "traces")]
+    assert sum(losses[-3:]) < sum(losses[:3])

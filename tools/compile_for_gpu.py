@@ -63,7 +63,8 @@ def check(recipe: Recipe, planned: dict[str, Any], name: str, devices: list[Any]
         program = compiled.lower(recipe, config, name, mesh, "cuda")[0].compile()
     samples = name == "inference" or recipe.stages[name].sampling
     gathers = compiled.weights_among(compiled.gathered_for_each_token(program), config, sizes[2]) if samples else []
-    ours, theirs = part["bytes"]["total"], compiled.peak_bytes(program)
+    ours = part["bytes"]["total"] if samples else compiled.planned_for_step(recipe.stages[name], part["bytes"])
+    theirs = compiled.peak_bytes(program)
     cells = [
         name,
         f"{ours / 2**30:.1f}",

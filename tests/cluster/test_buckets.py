@@ -1,6 +1,5 @@
 """gs:// paths, through the real clients (gcsfs, TensorStore, ArrayRecord, tensorboardX) and a storage emulator."""
 
-import gc
 import json
 import os
 import signal
@@ -12,6 +11,7 @@ import fsspec
 import pytest
 import tiny
 from etils.epath import Path
+from tensorboardX.record_writer import GCSRecordWriter
 from typer.testing import CliRunner
 
 from quakecd.cli.main import app
@@ -44,7 +44,7 @@ def storage(spawn, corpus):
         client = fsspec.filesystem("gcs", use_listings_cache=False)
         client.put(str(corpus), "bucket/corpus", recursive=True)
         yield client
-        gc.collect()  # tensorboardX uploads once more when it is collected, and would wait for a dead server.
+    del GCSRecordWriter.__del__  # It uploads once more at exit, and would wait two minutes for a dead server.
 
 
 @pytest.fixture

@@ -46,6 +46,11 @@ def peak_bytes(compiled):
     return memory.argument_size_in_bytes + memory.temp_size_in_bytes + outputs
 
 
+def planned_for_step(stage, parts):
+    """In a stage whose step does not sample, the sampler's copy belongs to validation, which is another program."""
+    return parts["total"] - (0 if stage.sampling else parts["sampling_copy"])
+
+
 def gathered_for_each_token(compiled):
     """The shape of each array that is all-gathered inside the decode loop, largest first."""
     bodies = dict(re.findall(r"^(?:ENTRY )?%([\w.-]+) [^\n]*\{\n(.*?)^\}", compiled.as_text(), re.M | re.S))

@@ -2,7 +2,7 @@ import math
 
 import jax
 import pytest
-from compiled import gathered_for_each_token, lower, weights_among
+from compiled import gathered_for_each_token, lower, peak_bytes, planned_for_step, weights_among
 from jax.sharding import AbstractMesh, AxisType
 
 from quakecd.train.distributed.sharding import MESH_AXES
@@ -44,13 +44,9 @@ def test_the_8b_steps_lower_on_64_devices_with_every_large_weight_sharded(name, 
 def test_a_plan_is_within_20_percent_of_the_compiler(source, name, keys):
     others = [f"stages.{other}.steps=0" for other in Recipe.load(source).stages if other != name]
     recipe = Recipe.load(source, keys := [*keys, *others, "compute.dtype=float32", "compute.attention=xla"])
-    memory = (
-        lower(recipe, published_config(recipe.base), name, recipe.mesh.build(), "cpu")[0].compile().memory_analysis()
-    )
-    compiled = memory.argument_size_in_bytes + memory.temp_size_in_bytes
-    compiled += memory.output_size_in_bytes - memory.alias_size_in_bytes
-    planned = plan(source, "h100-4", keys)["stages"][name]["bytes"]
-    assert planned["total"] == pytest.approx(compiled, rel=0.2)
+    program = lower(recipe, published_config(recipe.base), name, recipe.mesh.build(), "cpu")[0].compile()
+    planned = planned_for_step(recipe.stages[name], plan(source, "h100-4", keys)["stages"][name]["bytes"])
+    assert planned == pytest.approx(peak_bytes(program), rel=0.2)
 
 
 @pytest.mark.parametrize(

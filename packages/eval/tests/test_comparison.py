@@ -9,7 +9,7 @@ from scipy import stats
 from made_up import SIDE, boxes, loader, whiteness, write_scene
 from quakecd.data.corpus.tiling import LabelledWindow
 from quakecd.data.errors import InputError
-from quakecd.data.io.options import Preparation
+from quakecd.data.io.options import Preparation, Reading
 from quakecd.data.traces.template import describe, measure
 from quakecd.eval.comparison import compare
 from quakecd.eval.report import evaluate_files
@@ -107,3 +107,13 @@ def test_models_that_need_other_windows_are_refused(change):
     write(1)
     with pytest.raises(InputError, match="cannot be shown the same windows"):
         evaluate(loader(), lambda: dataclasses.replace(loader(name="other")(), **change))
+
+
+def test_an_option_settles_what_two_models_remember_differently():
+    write(1)
+    other, options = (
+        dataclasses.replace(loader(name="other")(), preparation=Preparation(bands=("3", "2", "1"))),
+        Reading.parse("1,2,3"),
+    )
+    result = evaluate_files(Path("set"), Path("report"), load=loader(), load_others=[lambda: other], options=options)
+    assert result["comparisons"][0]["difference"]["f1"] == 0

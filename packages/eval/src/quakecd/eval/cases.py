@@ -78,6 +78,8 @@ class Split:
     """A corpus is already cut. A data set can be cut to any size."""
     open: Callable[[int, Preparation | None, Sequence[str]], Cases]
     """Takes the side of a window, how the model's own imagery was prepared, and the scenes to read."""
+    left_to_model: tuple[str, ...] = ()
+    """The fields of that preparation by which the windows are read, since no option overrules them."""
 
 
 def find_split(
@@ -151,7 +153,8 @@ def _of_data_set(data: Source, name: str | None, options: Reading, track: Track,
         own, legends = set(wanted), {source: legend.stored() for source, legend in opened.legends.items()}
         return Cases(cases([each for each in pairs if each.scene.id in own], side), legends)
 
-    return Split(name=name, scenes=list(scenes), side=None, open=open_cases)
+    unset = tuple(option for option in ("bands", "resolution") if not getattr(options, option))
+    return Split(name=name, scenes=list(scenes), side=None, open=open_cases, left_to_model=unset)
 
 
 def _cases_of(scene: "LabelledPair", side: int, on_fill: Callable[..., object], track: Track) -> Iterator[Case]:

@@ -38,7 +38,7 @@ class Evaluation(NamedTuple):
 
 def evaluate(split: Split, methods: Sequence[Method], rerank: Rerank | None = None, team: Team = ALONE) -> Evaluation:
     """Each process of the team reads and judges its own scenes, and all get the whole result."""
-    _require_same_windows(methods)
+    _require_same_windows(methods, split.left_to_model)
     side = methods[0].side or split.side or WINDOW
     cases, labels = split.open(side, methods[0].preparation, team.share(split.scenes))
     parts: list[Findings] = team.each(lambda: judge(cases, methods, references=rerank is not None))
@@ -69,18 +69,18 @@ def evaluate(split: Split, methods: Sequence[Method], rerank: Rerank | None = No
     return Evaluation(side, labels, [summary(*each) for each in enumerate(names)], comparisons, _shown(parts))
 
 
-def _require_same_windows(methods: Sequence[Method]) -> None:
+def _require_same_windows(methods: Sequence[Method], options: Sequence[str]) -> None:
     def needs(method: Method) -> dict[str, Any]:
         imagery = method.preparation or Preparation()
-        return {"window": method.side, "bands": imagery.bands, "resolution": imagery.resolution}
+        return {"window": method.side} | {f"--{option}": getattr(imagery, option) for option in options}
 
     first, *others = [method for method in methods if method.side] or methods[:1]
     for other in others:
         if differing := [key for key, value in needs(other).items() if value != needs(first)[key]]:
             raise InputError(
                 f"{first.path} and {other.path} cannot be shown the same windows: they differ in "
-                f"{' and '.join(differing)}. Map the scenes with one by `quakecd predict`, and give its maps as "
-                "--predictions."
+                f"{' and '.join(differing)}. Give such an option for both; or map the scenes with one by "
+                "`quakecd predict`, and give its maps as --predictions."
             )
 
 

@@ -65,7 +65,7 @@ class Interruptions:
 
     def saved(self) -> None:
         self._saved_at = self._stepped_at = time.monotonic()
-        self._unread = None
+        self._unread, self._steps_are_slow = None, True  # With no poll to act on, the next step is waited for.
 
     def _poll(self) -> Bool[ArrayLike, "4"]:
         """Whether any host has a save due, a slow step, or either signal. It does not wait for the answer."""
