@@ -131,7 +131,7 @@ def test_an_option_that_is_given_twice_is_used_twice_or_warned_of():
     assert [line for line in result.stderr.splitlines() if "warning" in line] == [
         "warning: --leaf is given 2 times, and only the last is used."
     ]
-    assert "warning: --model is given 2 times" in run("evaluate nowhere -o out --model a --model b").stderr
+    assert "warning: --split is given 2 times" in run("evaluate nowhere -o out --split a --split b").stderr
     assert "warning: seed is given 2 times" in run("train nanno --data data -o run seed=1 seed=2").stderr
 
 
