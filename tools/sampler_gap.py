@@ -12,7 +12,7 @@ from quakecd.data.corpus.tiling import spread
 from quakecd.train import load_policy, log_probs, open_corpus, sample
 from quakecd.train.models.compute import Compute
 
-PROMPTS, GROUP, CLIP = 16, 8, 0.2
+PROMPTS, GROUP, CLIP = 4, 4, 0.2
 
 
 def main(run: str, corpus: str) -> None:
