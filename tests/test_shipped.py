@@ -60,6 +60,16 @@ def test_it_is_the_default_and_says_its_terms(command, tmp_path):
 
 
 @pytest.mark.slow
+def test_evaluate_compares_models_with_the_last_first_and_samples_with_a_fixed_seed(tmp_path):
+    write_scenes(tmp_path / "data", 1, 0)
+    models = ["--model", "shipped", "--model", shutil.copytree(locate("shipped"), tmp_path / "twin")]
+    result = json.loads(quakecd("evaluate", tmp_path / "data", "-o", tmp_path, *models, "--samples", 3).stdout)
+    assert [method["name"] for method in result["methods"]] == ["twin", "shipped"]
+    assert result["methods"][0]["statuses"]["VALID"] == 1
+    assert (result["most_different"], result["comparisons"][0]["difference"]["f1"]) == ([], 0)
+
+
+@pytest.mark.slow
 def test_it_finds_real_buildings(real_data):
     detector, counts, val = Detector.load(), [], real_data / "levir" / "val"
     labels = sorted((val / "label").iterdir())[::8]
