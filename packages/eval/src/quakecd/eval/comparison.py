@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from quakecd.eval.judging import Verdict
-from quakecd.eval.metrics import SCORES, interval, resampled, scores_of, sum_by
+from quakecd.eval.metrics import SCORES, image_scores, interval, resampled, scores_of, sum_by
 
 LEAST_SCENES = 10
 """With fewer, a bootstrap's interval is much too narrow."""
@@ -22,7 +22,7 @@ def compare(
     )
     both_trace = all(any(verdict["claims"] for verdict in verdicts) for verdicts in (first, other))
     keys = [*SCORES, *["agreement"] * both_trace]
-    f1 = np.where(by_scene[..., :3].any(-1), scores_of(by_scene[..., :3])[..., SCORES.index("f1")], 1)
+    f1 = image_scores(by_scene[..., :3])[..., SCORES.index("f1")]
     gains, enough = f1[:, 0] - f1[:, 1], len(by_scene) >= LEAST_SCENES
     ends = interval(_differences(resampled(by_scene))).tolist() if enough else None
     too_few = f"A sound interval needs at least {LEAST_SCENES} scenes, and there are {len(by_scene)}."

@@ -35,7 +35,7 @@ def summarise(images: Iterable[Counts]) -> dict[str, Any]:
     """Scores as fractions: accumulated over all pixels, and averaged per image. None where no image qualifies."""
     counts = np.array(list(images), np.int64).reshape(-1, 3)
     changed = counts[:, 0] + counts[:, 2] > 0
-    per_image = _per_image(counts)
+    per_image = image_scores(counts)
     return {
         "protocol": PROTOCOL,
         "images": len(counts),
@@ -51,7 +51,7 @@ def assess(counts: Int[np.ndarray, "images 2 3"], scenes: Int[np.ndarray, "image
 
     An interval is a percentile bootstrap over scenes, since the images of one scene err together. One scene gives none.
     """
-    terms = np.concatenate([counts, _per_image(counts), np.ones_like(counts[..., :1])], axis=-1)
+    terms = np.concatenate([counts, image_scores(counts), np.ones_like(counts[..., :1])], axis=-1)
     by_scene = sum_by(scenes, terms)
 
     def scores(sums: Float[np.ndarray, "*resamples 2 8"]) -> dict[str, Float[np.ndarray, "*resamples 2 4"]]:
@@ -90,7 +90,7 @@ def sum_by(groups: Int[np.ndarray, "rows"], values: Num[np.ndarray, "rows *rest"
     return totals
 
 
-def _per_image(counts: Int[np.ndarray, "*images 3"]) -> Float[np.ndarray, "*images 4"]:
+def image_scores(counts: Num[np.ndarray, "*images 3"]) -> Float[np.ndarray, "*images 4"]:
     return np.where(counts.any(-1, keepdims=True), scores_of(counts), 1.0)
 
 
