@@ -75,7 +75,7 @@ def _score(
     heads: int,
     epsilon: float,
 ) -> Float[Array, "batch"]:
-    def linear(name: str, x: Hidden) -> Hidden:
+    def linear(name: str, x: Hidden) -> Float[Array, "batch length outputs"]:
         return x @ weights[f"{name}.weight"].T + weights[f"{name}.bias"][None, None]
 
     def norm(name: str, x: Hidden) -> Hidden:
