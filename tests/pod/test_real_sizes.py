@@ -12,6 +12,15 @@ from quakecd.train.workflows.recipe import Recipe
 
 pytestmark = pytest.mark.slow
 
+PROGRAMS = ("masks", "traces", "preferences", "reward", "grpo", "inference")
+COMPILED_FOR_GPUS = {
+    "paper h100-8 stages.grpo.microbatches=2": dict(zip(PROGRAMS, (28.9, 30.7, 37.3, 20.6, 56.3, 19.3), strict=True)),
+    "qwen-2b-lora h100-1": dict(zip(PROGRAMS, (7.2, 7.7, 10.8, 5.2, 14.5, 8.7), strict=True)),
+    "qwen-2b-lora h100-1 compute.remat=false": {"traces": 64.8},
+    "paper h100-8 base=Qwen/Qwen3-VL-4B-Instruct compute.remat=false stages.masks.microbatches=8": {"masks": 50.5},
+}
+"""The arguments of tools/compile_for_gpu.py, and the peak of each program in GiB. Run it again when a step changes."""
+
 
 @pytest.mark.parametrize("name", ["traces", "grpo"])
 @pytest.mark.parametrize(("platform", "kernel", "sizes"), [("tpu", "splash", (1, 64, 1)), ("cuda", "xla", (1, 16, 4))])
@@ -60,3 +69,13 @@ def test_the_8b_decode_loop_gathers_no_weights_unless_told_to(layout, mesh):
     config, devices = published_config(recipe.base), recipe.mesh.build()
     gathered = gathered_for_each_token(lower(recipe, config, "preferences", devices, "cpu")[0].compile())
     assert bool(weights_among(gathered, config, devices.shape["tensor"])) == (layout == "sharded"), gathered
+
+
+@pytest.mark.parametrize(("arguments", "gibibytes"), COMPILED_FOR_GPUS.items())
+def test_a_plan_is_within_15_percent_of_what_the_gpu_compiler_gave(arguments, gibibytes):
+    source, accelerator, *keys = arguments.split()
+    keys += [f"stages.{name}.steps=0" for name in Recipe.load(source).stages if name not in gibibytes]
+    planned, stages = plan(source, accelerator, ["compute.attention=xla", *keys]), Recipe.load(source, keys).stages
+    ours = {name: planned_for_step(stages[name], part["bytes"]) for name, part in planned["stages"].items()}
+    ours["inference"] = planned["inference"]["bytes"]["total"]
+    assert {name: ours[name] / 2**30 for name in gibibytes} == pytest.approx(gibibytes, rel=0.15)

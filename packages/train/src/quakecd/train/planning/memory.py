@@ -44,9 +44,11 @@ def memory_by_part(
         "activations": step.forward(prompts, shape.answers),
     }
     if stage.trained_parts:
-        # The prompt's pass and the answers' each give a gradient, and microbatches add a running sum.
-        parts["gradients"] = bytes_on_device(trained, mesh) * (2 + (stage.passes > 1))
-        parts["activations"] = step.backward(stage, prompts / stage.passes, shape)
+        gradient, at_once = bytes_on_device(trained, mesh), prompts / stage.passes
+        parts["gradients"] = gradient * (1 + (stage.passes > 1))  # Microbatches add a running sum.
+        # The prompt's backward pass makes a second gradient, but only once the answers' activations are gone.
+        of_prompt = gradient + step.backward(stage, at_once, shape._replace(length=0))
+        parts["activations"] = max(step.backward(stage, at_once, shape), of_prompt)
     # Rollouts and validation sample while there are no gradients, so only what the copy needs beyond those counts.
     copy = sampling_bytes(policy, mesh, gathered=gathered) if shape.answers and shape.uses_head else 0
     spare = parts["gradients"] + parts["activations"] - step.forward(prompts, shape.answers)
@@ -68,8 +70,16 @@ def inference_memory(policy: Policy, windows: int, mesh: AbstractMesh, *, fused:
     """For so many windows on each device that has some of the batch."""
     step, length = _Step(policy, Workload.of(policy), mesh, fused), policy.grammar(policy.codec.height).length
     weights = jax.tree.map(lambda weight: jax.ShapeDtypeStruct(weight.shape, policy.model.compute.dtype), policy)
-    cache = 2 * step.cache(windows, 1, length)  # As it grows, the old one is held beside the new.
-    return {"weights": bytes_on_device(weights, mesh), "cache": cache, "activations": step.forward(windows, 1)}
+    cache = step.cache(windows, 1, length + length // 4)  # As it doubles, the old keys or values are held too.
+    copy, activations = sampling_bytes(weights, mesh, gathered=False), step.forward(windows, 1)
+    if shards("embed", mesh) == 1:  # Then only the prefill needs much, and it is over before those two are made.
+        activations = max(0.0, activations - cache - copy)
+    return {
+        "weights": bytes_on_device(weights, mesh),
+        "cache": cache,
+        "activations": activations,
+        "sampling_copy": copy,
+    }
 
 
 @dataclasses.dataclass(frozen=True)
@@ -117,7 +127,14 @@ class _Step:
             total += kept(config.text.num_hidden_layers, text, residual) + 2 * self.cache(1, 0, 0)
             layer = max(layer, text)
         scored = min(prompts * answers * length, compute.logit_chunk) if uses_head else 0
-        return prompts * total + self._layer_or_head(prompts * layer * (1 + compute.remat), scored)
+        casts = 2 * self._cast_layers() if answers and not compute.remat else 0  # The prompt's pass and the answers'.
+        return prompts * total + casts + self._layer_or_head(prompts * layer, scored)
+
+    def _cast_layers(self) -> float:
+        """Of the decoder's weights that a pass casts, and keeps whole along the FSDP axis for its backward pass."""
+        weights = jax.tree.leaves(self.policy.model.language_model.layers)
+        cast = sum(weight.size for weight in weights if weight.dtype.itemsize != self.itemsize)
+        return cast * self.itemsize / self.tensor
 
     def _layer_or_head(self, layer: float, scored_tokens: float) -> float:
         """A layer and the head run at different times, each with its weights whole along the FSDP axis, and cast."""
@@ -131,7 +148,10 @@ class _Step:
         text = self.load.config.text
         heads = (text.num_attention_heads + text.num_key_value_heads) * text.head_dim
         split = (5 * heads + 5 * text.intermediate_size) * self.itemsize + self._scores(text.num_attention_heads, keys)
-        return tokens * (6 * text.hidden_size * self.itemsize + split / self.tensor)
+        whole = 6 * text.hidden_size * self.itemsize
+        if self.itemsize < FLOAT32 and not self.policy.model.compute.remat:  # Norms keep their inputs in float32.
+            whole, split = whole + 2 * text.hidden_size * FLOAT32, split + text.qk_norm * heads * FLOAT32
+        return tokens * (whole + split / self.tensor)
 
     def _vision_layer(self) -> float:
         if self.load.tower:  # Its largest arrays are the input and the output of the stem's pooling.
