@@ -19,7 +19,7 @@ def lower(recipe, config, name, mesh, platform):
 
     def step(learner, frozen, batch):
         if not stage.trained_parts:
-            return learner, stage.pick(frozen.model(learner.weights), batch, jax.random.key(0))
+            return learner, stage.roll_out(frozen.model(learner.weights), batch, jax.random.key(0))
         return stage.longest_step(build_optimizer(stage, 100))(learner, frozen, batch, jax.random.key(0))
 
     return _lowered(jax.jit(step, donate_argnums=0), shapes[:2], shapes.batch, mesh, platform)

@@ -1,3 +1,4 @@
+import dataclasses
 import itertools
 
 import jax
@@ -7,7 +8,9 @@ from etils.epath import Path
 from flax import nnx
 
 import toys
+from quakecd.data.corpus.tiling import LabelledWindow
 from quakecd.data.errors import InputError
+from quakecd.data.traces import template
 from quakecd.train.checkpoints.preference_set import Header, read_preferences, write_preferences
 from quakecd.train.method.preferences import RANKS, Preference, Preferences, ordered_pairs, rank_rollouts, rollout_ious
 from quakecd.train.method.reward_model import Comparisons, Reward, RewardModel
@@ -49,6 +52,26 @@ def test_pairs_follow_the_order_but_for_close_rollouts_and_equal_traces():
     assert missing(traces, 0.9, 0.8, 0.7) == set()
     assert missing(traces, 0.9, 0.81, 0) == {("best", "middle")}
     assert missing(traces | {"best": "truth"}, 1, 0.5, 0) == {("truth", "best")}
+
+
+def test_ranked_by_claims_the_truest_trace_wins_whatever_mask_followed_it():
+    change = np.zeros((64, 64), bool)
+    change[:16, :16] = True
+    label = LabelledWindow(np.zeros((2, 64, 64, 3), np.uint8), change, np.ones_like(change))
+    facts = template.measure(label)
+    said = (template.Facts(light=0), dataclasses.replace(facts, regions=7), facts)
+    denial, miscount, true = (template.describe(each, np.random.default_rng(0)) for each in said)
+
+    def among_rollouts(rank_by):
+        stage = Preferences(batch=1, rank_by=rank_by)
+        picked = stage.pick([denial, miscount, true], [0.9, 0.52, 0.5], label)
+        pairs = stage.preferences("a@0,0", "train", "truth", picked, "negative")
+        return [
+            (pair.chosen, pair.rejected, pair.chosen_iou) for pair in pairs if pair.chosen_iou and pair.rejected_iou
+        ]
+
+    assert among_rollouts("iou") == [(denial, miscount, 0.9), (denial, true, 0.9)]
+    assert among_rollouts("claims") == [(true, miscount, 0.5), (true, denial, 0.5), (miscount, denial, 0.52)]
 
 
 def test_a_trace_is_cut_from_any_answer():

@@ -9,7 +9,7 @@ from quakecd.train.policy.settings import Dialect, TileOptions
 from quakecd.train.workflows.recipe import BUILT_IN, Recipe, _keys
 
 
-@pytest.mark.parametrize("name", ["demo", "nano", "paper", "qwen-2b-lora", "shipped", "smolvlm", "tune"])
+@pytest.mark.parametrize("name", sorted(path.stem for path in BUILT_IN.glob("*.toml")))
 def test_a_resolved_recipe_reads_back_the_same_as_windows_saves_it(name, tmp_path):
     recipe = Recipe.load(name)
     recipe.check()
@@ -86,3 +86,10 @@ def test_toml_of_the_wrong_shape_is_refused(text, overrides, message, tmp_path):
     (tmp_path / "recipe.toml").write_text(text)
     with pytest.raises(InputError, match=message):
         Recipe.load(tmp_path / "recipe.toml", overrides)
+
+
+@pytest.mark.parametrize("keys", [[], ["stages.grpo.agreement=0", "stages.grpo.mu=0.1"]])
+def test_a_reward_for_traces_needs_room_for_them(keys):
+    Recipe.load("agree", keys).check()
+    with pytest.raises(InputError, match="its reward reads traces"):
+        Recipe.load("agree", [*keys, "decoding.trace_budget=0"]).check()

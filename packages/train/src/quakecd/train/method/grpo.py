@@ -36,6 +36,7 @@ from quakecd.train.models.backbone import ImageFeatures
 from quakecd.train.policy.grammar import AnswerGrammar
 from quakecd.train.policy.policy import Pairs, Policy
 from quakecd.train.policy.sampler import Samples, generate
+from quakecd.train.policy.settings import PolicySettings
 from quakecd.train.policy.tokens import NO_TOKEN, Tokens
 
 SHORTEST_BUCKET = 256
@@ -151,6 +152,11 @@ class Grpo(PolicyTraining):
             return NEEDS_TRACES if self.agreement else {}
         words = f"traces and a reward model, from an earlier stage or --init. Or set stages.{name}.mu=0"
         return dict.fromkeys([Artifact.TRACING_POLICY, Artifact.REWARD_MODEL], words)
+
+    def check(self, policy: PolicySettings) -> None:
+        super().check(policy)
+        if (self.mu or self.agreement) and not policy.decoding.trace_budget:
+            raise ValueError("its reward reads traces, so decoding.trace_budget must be above 0")
 
     @property
     def named_rewards(self) -> Mapping[str, NamedReward]:

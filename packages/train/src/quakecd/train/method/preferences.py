@@ -6,9 +6,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated, ClassVar, Literal, NamedTuple
 
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+import numpy as np
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 from pydantic import Field
 
+from quakecd.data.corpus.tiling import LabelledWindow
+from quakecd.eval.claims import agreement_of
 from quakecd.train.method.stage import (
     NEEDS_TRACES,
     Artifact,
@@ -32,23 +35,23 @@ ROLLOUT_RANKS = RANKS[1:4]
 """The paper's a, c and b."""
 
 
-def rank_rollouts(ious: Float[Array, "prompts group"]) -> Int[Array, "prompts 3"]:
+def rank_rollouts(merits: Float[np.ndarray, "prompts group"]) -> Int[np.ndarray, "prompts 3"]:
     """Three different rollouts: the best `a`, the `c` that maximises `|c - a| |c - b|`, and the worst `b`.
 
-    >>> rank_rollouts(jnp.array([[0.2, 0.9, 0.1, 0.6]])).tolist()
+    >>> rank_rollouts(np.array([[0.2, 0.9, 0.1, 0.6]])).tolist()
     [[1, 3, 2]]
     """
-    order = jnp.argsort(ious, axis=-1, descending=True)
-    ranked = jnp.take_along_axis(ious, order, -1)
+    order = np.argsort(-merits, axis=-1, kind="stable")
+    ranked = np.take_along_axis(merits, order, -1)
     middle = 1 + ((ranked[:, :1] - ranked) * (ranked - ranked[:, -1:]))[:, 1:-1].argmax(-1, keepdims=True)
-    return jnp.concatenate([order[:, :1], jnp.take_along_axis(order, middle, -1), order[:, -1:]], axis=-1)
+    return np.concatenate([order[:, :1], np.take_along_axis(order, middle, -1), order[:, -1:]], axis=-1)
 
 
-def ordered_pairs(traces: Mapping[str, str], ious: Mapping[str, float], margin: float) -> Iterator[tuple[str, str]]:
-    """The ranks of each chosen and rejected trace. Two rollouts must differ in IoU by the margin."""
+def ordered_pairs(traces: Mapping[str, str], merits: Mapping[str, float], margin: float) -> Iterator[tuple[str, str]]:
+    """The ranks of each chosen and rejected trace. Two rollouts must differ in merit by the margin."""
     for chosen, rejected in itertools.combinations(RANKS, 2):
         # An IoU is float32, so a gap of exactly the margin may fall a rounding short.
-        too_close = chosen in ious and rejected in ious and ious[chosen] - ious[rejected] < margin - 1e-6
+        too_close = chosen in merits and rejected in merits and merits[chosen] - merits[rejected] < margin - 1e-6
         if not too_close and traces[chosen] != traces[rejected]:
             yield chosen, rejected
 
@@ -60,12 +63,19 @@ def rollout_ious(samples: Samples, true_masks: Bool[Array, "prompts side side"])
     return jnp.where(either > 0, both / jnp.maximum(either, 1), 1) * samples.parsed
 
 
-class Picks(NamedTuple):
-    """Each prompt's best, middle and worst rollout."""
+class Rollouts(NamedTuple):
+    traces: Int[ArrayLike, "prompts group budget"]
+    ious: Float[ArrayLike, "prompts group"]
+    answer_length: Float[ArrayLike, "prompts"]
 
-    traces: Int[Array, "prompts 3 budget"]
-    ious: Float[Array, "prompts 3"]
-    answer_length: Float[Array, "prompts"]
+
+class Candidate(NamedTuple):
+    """A rollout, ready to be ranked."""
+
+    trace: str
+    iou: float
+    merit: float
+    """What it is ranked by."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -96,6 +106,7 @@ class Preferences(Stage):
     temperature: Positive = 1.0
     constrained: bool | None = None
     margin: Share = 0.1
+    rank_by: Literal["iou", "claims"] = "iou"
 
     def needs(self, name: str) -> dict[Artifact, str]:
         return NEEDS_TRACES
@@ -118,31 +129,36 @@ class Preferences(Stage):
     def work(self, load: Workload, length: float) -> Work:
         return load.forward(self.rollouts, length)
 
-    def pick(self, policy: Policy, batch: Batch, key: PRNGKeyArray) -> Picks:
+    def roll_out(self, policy: Policy, batch: Batch, key: PRNGKeyArray) -> Rollouts:
         """The part that runs on the devices."""
         samples = generate(policy, batch.pairs, batch.features, key=key, **self.sampling._asdict())
-        ious = rollout_ious(samples, batch.masks)
-        picked = rank_rollouts(ious)
-        return Picks(
-            traces=jnp.take_along_axis(samples.traces, picked[..., None], 1),
-            ious=jnp.take_along_axis(ious, picked, 1),
-            answer_length=samples.token_mask.sum(-1).mean(-1),
-        )
+        return Rollouts(samples.traces, rollout_ious(samples, batch.masks), samples.token_mask.sum(-1).mean(-1))
 
-    def preferences(self, window: str, split: str, traces: Sequence[str], ious: Sequence[float]) -> list[Preference]:
-        """Those about one window, from its five traces in the order of RANKS and its three rollouts' IoUs."""
-        texts, scores = dict(zip(RANKS, traces, strict=True)), dict(zip(ROLLOUT_RANKS, ious, strict=True))
-        rounded = {rank: round(iou, 4) for rank, iou in scores.items()}
+    def pick(self, traces: Sequence[str], ious: Sequence[float], label: LabelledWindow) -> list[Candidate]:
+        """One window's best, middle and worst rollout."""
+        by_claims = self.rank_by == "claims"
+        merits = [agreement_of(trace, label, bool(label.change.any())) for trace in traces] if by_claims else ious
+        [picked] = rank_rollouts(np.array([merits], np.float32))
+        return [Candidate(traces[index], ious[index], merits[index]) for index in picked]
+
+    def preferences(
+        self, window: str, split: str, truth: str, picked: Sequence[Candidate], negative: str
+    ) -> list[Preference]:
+        """Those about one window."""
+        rollouts = dict(zip(ROLLOUT_RANKS, picked, strict=True))
+        texts = dict(zip(RANKS, [truth, *(rollout.trace for rollout in picked), negative], strict=True))
+        ious = {rank: round(rollout.iou, 4) for rank, rollout in rollouts.items()}
+        merits = {rank: rollout.merit for rank, rollout in rollouts.items()}
         return [
             Preference(
                 tile=window,
                 split=split,
                 chosen_rank=chosen,
                 rejected_rank=rejected,
-                chosen_iou=rounded.get(chosen),
-                rejected_iou=rounded.get(rejected),
+                chosen_iou=ious.get(chosen),
+                rejected_iou=ious.get(rejected),
                 chosen=texts[chosen],
                 rejected=texts[rejected],
             )
-            for chosen, rejected in ordered_pairs(texts, scores, self.margin)
+            for chosen, rejected in ordered_pairs(texts, merits, self.margin)
         ]

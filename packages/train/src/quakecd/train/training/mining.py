@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from quakecd.data.corpus.storage import Entry
+from quakecd.data.corpus.tiling import LabelledWindow
 from quakecd.data.traces import template
 from quakecd.train.checkpoints import run_folder
 from quakecd.train.checkpoints.model_folder import ModelAndTokenizer
@@ -34,18 +35,21 @@ def mine(site: StageSite, stage: Preferences, model: ModelAndTokenizer, data: Tr
 
     path, fingerprint = site.folder / run_folder.PREFERENCES, data.corpus.manifest["fingerprint"]
     header, found = read_preferences(path) if path.exists() else (Header(corpus=fingerprint, steps=0), [])
-    pick, workload = jax.jit(stage.pick), Workload.of(model.policy, cached=data.cache is not None)
+    roll_out, workload = jax.jit(stage.roll_out), Workload.of(model.policy, cached=data.cache is not None)
     with jax.set_mesh(site.mesh), site.monitor(len(groups), stage.batch, header.steps) as monitor:
         for step, batch in enumerate(read_ahead(examples, stage.batch, header.steps, site.mesh), header.steps + 1):
-            picks = gathered(pick(model.policy, batch, site.key(step)), site.mesh)
-            for entry, traces, ious in zip(groups[step - 1], picks.traces, picks.ious, strict=False):  # Less padding.
-                truth, negative = _true_and_false_trace(data, entry)
-                texts = [truth, *map(model.detokenize, traces), negative]
-                found += stage.preferences(entry.id, entry.split, texts, ious.tolist())
-            means = {f"iou/{rank}": float(iou) for rank, iou in zip(ROLLOUT_RANKS, picks.ious.mean(0), strict=True)}
-            monitor.stepped(step, means, stage.work(workload, float(picks.answer_length.mean())))
+            rollouts, picked_ious = gathered(roll_out(model.policy, batch, site.key(step)), site.mesh), []
+            for entry, traces, ious in zip(groups[step - 1], *rollouts[:2], strict=False):  # Less padding.
+                label = data.corpus.window(entry)
+                picked = stage.pick(list(map(model.detokenize, traces)), ious.tolist(), label)
+                truth, negative = _true_and_false_trace(data, entry, label)
+                found += stage.preferences(entry.id, entry.split, truth, picked, negative)
+                picked_ious.append([rollout.iou for rollout in picked])
+            means = zip(ROLLOUT_RANKS, np.mean(picked_ious, 0).tolist(), strict=True)
+            work = stage.work(workload, float(rollouts.answer_length.mean()))
+            monitor.stepped(step, {f"iou/{rank}": iou for rank, iou in means}, work)
 
-            decision, asked = site.interruptions.after_step(picks), site.callbacks.stop(site.mesh)
+            decision, asked = site.interruptions.after_step(rollouts), site.callbacks.stop(site.mesh)
             if decision.saves or asked or step == len(groups):
                 hosts.on_lead(functools.partial(write_preferences, path, Header(corpus=fingerprint, steps=step), found))
                 site.interruptions.saved()
@@ -55,8 +59,8 @@ def mine(site: StageSite, stage: Preferences, model: ModelAndTokenizer, data: Tr
     return {"pairs": kinds.total(), "kinds": dict(kinds), "steps": len(groups), "seconds": round(monitor.seconds, 1)}
 
 
-def _true_and_false_trace(data: TrainingData, entry: Entry) -> tuple[str, str]:
+def _true_and_false_trace(data: TrainingData, entry: Entry, label: LabelledWindow) -> tuple[str, str]:
     """The corpus has hard negatives only for RL windows. The template makes the others."""
-    stored, corpus = data.traces[entry.id], data.corpus
-    negative = stored.negative or template.negative_trace(entry, corpus.window(entry), corpus.manifest["seed"])
+    stored = data.traces[entry.id]
+    negative = stored.negative or template.negative_trace(entry, label, data.corpus.manifest["seed"])
     return stored.trace, negative
