@@ -36,7 +36,7 @@ def arms(output: Path) -> dict[str, Recipe]:
     def grpo(recipe: Recipe, *keys: str) -> Recipe:
         return recipe.override(*(f"stages.grpo.{key}" for key in keys))
 
-    agree = Recipe.load("agree", ["validation_tiles=1"])
+    agree = Recipe.load("agree", ["validation_tiles=1", "stages.grpo.microbatches=4"])  # Quicker on a CPU.
     sft = Recipe.load("tune", ["validation_tiles=1", "augment.jitter=0", "stages.traces.focus=0.8"])
     mask_only = grpo(agree, "agreement=0", "steps=60")
     on_crops = grpo(mask_only.override("decoding.trace_budget=0"), "crop=128", "batch=8", "focus=0.5", "loss_type=grpo")

@@ -105,7 +105,8 @@ def test_two_tasks_save_before_the_time_limit_requeue_and_end_with_the_same_bits
     [stopped] = tiny.saved_steps(run, "sft")
     assert stopped < 60
 
-    call("scontrol", "update", f"JobId={job.id}", "StartTime=now")  # Or it waits for two minutes.
+    # Or it waits for two minutes. A start within a second of the requeue would find its credential revoked.
+    call("scontrol", "update", f"JobId={job.id}", "StartTime=now+10")
     job.wait_for(lambda: job["JobState"] == "COMPLETED")
     assert job["Restarts"] == "1"
     assert f"sft goes on from step {stopped}\n" in job.output
