@@ -88,8 +88,7 @@ def test_toml_of_the_wrong_shape_is_refused(text, overrides, message, tmp_path):
         Recipe.load(tmp_path / "recipe.toml", overrides)
 
 
-@pytest.mark.parametrize("keys", [[], ["stages.grpo.agreement=0", "stages.grpo.mu=0.1"]])
-def test_a_reward_for_traces_needs_room_for_them(keys):
-    Recipe.load("agree", keys).check()
+def test_the_agreement_reward_needs_room_for_traces():
+    Recipe.load("agree").check()
     with pytest.raises(InputError, match="its reward reads traces"):
-        Recipe.load("agree", [*keys, "decoding.trace_budget=0"]).check()
+        Recipe.load("agree", ["decoding.trace_budget=0"]).check()

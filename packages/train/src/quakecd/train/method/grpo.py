@@ -155,7 +155,7 @@ class Grpo(PolicyTraining):
 
     def check(self, policy: PolicySettings) -> None:
         super().check(policy)
-        if (self.mu or self.agreement) and not policy.decoding.trace_budget:
+        if self.agreement and not policy.decoding.trace_budget:
             raise ValueError("its reward reads traces, so decoding.trace_budget must be above 0")
 
     @property
