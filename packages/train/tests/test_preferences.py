@@ -64,7 +64,7 @@ def test_ranked_by_claims_the_truest_trace_wins_whatever_mask_followed_it():
 
     def among_rollouts(rank_by):
         stage = Preferences(batch=1, rank_by=rank_by)
-        picked = stage.pick([denial, miscount, true], [0.9, 0.52, 0.5], label)
+        picked = stage.pick([denial, miscount, true], [0.9, 0.52, 0.5], lambda: label)
         pairs = stage.preferences("a@0,0", "train", "truth", picked, "negative")
         return [
             (pair.chosen, pair.rejected, pair.chosen_iou) for pair in pairs if pair.chosen_iou and pair.rejected_iou

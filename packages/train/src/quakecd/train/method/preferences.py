@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Annotated, ClassVar, Literal, NamedTuple
 
 import jax.numpy as jnp
@@ -134,10 +134,14 @@ class Preferences(Stage):
         samples = generate(policy, batch.pairs, batch.features, key=key, **self.sampling._asdict())
         return Rollouts(samples.traces, rollout_ious(samples, batch.masks), samples.token_mask.sum(-1).mean(-1))
 
-    def pick(self, traces: Sequence[str], ious: Sequence[float], label: LabelledWindow) -> list[Candidate]:
+    def pick(
+        self, traces: Sequence[str], ious: Sequence[float], read_label: Callable[[], LabelledWindow]
+    ) -> list[Candidate]:
         """One window's best, middle and worst rollout."""
-        by_claims = self.rank_by == "claims"
-        merits = [agreement_of(trace, label, bool(label.change.any())) for trace in traces] if by_claims else ious
+        merits = ious
+        if self.rank_by == "claims":
+            label = read_label()
+            merits = [agreement_of(trace, label, bool(label.change.any())) for trace in traces]
         [picked] = rank_rollouts(np.array([merits], np.float32))
         return [Candidate(traces[index], ious[index], merits[index]) for index in picked]
 

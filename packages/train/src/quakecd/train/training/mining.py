@@ -3,6 +3,7 @@
 import collections
 import functools
 import itertools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -40,9 +41,10 @@ def mine(site: StageSite, stage: Preferences, model: ModelAndTokenizer, data: Tr
         for step, batch in enumerate(read_ahead(examples, stage.batch, header.steps, site.mesh), header.steps + 1):
             rollouts, picked_ious = gathered(roll_out(model.policy, batch, site.key(step)), site.mesh), []
             for entry, traces, ious in zip(groups[step - 1], *rollouts[:2], strict=False):  # Less padding.
-                label = data.corpus.window(entry)
-                picked = stage.pick(list(map(model.detokenize, traces)), ious.tolist(), label)
-                truth, negative = _true_and_false_trace(data, entry, label)
+                # Every host goes through the whole batch here, so a window is read only if it is needed.
+                read_label = functools.cache(functools.partial(data.corpus.window, entry))
+                picked = stage.pick(list(map(model.detokenize, traces)), ious.tolist(), read_label)
+                truth, negative = _true_and_false_trace(data, entry, read_label)
                 found += stage.preferences(entry.id, entry.split, truth, picked, negative)
                 picked_ious.append([rollout.iou for rollout in picked])
             means = zip(ROLLOUT_RANKS, np.mean(picked_ious, 0).tolist(), strict=True)
@@ -59,8 +61,10 @@ def mine(site: StageSite, stage: Preferences, model: ModelAndTokenizer, data: Tr
     return {"pairs": kinds.total(), "kinds": dict(kinds), "steps": len(groups), "seconds": round(monitor.seconds, 1)}
 
 
-def _true_and_false_trace(data: TrainingData, entry: Entry, label: LabelledWindow) -> tuple[str, str]:
+def _true_and_false_trace(
+    data: TrainingData, entry: Entry, read_label: Callable[[], LabelledWindow]
+) -> tuple[str, str]:
     """The corpus has hard negatives only for RL windows. The template makes the others."""
     stored = data.traces[entry.id]
-    negative = stored.negative or template.negative_trace(entry, label, data.corpus.manifest["seed"])
+    negative = stored.negative or template.negative_trace(entry, read_label(), data.corpus.manifest["seed"])
     return stored.trace, negative
