@@ -20,6 +20,8 @@ from quakecd.train.distributed.folders import children, write_json
 
 pytestmark = pytest.mark.slow
 
+EMULATOR = Path(__file__).with_name("emulator.py")
+
 # In a mount namespace of its own, a host can write only to its home, which no other sees and which dies with it.
 ALONE = 'mount -o remount,bind,ro "$(stat -c %m "$HOME")" && mount -o remount,bind,ro / && mount -t tmpfs home "$HOME"'
 
@@ -29,7 +31,7 @@ def storage(spawn, corpus):
     """A client that caches nothing, for a bucket that holds the corpus."""
     port = tiny.free_port()
     options = ["--host=127.0.0.1", f"--port={port}", "--in-memory", "--default-bucket=bucket", "--quiet"]
-    server = spawn([sys.executable, "-m", "gcp_storage_emulator", "start", *options], stderr=subprocess.DEVNULL)
+    server = spawn([sys.executable, EMULATOR, "start", *options], stderr=subprocess.DEVNULL)
     tiny.wait_for(lambda: tiny.listens(port), [server])
     endpoints = ("STORAGE_EMULATOR_HOST", "TENSORSTORE_GCS_HTTP_URL", "CLOUD_STORAGE_EMULATOR_ENDPOINT")
     no_credentials = {"NO_GCE_CHECK": "true", "FSSPEC_GCS_TOKEN": "anon", "GOOGLE_AUTH_TOKEN_FOR_TESTING": "none"}
@@ -117,6 +119,18 @@ def test_a_model_is_exported_to_a_bucket_and_scored_and_trained_from_there(corpu
         "evaluate", corpus, "-o", tmp_path / "no", "--model", "gs://bucket/model", "--split", "val", status=2
     )
     assert "gs://bucket/model/model.safetensors is missing, cut off or damaged" in message
+
+
+def test_a_run_that_cannot_begin_says_why_and_leaves_nothing(corpus, storage):
+    message = quakecd("train", tiny.RECIPE, "--data", corpus, "-o", "gs://bucket/no", "dialect.window=128", status=2)
+    assert "Set dialect.window to that" in message
+    assert not storage.exists("bucket/no")
+
+
+def test_the_emulator_keeps_every_byte(storage):
+    for content in (b"a\r", b"a\n", b"a\r\n", b"\r", b"\n\ra", bytes(range(256))):
+        storage.pipe("bucket/bytes", content)
+        assert storage.cat("bucket/bytes") == content
 
 
 def test_what_another_host_writes_is_seen(storage):

@@ -98,5 +98,5 @@ def _remove_if_not_begun(folder: Path, was_there: bool) -> None:
     if not (folder / run_folder.STAGES).exists():
         for name in (RECIPE, RUN_ID, run_folder.RUN, LOCK):
             (folder / name).unlink(missing_ok=True)
-        if not was_there and not children(folder):
+        if not was_there and folder.is_dir() and not children(folder):  # In a bucket it went with its last file.
             folder.rmdir()
