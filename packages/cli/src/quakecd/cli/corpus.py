@@ -22,7 +22,7 @@ from quakecd.cli.options import (
 )
 from quakecd.data.errors import InputError
 from quakecd.data.io.files import require_unused
-from quakecd.data.io.options import Reading
+from quakecd.data.io.options import Footprints, Reading
 from quakecd.data.work import tell_stderr, with_progress
 
 
@@ -33,6 +33,27 @@ def corpus(
     after: After = None,
     labels: Labels = None,
     labelled: Labelled = None,
+    footprints: Annotated[
+        list[Path] | None,
+        Option(
+            help="Make pairs from single dates: a folder in which each image has a file of its buildings' outlines "
+            "under the same name, or such a file for each --image. Repeatable."
+        ),
+    ] = None,
+    image: Annotated[list[str] | None, Option(help="The image that a file of --footprints outlines.")] = None,
+    find: Annotated[
+        list[str] | None,
+        Option(
+            metavar="[SOURCE=]TARGET", help="What the labels mark: buildings, any, or words of your own. Repeatable."
+        ),
+    ] = None,
+    pixel_size: Annotated[
+        list[str] | None, Option(metavar="[SOURCE=]METRES", help="Of imagery that has no CRS. Repeatable.")
+    ] = None,
+    kind: Annotated[
+        list[str] | None,
+        Option(metavar="[SOURCE=]KIND", help="built or removed, if nearly all of the change is. Repeatable."),
+    ] = None,
     bands: Bands = None,
     resolution: Resolution = None,
     nodata: Nodata = None,
@@ -52,6 +73,7 @@ def corpus(
 ) -> None:
     """Build a corpus of windows, masks and traces, with its data card."""
     from quakecd.data.corpus.building import build_corpus
+    from quakecd.data.corpus.meanings import NOTHING_STATED, Stated
     from quakecd.data.corpus.storage import Corpus
     from quakecd.data.traces import exchange
     from quakecd.eval.card import write_card
@@ -59,21 +81,26 @@ def corpus(
     with output.clear_errors():
         pair = single_pair(before, after, labels, labelled)
         options = Reading.parse(bands, resolution, nodata, change_values, ignore_values, unchanged)
+        stated = Stated.parse(find or (), pixel_size or (), kind or ())
+        single_dates = _single_dates(footprints or [], image or [])
         if (teacher or teacher_url or dry_run) and not (teacher and teacher_url):
             raise InputError("A teacher, and a dry run of one, needs both --teacher and --teacher-url.")
         if export_traces:
             require_unused(export_traces)
-        if sources or pair:
+        if sources or pair or single_dates:
             built = build_corpus(
-                [*(sources or ()), *([pair] if pair else [])],
+                [*(sources or ()), *([pair] if pair else []), *single_dates],
                 folder,
                 options=options,
+                stated=stated,
                 seed=seed,
                 skip_bad=skip_bad,
                 keep_leaks=keep_leaks,
                 track=with_progress,
                 tell=tell_stderr,
             )
+        elif stated != NOTHING_STATED:
+            raise InputError("--find, --pixel-size and --kind describe sources. Name them, and build the corpus anew.")
         else:
             built = Corpus(folder)
             for note in options.notes_on_corpus(folder):
@@ -92,6 +119,13 @@ def corpus(
     output.show(result, as_json, _describe_corpus)
 
 
+def _single_dates(footprints: list[Path], images: list[str]) -> list[Footprints]:
+    files = [path for path in footprints if not path.is_dir()]
+    if len(files) != len(images):
+        raise InputError("Each --footprints must be a folder, or a file with an --image of its own. Check the paths.")
+    return [*(Footprints(path) for path in footprints if path.is_dir()), *map(Footprints, files, images)]
+
+
 def _describe_corpus(result: dict[str, Any]) -> str:
     def counts(of: dict[str, int]) -> str:
         return ", ".join(f"{count} {name}" for name, count in of.items()) or "none"
@@ -101,6 +135,8 @@ def _describe_corpus(result: dict[str, Any]) -> str:
         f"Dropped: {counts(result['dropped'])}. Leaks found: {result['leaks']}. Files skipped: {result['skipped']}.",
         f"Traces: {counts(result['traces'])}. Flagged: {result['flagged']}.",
     ]
+    if targets := [f"{each['target']} in {name}" for name, each in result["sources"].items() if each["target"]]:
+        lines.append(f"Targets: {', '.join(targets)}.")
     if "imported" in result:
         lines.append(f"The import changed {result['imported']} window(s).")
     if "requests" in (teacher := result.get("teacher", {})):

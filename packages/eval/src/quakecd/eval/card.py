@@ -1,6 +1,7 @@
 """The data card: one self-contained page about a corpus."""
 
 import collections
+import dataclasses
 from typing import Any
 
 import numpy as np
@@ -37,12 +38,13 @@ def write_card(corpus: Corpus) -> dict[str, Any]:
         "skipped": len(manifest["skipped"]),
         "traces": collections.Counter(trace.origin for trace in traces.values()),
         "labels": manifest.get("labels"),
+        "sources": {name: dataclasses.asdict(meaning) for name, meaning in corpus.meanings.items()},
         "flagged": sum(trace.flag is not None for trace in traces.values()),
     }
     open_entries = [entry for entry in corpus.entries if entry.split != "test"]
     changed, unchanged = ([entry for entry in open_entries if bool(entry.changed) == has] for has in (True, False))
     samples = [*spread([entry for entry in changed if entry.rl], 2), *spread(changed, SAMPLES - 3), *unchanged[:1]]
-    measured = [Label(*corpus.window(entry)[1:]) for entry in spread(open_entries, MEASURED_WINDOWS)]
+    measured = [Label(*corpus.window(entry)[1:3]) for entry in spread(open_entries, MEASURED_WINDOWS)]
     with replacing(corpus.folder / CARD) as draft:
         write_page(
             draft,

@@ -5,9 +5,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from quakecd.data.corpus.tiling import LabelledWindow
-from quakecd.data.traces.template import MOST_PLACES, NUMBERS, PLACES, Facts, measure
+from quakecd.data.traces import brief
+from quakecd.data.traces.template import MOST_PLACES, NOTICEABLE, NUMBERS, PLACES, Facts, measure
 
 CLAIMS = ("change", "place", "regions", "area", "extent", "tone")
+BRIEF_CLAIMS = ("change", "place", "area", "kind")
 TOLERANCE = 0.25
 """By how much of the measured value a number may be off."""
 
@@ -18,10 +20,17 @@ _AREA = re.compile(r"covering (?:about (\d{1,9})|under 1)% of the area")
 _EXTENT = re.compile(r"spans (\d{1,9}) pixels across and (\d{1,9}) down")
 _TONES = ("darker", "about as bright", "brighter")
 _TONE = re.compile(rf"(?:those pixels are|that ground is) ({'|'.join(_TONES)})")
+_BRIEF_PLACE = re.compile(rf"I find change, with much of it at the ({'|'.join(PLACES)})\.")
+_BRIEF_AREA = re.compile(r"It covers (\d{1,9}) to (\d{1,9})% of the area\.")
+_BRIEF_KIND = re.compile("|".join(map(re.escape, (*brief.KINDS, *brief.TONES))))
+MUCH, SOME = 2 / 3, 1 / 5
+"""A ninth has much of the change if it has so much of what the fullest has. Some is this share of it, or more."""
 
 
 def check(trace: str, facts: Facts) -> dict[str, bool]:
     """Whether each claim that the trace makes is true of a mask with these facts. One that is made twice is false."""
+    if _is_brief(trace):
+        return _check_brief(trace, facts)
     judges: dict[str, tuple[re.Pattern[str], Callable[[re.Match[str]], bool]]] = {
         "change": (_PLACE, lambda _: True),
         "place": (_PLACE, lambda said: _is_placed(said[1], facts.places)),
@@ -49,7 +58,14 @@ def agreement_of(trace: str, predicted: LabelledWindow, label_has_change: bool) 
     facts = measure(predicted)
     if (facts.regions > 0) != label_has_change:
         return 0.0
-    return sum(check(trace, facts).values()) / (len(CLAIMS) if facts.regions else 1)
+    return sum(check(trace, facts).values()) / (len(_claims_due(trace)) if facts.regions else 1)
+
+
+def agrees(trace: str, predicted: LabelledWindow) -> bool | None:
+    """Whether a trace makes every claim, and each is true of its own mask. None if it is in words that cannot be read."""
+    if not (verdicts := check(trace, facts := measure(predicted))):
+        return None
+    return all(verdicts.values()) and len(verdicts) == (len(_claims_due(trace)) if facts.regions else 1)
 
 
 def check_both(trace: str, predicted: LabelledWindow, true: LabelledWindow) -> dict[str, list[bool]]:
@@ -66,9 +82,45 @@ def tally(checked: Sequence[dict[str, list[bool]]]) -> dict[str, Any]:
             "predicted": sum(predicted for predicted, _ in verdicts) / len(verdicts),
             "true": sum(true for _, true in verdicts) / len(verdicts),
         }
-        for claim in CLAIMS
+        for claim in dict.fromkeys(CLAIMS + BRIEF_CLAIMS)
         if (verdicts := [each[claim] for each in checked if claim in each])
     }
+
+
+def _is_brief(trace: str) -> bool:
+    return any(pattern.search(trace) for pattern in (_BRIEF_PLACE, _BRIEF_AREA, _BRIEF_KIND))
+
+
+def _claims_due(trace: str) -> tuple[str, ...]:
+    return BRIEF_CLAIMS if _is_brief(trace) else CLAIMS
+
+
+def _check_brief(trace: str, facts: Facts) -> dict[str, bool]:
+    """Any word outside its three sentences, such as a stutter or a denial, makes its claim of change false."""
+
+    def is_covered(said: re.Match[str]) -> bool:
+        low, high = map(int, said.groups())
+        return (low, high) in brief.RANGES and low <= facts.share <= high
+
+    judges: dict[str, tuple[re.Pattern[str], Callable[[re.Match[str]], bool]]] = {
+        "place": (_BRIEF_PLACE, lambda said: facts.ninths[PLACES.index(said[1])] >= MUCH * max(facts.ninths)),
+        "area": (_BRIEF_AREA, is_covered),
+        "kind": (_BRIEF_KIND, lambda said: _is_of_kind(said[0], facts)),
+    }
+    rest, verdicts = trace, {}
+    for claim, (pattern, holds) in judges.items():
+        if said := list(pattern.finditer(trace)):
+            verdicts[claim], rest = len(said) == 1 and facts.regions > 0 and holds(said[0]), pattern.sub("", rest, 1)
+    return {"change": facts.regions > 0 and not rest.strip()} | verdicts
+
+
+def _is_of_kind(sentence: str, facts: Facts) -> bool:
+    """Where the mask has kinds, a trace must say which. Brightness may be off by half of what is noticeable."""
+    if facts.built is not None:
+        true = facts.built < 0.5, SOME <= facts.built <= 1 - SOME, facts.built > 0.5
+        return sentence in brief.KINDS and true[brief.KINDS.index(sentence)]
+    shift = facts.brightening / NOTICEABLE
+    return sentence in brief.TONES and (shift < -0.5, abs(shift) < 1.5, shift > 0.5)[brief.TONES.index(sentence)]
 
 
 def _is_placed(said: str | None, places: tuple[int, ...]) -> bool:

@@ -129,7 +129,7 @@ class _Examples(Sequence):
         if isinstance(index, slice):
             return [self[number] for number in range(len(self))[index]]
         entry = self._entries[index]
-        pair, mask, known = self._corpus.window(entry)
+        pair, mask, known, _ = self._corpus.window(entry)
         return Example(id=entry.id, pair=pair, mask=mask, known=known, trace=self._traces[entry.id].trace)
 
 

@@ -5,20 +5,26 @@ import functools
 import hashlib
 import itertools
 import json
-from collections.abc import Iterator, Sequence
+import statistics
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from quakecd.data.corpus import storage
 from quakecd.data.corpus.curation import Candidate, Survey, curate
+from quakecd.data.corpus.meanings import NOTHING_STATED, Meaning, Stated
 from quakecd.data.corpus.scenes import MANY_SCENES, LabelledPair, Opened, open_scenes
 from quakecd.data.corpus.sources import Found, find_scenes
 from quakecd.data.corpus.storage import Corpus, Entry, Shards, Trace
+from quakecd.data.corpus.synthetic import synthetic_pairs
+from quakecd.data.corpus.tiling import KINDS, LabelledWindow
 from quakecd.data.errors import InputError, listing
 from quakecd.data.io.files import require_unused, staged
 from quakecd.data.io.fill import Fill
 from quakecd.data.io.notes import notes_on_fill, notes_on_imagery, preparation_of
-from quakecd.data.io.options import AS_IS, Reading, Source
+from quakecd.data.io.options import AS_IS, Footprints, Reading, Source
 from quakecd.data.io.windows import WINDOW
 from quakecd.data.traces.template import template_trace
 from quakecd.data.work import WORKERS, Tell, Track, in_parallel, quietly, tell_nobody
@@ -35,10 +41,11 @@ class _Shard(NamedTuple):
 
 
 def build_corpus(
-    sources: Sequence[Source],
+    sources: Sequence[Source | Footprints],
     folder: Path,
     *,
     options: Reading = AS_IS,
+    stated: Stated = NOTHING_STATED,
     side: int = WINDOW,
     seed: int = 0,
     skip_bad: bool = False,
@@ -54,6 +61,7 @@ def build_corpus(
     if not Corpus.is_at(folder):
         require_unused(folder)
     found = find_scenes(sources, options.unchanged)
+    stated.require_known(dict.fromkeys(scene.source for scene in found.scenes))
     with staged(folder, overwrite=Corpus.is_at(folder)) as draft:
         opened = open_scenes(found.scenes, options, workers, track, tell)
         for note in notes_on_imagery([each.pair for each in opened.pairs]):
@@ -61,7 +69,9 @@ def build_corpus(
         draft.mkdir()
         run = functools.partial(in_parallel, workers=workers, processes=len(opened.pairs) >= MANY_SCENES)
         groups = list(enumerate(_group(opened.pairs, side)))
-        shards = list(track(run(functools.partial(_write_shard, draft, side), groups), len(groups), "writing"))
+        meanings = _meanings(opened.pairs, stated)
+        write = functools.partial(_write_shard, draft, side, seed, meanings)
+        shards = list(track(run(write, groups), len(groups), "writing"))
         for note in notes_on_fill([fill for shard in shards for fill in shard.fills]):
             tell(note)
 
@@ -78,7 +88,8 @@ def build_corpus(
         traces = run(functools.partial(_template_traces, draft, side, seed), kept)
         storage.write_lines(draft / storage.TRACES, itertools.chain.from_iterable(track(traces, len(kept), "tracing")))
         storage.write_lines(draft / storage.INDEX, itertools.chain.from_iterable(kept))
-        manifest = _manifest(candidates, opened, faults, side, seed) | {"index_checksum": storage.index_checksum(draft)}
+        manifest = _manifest(candidates, opened, meanings, faults, side, seed)
+        manifest["index_checksum"] = storage.index_checksum(draft)
         (draft / storage.MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n", encoding="utf-8")
         _reconcile(draft, folder)
     storage.remove_strays(folder, len(shards))
@@ -96,23 +107,46 @@ def _group(pairs: Sequence[LabelledPair], side: int) -> Iterator[list[LabelledPa
             group, windows = [], 0
 
 
-def _write_shard(folder: Path, side: int, group: tuple[int, Sequence[LabelledPair]]) -> _Shard:
+def _meanings(pairs: Sequence[LabelledPair], stated: Stated) -> dict[str, Meaning]:
+    def of(source: str) -> Meaning:
+        own = [each for each in pairs if each.scene.source == source]
+        measured = preparation_of([each.pair for each in own]).pixel_size
+        return stated.of(source, measured, single_date=own[0].scene.single_date)
+
+    return {source: of(source) for source in dict.fromkeys(each.scene.source for each in pairs)}
+
+
+def _write_shard(
+    folder: Path, side: int, seed: int, meanings: Mapping[str, Meaning], group: tuple[int, Sequence[LabelledPair]]
+) -> _Shard:
     """Every window with labelled ground is stored. The few that curation drops are left out of the index."""
     (number, pairs), shard, records = group, _Shard([], {}, []), itertools.count()
     with Shards(folder, side).writing(number) as write:
         for each in pairs:
             candidates = []
             try:
-                for cutout, seen in each.windows(side, shard.fills.append):
-                    if seen.known.any():
-                        write(window := seen.blacked_out())
-                        place = each.scene, *cutout.corner, number, next(records)
-                        candidates.append(Candidate(*place, Survey.of(window), split=each.scene.split))
+                for corner, variant, seen in _windows(
+                    each, meanings[each.scene.source], side, seed, shard.fills.append
+                ):
+                    write(window := seen.blacked_out())
+                    place = each.scene, *corner, number, next(records)
+                    candidates.append(Candidate(*place, Survey.of(window), each.scene.split, variant))
             except InputError as error:
                 shard.faults[each.scene.id] = str(error)
             else:
                 shard.candidates.extend(candidates)
     return shard
+
+
+def _windows(
+    each: LabelledPair, meaning: Meaning, side: int, seed: int, on_fill: Callable[[Fill], object]
+) -> Iterator[tuple[tuple[int, int], str, LabelledWindow]]:
+    """Each with its corner, and a name if it is one of several that are made from the same ground."""
+    labelled = ((cutout.corner, window) for cutout, window in each.windows(side, on_fill) if window.known.any())
+    if each.scene.single_date:
+        return synthetic_pairs(labelled, np.random.default_rng([seed, *each.scene.id.encode()]))
+    sign = np.int8(KINDS[meaning.kind] if meaning.kind else 0)
+    return ((corner, "", window._replace(kinds=sign * window.change)) for corner, window in labelled)
 
 
 def _faults(found: Found, opened: Opened, shards: Sequence[_Shard]) -> list[str]:
@@ -144,19 +178,30 @@ def _template_traces(folder: Path, side: int, seed: int, entries: Sequence[Entry
 
 
 def _manifest(
-    candidates: Sequence[Candidate], opened: Opened, faults: Sequence[str], side: int, seed: int
+    candidates: Sequence[Candidate],
+    opened: Opened,
+    meanings: Mapping[str, Meaning],
+    faults: Sequence[str],
+    side: int,
+    seed: int,
 ) -> dict[str, Any]:
     fingerprint = hashlib.sha256(f"{side} {seed}".encode())
     for window in candidates:
         fingerprint.update(f"{window.id} {window.survey.checksum} {window.split} {window.dropped}\n".encode())
+    fingerprint.update("".join(f"{name} {each.target}\n" for name, each in meanings.items() if each.target).encode())
+    has_kinds = any(each.kind for each in meanings.values())
+    imagery = preparation_of([each.pair for each in opened.pairs])
+    if all(sizes := [meanings[each.scene.source].pixel_size or 0 for each in opened.pairs]):
+        imagery = dataclasses.replace(imagery, pixel_size=statistics.median_low(sizes))
     return {
-        "format": storage.FORMAT,
+        "format": storage.FORMAT_WITH_KINDS if has_kinds else storage.FORMAT,
         "fingerprint": fingerprint.hexdigest(),
         "side": side,
         "seed": seed,
         "tiles": sum(not window.dropped for window in candidates),
-        "imagery": dataclasses.asdict(preparation_of([each.pair for each in opened.pairs])),
+        "imagery": dataclasses.asdict(imagery),
         "labels": {source: legend.stored() for source, legend in opened.legends.items()},
+        "sources": {name: dataclasses.asdict(meaning) for name, meaning in meanings.items()},
         "skipped": [fault.encode(errors="backslashreplace").decode() for fault in faults],  # A name may not be UTF-8.
         "dropped": [{"id": window.id, "reason": window.dropped} for window in candidates if window.dropped],
         "leaks": [

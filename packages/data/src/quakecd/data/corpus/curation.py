@@ -49,13 +49,15 @@ class Candidate:
     record: int
     survey: Survey
     split: str
+    variant: str = ""
+    """Tells apart the pairs that are made from one window."""
     rl: bool = False
     dropped: str | None = None
     copy_of: str | None = None
 
     @property
     def id(self) -> str:
-        return f"{self.scene.id}@{self.top},{self.left}"
+        return f"{self.scene.id}@{self.top},{self.left}{self.variant and '#'}{self.variant}"
 
 
 def curate(windows: Sequence[Candidate], side: int, seed: int, *, keep_leaks: bool) -> None:

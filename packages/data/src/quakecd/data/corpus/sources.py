@@ -11,8 +11,8 @@ from pathlib import Path, PurePosixPath
 from quakecd.data.corpus.manifests import ROLES, file_named, read_rows
 from quakecd.data.errors import InputError
 from quakecd.data.io.lines import read_text
-from quakecd.data.io.names import find_rasters, folded, is_raster
-from quakecd.data.io.options import SinglePair, Source
+from quakecd.data.io.names import POLYGON_SUFFIXES, find_rasters, folded, is_raster
+from quakecd.data.io.options import Footprints, SinglePair, Source
 
 FOLDERS = {
     "before": ("a", "time1", "t1", "image1", "im1", "before"),
@@ -36,6 +36,8 @@ class Scene:
     label: str
     labelled: str | None = None
     unchanged: str | None = None
+    single_date: bool = False
+    """Both dates are one file, and the label is the footprints of its buildings."""
 
     @property
     def id(self) -> str:
@@ -53,11 +55,11 @@ type _Listed = tuple[str, str, Sequence[str]]
 """A scene's name, its split and its three files."""
 
 
-def find_scenes(sources: Sequence[Source], unchanged: Path | None = None) -> Found:
+def find_scenes(sources: Sequence[Source | Footprints], unchanged: Path | None = None) -> Found:
     """`unchanged` is one scene's mask, or a folder of masks that are named as the labels are."""
     found = Found()
     names: dict[Path, str] = {}
-    for path in {path.resolve(): path for path in sources if not isinstance(path, SinglePair)}.values():
+    for path in {path.resolve(): path for path in sources if not isinstance(path, SinglePair | Footprints)}.values():
         # train.zip, val.zip and test.zip side by side are the parts of one source.
         home = path.resolve()
         part = SPLITS.get(home.stem.casefold())
@@ -73,6 +75,8 @@ def find_scenes(sources: Sequence[Source], unchanged: Path | None = None) -> Fou
         found.scenes.append(Scene(_short_name(pair.before), _short_name(pair.after), "train", *files))
     if unchanged:
         found.scenes = list(_with_unchanged(found.scenes, unchanged, found.faults))
+    for footprints in dict.fromkeys(source for source in sources if isinstance(source, Footprints)):
+        found.scenes += _single_dates(footprints, {scene.source for scene in found.scenes}, found.faults)
     return found
 
 
@@ -89,6 +93,31 @@ def _short_name(date: Path | str) -> str:
     """A glob is known by its folder."""
     path = Path(date)
     return (path.parent.name if glob.has_magic(path.name) and not path.exists() else "") or path.name
+
+
+def _single_dates(footprints: Footprints, taken: set[str], faults: list[str]) -> list[Scene]:
+    outlines, image = footprints
+    source = outlines.resolve().stem
+    source = f"{source}-{len(taken) + 1}" if source in taken else source
+    if image:
+        return [Scene(source, _short_name(image), "train", str(image), str(image), str(outlines), single_date=True)]
+    if not outlines.is_dir():
+        raise InputError(f"{outlines} is not a folder. For one file of footprints, name its image too, by --image.")
+    by_name: dict[str, tuple[list[str], list[str]]] = defaultdict(lambda: ([], []))
+    for inner, file in _Tree(outlines).files.items():
+        name = PurePosixPath(folded(inner))
+        if is_raster(inner) or (name.suffix in POLYGON_SUFFIXES and not name.name.startswith(".")):
+            by_name[str(name.with_suffix(""))][not is_raster(inner)].append(file)
+    if not by_name:
+        raise InputError(f"{outlines} holds no images with footprints, such as site.tif beside site.geojson.")
+    scenes = []
+    for stem, (images, shapes) in by_name.items():
+        if len(images) == len(shapes) == 1:
+            split = next((SPLITS[part] for part in stem.split("/")[-2::-1] if part in SPLITS), "train")
+            scenes.append(Scene(source, stem, split, images[0], images[0], shapes[0], single_date=True))
+        else:
+            faults.append(f"{[*images, *shapes][0]}: its name has {len(images)} image(s) and {len(shapes)} of polygons")
+    return scenes
 
 
 def _with_unchanged(scenes: Sequence[Scene], path: Path, faults: list[str]) -> Iterator[Scene]:

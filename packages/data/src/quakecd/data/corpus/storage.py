@@ -14,12 +14,14 @@ import pydantic
 from array_record.python.array_record_module import ArrayRecordReader, ArrayRecordWriter
 from etils import epath
 
+from quakecd.data.corpus.meanings import Meaning
 from quakecd.data.corpus.tiling import LabelledWindow
 from quakecd.data.errors import InputError
 from quakecd.data.io.files import replacing
 from quakecd.data.io.options import Preparation
 
-FORMAT = 1
+FORMAT, FORMAT_WITH_KINDS = 1, 2
+"""A record of the second may be longer, by where its change is built and where removed."""
 MANIFEST, INDEX, TRACES = "corpus.json", "tiles.jsonl", "traces.jsonl"
 UNFINISHED = "unfinished"
 """The first release built in place, and left this file until it was done."""
@@ -75,6 +77,7 @@ class _Manifest:
     leaks: list[dict[str, Any]]
     imagery: Preparation | None = None
     index_checksum: int | None = None
+    sources: dict[str, Meaning] = dataclasses.field(default_factory=dict)
 
 
 class Shards:
@@ -120,13 +123,12 @@ class Corpus:
             raise InputError(f"{folder} {cause}. Run `quakecd corpus SOURCE... -o {folder}` to its end.")
         self.folder, content = folder, (folder / MANIFEST).read_bytes()
         self.manifest: dict[str, Any] = _parse(dict, folder / MANIFEST, content)
-        if self.manifest.get("format") != FORMAT:
-            raise InputError(
-                f"{folder} has format {self.manifest.get('format')}; this release reads {FORMAT}. Upgrade."
-            )
+        if self.manifest.get("format") not in (FORMAT, FORMAT_WITH_KINDS):
+            raise InputError(f"{folder} has format {self.manifest.get('format')}; this release reads 1 and 2. Upgrade.")
         checked = _parse(_Manifest, folder / MANIFEST, content)
         self.side, self.preparation = checked.side, checked.imagery
         self.entries = _read_lines(Entry, folder / INDEX, checked.tiles, checked.index_checksum)
+        self.meanings = {entry.source: Meaning() for entry in self.entries} | checked.sources
         self.window = Shards(folder, self.side).read
 
     @staticmethod

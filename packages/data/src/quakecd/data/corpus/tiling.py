@@ -4,7 +4,10 @@ from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 import numpy as np
-from jaxtyping import Bool, UInt8
+from jaxtyping import Bool, Int8, UInt8
+
+BUILT, REMOVED = 1, -1
+KINDS = {"built": BUILT, "removed": REMOVED}
 
 
 class LabelledWindow(NamedTuple):
@@ -14,18 +17,23 @@ class LabelledWindow(NamedTuple):
     change: Bool[np.ndarray, "*batch side side"]
     known: Bool[np.ndarray, "*batch side side"]
     """Where both dates and the label have a value."""
+    kinds: Int8[np.ndarray, "*batch side side"] | None = None
+    """BUILT or REMOVED where a changed pixel is known to be so, and elsewhere 0."""
 
     def blacked_out(self) -> Self:
         """With unlabelled ground black in both dates, so that "no change" is the right answer there."""
         return self if self.known.all() else self._replace(pair=self.pair * self.known[None, ..., None])
 
     def to_bytes(self) -> bytes:
-        return self.pair.tobytes() + np.packbits([self.change, self.known]).tobytes()
+        kinds = [self.kinds == BUILT, self.kinds == REMOVED] if self.kinds is not None and self.kinds.any() else []
+        return self.pair.tobytes() + np.packbits([self.change, self.known, *kinds]).tobytes()
 
     @classmethod
     def from_bytes(cls, content: bytes, side: int) -> Self:
         pixels, bits = np.split(np.frombuffer(content, np.uint8), [6 * side**2])
-        return cls(pixels.reshape(2, side, side, 3), *np.unpackbits(bits).view(bool).reshape(2, side, side))
+        change, known, *kinds = np.unpackbits(bits).view(bool).reshape(-1, side, side)
+        signs = np.subtract(*kinds, dtype=np.int8) if kinds else np.zeros((side, side), np.int8)
+        return cls(pixels.reshape(2, side, side, 3), change, known, signs)
 
 
 def spread[T](items: Sequence[T], most: int) -> list[T]:

@@ -16,8 +16,9 @@ from quakecd.data.errors import InputError
 from quakecd.data.io.grids import Grid, in_one_space
 from quakecd.data.io.keys import NODATA_KEY, KeyReader, Keys, distinct_keys, run_starts, value_of_key
 from quakecd.data.io.legend import Census
+from quakecd.data.io.names import POLYGON_SUFFIXES
 from quakecd.data.io.options import AS_IS, Reading
-from quakecd.data.io.polygons import POLYGON_SUFFIXES, read_polygons
+from quakecd.data.io.polygons import read_polygons
 from quakecd.data.io.rasters import open_raster, require_readable_size
 from quakecd.data.io.values import (
     POLYGONS,

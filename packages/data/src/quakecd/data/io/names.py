@@ -7,6 +7,7 @@ from pathlib import Path, PurePosixPath
 from quakecd.data.errors import InputError, listing
 
 SUFFIXES = frozenset({".bmp", ".gif", ".jp2", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp"})
+POLYGON_SUFFIXES = frozenset({".fgb", ".geojson", ".gpkg", ".json", ".kml", ".shp"})
 
 
 def is_raster(name: str) -> bool:

@@ -25,6 +25,13 @@ class SinglePair(NamedTuple):
         return f"{self.before} and {self.after}"
 
 
+class Footprints(NamedTuple):
+    """The outlines of an image's buildings. With no image, a folder in which each file of them has one of its name."""
+
+    outlines: Path
+    image: Path | str | None = None
+
+
 type Source = Path | SinglePair
 """A path is a folder, a zip file or a manifest."""
 

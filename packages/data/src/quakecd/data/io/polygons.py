@@ -15,8 +15,6 @@ from rasterio.crs import CRS
 from quakecd.data.errors import InputError
 from quakecd.data.io.grids import Grid
 
-POLYGON_SUFFIXES = frozenset({".fgb", ".geojson", ".gpkg", ".json", ".kml", ".shp"})
-
 warnings.filterwarnings("ignore", "Non closed ring detected")  # It is closed as it is read.
 
 

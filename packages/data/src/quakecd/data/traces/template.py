@@ -37,6 +37,14 @@ class Facts:
     """As `light`, for the changed pixels."""
     hue: int | None = None
     """The colour that the changed pixels moved toward."""
+    ninths: tuple[int, ...] = dataclasses.field(default=(), compare=False)
+    """The changed pixels in each. This and the rest are what a brief trace is written and checked by."""
+    share: float = dataclasses.field(default=0.0, compare=False)
+    """`percent`, not rounded."""
+    brightening: float = dataclasses.field(default=0.0, compare=False)
+    """What `tone` is the direction of."""
+    built: float | None = dataclasses.field(default=None, compare=False)
+    """The share of the change that was built and not removed, if that is known."""
 
 
 def measure(window: LabelledWindow) -> Facts:
@@ -50,6 +58,7 @@ def measure(window: LabelledWindow) -> Facts:
     needed = np.searchsorted(3 * np.cumsum(ninths[fullest]), 2 * len(rows)) + 1
     box = ndimage.find_objects(components)[np.bincount(components[rows, columns]).argmax() - 1]
     shift = _colour_shift(window.pair, window.change)
+    kinds = np.zeros(0) if window.kinds is None else window.kinds[window.change]
     return Facts(
         light=light,
         regions=regions,
@@ -58,6 +67,10 @@ def measure(window: LabelledWindow) -> Facts:
         largest=(box[0].stop - box[0].start, box[1].stop - box[1].start),
         tone=_direction(shift.mean()),
         hue=int(shift.argmax()) if shift.max() - shift.mean() > NOTICEABLE else None,
+        ninths=tuple(ninths.tolist()),
+        share=100 * len(rows) / int(window.known.sum()),
+        brightening=float(shift.mean()),
+        built=float(np.mean(kinds[kinds != 0] > 0)) if kinds.any() else None,
     )
 
 

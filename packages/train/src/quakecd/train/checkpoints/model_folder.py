@@ -109,7 +109,7 @@ class ModelAndTokenizer:
             )
         compute = compute or Compute(dtype=manifest.dtype)  # type: ignore[arg-type]
         tokenizer = load_tokenizer(folder)
-        tokens = Tokens.of(tokenizer, config.chat, manifest.policy.instruction)
+        tokens = Tokens.of(tokenizer, config.chat, *manifest.policy.instructions)
 
         def create() -> Policy:
             rngs = nnx.Rngs(0)

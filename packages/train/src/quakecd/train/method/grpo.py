@@ -34,7 +34,7 @@ from quakecd.train.method.update import Frozen, Gradient, Learner, Metrics, grad
 from quakecd.train.method.workload import Work, Workload
 from quakecd.train.models.backbone import ImageFeatures
 from quakecd.train.policy.grammar import AnswerGrammar
-from quakecd.train.policy.policy import Pairs, Policy
+from quakecd.train.policy.policy import Find, Pairs, Policy
 from quakecd.train.policy.sampler import Samples, generate
 from quakecd.train.policy.settings import PolicySettings
 from quakecd.train.policy.tokens import NO_TOKEN, Tokens
@@ -115,6 +115,7 @@ class Experience(NamedTuple):
     weights: PerToken
     """Each token's share of the whole batch's loss."""
     features: ImageFeatures | None = None
+    find: Find = None
 
     def cut(self, length: int) -> Self:
         ids, old_log_probs, weights = (array[..., :length] for array in (self.ids, self.old_log_probs, self.weights))
@@ -200,7 +201,8 @@ class Grpo(PolicyTraining):
         return step
 
     def roll_out(self, learner: Learner, frozen: Frozen, batch: Batch, key: PRNGKeyArray) -> Samples:
-        return generate(frozen.model(learner.weights), batch.pairs, batch.features, key=key, **self.sampling._asdict())
+        policy = frozen.model(learner.weights)
+        return generate(policy, batch.pairs, batch.features, batch.find, key=key, **self.sampling._asdict())
 
     def learn(
         self,
@@ -234,7 +236,8 @@ class Grpo(PolicyTraining):
             "predicted_change": samples.masks.mean(),
             "true_change": batch.masks.mean(),
         }
-        return Experience(batch.pairs, advantages, samples.ids, samples.log_probs, weights, batch.features), metrics
+        answers = samples.ids, samples.log_probs, weights
+        return Experience(batch.pairs, advantages, *answers, batch.features, batch.find), metrics
 
     def reward(
         self, grammar: AnswerGrammar, samples: Samples, batch: Batch, frozen: Frozen, scored: Parts | None = None
@@ -263,11 +266,11 @@ class Grpo(PolicyTraining):
 
     def loss(self, policy: Policy, experience: Experience, reference: Policy | None) -> tuple[Array, Metrics]:
         """`grpo_loss`, with weights from the whole batch, so that microbatches add up."""
-        pairs, advantages, ids, old_log_probs, weights, features = experience
+        pairs, advantages, ids, old_log_probs, weights, features, find = experience
         grammar = policy.grammar(pairs.shape[2], self.constrained)
 
         def log_probs_of(model: Policy) -> PerToken:
-            return model.log_probs(model.prefill(pairs, features), ids, grammar, self.temperature)
+            return model.log_probs(model.prefill(pairs, features, find), ids, grammar, self.temperature)
 
         log_probs = log_probs_of(policy)
         losses, clipped = clipped_surrogate(log_probs, old_log_probs, advantages, self.ratio_clip, self.upper_clip)

@@ -6,21 +6,43 @@ from typing import ClassVar, Literal
 import jax
 import jax.numpy as jnp
 import optax
-from jaxtyping import Array, Bool, Float, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int8, PRNGKeyArray
 
 from quakecd.train.method.stage import Batch, PolicyTraining, Step, StepShape
 from quakecd.train.method.update import Frozen, Learner, Metrics, gradient_of, update
 from quakecd.train.method.workload import Work, Workload
+from quakecd.train.policy.draft import Draft
 from quakecd.train.policy.parts import Part
 from quakecd.train.policy.policy import Policy
 from quakecd.train.policy.settings import PolicySettings
 from quakecd.train.policy.tile_layers import TileFeatures
 
-ALARM_WEIGHT = 0.2
+ALARM_WEIGHT, KIND_WEIGHT, CHANGE_WEIGHT = 0.2, 0.3, 1.5
 
 
-def leaf_losses(policy: Policy, tiles: TileFeatures, masks: Bool[Array, "batch side side"]) -> Float[Array, "batch"]:
+def draft_losses(
+    draft: Draft, masks: Bool[Array, "batch side side"], kinds: Int8[Array, "batch side side"]
+) -> Float[Array, "batch"]:
+    """Cross-entropy against how much of each leaf changed, and against the kind of change where that is known.
+
+    Change weighs more than its absence: the best F1 lies at a probability under one half.
+    """
+    changed, built, removed = (leaf_cover(each, draft.change.shape[1]) for each in (masks, kinds > 0, kinds < 0))
+    likelihood = CHANGE_WEIGHT * changed * jax.nn.log_sigmoid(draft.change)
+    likelihood += (1 - changed) * jax.nn.log_sigmoid(-draft.change)
+    likelihood += KIND_WEIGHT * (built * jax.nn.log_sigmoid(draft.built) + removed * jax.nn.log_sigmoid(-draft.built))
+    return -likelihood.mean((1, 2))
+
+
+def leaf_cover(masks: Bool[Array, "batch side side"], leaves: int) -> Float[Array, "batch {leaves} {leaves}"]:
+    return masks.reshape(len(masks), leaves, -1, leaves, masks.shape[1] // leaves).mean((2, 4))
+
+
+def leaf_losses(policy: Policy, tiles: TileFeatures, batch: Batch) -> Float[Array, "batch"]:
     """The head's mean cross-entropy against the leaves that the answer must spell; and any summary's, tile by tile."""
+    masks = batch.masks
+    if policy.draft_head:
+        return draft_losses(policy.draft(tiles, batch.find), masks, batch.known_kinds)
     assert policy.leaf_head is not None
     leaves = policy.settings.dialect.codec(masks.shape[-1]).leaves(masks).astype(jnp.float32)
     losses = optax.sigmoid_binary_cross_entropy(policy.leaf_head(tiles), leaves).mean((1, 2))
@@ -41,9 +63,10 @@ class Leaves(PolicyTraining):
 
     def check(self, policy: PolicySettings) -> None:
         super().check(policy)
-        if not policy.tiles.head or self.trains not in (("vision",), ("tiles",)):
+        if not policy.tiles.has_head or self.trains not in (("vision",), ("tiles",)):
             raise ValueError(
-                "it needs tiles.head=true, and trains only 'vision' or only 'tiles'. Set its steps to 0 to skip it"
+                "it needs tiles.head=true or tiles.draft=true, and trains only 'vision' or only 'tiles'. "
+                "Set its steps to 0 to skip it"
             )
 
     def shape(self, policy: Policy) -> StepShape:
@@ -55,7 +78,7 @@ class Leaves(PolicyTraining):
     def step(self, optimizer: optax.GradientTransformation) -> Step:
         def loss(policy: Policy, batch: Batch) -> tuple[Array, Metrics]:
             _, tiles = policy.encode_images(batch.pairs, batch.features)
-            return leaf_losses(policy, tiles, batch.masks).sum() / self.batch, {}
+            return leaf_losses(policy, tiles, batch).sum() / self.batch, {}
 
         @jax.jit(donate_argnames="learner")
         def step(learner: Learner, frozen: Frozen, batch: Batch, key: PRNGKeyArray) -> tuple[Learner, Metrics]:

@@ -131,7 +131,7 @@ class Preferences(Stage):
 
     def roll_out(self, policy: Policy, batch: Batch, key: PRNGKeyArray) -> Rollouts:
         """The part that runs on the devices."""
-        samples = generate(policy, batch.pairs, batch.features, key=key, **self.sampling._asdict())
+        samples = generate(policy, batch.pairs, batch.features, batch.find, key=key, **self.sampling._asdict())
         return Rollouts(samples.traces, rollout_ious(samples, batch.masks), samples.token_mask.sum(-1).mean(-1))
 
     def pick(

@@ -16,7 +16,7 @@ from quakecd.train.method.workload import Work, Workload
 from quakecd.train.models.backbone import Backbone, ImageFeatures
 from quakecd.train.models.layers import Probe
 from quakecd.train.policy.parts import Part
-from quakecd.train.policy.policy import Pairs, Policy
+from quakecd.train.policy.policy import Find, Pairs, Policy
 from quakecd.train.policy.settings import PolicySettings, TileOptions
 from quakecd.train.policy.tokens import NO_TOKEN, Tokens
 
@@ -48,10 +48,14 @@ class RewardModel(Policy):
         self.score_head.weight[...] *= 0.1  # So that all traces start with about the same score.
 
     def score(
-        self, pairs: Pairs, traces: Int[Array, "batch group slots"], features: ImageFeatures | None = None
+        self,
+        pairs: Pairs,
+        traces: Int[Array, "batch group slots"],
+        features: ImageFeatures | None = None,
+        find: Find = None,
     ) -> Float[Array, "batch group"]:
         """The head's value at each trace's `</think>`. A trace is token ids, then NO_TOKEN."""
-        tokens, context = self.tokens, self.prefill(pairs, features)
+        tokens, context = self.tokens, self.prefill(pairs, features, find)
         opening = jnp.broadcast_to(jnp.array([tokens.template[-1], tokens.think]), (*traces.shape[:2], 2))
         ids = jnp.concatenate([opening, traces, jnp.full_like(traces[..., :1], NO_TOKEN)], axis=-1)
         last = (ids == NO_TOKEN).argmax(-1)
@@ -68,6 +72,7 @@ class Comparisons(NamedTuple):
     traces: Int[Array, "*batch ranks slots"]
     prefers: Bool[Array, "*batch ranks ranks"]
     features: ImageFeatures | None = None
+    find: Int[Array, "*batch"] | None = None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -102,7 +107,7 @@ class Reward(Training):
         self, model: RewardModel, examples: tuple[Comparisons, Float[Array, "batch ranks ranks"]]
     ) -> tuple[Array, Metrics]:
         batch, weights = examples
-        scores = model.score(batch.pairs, batch.traces, batch.features)
+        scores = model.score(batch.pairs, batch.traces, batch.features, batch.find)
         accuracy = ((_margins(scores) > 0) * weights).sum()
         return reward_model_loss(scores, batch.prefers) * weights.sum(), {"accuracy": accuracy}
 

@@ -38,7 +38,7 @@ def mask_rewards(
 
 def trace_rewards(reward_model: RewardModel, samples: Samples, batch: Batch) -> Rewards:
     """`R_t = [gate > 0] * sigmoid(score)`. The paper's whole reward is `R_q + mu * R_t`."""
-    scores = reward_model.score(batch.pairs, samples.traces, batch.features)
+    scores = reward_model.score(batch.pairs, samples.traces, batch.features, batch.find)
     return jnp.where(samples.parsed, jax.nn.sigmoid(scores), 0)
 
 

@@ -9,12 +9,13 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from quakecd.train.method.leaves import leaf_losses
+from quakecd.data.corpus.tiling import BUILT, REMOVED
+from quakecd.train.method.leaves import leaf_cover, leaf_losses
 from quakecd.train.method.stage import Batch, PolicyTraining, Share, Step, Tracing, Weight
 from quakecd.train.method.update import Frozen, Learner, Metrics, gradient_of, update
 from quakecd.train.method.workload import Work, Workload
 from quakecd.train.policy.grammar import AnswerGrammar
-from quakecd.train.policy.policy import Policy
+from quakecd.train.policy.policy import Context, Policy
 from quakecd.train.policy.settings import PolicySettings
 from quakecd.train.policy.tokens import NO_TOKEN
 
@@ -85,8 +86,8 @@ class Sft(PolicyTraining):
 
     def check(self, policy: PolicySettings) -> None:
         super().check(policy)
-        if self.leaf_weight and not policy.tiles.head:
-            raise ValueError("leaf_weight needs tiles.head=true")
+        if self.leaf_weight and not policy.tiles.has_head:
+            raise ValueError("leaf_weight needs tiles.head=true or tiles.draft=true")
         if self.tracing and not policy.decoding.trace_budget:
             raise ValueError("its target has a trace, so decoding.trace_budget must be above 0")
         if self.trace_dropout + self.trace_swap >= 1:
@@ -105,11 +106,12 @@ class Sft(PolicyTraining):
     def loss(self, policy: Policy, examples: Examples) -> tuple[Array, Metrics]:
         """It is over all that a free sampler could say, so the model learns the grammar too."""
         batch, ids, weights = examples
-        context, grammar = policy.prefill(batch.pairs, batch.features), _free_grammar(policy, batch)
+        context, grammar = policy.prefill(batch.pairs, batch.features, batch.find), _free_grammar(policy, batch)
+        context = _with_true_summary(policy, context, batch)
         token_loss = sft_loss(policy.log_probs(context, ids[:, None], grammar)[:, 0], weights > 0) * weights.sum()
         if not self.leaf_weight:
             return token_loss, {}
-        leaf_loss = leaf_losses(policy, context.tiles, batch.masks).sum() / self.batch
+        leaf_loss = leaf_losses(policy, context.tiles, batch).sum() / self.batch
         return token_loss + self.leaf_weight * leaf_loss, {"token_loss": token_loss, "leaf_loss": leaf_loss}
 
     def learn(
@@ -141,6 +143,16 @@ class Sft(PolicyTraining):
             return self.learn(optimizer, learner, frozen, batch, _prepare(learner, frozen, batch)[0], None)
 
         return step
+
+
+def _with_true_summary(policy: Policy, context: Context, batch: Batch) -> Context:
+    """A true trace is learned from the true mask's summary, so that the decoder says just what a summary shows."""
+    if not (policy.draft_feed and policy.settings.writes_trace and context.summary is not None):
+        return context
+    leaves = _free_grammar(policy, batch).codec.leaves(batch.masks)
+    built, removed = (leaf_cover(batch.known_kinds == sign, leaves.shape[1]) for sign in (BUILT, REMOVED))
+    true = policy.draft_feed.summary(leaves, built - removed, batch.pairs).astype(context.summary.dtype)
+    return context._replace(summary=jnp.where(batch.own_trace[:, None], true, context.summary))
 
 
 def _free_grammar(policy: Policy, batch: Batch) -> AnswerGrammar:

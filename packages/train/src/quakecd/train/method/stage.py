@@ -6,8 +6,9 @@ import enum
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
+import jax.numpy as jnp
 import optax
-from jaxtyping import Array, Bool, Int, PRNGKeyArray, UInt8
+from jaxtyping import Array, Bool, Int, Int8, PRNGKeyArray, UInt8
 from pydantic import Field
 
 from quakecd.codec.alphabet import TILE
@@ -51,6 +52,14 @@ class Batch(NamedTuple):
     """Whether the trace is about this pair, and so is to be learned."""
     features: ImageFeatures | None = None
     """Of the pairs, if the tower is frozen and they are cached."""
+    find: Int[Array, "*batch"] | None = None
+    """The number of the target that each mask is of. None is the first."""
+    kinds: Int8[Array, "*batch side side"] | None = None
+    """As in `LabelledWindow`, for a policy that learns them."""
+
+    @property
+    def known_kinds(self) -> Int8[Array, "batch side side"]:
+        return jnp.zeros_like(self.masks, jnp.int8) if self.kinds is None else self.kinds
 
 
 class Tracing(NamedTuple):

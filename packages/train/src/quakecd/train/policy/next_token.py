@@ -57,6 +57,12 @@ class NextToken:
         is_kind = targets[..., None] == self.ids[None, None, None]
         return jnp.where(is_kind.any(-1), kinds.sum(-1, where=is_kind), logit) - jax.nn.logsumexp(kinds, axis=-1)
 
+    def symbol_probs(
+        self, hidden: Float[Array, "*batch width"], allowed: Bool[Array, "*batch kinds"]
+    ) -> Float[Array, "*batch kinds"]:
+        """Of each kind, given that it is not ordinary text."""
+        return jax.nn.softmax(self._kinds(hidden, allowed, jnp.full(hidden.shape[:-1], NEVER, jnp.float32)))
+
     def choose(
         self,
         hidden: Float[Array, "batch group width"],

@@ -17,7 +17,7 @@ def trained_paths(policy: Policy, parts: Collection[str]) -> set[tuple]:
     if unknown := set(parts) - set(get_args(Part)):
         raise InputError(f"A policy's parts are {', '.join(get_args(Part))}, and not {', '.join(sorted(unknown))}.")
     model, summary = policy.model, policy.scene_summary
-    tiles = _weights(policy.tile_encoder, policy.leaf_head, summary and summary.alarm)
+    tiles = _weights(policy.tile_encoder, policy.leaf_head, policy.draft_head, summary and summary.alarm)
     added = _weights(policy) - _weights(model) - tiles
     by_part = {
         "tiles": tiles,

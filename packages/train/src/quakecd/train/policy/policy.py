@@ -1,4 +1,4 @@
-"""The policy: a backbone, given a pair of images and the fixed prompt, with the tile options around it."""
+"""The policy: a backbone, given a pair of images and the prompt for a target, with the tile options around it."""
 
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ from quakecd.train.models.backbone import Backbone, ImageFeatures, ModelConfig
 from quakecd.train.models.compute import Compute
 from quakecd.train.models.decoder import Hidden, Positions, Prefix
 from quakecd.train.models.layers import Linear
-from quakecd.train.models.towers.convolutional import ConvTower
+from quakecd.train.policy.draft import Draft, DraftFeed, DraftHead
 from quakecd.train.policy.grammar import AnswerGrammar
 from quakecd.train.policy.next_token import NextToken
 from quakecd.train.policy.settings import PolicySettings
@@ -22,6 +22,8 @@ from quakecd.train.policy.tile_layers import LeafHead, SceneSummary, TileEncoder
 from quakecd.train.policy.tokens import Tokens
 
 Pairs = UInt8[Array, "batch 2 side side 3"]
+Find = Int[Array, "batch"] | None
+"""The number of the target that each prompt asks for. None is the first."""
 
 
 class Context(NamedTuple):
@@ -35,6 +37,7 @@ class Context(NamedTuple):
     """The position of that last token."""
     origin: Int[Array, ""]
     """The position of the second image's first tile."""
+    draft: Draft | None = None
 
     @property
     def columns(self) -> int:
@@ -52,6 +55,9 @@ class Policy(nnx.Module):
         self.leaf_head = LeafHead(inputs, width, TILE // settings.dialect.leaf, rngs) if options.head else None
         self.tile_feed = Linear(inputs, width, ("embed", "mlp"), rngs, bias=False) if options.feed else None
         self.scene_summary = SceneSummary(inputs, width, rngs) if options.summary else None
+        leaves, targets = TILE // settings.dialect.leaf, len(settings.instructions)
+        self.draft_head = DraftHead(inputs // 2, leaves, targets, rngs) if options.draft else None
+        self.draft_feed = DraftFeed(leaves, width, rngs) if options.draft else None
 
     @property
     def codec(self) -> Codec:
@@ -80,17 +86,34 @@ class Policy(nnx.Module):
         features = features or self.model.encode_images(pairs, self.settings.tiles.layers)
         return features, self.tile_encoder(features, pairs) if self.tile_encoder else features.tokens
 
-    def prefill(self, pairs: Pairs, features: ImageFeatures | None = None) -> Context:
+    def draft(self, tiles: TileFeatures, find: Find = None) -> Draft:
+        """For a target that was taught no kinds, `built` is 0."""
+        assert self.draft_head is not None
+        find = jnp.zeros(len(tiles), jnp.int32) if find is None else find
+        has_kinds = jnp.array([target.kinds for target in self.settings.targets] or [False])
+        change, built = self.draft_head(tiles, find)
+        return Draft(change, built * has_kinds[find][:, None, None])
+
+    def prefill(self, pairs: Pairs, features: ImageFeatures | None = None, find: Find = None) -> Context:
         """One vision pass and one prefill for each pair, however many answers follow."""
         features, tiles = self.encode_images(pairs, features)
         batch, _, rows, columns, _ = features.tokens.shape
-        prompt = self.tokens.prompt(rows * columns)[:-1]
-        ids = jnp.broadcast_to(prompt, (batch, len(prompt)))
+        prompt, *others = prompts = self.tokens.prompts(rows * columns)[:, :-1]
+        ids = (
+            jnp.asarray(prompts)[find]
+            if others and find is not None
+            else jnp.broadcast_to(prompt, (batch, len(prompt)))
+        )
         _, prefix, positions = self.model.prefill(ids, None, features)
         feed = jax.lax.collapse(self.tile_feed(both_dates(tiles)), 1, 3) if self.tile_feed else None
         summary = self.scene_summary(tiles) if self.scene_summary else None
+        draft = None
+        if self.draft_feed:
+            draft = jax.lax.stop_gradient(self.draft(tiles, find))
+            feed = self.draft_feed.by_tile(draft).astype(tiles.dtype)
+            summary = self.draft_feed.summary(draft.change > 0, draft.built, pairs).astype(tiles.dtype)
         time, last_tile = positions[0, :, 0], np.flatnonzero(prompt == self.tokens.image)[-1]
-        return Context(prefix, tiles, feed, summary, start=time[-1] + 1, origin=time[last_tile])
+        return Context(prefix, tiles, feed, summary, start=time[-1] + 1, origin=time[last_tile], draft=draft)
 
     def decoder_inputs(
         self,
@@ -134,5 +157,5 @@ class Policy(nnx.Module):
 
 def random_backbone(config: ModelConfig, compute: Compute, settings: PolicySettings, rngs: nnx.Rngs) -> Backbone:
     """With the vision tower that `settings` names."""
-    tower = ConvTower(settings.tower, config.text.hidden_size, rngs) if settings.tower else None
+    tower = settings.tower.build(config.text.hidden_size, rngs) if settings.tower else None
     return config.build(compute, rngs, tower)

@@ -14,7 +14,7 @@ from quakecd.train.models.decoder import Cache
 from quakecd.train.models.lora import merge_adapters
 from quakecd.train.policy.grammar import DONE, AnswerGrammar, AnswerState
 from quakecd.train.policy.next_token import Choice, NextToken
-from quakecd.train.policy.policy import Context, Pairs, Policy
+from quakecd.train.policy.policy import Context, Find, Pairs, Policy
 
 FIRST_CAPACITY = 128
 DECODE_LOOP = "decode_loop"
@@ -38,6 +38,8 @@ class Samples(NamedTuple):
     """A `quakecd.codec.Status`."""
     traces: Int[Array, "*batch slots"]
     """The token ids of each trace, without its tags, and then -1."""
+    built: Float[Array, "*batch leaves leaves"] | None = None
+    """With `tiles.draft`, each leaf's logit that change there is built and not removed; 0 if it was not taught that."""
 
     @property
     def parsed(self) -> Bool[Array, "batch group"]:
@@ -68,6 +70,7 @@ def generate(
     policy: Policy,
     pairs: Pairs,
     features: ImageFeatures | None = None,
+    find: Find = None,
     *,
     key: PRNGKeyArray | None = None,
     group: int = 1,
@@ -75,7 +78,7 @@ def generate(
     constrained: bool | None = None,
 ) -> Samples:
     """From images to decoded answers."""
-    context, grammar = policy.prefill(pairs, features), policy.grammar(pairs.shape[2], constrained)
+    context, grammar = policy.prefill(pairs, features, find), policy.grammar(pairs.shape[2], constrained)
     return generate_after(policy, context, grammar, key=key, group=group, temperature=temperature)
 
 
@@ -114,7 +117,8 @@ def generate_after(
         cache = loop.cache.grown(min(FIRST_CAPACITY << doublings, grammar.length))
         with jax.named_scope(DECODE_LOOP):
             loop = jax.lax.while_loop(_unfinished, sample_token, loop._replace(cache=cache))
-    return Samples.decode(grammar, *loop.chosen)
+    built = context.draft.built[:, None].repeat(group, 1) if context.draft else None
+    return Samples.decode(grammar, *loop.chosen)._replace(built=built)
 
 
 def for_sampling(policy: Policy) -> Policy:

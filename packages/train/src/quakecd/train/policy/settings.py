@@ -6,6 +6,7 @@ from quakecd.codec import Automaton, Codec
 from quakecd.codec.alphabet import TILE
 from quakecd.train.models.backbone import ModelConfig
 from quakecd.train.models.towers.convolutional import ConvConfig
+from quakecd.train.policy.targets import Target
 
 INSTRUCTION = "These two images show one place, before and after. Find what changed, and give the change mask."
 
@@ -41,11 +42,21 @@ class TileOptions:
     head: bool = False
     """A head, used only in training, predicts a tile's leaves from its two visual tokens."""
     layers: tuple[int, ...] = ()
-    """Those three read these layers of the tower, counted from 1, through a small encoder, in place of the tokens."""
+    """The other options read these layers of the tower, counted from 1, through a small encoder, not the tokens."""
+    draft: bool = False
+    """A head for each target drafts the mask, and the decoder is shown the draft. It replaces feed, summary and head."""
+
+    def __post_init__(self) -> None:
+        if self.draft and (self.feed or self.summary or self.head):
+            raise ValueError("draft takes the place of feed, summary and head, so turn those off")
+
+    @property
+    def has_head(self) -> bool:
+        return self.head or self.draft
 
     @property
     def reads_tiles(self) -> bool:
-        return self.feed or self.summary or self.head
+        return self.feed or self.summary or self.has_head
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -56,6 +67,8 @@ class Decoding:
     """The most tokens between <think> and </think>."""
     mask_budget: int = 512
     """The most tokens from <seg> through </seg>."""
+    refine_edges: bool = False
+    """In prediction, draw a mask's edges between the centres of leaves, by the tokens' probabilities."""
 
     def __post_init__(self) -> None:
         if self.trace_budget < 0:
@@ -79,9 +92,16 @@ class PolicySettings:
     """Whether an answer opens with a trace. SFT teaches that, and later stages keep it."""
     resolution: float | None = None
     """Metres a pixel in the training imagery, if known."""
+    targets: tuple[Target, ...] = ()
+    """What it was taught to find; none, if its labels had no name."""
 
     def __post_init__(self) -> None:
         self.decoding.require_room(self.dialect.codec())
+
+    @property
+    def instructions(self) -> tuple[str, ...]:
+        """One for each target."""
+        return tuple(target.prompt(self.instruction) for target in self.targets) or (self.instruction,)
 
     def with_trace(self, wanted: bool) -> "PolicySettings":
         """Writing a trace if one is wanted and the budget has room for it."""

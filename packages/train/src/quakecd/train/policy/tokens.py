@@ -1,6 +1,7 @@
 """The few token ids that a policy needs from its tokenizer."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -35,13 +36,15 @@ class Tokens:
     """The prompt, with one placeholder for each date."""
     added_tags: tuple[int, ...] = ()
     """The trace's tags, if the pretrained model did not have them."""
+    other_templates: tuple[tuple[int, ...], ...] = ()
+    """The prompts for the targets after the first."""
 
     @classmethod
-    def of(cls, tokenizer: Tokenizer, chat: ChatFormat, instruction: str) -> Self:
+    def of(cls, tokenizer: Tokenizer, chat: ChatFormat, *instructions: str) -> Self:
         ids, tags = tokenizer.get_vocab(), (chat.think, chat.end_think)
         if missing := [name for name in (chat.pad, chat.end, chat.image, *tags, *TOKENS) if name not in ids]:
             raise InputError(f"The tokenizer lacks {' '.join(missing)}. Use the one that came with the model.")
-        template = tuple(tokenizer.encode(chat.prompt(tokenizer, instruction), add_special_tokens=False))
+        template, *others = (_encoded(tokenizer, chat, text) for text in padded(tokenizer, chat, instructions))
         if template.count(ids[chat.image]) != 2:
             raise InputError(f"The prompt must hold {chat.image} twice. Check the chat template and the instruction.")
         vocabulary = Vocabulary.from_tokens(ids, pad_id=ids[chat.pad])
@@ -57,6 +60,7 @@ class Tokens:
             used=max(ids.values()) + 1,
             template=template,
             added_tags=() if chat.has_trace_tags else tuple(ids[tag] for tag in tags),
+            other_templates=tuple(others),
         )
 
     @property
@@ -73,9 +77,23 @@ class Tokens:
         return self.vocabulary.ids[OPEN : OPEN + len(TOKENS)] + self.added_tags
 
     def prompt(self, image_tokens: int) -> Int[np.ndarray, "length"]:
-        """The one prompt, in training and in prediction alike, for images of so many tokens each."""
-        template = np.array(self.template, np.int32)
-        return template.repeat(np.where(template == self.image, image_tokens, 1))
+        """The first target's. All have their images in the same places."""
+        return self.prompts(image_tokens)[0]
+
+    def prompts(self, image_tokens: int) -> Int[np.ndarray, "targets length"]:
+        """In training and in prediction alike, for images of so many tokens each."""
+        templates = np.array([self.template, *self.other_templates], np.int32)
+        return templates.repeat(np.where(templates[0] == self.image, image_tokens, 1), axis=1)
+
+
+def padded(tokenizer: Tokenizer, chat: ChatFormat, instructions: Sequence[str]) -> list[str]:
+    """Made as long as each other with pad tokens, so that a batch can mix targets and still need no mask."""
+    lengths = [len(_encoded(tokenizer, chat, text)) for text in instructions]
+    return [text + chat.pad * (max(lengths) - length) for text, length in zip(instructions, lengths, strict=True)]
+
+
+def _encoded(tokenizer: Tokenizer, chat: ChatFormat, instruction: str) -> tuple[int, ...]:
+    return tuple(tokenizer.encode(chat.prompt(tokenizer, instruction), add_special_tokens=False))
 
 
 def _require_same_spelling(tokenizer: Tokenizer, vocabulary: Vocabulary) -> None:

@@ -1,10 +1,13 @@
 """Random changes to a training window. They come before its mask is encoded and its trace is written."""
 
 import dataclasses
+from typing import Annotated
 
 import numpy as np
 from jaxtyping import UInt8
+from pydantic import Field
 
+from quakecd.data.corpus.decoys import DECOYS, Decoy, resized, with_decoy
 from quakecd.data.corpus.tiling import LabelledWindow
 from quakecd.train.method.stage import Share
 
@@ -17,10 +20,16 @@ class Augment:
     """How often the dates change places, so that what was built is seen as removed."""
     jitter: Share = 0.0
     """How far brightness, contrast and tint stray, for each date by itself."""
+    zoom: Annotated[float, Field(ge=1, le=4)] = 1.0
+    """In half of the views both dates are enlarged or shrunk, by up to this factor. Only a crop can shrink."""
+    decoys: dict[Decoy, Share] = dataclasses.field(default_factory=dict, hash=False)
+    """How often each befalls one of the dates."""
 
     def view(self, rng: np.random.Generator, window: LabelledWindow, crop: int, *, on_change: bool) -> LabelledWindow:
         """A crop, which holds a changed pixel if `on_change`, in one of the eight orientations, and recoloured."""
-        side = len(window.change)
+        side, wanted = len(window.change), crop
+        if self.zoom > 1 and rng.random() < 0.5:
+            crop = min(round(crop * self.zoom ** rng.uniform(-1, 1)), side)
         corner = rng.integers(side - crop + 1, size=2)
         if on_change and crop < side:
             pixel = np.array(divmod(rng.choice(np.flatnonzero(window.change)), side))
@@ -34,11 +43,19 @@ class Augment:
 
         # As one item, a pixel's three bytes are copied several times faster.
         pair = move(window.pair.view("V3")[..., 0])[..., None].view(np.uint8)
+        kinds = np.zeros((side, side), np.int8) if window.kinds is None else window.kinds
+        change, known, kinds = map(move, (window.change, window.known, kinds))
+        if crop != wanted:
+            nearest = (2 * np.arange(wanted) + 1) * crop // (2 * wanted)
+            change, known, kinds = (plane[nearest][:, nearest] for plane in (change, known, kinds))
+            pair = np.stack([resized(image, wanted) for image in pair])
+        for decoy in DECOYS:
+            if self.decoys.get(decoy) and rng.random() < self.decoys[decoy]:
+                date = 0 if decoy == "shift" else rng.integers(2)  # Most labels are drawn on the later date.
+                pair = np.stack([with_decoy(decoy, rng, it) if at == date else it for at, it in enumerate(pair)])
         if self.reverse and rng.random() < self.reverse:
-            pair = pair[::-1]
-        return LabelledWindow(
-            self._recolour(rng, pair) if self.jitter else pair, move(window.change), move(window.known)
-        )
+            pair, kinds = pair[::-1], -kinds
+        return LabelledWindow(self._recolour(rng, pair) if self.jitter else pair, change, known, kinds)
 
     def _recolour(
         self, rng: np.random.Generator, pair: UInt8[np.ndarray, "2 side side 3"]

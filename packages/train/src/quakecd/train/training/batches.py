@@ -14,7 +14,7 @@ from jaxtyping import Int
 from quakecd.codec import Codec
 from quakecd.data.corpus.storage import Entry
 from quakecd.data.corpus.tiling import LabelledWindow
-from quakecd.data.traces import template
+from quakecd.data.traces import brief, template
 from quakecd.train.distributed.batching import Examples, global_batch, in_batches
 from quakecd.train.method.stage import Batch, PolicyTraining, Tracing
 from quakecd.train.policy.settings import PolicySettings
@@ -67,7 +67,10 @@ class WindowExamples:
             trace = self._trace_ids(text), np.bool_(is_own)
         else:
             view = self.augment.view(rng, window, self.stage.side(self.policy), on_change=bool(focused))
-        return Batch._make((view.pair, view.change, *trace, self.data.features(view.pair)))
+        kinds = view.kinds if self.policy.tiles.draft else None
+        return Batch._make(
+            (view.pair, view.change, *trace, self.data.features(view.pair), self.data.find(entry), kinds)
+        )
 
     def _traced_view(
         self, rng: np.random.Generator, entry: Entry, window: LabelledWindow, tracing: Tracing, *, on_change: bool
@@ -79,8 +82,11 @@ class WindowExamples:
             return window, stored.trace, True  # A flip or a change of colour would make its words false.
         view = self.augment.view(rng, window, side, on_change=on_change)
         if is_own and stored.origin == template.ORIGIN:
-            return view, template.describe(template.measure(view), rng), True
+            facts = template.measure(view)
+            return view, brief.describe(facts) if self.policy.tiles.draft else template.describe(facts, rng), True
         other = self._entries[int(rng.integers(len(self._entries)))]
+        if draw < tracing.swap and self.policy.tiles.draft and self.data.traces[other.id].origin == template.ORIGIN:
+            return view, brief.describe(template.measure(self.data.corpus.window(other))), False
         return view, self.data.traces[other.id].trace if draw < tracing.swap else "", False
 
     def _trace_ids(self, text: str) -> Int[np.ndarray, "slots"]:
@@ -101,11 +107,21 @@ class WindowExamples:
         def epochs(indices: Int[np.ndarray, "windows"]) -> Int[np.ndarray, "examples"]:
             return np.concatenate([rng.permutation(indices) for _ in range(-(-count // len(indices)))])[:count]
 
-        chosen = epochs(np.arange(len(self._entries)))
+        def by_source(indices: Int[np.ndarray, "windows"]) -> Int[np.ndarray, "examples"]:
+            sources = np.array([self._entries[index].source for index in indices])
+            if not (weights := {name: it for name, it in self.data.weights.items() if it and name in sources}):
+                return epochs(indices)
+            drawn = rng.choice(list(weights), count, p=np.divide(list(weights.values()), sum(weights.values())))
+            mixed = np.empty(count, int)
+            for name in weights:
+                mixed[drawn == name] = epochs(indices[sources == name])[: np.count_nonzero(drawn == name)]
+            return mixed
+
+        chosen = by_source(np.arange(len(self._entries)))
         changed = np.flatnonzero([entry.changed for entry in self._entries])
         focused = (rng.random(count) < self.stage.focus) & (len(changed) > 0)
         if focused.any():
-            chosen = np.where(focused, epochs(changed), chosen)
+            chosen = np.where(focused, by_source(changed), chosen)
         plan = np.stack([chosen, focused], axis=-1)
         if self.lengths is not None:
             # Empty masks are the shortest. Sorted with the rest they all come first, and teach "no change".

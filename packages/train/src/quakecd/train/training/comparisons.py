@@ -79,13 +79,12 @@ class PreferenceData:
             if rng.random() >= stage.fresh_pairs:
                 return self._mined(self.training[order[number]])
             side = self._data.corpus.side
-            view = augment.view(
-                rng, self._data.corpus.window(entries[rng.integers(len(entries))]), side, on_change=False
-            )
+            entry = entries[rng.integers(len(entries))]
+            view = augment.view(rng, self._data.corpus.window(entry), side, on_change=False)
             facts = template.measure(view)
             claims = [facts, *(template.contradict(facts, side, rng) for _ in range(SLOTS - 1))]
             texts = [template.describe(claim, rng) for claim in claims]
-            return self._comparisons(view.pair, texts, [(0, slot) for slot in range(1, SLOTS)])
+            return self._comparisons(entry, view.pair, texts, [(0, slot) for slot in range(1, SLOTS)])
 
         return grain.MapDataset.range(count).map(example)
 
@@ -113,9 +112,13 @@ class PreferenceData:
         return {name: float(mean) for name, mean in means.items()}
 
     def _mined(self, prompt: Prompt, shown: Entry | None = None) -> Comparisons:
-        return self._comparisons(self._data.corpus.window(shown or prompt.entry).pair, prompt.texts, prompt.slots)
+        return self._comparisons(
+            prompt.entry, self._data.corpus.window(shown or prompt.entry).pair, prompt.texts, prompt.slots
+        )
 
-    def _comparisons(self, pair: np.ndarray, texts: Sequence[str], slots: Sequence[tuple[int, int]]) -> Comparisons:
+    def _comparisons(
+        self, entry: Entry, pair: np.ndarray, texts: Sequence[str], slots: Sequence[tuple[int, int]]
+    ) -> Comparisons:
         traces, prefers = np.full((SLOTS, self._budget), NO_TOKEN, np.int32), np.zeros((SLOTS, SLOTS), bool)
         prefers[*np.transpose(slots)] = True
         for slot, ids in enumerate(map(self._tokenize, texts)):
@@ -123,7 +126,7 @@ class PreferenceData:
                 traces[slot, : len(ids)] = ids
             else:
                 prefers[slot] = prefers[:, slot] = False
-        return Comparisons._make((pair, traces, prefers, self._data.features(pair)))
+        return Comparisons._make((pair, traces, prefers, self._data.features(pair), self._data.find(entry)))
 
 
 def correlation_within(groups: Sequence[tuple[Sequence[float], Sequence[float]]]) -> float:
@@ -142,4 +145,4 @@ def _correct_by_kind(prompts: Sequence[Prompt], scores: Float[np.ndarray, "promp
 
 @jax.jit
 def _scores(model: RewardModel, batch: Comparisons) -> Float[Array, "batch slots"]:
-    return model.score(batch.pairs, batch.traces, batch.features)
+    return model.score(batch.pairs, batch.traces, batch.features, batch.find)

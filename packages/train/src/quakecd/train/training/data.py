@@ -23,6 +23,10 @@ class TrainingData:
     most_training: int | None = None
     most_validation: int = 512
     cache: FeatureCache | None = None
+    targets: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    """The number of each source's target."""
+    weights: Mapping[str, float] = dataclasses.field(default_factory=dict)
+    """How often each source is drawn. With none, all windows are drawn alike."""
 
     def training(self, subset: Subset) -> list[Entry]:
         return [entry for entry in self.corpus.training(subset) if entry.id in self._used]
@@ -36,12 +40,20 @@ class TrainingData:
         """None if the step is to compute them."""
         return self.cache(pair) if self.cache else None
 
+    def find(self, entry: Entry) -> np.int32 | None:
+        """None if every window is of the first target."""
+        return np.int32(self.targets[entry.source]) if any(self.targets.values()) else None
+
     def windows(self, entries: Sequence[Entry]) -> Any:
-        """Each entry's `LabelledWindow` and its features, read when they are asked for."""
-        windows = grain.MapDataset.source(entries).map(self.corpus.window)
-        return windows.map(lambda window: (window, self.features(window.pair)))
+        """Each entry's `LabelledWindow`, its features and its target, read when they are asked for."""
+
+        def read(entry: Entry) -> tuple[Any, ...]:
+            window = self.corpus.window(entry)
+            return window, self.features(window.pair), self.find(entry)
+
+        return grain.MapDataset.source(entries).map(read)
 
     @functools.cached_property
     def _used(self) -> set[str]:
-        entries = self.corpus.training("all")
+        entries = [entry for entry in self.corpus.training("all") if self.weights.get(entry.source, 1)]
         return {entry.id for entry in spread(entries, self.most_training or len(entries))}

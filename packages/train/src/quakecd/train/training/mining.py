@@ -32,7 +32,7 @@ def mine(site: StageSite, stage: Preferences, model: ModelAndTokenizer, data: Tr
     prompts = [training[index] for index in order] + data.validation
     groups = list(itertools.batched(prompts, stage.batch))
     windows = data.windows(prompts + prompts[-1:] * (-len(prompts) % stage.batch))
-    examples = windows.map(lambda read: Batch(read[0].pair, read[0].change, *NO_TRACE, features=read[1]))
+    examples = windows.map(lambda read: Batch(read[0].pair, read[0].change, *NO_TRACE, *read[1:]))
 
     path, fingerprint = site.folder / run_folder.PREFERENCES, data.corpus.manifest["fingerprint"]
     header, found = read_preferences(path) if path.exists() else (Header(corpus=fingerprint, steps=0), [])

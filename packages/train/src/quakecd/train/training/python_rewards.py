@@ -14,11 +14,12 @@ from typing import Any, NamedTuple, Self
 import jax
 import numpy as np
 from jax.sharding import Mesh
-from jaxtyping import Array, Bool, Shaped, UInt8
+from jaxtyping import Array, Bool, Int8, Shaped, UInt8
 
 from quakecd.codec import Status
 from quakecd.data.corpus.tiling import LabelledWindow
 from quakecd.data.errors import InputError
+from quakecd.data.kinds import region_kinds
 from quakecd.eval.claims import agreement_of
 from quakecd.train.checkpoints.model_folder import ModelAndTokenizer
 from quakecd.train.distributed import hosts
@@ -44,6 +45,7 @@ class Columns(NamedTuple):
     true_masks: list[Bool[np.ndarray, "side side"]]
     images: list[UInt8[np.ndarray, "2 side side 3"]]
     statuses: list[Status]
+    kinds: list[Int8[np.ndarray, "side side"] | None]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,13 +92,15 @@ def agreement(
     true_masks: Sequence[Bool[np.ndarray, "side side"]],
     images: Sequence[UInt8[np.ndarray, "2 side side 3"]],
     statuses: Sequence[Status],
+    kinds: Sequence[Int8[np.ndarray, "side side"] | None] | None = None,
     **_: Any,
 ) -> list[float]:
     """The share of each trace's claims that are true of its own mask. An answer that does not parse gets 0."""
+    rollouts = zip(traces, masks, true_masks, images, statuses, kinds or [None] * len(traces), strict=True)
     return [
-        agreement_of(trace, LabelledWindow(pair, mask, np.ones_like(mask)), bool(true.any()))
+        agreement_of(trace, LabelledWindow(pair, mask, np.ones_like(mask), signs), bool(true.any()))
         * (status < Status.GRAMMAR_FAILURE)
-        for trace, mask, true, pair, status in zip(traces, masks, true_masks, images, statuses, strict=True)
+        for trace, mask, true, pair, status, signs in rollouts
     ]
 
 
@@ -106,7 +110,7 @@ class HostScorer:
     def __init__(self, rewards: Sequence[PythonReward], model: ModelAndTokenizer, mesh: Mesh) -> None:
         self._rewards, self._mesh = rewards, mesh
         self._tokenizer, self._detokenize = model.tokenizer, model.detokenize
-        self._prompt = model.policy.settings.instruction
+        self._prompts = model.policy.settings.instructions
         self._steps_unscored = {reward.name: 0 for reward in rewards}
         self._shown: set[tuple[str, str]] = set()
 
@@ -133,8 +137,12 @@ class HostScorer:
         for array in (masks, true_masks, images):
             array.flags.writeable = False  # The next reward reads them too.
         answers = [row[kept].tolist() for row, kept in zip(ids, token_mask, strict=True)]
+        find = [0] * len(answers) if batch.find is None else self._own_rows(batch.find).repeat(samples.ids.shape[1])
+        built: Any = [None] * len(answers)
+        if samples.built is not None:
+            built = self._own_rows(samples.built).reshape(-1, *samples.built.shape[2:])
         return Columns(
-            prompts=[self._prompt] * len(answers),
+            prompts=[self._prompts[number] for number in find],
             completions=[self._tokenizer.decode(answer, skip_special_tokens=True) for answer in answers],
             completion_ids=answers,
             traces=[self._detokenize(trace).strip() for trace in traces],
@@ -142,6 +150,7 @@ class HostScorer:
             true_masks=list(true_masks),
             images=list(images),
             statuses=list(map(Status, status.tolist())),
+            kinds=list(map(region_kinds, masks, built)),
         )
 
     def _own_rows(self, array: Shaped[Array | np.ndarray, "prompts *rest"]) -> Shaped[np.ndarray, "own *rest"]:

@@ -12,6 +12,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, UInt8
 
 from quakecd.codec import Status
 from quakecd.data.corpus.tiling import LabelledWindow
+from quakecd.data.kinds import region_kinds
 from quakecd.eval.claims import agreement_of
 from quakecd.eval.metrics import Counts, summarise
 from quakecd.train.distributed import hosts
@@ -26,7 +27,8 @@ PICTURED_WINDOWS, PICTURED_ROLLOUTS = 4, 4
 _COLOURS = np.array([[0, 0, 0], [60, 130, 255], [255, 80, 60], [255, 255, 255]], np.uint8)
 """Of a true negative, a miss, a false alarm and a hit."""
 
-type WindowBatch = tuple[LabelledWindow, ImageFeatures | None]
+type WindowBatch = tuple[LabelledWindow, ImageFeatures | None, Any]
+"""Windows, their features if those are cached, and their targets."""
 
 
 class Outcomes(NamedTuple):
@@ -38,6 +40,7 @@ class Outcomes(NamedTuple):
     status: Int[ArrayLike, "windows"]
     masks: Bool[ArrayLike, "windows side side"]
     traces: Int[ArrayLike, "windows slots"]
+    built: Float[ArrayLike, "windows leaves leaves"] | None = None
 
 
 def outcomes(
@@ -48,7 +51,7 @@ def outcomes(
 
 
 def greedy_scores(policy: Policy, windows: Examples, mesh: Mesh, detokenize: Callable[[Any], str]) -> dict[str, float]:
-    counts, known, reward, status, *_ = map(np.asarray, found := outcomes(policy, windows, mesh))
+    counts, known, reward, status = map(np.asarray, (found := outcomes(policy, windows, mesh))[:4])
     hits, false_alarms, misses = counts.astype(np.int64).T
     pixels = known.sum(dtype=np.int64)
     scores = accumulated(counts) | {
@@ -72,7 +75,9 @@ def changed_agreements(
 
     def of(index: int) -> float:
         window = windows[index][0]
-        return agreement_of(detokenize(traces[index]), window._replace(change=masks[index] & window.known), True)
+        kinds = region_kinds(masks[index], None if found.built is None else np.asarray(found.built)[index])
+        predicted = window._replace(change=masks[index] & window.known, kinds=kinds)
+        return agreement_of(detokenize(traces[index]), predicted, True)
 
     team, changed = hosts.team(), np.flatnonzero(counts[:, 0] + counts[:, 2]).tolist()
     return np.concatenate(team.each(lambda: np.array([of(index) for index in team.share(changed)], float)))
@@ -101,7 +106,7 @@ def picture_rollouts(
     sampling = sampling._replace(group=PICTURED_ROLLOUTS)
     rollouts = in_batches(lambda batch: _rollouts(policy, batch, sampling), windows, mesh, per_device=1)
     rows, notes = [], []
-    for (window, _), masks, statuses, traces in zip(windows, *rollouts, strict=True):
+    for (window, *_), masks, statuses, traces in zip(windows, *rollouts, strict=True):
         errors = [_COLOURS[2 * mask + window.change] for mask in (window.change, *masks)]
         framed = np.pad([*window.pair, *errors], [(0, 0), (2, 2), (2, 2), (0, 0)], constant_values=128)
         rows.append(np.hstack(list(framed)))
@@ -112,25 +117,28 @@ def picture_rollouts(
 
 @jax.jit(static_argnames="constrained")
 def _outcomes(policy: Policy, batch: WindowBatch, key: PRNGKeyArray | None, constrained: bool | None) -> Outcomes:
-    windows, features = batch
+    windows, features, find = batch
     pairs, true_masks = jnp.asarray(windows.pair), jnp.asarray(windows.change)
-    samples = generate(policy, pairs, features, key=key, constrained=constrained)
+    samples = generate(policy, pairs, features, find, key=key, constrained=constrained)
     reward = mask_rewards(policy.grammar(pairs.shape[2]), samples, true_masks)
     known, masks = jnp.sum(windows.known, (1, 2)), samples.masks[:, 0]
-    return Outcomes(_counts(masks, windows), known, reward[:, 0], samples.status[:, 0], masks, samples.traces[:, 0])
+    reward, status, traces, built = jax.tree.map(
+        lambda of: of[:, 0], (reward, samples.status, samples.traces, samples.built)
+    )
+    return Outcomes(_counts(masks, windows), known, reward, status, masks, traces, built)
 
 
 @jax.jit(static_argnames="sampling")
 def _rollouts(policy: Policy, batch: WindowBatch, sampling: Sampling) -> tuple[Array, Array, Array]:
-    samples = generate(policy, jnp.asarray(batch[0].pair), batch[1], key=jax.random.key(0), **sampling._asdict())
+    samples = generate(policy, jnp.asarray(batch[0].pair), *batch[1:], key=jax.random.key(0), **sampling._asdict())
     return samples.masks, samples.status, samples.traces
 
 
 @jax.jit
 def _head_counts(policy: Policy, batch: WindowBatch) -> Int[Array, "batch 3"]:
-    assert policy.leaf_head is not None
-    (windows, features), leaf = batch, policy.settings.dialect.leaf
-    leaves = policy.leaf_head(policy.encode_images(jnp.asarray(windows.pair), features)[1]) > 0
+    (windows, features, find), leaf = batch, policy.settings.dialect.leaf
+    _, tiles = policy.encode_images(jnp.asarray(windows.pair), features)
+    leaves = (policy.leaf_head(tiles) if policy.leaf_head else policy.draft(tiles, find).change) > 0
     return _counts(leaves.repeat(leaf, 1).repeat(leaf, 2), windows)
 
 

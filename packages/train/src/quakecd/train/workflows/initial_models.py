@@ -14,6 +14,7 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from quakecd.data.errors import InputError
+from quakecd.data.traces import brief
 from quakecd.train.checkpoints import run_folder
 from quakecd.train.checkpoints.model_folder import Manifest, ModelAndTokenizer
 from quakecd.train.checkpoints.tokenizer_files import load_tokenizer, with_new_tokens
@@ -67,10 +68,13 @@ def _starting_from(recipe: Recipe, base: str, tuned: Manifest | None) -> Recipe:
     if tuned.policy.dialect != recipe.dialect:  # The recipe's budget was meant for masks of another length.
         budget = max(decoding.mask_budget, tuned.policy.decoding.mask_budget)
         decoding = dataclasses.replace(decoding, mask_budget=budget)
+    decoding = dataclasses.replace(decoding, refine_edges=decoding.refine_edges or tuned.policy.decoding.refine_edges)
+    taught = {target.name: target for target in tuned.policy.targets}
+    targets = (*taught.values(), *(target for target in recipe.targets if target.name not in taught))
     kept = {name: getattr(tuned.policy, name) for name in ("instruction", "dialect", "tiles", "tower")}
     if changed := [name for name, value in kept.items() if value != getattr(recipe, name)]:
         report(f"{recipe.base} is tuned, and keeps its own {', '.join(changed)}.")
-    return recipe.replace(decoding=decoding, **kept)
+    return recipe.replace(decoding=decoding, targets=targets, **kept)
 
 
 def _scratch_architecture(recipe: Recipe) -> ModelConfig:
@@ -92,6 +96,9 @@ def initial_policy(recipe: Recipe, base: Path | None, mesh: Mesh, traces: Sequen
 
     def prepare(policy: Policy) -> Policy:
         policy.settings = recipe.policy.with_trace(policy.settings.writes_trace)
+        policy.tokens = Tokens.of(model.tokenizer, policy.model.config.chat, *recipe.policy.instructions)
+        if policy.draft_head:
+            policy.draft_head.grow(len(recipe.policy.instructions))
         return make_trainable(policy, recipe, recipe.policy_parts)
 
     return dataclasses.replace(model, policy=create_sharded(prepare, mesh, model.policy), lora=recipe.lora)
@@ -128,10 +135,11 @@ def _load(recipe: Recipe, folder: Path, mesh: Mesh) -> ModelAndTokenizer:
 
 def _from_scratch(recipe: Recipe, mesh: Mesh, traces: Sequence[str]) -> ModelAndTokenizer:
     assert recipe.scratch is not None
-    texts, chat = [recipe.instruction] * max(1, len(traces)) + [*traces], _scratch_architecture(recipe).chat
+    texts, chat = [*recipe.policy.instructions] * max(1, len(traces)) + [*traces], _scratch_architecture(recipe).chat
+    texts += brief.SENTENCES * max(1, len(traces)) if recipe.tiles.draft else []
     tokenizer = with_new_tokens(scratch_tokenizer(texts, recipe.scratch.tokenizer_size), chat)
     config = scratch_config(recipe.scratch, tokenizer.get_vocab())
-    tokens = Tokens.of(tokenizer, chat, recipe.instruction)
+    tokens = Tokens.of(tokenizer, chat, *recipe.policy.instructions)
 
     def create() -> Policy:
         rngs = nnx.Rngs(recipe.seed)
@@ -148,7 +156,7 @@ def _from_pretrained(recipe: Recipe, base: Path, mesh: Mesh) -> ModelAndTokenize
     require_image_settings(base, config)
     known = tokenizer.get_vocab()
     tokenizer = with_new_tokens(tokenizer, config.chat)
-    tokens = Tokens.of(tokenizer, config.chat, recipe.instruction)
+    tokens = Tokens.of(tokenizer, config.chat, *recipe.policy.instructions)
     if len(known) > config.text.vocab_size or tokens.image != config.image_token_id:
         raise InputError(
             f"The tokenizer in {base} does not fit its config.json: it has {len(known)} tokens for "

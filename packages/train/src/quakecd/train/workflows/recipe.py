@@ -28,6 +28,7 @@ from quakecd.train.models.scratch import Scratch
 from quakecd.train.models.towers.convolutional import ConvConfig
 from quakecd.train.policy.parts import Part
 from quakecd.train.policy.settings import INSTRUCTION, Decoding, Dialect, PolicySettings, TileOptions
+from quakecd.train.policy.targets import Target
 from quakecd.train.training.augment import Augment
 
 BUILT_IN = Path(__file__).with_name("recipes")
@@ -48,6 +49,8 @@ class Recipe(pydantic.BaseModel, frozen=True, extra="forbid", allow_inf_nan=Fals
     scratch: Scratch | None = None
     tower: ConvConfig | None = None
     instruction: str = INSTRUCTION
+    targets: tuple[Target, ...] = ()
+    sources: dict[str, Weight] = Field(default_factory=dict)
     resolution: Positive | None = None
     training_windows: Count | None = None
     validation_tiles: Count = 512
@@ -102,6 +105,7 @@ class Recipe(pydantic.BaseModel, frozen=True, extra="forbid", allow_inf_nan=Fals
             tower=self.tower,
             decoding=self.decoding,
             resolution=self.resolution,
+            targets=self.targets,
         )
 
     @property
@@ -148,10 +152,12 @@ class Recipe(pydantic.BaseModel, frozen=True, extra="forbid", allow_inf_nan=Fals
 
     def _require_repeating_features(self) -> None:
         trains_tower = any("vision" in stage.trained_parts for stage in self.active_stages.values())
-        if trains_tower or self.tower or self._cropping or self.augment.jitter:
+        varies = self.augment.jitter or self.augment.zoom > 1 or any(self.augment.decoys.values())
+        if trains_tower or self.tower or self._cropping or varies:
             raise InputError(
                 "cache_features needs the model's own tower, frozen, and the same images in each epoch. Take 'vision' "
-                "out of each stage's `trains`, and remove any crop and augment.jitter. Or set cache_features=false."
+                "out of each stage's `trains`, and remove any crop, augment.jitter, zoom and decoys. "
+                "Or set cache_features=false."
             )
 
 

@@ -33,6 +33,7 @@ from quakecd.train.workflows import initial_models
 from quakecd.train.workflows.claim import claimed, require_same_corpus
 from quakecd.train.workflows.plan import with_sampling_layout
 from quakecd.train.workflows.recipe import Recipe
+from quakecd.train.workflows.sources import require_weighted, with_targets
 from quakecd.train.workflows.stage_runner import StageRunner
 
 
@@ -99,7 +100,12 @@ def train(
         _open_corpus(source, recipe.dialect.window, options, folder) as corpus,
     ):
         hosts.on_lead(lambda: require_same_corpus(folder, corpus))
+        require_weighted(recipe, corpus)
+        settings = recipe.to_dict()
+        recipe, targets = with_targets(recipe, corpus)
         used = TrainingData(
+            targets=targets,
+            weights=recipe.sources,
             corpus=corpus,
             traces=corpus.read_traces(),
             most_training=recipe.training_windows,
@@ -116,7 +122,7 @@ def train(
             python_rewards=python_rewards,
             callbacks=listeners,
         )
-        with listeners.following(str(folder), recipe.to_dict()):
+        with listeners.following(str(folder), settings):
             return {"run": str(folder), **_run_stages(runner, config)}
 
 

@@ -1,16 +1,19 @@
-"""A vision tower for small models: the start of a pretrained ResNet-18, frozen, under a `PairEncoder`."""
+"""Vision towers for small models: the start of a pretrained ResNet-18, frozen, under layers that compare the dates."""
 
 import dataclasses
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jaxtyping import Array, Float
 
 from quakecd.train.distributed.sharding import constrain
-from quakecd.train.models.backbone import ImageFeatures, Images
+from quakecd.train.models.backbone import ImageFeatures, Images, Tower
 from quakecd.train.models.compute import Compute
 from quakecd.train.models.towers import resnet
 from quakecd.train.models.towers.pair_encoder import PairEncoder, cell_products
+from quakecd.train.models.towers.pyramid import Pyramid, pyramid_products
 from quakecd.train.models.vit import normalise, space_to_depth
 
 CELLS = 4
@@ -24,6 +27,8 @@ class ConvConfig:
     """A name on the Hub, or a folder. It is read once, when a model is made."""
     width: int = 96
     depth: int = 3
+    stages: Literal[2, 3] = 2
+    """Of the ResNet. Two go under a `PairEncoder`, and three under a `Pyramid`."""
 
     def __post_init__(self) -> None:
         if self.width < 1 or self.depth < 0:
@@ -31,8 +36,13 @@ class ConvConfig:
 
     def flops(self, side: int, *, trained: bool) -> float:
         """For one pair."""
-        own = cell_products(FEATURES, self.width, self.depth)
-        return 2 * (side // resnet.STRIDE) ** 2 * (2 * resnet.PRODUCTS + own * (3 if trained else 1))
+        trunk, own = resnet.PRODUCTS, float(cell_products(FEATURES, self.width, self.depth))
+        if self.stages == 3:
+            trunk, own = trunk + resnet.DEEP_PRODUCTS, pyramid_products(FEATURES, resnet.DEEP, self.width, self.depth)
+        return 2 * (side // resnet.STRIDE) ** 2 * (2 * trunk + own * (3 if trained else 1))
+
+    def build(self, out_width: int, rngs: nnx.Rngs) -> Tower:
+        return (ConvTower if self.stages == 2 else PyramidTower)(self, out_width, rngs)
 
 
 class ConvTower(PairEncoder):
@@ -45,10 +55,33 @@ class ConvTower(PairEncoder):
         return [self.trunk]
 
     def __call__(self, images: Images, compute: Compute, layers: tuple[int, ...] = ()) -> ImageFeatures:
-        pixels = constrain(jax.lax.collapse(normalise(images).astype(compute.dtype), 0, 2), "batch")
+        pixels = _pixels(images, compute)
         fine, coarse = self.trunk(pixels)
         features = jnp.concatenate([space_to_depth(fine, 2), coarse], axis=-1)
         block = (1, resnet.STRIDE, resnet.STRIDE, 1)
         colours = jax.lax.reduce_window(pixels, 0.0, jax.lax.add, block, block, "VALID") / resnet.STRIDE**2
         features, colours = (x.reshape(-1, 2, *x.shape[1:]) for x in (features, colours))
         return ImageFeatures(self.encode(features, colours, CELLS))
+
+
+class PyramidTower(Pyramid):
+    def __init__(self, config: ConvConfig, out_width: int, rngs: nnx.Rngs) -> None:
+        self.trunk = resnet.Trunk(rngs, config.stages)
+        super().__init__(FEATURES, resnet.DEEP, config.width, config.depth, out_width // CELLS**2, rngs)
+
+    @property
+    def frozen(self) -> list[nnx.Module]:
+        return [self.trunk]
+
+    def frozen_features(self, images: Images, compute: Compute) -> list[Float[Array, "batch 2 _ _ _"]]:
+        fine, coarse, deep = self.trunk(_pixels(images, compute))
+        features = jnp.concatenate([space_to_depth(fine, 2), coarse], axis=-1)
+        return [x.reshape(-1, 2, *x.shape[1:]) for x in (features, deep)]
+
+    def __call__(self, images: Images, compute: Compute, layers: tuple[int, ...] = ()) -> ImageFeatures:
+        fine, coarse = self.frozen_features(images, compute)
+        return ImageFeatures(self.encode(fine, coarse, CELLS))
+
+
+def _pixels(images: Images, compute: Compute) -> Float[Array, "images height width 3"]:
+    return constrain(jax.lax.collapse(normalise(images).astype(compute.dtype), 0, 2), "batch")

@@ -1,4 +1,4 @@
-"""The stem and the first two stages of ResNet-18 (He et al. 2016), with batch norm folded in. It is never trained."""
+"""The stem and the first two or three stages of ResNet-18 (He et al. 2016), with batch norm folded in. It is never trained."""
 
 from collections.abc import Mapping
 from os import PathLike
@@ -15,9 +15,11 @@ from jaxtyping import Array, Float
 from quakecd.data.errors import InputError
 from quakecd.train.models.layers import like
 
-STRIDE, FINE, COARSE = 8, 64, 128
+STRIDE, FINE, COARSE, DEEP = 8, 64, 128, 256
 PRODUCTS = 16 * 49 * 3 * FINE + 4 * 36 * FINE**2 + 10 * FINE * COARSE + 27 * COARSE**2
 """Multiply-adds for each cell of the coarse map."""
+DEEP_PRODUCTS = (10 * COARSE * DEEP + 27 * DEEP**2) // 4
+"""What the third stage adds."""
 MEAN, DEVIATION = np.array([0.485, 0.456, 0.406]), np.array([0.229, 0.224, 0.225])
 """ImageNet's."""
 
@@ -26,22 +28,25 @@ type Tensors = Mapping[str, np.ndarray]
 
 
 class Trunk(nnx.Module):
-    def __init__(self, rngs: nnx.Rngs) -> None:
+    def __init__(self, rngs: nnx.Rngs, stages: int = 2) -> None:
         self.stem = Convolution(3, FINE, 7, 2, rngs)
         self.layer1 = nnx.List([Block(FINE, FINE, rngs), Block(FINE, FINE, rngs)])
         self.layer2 = nnx.List([Block(FINE, COARSE, rngs), Block(COARSE, COARSE, rngs)])
+        self.layer3 = nnx.List([Block(COARSE, DEEP, rngs), Block(DEEP, DEEP, rngs)] if stages > 2 else [])
 
-    def __call__(self, pixels: Float[Array, "images height width 3"]) -> tuple[Maps, Maps]:
-        """Of pixels from -1 to 1: the maps at a stride of 4, and of 8."""
+    def __call__(self, pixels: Float[Array, "images height width 3"]) -> list[Maps]:
+        """Of pixels from -1 to 1: each stage's maps, at a stride of 4, 8 and 16."""
         x = (pixels - like(jnp.asarray(2 * MEAN - 1), pixels)) / like(jnp.asarray(2 * DEVIATION), pixels)
         x = jax.nn.relu(nnx.max_pool(self.stem(x), (3, 3), (2, 2), [(1, 1), (1, 1)]))
-        fine = self.layer1[1](self.layer1[0](x))
-        return fine, self.layer2[1](self.layer2[0](fine))
+        maps = [x]
+        for first, second in filter(None, (self.layer1, self.layer2, self.layer3)):
+            maps.append(second(first(maps[-1])))
+        return maps[1:]
 
     def load(self, tensors: Tensors) -> None:
         """Sets its weights from a checkpoint with timm's and torchvision's names."""
         self.stem.load(tensors, "conv1", "bn1")
-        for layer, blocks in (("layer1", self.layer1), ("layer2", self.layer2)):
+        for layer, blocks in (("layer1", self.layer1), ("layer2", self.layer2), ("layer3", self.layer3)):
             for index, block in enumerate(blocks):
                 name = f"{layer}.{index}"
                 block.conv1.load(tensors, f"{name}.conv1", f"{name}.bn1")

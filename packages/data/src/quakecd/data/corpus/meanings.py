@@ -1,0 +1,97 @@
+"""What a user says of each source: what its labels mark, and how large its pixels are."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import Any, Self
+
+from quakecd.data.corpus.tiling import KINDS
+from quakecd.data.errors import InputError
+
+BUILDINGS, ANY = "buildings", "any"
+BOTH = "both"
+LONGEST_TARGET = 60
+
+type BySource[T] = Mapping[str | None, T]
+"""What holds for all the other sources is under None."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Meaning:
+    target: str | None = None
+    """The name by which `--find` asks for what its labels mark."""
+    pixel_size: float | None = None
+    """In metres."""
+    kind: str | None = None
+    """`built` or `removed`, if nearly all of its change is; `both`, if each pixel says which."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Stated:
+    targets: BySource[str] = dataclasses.field(default_factory=dict)
+    pixel_sizes: BySource[float] = dataclasses.field(default_factory=dict)
+    kinds: BySource[str] = dataclasses.field(default_factory=dict)
+
+    @classmethod
+    def parse(cls, find: Iterable[str] = (), pixel_size: Iterable[str] = (), kind: Iterable[str] = ()) -> Self:
+        """Each is typed as `VALUE`, for every source, or as `SOURCE=VALUE`."""
+        return cls(
+            _by_source("--find", find, target_name),
+            _by_source("--pixel-size", pixel_size, _metres),
+            _by_source("--kind", kind, _kind),
+        )
+
+    def require_known(self, sources: Collection[str]) -> None:
+        for name in (*self.targets, *self.pixel_sizes, *self.kinds):
+            if name is not None and name not in sources:
+                raise InputError(f"No source is named {name!r}. The sources are: {', '.join(sources)}.")
+
+    def of(self, source: str, measured_size: float | None, *, single_date: bool) -> Meaning:
+        """A size that is stated for all sources gives way to one that is measured. Footprints are of buildings."""
+        target, kind = (
+            said.get(source, None if single_date else said.get(None)) for said in (self.targets, self.kinds)
+        )
+        return Meaning(
+            target=target or (BUILDINGS if single_date else None),
+            pixel_size=self.pixel_sizes.get(source) or measured_size or self.pixel_sizes.get(None),
+            kind=BOTH if single_date else kind,
+        )
+
+
+NOTHING_STATED = Stated()
+
+
+def target_name(text: str) -> str:
+    """Case and spacing do not tell targets apart.
+
+    >>> target_name(" Solar  panels")
+    'solar panels'
+    """
+    name = " ".join(text.casefold().split())
+    if not 0 < len(name) <= LONGEST_TARGET or not all(each.isalnum() or each in " -_,'" for each in name):
+        raise InputError(f"{text!r} cannot name a target. Use plain words, of at most {LONGEST_TARGET} characters.")
+    return name
+
+
+def _by_source(flag: str, arguments: Iterable[str], read: Callable[[str], Any]) -> BySource[Any]:
+    stated: dict[str | None, Any] = {}
+    for argument in arguments:
+        source, _, text = (part.strip() for part in argument.rpartition("="))
+        if stated.setdefault(source or None, value := read(text)) != value:
+            raise InputError(f"{flag} is given twice for {source or 'all sources'}. Give each as SOURCE=VALUE, once.")
+    return stated
+
+
+def _metres(text: str) -> float:
+    try:
+        if 0 < float(text) < math.inf:
+            return float(text)
+    except ValueError:
+        pass
+    raise InputError(f"--pixel-size is {text!r}. Give metres, as in 0.5.")
+
+
+def _kind(text: str) -> str:
+    if text.casefold() not in KINDS:
+        raise InputError(f"--kind is {text!r}. Give {' or '.join(KINDS)}.")
+    return text.casefold()
