@@ -18,7 +18,11 @@ from quakecd.train.workflows.recipe import Recipe
 from quakecd.train.workflows.stage_runner import StageRunner
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *ROOT.glob("packages/train/src/**/shipped/README.md")]
+PAGES = [
+    ROOT / "README.md",
+    *sorted(ROOT.glob("docs/*.md")),
+    *ROOT.glob("packages/train/src/quakecd/train/*/README.md"),
+]
 FENCED = re.compile(r"^```(sh|python)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 CODE = re.compile(r"^```sh\n(?s:.*?)^```|^    .*", re.MULTILINE)
 

@@ -51,10 +51,12 @@ def test_a_folder_that_is_no_resnet_is_refused(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("command", ["predict", "explain", "evaluate"])
-def test_it_is_the_default_and_says_its_terms(command, tmp_path):
+def test_it_is_also_named_levir_and_says_its_terms(command, tmp_path):
     write_scenes(tmp_path / "data", 1, 0)
     inputs = [tmp_path / "data"] if command == "evaluate" else [tmp_path / "data" / date for date in "AB"]
-    result = quakecd(command, *inputs, "-o", tmp_path / ("maps" if command == "predict" else "page.html"))
+    result = quakecd(
+        command, *inputs, "--model", "levir", "-o", tmp_path / ("maps" if command == "predict" else "page.html")
+    )
     assert result.exit_code == 0
     assert all(words in result.stderr for words in ("shipped model", "academic use only", "0.5 m", "built or removed"))
 
@@ -70,8 +72,9 @@ def test_evaluate_compares_models_with_the_last_first_and_samples_with_a_fixed_s
 
 
 @pytest.mark.slow
-def test_it_finds_real_buildings(real_data):
-    detector, counts, val = Detector.load(), [], real_data / "levir" / "val"
+@pytest.mark.parametrize("model", ["general", "levir"])
+def test_it_finds_real_buildings(real_data, model):
+    detector, counts, val = Detector.load(model), [], real_data / "levir" / "val"
     labels = sorted((val / "label").iterdir())[::8]
     pairs = [Pair.find(*(val / date / f"{label.stem}.jpg" for date in "AB")).read_whole() for label in labels]
     found = detector(*(np.vstack([pair.images[date] for pair in pairs]) for date in (0, 1)))

@@ -1,8 +1,9 @@
-"""Packs a run's policy into the package, as the shipped model. Its card, README.md, is then to be brought up to date.
+"""Packs a run's policy into the package, under a name. Its card, README.md, is then to be brought up to date.
 
-uv run tools/ship.py RUN
+uv run tools/ship.py RUN general|levir
 """
 
+import dataclasses
 import shutil
 import sys
 from pathlib import Path
@@ -10,15 +11,19 @@ from pathlib import Path
 from quakecd.train.checkpoints.model_folder import ModelAndTokenizer
 from quakecd.train.checkpoints.packed import pack
 from quakecd.train.distributed.sharding import MeshShape
-from quakecd.train.models.hub import SHIPPED, locate
+from quakecd.train.models.hub import GENERAL, IN_WHEEL
 from quakecd.train.workflows.claim import RECIPE
 
+GENERAL_TERMS = (
+    "It was trained on LEVIR-CD, CLCD, SZTAKI, OpenAerialMap and OpenStreetMap, and is for academic use only."
+)
+
 if __name__ == "__main__":
-    if len(sys.argv) != 2:
+    if len(sys.argv) != 3 or sys.argv[2] not in IN_WHEEL:
         sys.exit(__doc__)
-    run, folder = Path(sys.argv[1]), locate(SHIPPED)
+    run, folder = Path(sys.argv[1]), IN_WHEEL[sys.argv[2]]
     loaded = ModelAndTokenizer.load(run, MeshShape().build())
     folder.mkdir(exist_ok=True)
-    loaded.save_metadata(folder)
+    dataclasses.replace(loaded, terms=GENERAL_TERMS if sys.argv[2] == GENERAL else None).save_metadata(folder)
     pack(loaded.policy, folder)
     shutil.copyfile(run / RECIPE, folder / RECIPE)

@@ -26,7 +26,8 @@ def record(folder: Path) -> None:
     imagenet = torchvision.models.ResNet18_Weights.DEFAULT.transforms()
     x = torchvision.transforms.Normalize(imagenet.mean, imagenet.std)(torch.tensor(PIXELS).permute(0, 3, 1, 2) / 255)
     fine = model.layer1(model.maxpool(model.relu(model.bn1(model.conv1(x)))))
-    np.savez(folder / "maps.npz", *(maps.permute(0, 2, 3, 1).numpy() for maps in (fine, model.layer2(fine))))
+    stages = fine, (coarse := model.layer2(fine)), model.layer3(coarse)
+    np.savez(folder / "maps.npz", *(maps.permute(0, 2, 3, 1).numpy() for maps in stages))
     safetensors.torch.save_file(model.state_dict(), folder / "resnet.safetensors")
 
 
@@ -36,7 +37,7 @@ def compare(folder: Path) -> None:
     from quakecd.train.models.towers.resnet import Trunk, load_trunk
     from quakecd.train.models.vit import normalise
 
-    load_trunk(trunk := Trunk(nnx.Rngs(0)), file=folder / "resnet.safetensors")
+    load_trunk(trunk := Trunk(nnx.Rngs(0), stages=3), file=folder / "resnet.safetensors")
     for ours, theirs in zip(trunk(normalise(PIXELS)), np.load(folder / "maps.npz").values(), strict=True):
         np.testing.assert_allclose(ours, theirs, rtol=0, atol=1e-4, equal_nan=False)
 

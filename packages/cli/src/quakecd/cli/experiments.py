@@ -13,12 +13,14 @@ from quakecd.cli.options import (
     Bands,
     Before,
     ChangeValues,
+    Find,
     IgnoreValues,
     Init,
     Labelled,
     Labels,
     Model,
     Nodata,
+    NoRefine,
     Recipe,
     Resolution,
     Unchanged,
@@ -41,9 +43,11 @@ def evaluate(
         list[str] | None,
         Option(
             help="As for predict. Give it again to compare the last model with the others.  "
-            "[default: shipped, or none if there are --predictions]"
+            "[default: general, or none if there are --predictions]"
         ),
     ] = None,
+    find: Find = None,
+    no_refine: NoRefine = False,
     samples: Annotated[
         int, Option(min=1, max=64, help="Sample so many answers, and keep the mask that overlaps most with the rest.")
     ] = 1,
@@ -77,12 +81,12 @@ def evaluate(
     from quakecd.eval.reranker import Reranker
     from quakecd.train.distributed import hosts
 
-    def load(name: str) -> Method:
+    def load(name: str | None) -> Method:
         from quakecd.train.inference.evaluation import load_method
 
-        return load_method(name, samples)
+        return load_method(name, samples, find, refine=not no_refine)
 
-    names = model or ([] if predictions else ["shipped"])
+    names: list[str | None] = [*model] if model else [] if predictions else [None]
     loaders = [functools.partial(load, name) for name in names]
     with output.clear_errors():
         if samples > 1 and not names:
@@ -109,7 +113,8 @@ def explain(
     before: Annotated[str, Argument(help="The earlier image, a quoted glob of one file a band, or a folder.")],
     after: Annotated[str, Argument(help="The later one. In a folder, the same names.")],
     page: Annotated[Path, Option("--output", "-o", help="The page to write (.html).")],
-    model: Model = "shipped",
+    model: Model = None,
+    find: Find = None,
     bands: Bands = None,
     resolution: Resolution = None,
     nodata: Nodata = None,
@@ -121,7 +126,8 @@ def explain(
 
     with output.clear_errors():
         options = Reading.parse(bands=bands, resolution=resolution, nodata=nodata)
-        result = explain_files(lambda: Explainer.load(model), before, after, page, options, with_progress, tell_stderr)
+        load = functools.partial(Explainer.load, model, find)
+        result = explain_files(load, before, after, page, options, with_progress, tell_stderr)
     output.show(result, as_json, _describe_attention)
 
 

@@ -14,8 +14,22 @@ Compact = Annotated[bool, Option("--compact", help="The dialect with no tokens f
 MinCover = Annotated[float, Option(help="The share of a leaf's pixels that sets it. At 0, any one does.")]
 Recipe = Annotated[str, Argument(help="A built-in recipe's name, such as nano, tune or paper, or a TOML file.")]
 Overrides = Annotated[list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Recipe keys to change.")]
-Init = Annotated[str | None, Option(help="Start from `shipped`, or from this run, Hugging Face folder or Hub name.")]
-Model = Annotated[str, Option(help="`shipped`, a run folder, or an exported model's folder or Hub name.")]
+Init = Annotated[
+    str | None, Option(help="Start from `general`, `levir`, or this run, Hugging Face folder or Hub name.")
+]
+Model = Annotated[
+    str | None,
+    Option(
+        help="`general`, `levir` (or `shipped`), a run folder, or an export's folder or Hub name.  [default: general]"
+    ),
+]
+Find = Annotated[
+    str | None,
+    Option(
+        metavar="TARGET", help="What to look for: buildings, any, or what your model was taught.  [default: buildings]"
+    ),
+]
+NoRefine = Annotated[bool, Option("--no-refine", help="Keep the square leaves that the tokens spell.")]
 
 Bands = Annotated[str | None, Option(metavar="R,G,B", help="Numbers from 1, or names: 3,2,1 or B04,B03,B02.")]
 Resolution = Annotated[float | None, Option(metavar="METRES", help="The model sees pixels of this size.")]

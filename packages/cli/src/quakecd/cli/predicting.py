@@ -9,8 +9,10 @@ from quakecd.cli import output
 from quakecd.cli.options import (
     AsJson,
     Bands,
+    Find,
     Model,
     Nodata,
+    NoRefine,
     Resolution,
 )
 from quakecd.data.io.options import Reading
@@ -23,7 +25,9 @@ def predict(
     ],
     after: Annotated[str, Argument(help="The later one. In a folder, the same names.")],
     maps: Annotated[Path, Option("--output", "-o", help="The map to write (.tif or .png), or a folder for them.")],
-    model: Model = "shipped",
+    model: Model = None,
+    find: Find = None,
+    no_refine: NoRefine = False,
     bands: Bands = None,
     resolution: Resolution = None,
     nodata: Nodata = None,
@@ -44,7 +48,7 @@ def predict(
     with output.clear_errors():
         hosts.join()
         result = predict_files(
-            lambda: Predictor.load(model),
+            lambda: Predictor.load(model, find, refine=not no_refine),
             before,
             after,
             maps,
@@ -53,7 +57,7 @@ def predict(
             polygons=polygons,
             min_area=min_area,
             overwrite=overwrite,
-            model_files=Path(model).rglob("*.json"),
+            model_files=Path(model).rglob("*.json") if model else (),
             track=with_progress,
             tell=tell_stderr if hosts.is_lead() else tell_nobody,
             team=hosts.team(),

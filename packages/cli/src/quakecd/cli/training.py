@@ -47,6 +47,9 @@ def train(
         str | None, Option(metavar="PATH", help="A corpus, or a data set's folder, zip file or CSV manifest.")
     ] = None,
     init: Init = None,
+    find: Annotated[
+        str | None, Option(metavar="TARGET", help="What a data set's labels mark: buildings, any, or your own words.")
+    ] = None,
     before: Before = None,
     after: After = None,
     labels: Labels = None,
@@ -71,6 +74,7 @@ def train(
             one_of("--data", data, single_pair(before, after, labels, labelled)),
             run,
             init=init,
+            find=find,
             overrides=overrides or (),
             bands=bands,
             resolution=resolution,

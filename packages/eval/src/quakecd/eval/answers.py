@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
-from jaxtyping import Bool, Float, Int, UInt8
+from jaxtyping import Bool, Float, Int, Int8, UInt8
 
 from quakecd.codec import Status
 from quakecd.data.io.options import Preparation
@@ -17,6 +17,8 @@ class Answer(NamedTuple):
     trace: str = ""
     in_scene: Bool[np.ndarray, "rows columns"] | None = None
     """A mask that was made at the scene's own resolution, on the window's footprint."""
+    kinds: Int8[np.ndarray, "side side"] | None = None
+    """As in `LabelledWindow`."""
 
 
 class Explanation(NamedTuple):

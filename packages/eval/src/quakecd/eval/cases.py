@@ -58,6 +58,8 @@ class Case(NamedTuple):
     trace: str | None = None
     grid: "Grid | None" = None
     """The scene's, unless it comes from a corpus."""
+    target: str | None = None
+    """What a corpus says that its label marks."""
 
     @property
     def id(self) -> str:
@@ -109,7 +111,8 @@ def _of_corpus(corpus: Corpus, name: str | None, track: Track) -> Split:
             footprint = Footprint(Label(window.change, window.known), in_scene, (pixels, pixels), in_scene)
             place = entry.source, f"{entry.source}/{entry.scene}", entry.top, entry.left
             shape, trace = shapes[entry.source, entry.scene], traces[entry.id].trace
-            yield Case(*place, window, footprint, shape, slack=corpus.side - 1, trace=trace)
+            target = corpus.meanings[entry.source].target
+            yield Case(*place, window, footprint, shape, slack=corpus.side - 1, trace=trace, target=target)
 
     def open_cases(side: int, trained: Preparation | None, wanted: Sequence[str]) -> Cases:
         if side != corpus.side:

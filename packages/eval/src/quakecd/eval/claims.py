@@ -62,25 +62,31 @@ def agreement_of(trace: str, predicted: LabelledWindow, label_has_change: bool) 
 
 
 def agrees(trace: str, predicted: LabelledWindow) -> bool | None:
-    """Whether a trace makes every claim, and each is true of its own mask. None if it is in words that cannot be read."""
+    """Whether a trace makes every claim, and each is true of its own mask. None if its words cannot be read."""
     if not (verdicts := check(trace, facts := measure(predicted))):
         return None
     return all(verdicts.values()) and len(verdicts) == (len(_claims_due(trace)) if facts.regions else 1)
 
 
-def check_both(trace: str, predicted: LabelledWindow, true: LabelledWindow) -> dict[str, list[bool]]:
-    """Whether each claim is true of the mask that follows the trace, and of the true one."""
-    with_true = check(trace, measure(true))
-    return {claim: [bool(holds), bool(with_true[claim])] for claim, holds in check(trace, measure(predicted)).items()}
+def check_both(trace: str, predicted: LabelledWindow, true: LabelledWindow) -> dict[str, list[bool | None]]:
+    """Whether each claim is true of the mask that follows the trace, and of the true one, if its label tells."""
+    facts = measure(true)
+    with_true = {claim: bool(holds) for claim, holds in check(trace, facts).items()}
+    if facts.regions and facts.built is None and any(kind in trace for kind in brief.KINDS):
+        del with_true["kind"]
+    verdicts = check(trace, measure(predicted))
+    return {claim: [bool(holds), with_true.get(claim)] for claim, holds in verdicts.items()}
 
 
-def tally(checked: Sequence[dict[str, list[bool]]]) -> dict[str, Any]:
+def tally(checked: Sequence[dict[str, list[bool | None]]]) -> dict[str, Any]:
     """For each claim, how many traces made it, and the share of those that each mask bears out."""
     return {
         claim: {
             "made": len(verdicts),
-            "predicted": sum(predicted for predicted, _ in verdicts) / len(verdicts),
-            "true": sum(true for _, true in verdicts) / len(verdicts),
+            "predicted": sum(bool(predicted) for predicted, _ in verdicts) / len(verdicts),
+            "true": None
+            if any(true is None for _, true in verdicts)
+            else sum(bool(true) for _, true in verdicts) / len(verdicts),
         }
         for claim in dict.fromkeys(CLAIMS + BRIEF_CLAIMS)
         if (verdicts := [each[claim] for each in checked if claim in each])

@@ -31,7 +31,7 @@ class Verdict(TypedDict):
     oracle: list[int]
     status: str | None
     trace: str
-    claims: dict[str, list[bool]]
+    claims: dict[str, list[bool | None]]
     agreement: float
 
 
@@ -121,7 +121,7 @@ def _verdict(case: Case, answer: Answer, representation: Representation) -> Verd
         oracle = footprint.label.change
     else:
         oracle = footprint.of(representation.round_trip(window.change)[0])
-    answered = window._replace(change=answer.mask & window.known)
+    answered = window._replace(change=answer.mask & window.known, kinds=answer.kinds)
     has_trace_and_mask = bool(answer.trace) and (answer.status or Status.VALID) < Status.GRAMMAR_FAILURE
     return Verdict(
         counts=[*Counts.of(predicted, *footprint.label)],

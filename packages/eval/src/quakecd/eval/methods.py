@@ -18,6 +18,7 @@ from quakecd.data.errors import InputError, listing
 from quakecd.data.io.lines import numbered_lines, parse_lines
 from quakecd.data.io.names import folded, is_raster
 from quakecd.data.io.options import Preparation
+from quakecd.data.traces.kinds import region_kinds
 from quakecd.eval.answers import Answer, trace_of
 from quakecd.eval.cases import Case
 from quakecd.eval.representations import Pixels, Representation, representation_named
@@ -45,10 +46,7 @@ class Method:
         side: int,
         preparation: Preparation | None = None,
     ) -> "Method":
-        def answer(cases: Sequence[Case]) -> Iterable[Answer]:
-            windows = predict(np.stack([case.window.pair for case in cases]))
-            return map(Answer, windows.masks, map(Status, windows.status.tolist()), windows.traces)
-
+        answer = functools.partial(answers_of, predict)
         return cls(path=path, representation=representation, answer=answer, side=side, preparation=preparation)
 
     @classmethod
@@ -61,6 +59,13 @@ class Method:
         is_text = path.is_file() and not is_raster(path.name) and path.suffix.lower() != ".zip"
         answer = _raw_answers(path, scenes, representation) if is_text else _masks(path, scenes)
         return cls(path=name, representation=representation, answer=functools.partial(map, answer))
+
+
+def answers_of(predict: Predict, cases: Sequence[Case]) -> Iterable[Answer]:
+    windows = predict(np.stack([case.window.pair for case in cases]))
+    for index, (mask, status, trace) in enumerate(zip(*windows[:3], strict=True)):
+        kinds = region_kinds(mask, None if windows.built is None else windows.built[index])
+        yield Answer(mask, Status(int(status)), trace, kinds=kinds)
 
 
 def short_names(methods: Sequence[Method]) -> list[str]:

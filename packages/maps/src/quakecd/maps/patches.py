@@ -44,6 +44,8 @@ class Patch(NamedTuple):
     """For each changed pixel, in raster order: that of the tokens of its tile. NaN if it is unknown."""
     status: str
     trace: str
+    built: Float[np.ndarray, "changed"] | None = None
+    """For each changed pixel, as in `Windows`."""
 
     @property
     def failed(self) -> bool:
@@ -85,4 +87,5 @@ def _place(cutout: Cutout, answers: Windows, index: int) -> Patch:
         probabilities = np.full(np.count_nonzero(change), np.nan)
     else:
         probabilities = answers.probabilities[index][rows // TILE][:, columns // TILE][change]
-    return Patch(cutout.place, cutout.wanted, change, probabilities, status.name, answers.traces[index])
+    built = None if answers.built is None else answers.built_by_pixel(index)[rows][:, columns][change]
+    return Patch(cutout.place, cutout.wanted, change, probabilities, status.name, answers.traces[index], built)

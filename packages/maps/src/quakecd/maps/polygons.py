@@ -24,7 +24,14 @@ from quakecd.maps.regions import Region
 
 GEOPACKAGE, GEOJSON = ".gpkg", (".geojson", ".json")
 FIELDS = {
-    "change": {"image": object, "pixels": np.int64, "area_m2": float, "probability": float, "trace": object},
+    "change": {
+        "image": object,
+        "pixels": np.int64,
+        "area_m2": float,
+        "probability": float,
+        "trace": object,
+        "kind": object,
+    },
     "windows": {"image": object, "status": object, "trace": object},
 }
 FEATURES_AT_ONCE = 4096
@@ -55,7 +62,8 @@ class Features:
         for region, shape, area in zip(regions, grid.place(shapes), areas, strict=True):
             if not area < self.min_area:  # An unknown area is NaN.
                 pixels, probability = int(region.pixels), float(region.total_probability / region.pixels)
-                yield "change", self._stored(shape, grid), image, pixels, float(area), probability, region.trace
+                fields = image, pixels, float(area), probability, region.trace, region.kind
+                yield "change", self._stored(shape, grid), *fields
 
     def _stored(self, shape: shapely.Polygon, grid: Grid) -> str:
         if grid.crs != self.crs:

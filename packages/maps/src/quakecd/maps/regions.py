@@ -25,6 +25,12 @@ class Region:
     total_probability: float
     windows: Counter[tuple[int, int, str]]
     """Its pixels in each window, by that window's top, left and trace."""
+    total_built: float = 0.0
+    """The sum of its pixels' logits for built against removed."""
+
+    @property
+    def kind(self) -> str:
+        return "other" if not self.total_built else "built" if self.total_built > 0 else "removed"
 
     @property
     def pixels(self) -> int:
@@ -41,6 +47,7 @@ class Region:
     def absorb(self, other: Region) -> None:
         self.pieces += other.pieces
         self.total_probability += other.total_probability
+        self.total_built += other.total_built
         self.windows.update(other.windows)
 
 
@@ -73,10 +80,11 @@ class RegionFinder:
         labels, count = ndimage.label(patch.change)
         first, changed = len(self._regions), labels[patch.change]
         sizes, probabilities = np.bincount(changed), np.bincount(changed, patch.probabilities)
+        built = np.zeros(count + 1) if patch.built is None else np.bincount(changed, patch.built)
         pieces = {label: piece for piece, label in outlines(labels, patch.place)} if count else {}
         window = patch.place.row_off, patch.place.col_off, patch.trace
         self._regions += [
-            Region([pieces[label]], probabilities[label], Counter({window: int(sizes[label])}))
+            Region([pieces[label]], probabilities[label], Counter({window: int(sizes[label])}), built[label])
             for label in range(1, count + 1)
         ]
         return np.where(patch.change, labels + (first - 1), NONE)

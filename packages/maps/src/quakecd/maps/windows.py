@@ -6,10 +6,11 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Float, Int, UInt8
+from jaxtyping import Bool, Float, Int, Int8, UInt8
 
 from quakecd.codec import Status
 from quakecd.data.io.windows import cut, grid
+from quakecd.data.traces.kinds import region_kinds
 
 WINDOWS_AT_ONCE = 256
 
@@ -20,6 +21,14 @@ class Windows(NamedTuple):
     traces: Sequence[str]
     probabilities: Float[np.ndarray, "windows rows columns"] | None = None
     """For each tile of 32 pixels, the mean probability of the tokens that wrote it."""
+    built: Float[np.ndarray, "windows leaves leaves"] | None = None
+    """For each leaf, the logit that change there is built and not removed. It is 0 if the model cannot tell."""
+
+    def built_by_pixel(self, index: int) -> Float[np.ndarray, "side side"]:
+        if self.built is None:
+            return np.zeros(self.masks.shape[1:], np.float32)
+        leaf = self.masks.shape[1] // self.built.shape[1]
+        return self.built[index].repeat(leaf, 0).repeat(leaf, 1)
 
 
 type Predict = Callable[[UInt8[np.ndarray, "windows 2 side side 3"]], Windows]
@@ -36,6 +45,8 @@ class Detection:
     """Each window's reasoning, by row and column. Empty if the model writes none."""
     window: int
     """The side of a window in pixels."""
+    kinds: Int8[np.ndarray, "height width"] | None = None
+    """1 in a region that was built, and -1 in one that was removed. It is 0 elsewhere, and if the model cannot tell."""
 
 
 def detect_scene(
@@ -44,16 +55,23 @@ def detect_scene(
     """Windows that cross the right or bottom edge are padded with black, and their answers cropped."""
     shape = before.shape[:2]
     change, answered, statuses, traces = np.zeros(shape, bool), np.zeros(shape, bool), [], []
+    built = np.zeros(shape, np.float16)
     for windows in itertools.batched(grid(shape, side), WINDOWS_AT_ONCE):
         pairs = np.array([[cut(date, window) for date in (before, after)] for window in windows])
         answers = predict(pairs)
-        for window, mask, status, trace in zip(windows, answers.masks, answers.status, answers.traces, strict=True):
+        for index, (window, mask, status, trace) in enumerate(zip(windows, *answers[:3], strict=True)):
             height, width = change[window].shape
             change[window], answered[window] = mask[:height, :width], status < Status.GRAMMAR_FAILURE
+            built[window] = answers.built_by_pixel(index)[:height, :width]
             statuses.append(status)
             traces.append(trace)
     columns = -(-shape[1] // side)
     by_row = [list(row) for row in itertools.batched(traces, columns)]
     return Detection(
-        change=change, answered=answered, status=np.reshape(statuses, (-1, columns)), traces=by_row, window=side
+        change=change,
+        answered=answered,
+        status=np.reshape(statuses, (-1, columns)),
+        traces=by_row,
+        window=side,
+        kinds=region_kinds(change, built),
     )

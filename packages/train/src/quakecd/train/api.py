@@ -18,6 +18,7 @@ from quakecd.train.distributed.sharding import MeshShape
 from quakecd.train.method.sft import encode_targets
 from quakecd.train.policy.policy import Pairs, Policy
 from quakecd.train.policy.sampler import Samples, generate
+from quakecd.train.policy.targets import target_index
 from quakecd.train.policy.tokens import NO_TOKEN, Tokenizer
 from quakecd.train.workflows import initial_models
 from quakecd.train.workflows.recipe import Recipe
@@ -27,7 +28,7 @@ def load_policy(model: str | PathLike[str] = "shipped", recipe: Recipe | None = 
     """A policy and its transformers tokenizer.
 
     Args:
-        model: `"shipped"`, a run folder, or a Hugging Face folder or name.
+        model: `"general"`, `"shipped"`, a run folder, or a Hugging Face folder or name.
         recipe: With one, the policy is what `train(recipe, ..., init=model)` would start from: it has the recipe's
             adapters and precision, and `model` may be a pretrained one that was never taught the mask language.
     """
@@ -41,7 +42,7 @@ def load_policy(model: str | PathLike[str] = "shipped", recipe: Recipe | None = 
     return loaded.policy, loaded.tokenizer
 
 
-@jax.jit(static_argnames=("group", "temperature", "constrained"))
+@jax.jit(static_argnames=("group", "temperature", "constrained", "find"))
 def sample(
     policy: Policy,
     pairs: ArrayLike,
@@ -50,26 +51,38 @@ def sample(
     group: int = 1,
     temperature: float = 1.0,
     constrained: bool | None = None,
+    find: str | None = None,
 ) -> Samples:
     """`group` answers to each of `uint8[batch, 2, side, side, 3]` pairs, or the greedy answer if there is no `key`.
 
-    `constrained` says whether the grammar applies. By default it does if the policy was trained so.
+    `constrained` says whether the grammar applies. By default it does if the policy was trained so. `find` is one
+    of its targets, by default the first.
     """
     if group < 1:
         raise InputError(f"group must be 1 or more, not {group}.")
     pairs = _checked(pairs, temperature)
-    return generate(policy, pairs, key=key, group=group, temperature=temperature, constrained=constrained)
+    targets = _targets(policy, pairs, find)
+    return generate(
+        policy, pairs, None, targets, key=key, group=group, temperature=temperature, constrained=constrained
+    )
 
 
-@jax.jit(static_argnames=("temperature", "constrained"))
+@jax.jit(static_argnames=("temperature", "constrained", "find"))
 def log_probs(
-    policy: Policy, pairs: ArrayLike, ids: ArrayLike, *, temperature: float = 1.0, constrained: bool | None = None
+    policy: Policy,
+    pairs: ArrayLike,
+    ids: ArrayLike,
+    *,
+    temperature: float = 1.0,
+    constrained: bool | None = None,
+    find: str | None = None,
 ) -> Float[Array, "batch group length"]:
     """What `sample` would give each token of `int[batch, group, length]` answers; 0 for padding. Differentiable."""
     pairs, ids = _checked(pairs, temperature), jnp.asarray(ids)
     if ids.ndim != 3 or len(ids) != len(pairs):
         raise InputError(f"ids must be [{len(pairs)}, group, length], a group for each pair, not {list(ids.shape)}.")
-    return policy.log_probs(policy.prefill(pairs), ids, policy.grammar(pairs.shape[2], constrained), temperature)
+    context = policy.prefill(pairs, None, _targets(policy, pairs, find))
+    return policy.log_probs(context, ids, policy.grammar(pairs.shape[2], constrained), temperature)
 
 
 def encode_answers(
@@ -104,6 +117,8 @@ class Example:
     known: Bool[np.ndarray, "side side"]
     """Where both dates and the label have a value."""
     trace: str
+    target: str | None = None
+    """What the mask is of, if the corpus names it."""
 
 
 def open_corpus(folder: str | PathLike[str], split: str = "train") -> Sequence[Example]:
@@ -130,7 +145,8 @@ class _Examples(Sequence):
             return [self[number] for number in range(len(self))[index]]
         entry = self._entries[index]
         pair, mask, known, _ = self._corpus.window(entry)
-        return Example(id=entry.id, pair=pair, mask=mask, known=known, trace=self._traces[entry.id].trace)
+        trace, target = self._traces[entry.id].trace, self._corpus.meanings[entry.source].target
+        return Example(id=entry.id, pair=pair, mask=mask, known=known, trace=trace, target=target)
 
 
 def score_masks(predicted: Any, true: Any, known: Any = None) -> dict[str, Any]:
@@ -140,6 +156,10 @@ def score_masks(predicted: Any, true: Any, known: Any = None) -> dict[str, Any]:
         shapes = " and ".join(str(list(masks.shape)) for masks in arrays[: 2 if known is None else 3])
         raise InputError(f"The masks must be [images, height, width] of one shape, not {shapes}.")
     return summarise(map(Counts.of, *arrays))
+
+
+def _targets(policy: Policy, pairs: Pairs, find: str | None) -> Int[Array, "batch"]:
+    return jnp.full(len(pairs), target_index(policy.settings.targets, find))
 
 
 def _checked(pairs: ArrayLike, temperature: float) -> Pairs:

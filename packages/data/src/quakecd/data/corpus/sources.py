@@ -36,7 +36,7 @@ class Scene:
     label: str
     labelled: str | None = None
     unchanged: str | None = None
-    single_date: bool = False
+    single_date: bool = dataclasses.field(default=False, kw_only=True)
     """Both dates are one file, and the label is the footprints of its buildings."""
 
     @property

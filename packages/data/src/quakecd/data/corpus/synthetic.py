@@ -76,7 +76,9 @@ def remove(rng: np.random.Generator, place: Place, others: Sequence[Place]) -> E
 def paste(rng: np.random.Generator, place: Place, others: Sequence[Place]) -> Edited:
     """Sets buildings from elsewhere on free ground."""
     edited, free = Edited.of(place, place), place.free.copy()
-    for (pixels, footprint), date in zip(_buildings_of(rng, others, rng.integers(1, 9)), _dates(rng), strict=False):
+    for (pixels, footprint), date in zip(
+        _buildings_of(rng, others, int(rng.integers(1, 9))), _dates(rng), strict=False
+    ):
         if box := _room(rng, footprint, free):
             _lay(edited.images[date][box], pixels, _grown(footprint, 2))
             edited.buildings[date][box] |= footprint
@@ -86,7 +88,7 @@ def paste(rng: np.random.Generator, place: Place, others: Sequence[Place]) -> Ed
 
 def places(rng: np.random.Generator, place: Place, others: Sequence[Place]) -> Edited:
     """Two different places, as in ChangeStar (Zheng et al. 2021). Ground that is built on in both has not changed."""
-    other, turns = others[rng.integers(len(others))], rng.integers(1, 4)  # Turned, in case it is this very place.
+    other, turns = _any_of(rng, others), rng.integers(1, 4)  # Turned, in case it is this very place.
     both = place, Place(*(np.rot90(plane, turns) for plane in other))
     return Edited.of(*both[:: rng.choice([-1, 1])])
 
@@ -118,7 +120,7 @@ def _captured(rng: np.random.Generator, edited: Edited) -> LabelledWindow:
 
 def _with_patches(rng: np.random.Generator, edited: Edited, place: Place, others: Sequence[Place]) -> Edited:
     """Lays bare ground on bare ground in the shape of buildings, so that a seam is no sign of change."""
-    for _, footprint in _buildings_of(rng, others, rng.integers(1, 5)):
+    for _, footprint in _buildings_of(rng, others, int(rng.integers(1, 5))):
         if box := _room(rng, patch := _grown(footprint, MARGIN), place.free):
             _cover(rng, edited.images[rng.integers(2)][box], patch, others)
     return edited
@@ -134,9 +136,9 @@ def _dates(rng: np.random.Generator) -> Iterator[int]:
 def _buildings_of(rng: np.random.Generator, others: Sequence[Place], count: int) -> Iterator[tuple[np.ndarray, Mask]]:
     """The pixels and footprints of at most so many buildings, drawn at random."""
     for _ in range(count):
-        other = others[rng.integers(len(others))]
+        other = _any_of(rng, others)
         if buildings := other.each_building():
-            box, footprint = buildings[rng.integers(len(buildings))]
+            box, footprint = _any_of(rng, buildings)
             yield other.image[box], footprint
 
 
@@ -164,3 +166,7 @@ def _lay(image: np.ndarray, pixels: np.ndarray, where: Mask) -> None:
 
 def _grown(mask: Mask, pixels: int) -> Mask:
     return ndimage.maximum_filter(mask, 2 * pixels + 1)
+
+
+def _any_of[T](rng: np.random.Generator, items: Sequence[T]) -> T:
+    return items[int(rng.integers(len(items)))]

@@ -1,7 +1,7 @@
 """A policy or a reward model with its tokenizer and Hugging Face files, and the folders that store them.
 
 Every such folder holds `config.json`, the tokenizer, and a manifest. A stage's folder keeps its weights as checkpoints,
-an exported one as its family's safetensors, and the shipped one packed in one file.
+an exported one as its family's safetensors, and one in the wheel packed in one file.
 """
 
 import dataclasses
@@ -24,7 +24,7 @@ from quakecd.train.checkpoints.tokenizer_files import load_tokenizer, save_token
 from quakecd.train.distributed.folders import read_json, write_json
 from quakecd.train.method.reward_model import RewardModel
 from quakecd.train.models.compute import Compute
-from quakecd.train.models.hub import SHIPPED, locate, read_config
+from quakecd.train.models.hub import GENERAL, IN_WHEEL, SHIPPED, locate, read_config
 from quakecd.train.models.lora import Lora, add_adapters
 from quakecd.train.models.weights import load_model
 from quakecd.train.policy.policy import Policy, random_backbone
@@ -33,7 +33,11 @@ from quakecd.train.policy.tokens import NO_TOKEN, Tokenizer, Tokens
 
 FORMAT = 1
 MANIFESTS = {Policy: run_folder.POLICY, RewardModel: run_folder.REWARD_MODEL}
-SHIPPED_NOTICE = "Using the shipped model. It finds buildings built or removed, in colour imagery of 0.5 m a pixel."
+NOTICES = {
+    SHIPPED: "Using the shipped model. It finds buildings built or removed, in colour imagery of 0.5 m a pixel.",
+    GENERAL: "Using the general model. It finds buildings built or removed at about 0.5 m a pixel, or with --find any, "
+    "any change at about 1 m.",
+}
 SHIPPED_TERMS = "It was trained on LEVIR-CD, whose terms allow academic use only."
 
 
@@ -128,20 +132,28 @@ class ModelAndTokenizer:
         else:
             policy = kind(load_model(folder, compute, mesh), tokens, manifest.policy, nnx.Rngs(0))
         imagery = manifest.imagery or Preparation(pixel_size=manifest.policy.resolution)
-        descends_from_shipped = folder == locate(SHIPPED) or run_folder.first_base(folder) == SHIPPED
-        terms = manifest.terms or (SHIPPED_TERMS if descends_from_shipped else None)
+        terms = manifest.terms or (SHIPPED_TERMS if _wheel_ancestor(folder) == SHIPPED else None)
         return cls(policy, tokenizer, read_json(folder / "config.json"), manifest.lora, imagery, terms)
 
     @classmethod
-    def open(cls, model: PathLike, mesh: Mesh | Callable[[Policy], Mesh], *, cast: bool = False) -> Self:
+    def open(cls, model: PathLike | None, mesh: Mesh | Callable[[Policy], Mesh], *, cast: bool = False) -> Self:
         """A model as a user names it, for prediction."""
         loaded = cls.load(folder := locate(model), mesh, cast=cast)
-        if loaded.terms:
-            origin = SHIPPED_NOTICE if model == SHIPPED else f"{model} was tuned from the shipped model."
-            tell_stderr(f"{origin} {loaded.terms}")
+        if (ancestor := _wheel_ancestor(folder)) and folder == IN_WHEEL[ancestor]:
+            tell_stderr(f"{NOTICES[ancestor]} {loaded.terms}")
+        elif loaded.terms:
+            origin = f"{model} was tuned from {f'the {ancestor} model' if ancestor else 'a model with these terms'}."
+            size = loaded.imagery_for(0).pixel_size
+            tell_stderr(f"{origin} {loaded.terms}" + (f" It expects about {size:g} m a pixel." if size else ""))
         if note := run_folder.note_on_stage(folder):
             tell_stderr(note)
         return loaded
+
+    def imagery_for(self, find: int) -> Preparation:
+        """With the pixel size at which that target was taught."""
+        targets = self.policy.settings.targets
+        size = targets[find].pixel_size if targets else None
+        return dataclasses.replace(self.imagery, pixel_size=size or self.imagery.pixel_size)
 
     def learning_from(self, imagery: Preparation | None, stated_size: float | None) -> Self:
         """Its pixel size is the imagery's; or else the one that a recipe states; or else stays as it was."""
@@ -162,3 +174,9 @@ class ModelAndTokenizer:
         write_json(Path(folder) / "config.json", self.config)
         save_tokenizer(self.tokenizer, folder)
         manifest.write(Path(folder) / MANIFESTS[type(self.policy)])
+
+
+def _wheel_ancestor(folder: Path) -> str | None:
+    """The model in the wheel that this one is, or was tuned from."""
+    first = IN_WHEEL.get(run_folder.first_base(folder) or "", folder)
+    return next((name for name in NOTICES if IN_WHEEL[name] == first), None)

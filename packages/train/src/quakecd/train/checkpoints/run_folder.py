@@ -8,7 +8,7 @@ from etils.epath import Path, PathLike
 from quakecd.data.errors import InputError
 from quakecd.train.checkpoints.saving import saved_steps
 from quakecd.train.distributed.folders import absolute, children, read_json
-from quakecd.train.models.hub import SHIPPED, locate
+from quakecd.train.models.hub import IN_WHEEL
 
 FORMAT = 1
 RUN, STAGES = "run.json", "stages"
@@ -55,8 +55,8 @@ def policy_folder(model: PathLike) -> Path:
         return saved[-1]
     if begun or base is None:
         raise InputError(f"{folder} has no checkpoint yet. Wait for one, or run its training command again.")
-    if base == SHIPPED:
-        return locate(base)
+    if base in IN_WHEEL:  # A folder is stored by its whole path.
+        return IN_WHEEL[base]
     if not Path(base).is_dir():
         raise InputError(f"{folder} trained no policy of its own, and its base, {base}, is gone. Give that model.")
     return policy_folder(base)
@@ -88,5 +88,5 @@ def _lineage(folder: Path) -> Iterator[tuple[Path, str | None]]:
     run = absolute(folder).parent.parent if absolute(folder).parent.name == STAGES else folder
     if (run / RUN).exists():
         yield run, (base := read_run(run)["base"])
-        if base:
+        if base and base not in IN_WHEEL:
             yield from _lineage(Path(base))

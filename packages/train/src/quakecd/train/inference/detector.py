@@ -1,17 +1,18 @@
 """A trained policy as a function from image pairs to masks."""
 
+import copy
 import dataclasses
 import functools
 import operator
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
-from jaxtyping import Array, Bool, Float, Int, UInt8, UInt32
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, UInt8, UInt32
 
 from quakecd.codec import Status
 from quakecd.codec.alphabet import BAR, BG, NEWLINE
@@ -23,9 +24,11 @@ from quakecd.train.checkpoints.model_folder import ModelAndTokenizer
 from quakecd.train.distributed.batching import WINDOWS_PER_DEVICE, in_batches
 from quakecd.train.distributed.sharding import shards
 from quakecd.train.inference.loading import load_for_inference
+from quakecd.train.policy.confidence import leaf_confidence, refine_edges
 from quakecd.train.policy.grammar import AnswerGrammar
 from quakecd.train.policy.policy import Pairs, Policy
-from quakecd.train.policy.sampler import generate
+from quakecd.train.policy.sampler import generate_after
+from quakecd.train.policy.targets import target_index
 
 
 class Detector:
@@ -40,9 +43,13 @@ class Detector:
         self._predictor = predictor
 
     @classmethod
-    def load(cls, model: str | Path = "shipped") -> Self:
-        """`model` is `"shipped"`, a run folder, or an exported model's folder or name on the Hugging Face Hub."""
-        return cls(Predictor.load(model))
+    def load(cls, model: str | Path | None = None, *, find: str | None = None, refine: bool = True) -> Self:
+        """`model` is `"general"`, the default; `"levir"`; a run folder; or an export's folder or name on the Hub.
+
+        `find` is what to look for, unless a call says otherwise: `"buildings"`, `"any"`, or another target that the
+        model was taught. Without `refine`, a mask keeps the square leaves that its tokens spell.
+        """
+        return cls(Predictor.load(model, find, refine=refine))
 
     def __call__(
         self,
@@ -51,11 +58,14 @@ class Detector:
         *,
         bands: str | Sequence[int | str] | None = None,
         nodata: float | str | None = None,
+        find: str | None = None,
     ) -> Detection:
         """The change between two co-registered `uint8[height, width, 3]` arrays, or two rasters that fit in memory.
 
         Neither is resized. Rasters are read as `predict` reads them. Where either lacks imagery, `answered` is false.
         """
+        if find is not None:
+            return Detector(self._predictor.finding(find))(before, after, bands=bands, nodata=nodata)
         if isinstance(before, str | Path) and isinstance(after, str | Path):
             return self._detect_in_files(before, after, Reading.parse(bands=bands, nodata=nodata))
         if nodata is not None:
@@ -84,12 +94,13 @@ class Detector:
         polygons: str | Path | None = None,
         min_area: float = 0,
         overwrite: bool = False,
+        find: str | None = None,
     ) -> dict[str, Any]:
         """`quakecd predict`, for rasters of any size or folders of them. Returns what its `--json` prints."""
         from quakecd.maps.folders import predict_files
 
         return predict_files(
-            lambda: self._predictor,
+            lambda: self._predictor if find is None else self._predictor.finding(find),
             before,
             after,
             Path(output),
@@ -114,32 +125,56 @@ class Detector:
         for note in (*warnings, *notes_on_fill(fills)):
             tell_stderr(note)
         found = self(*images)
-        return dataclasses.replace(found, change=found.change & seen, answered=found.answered & seen)
+        return dataclasses.replace(
+            found,
+            change=found.change & seen,
+            answered=found.answered & seen,
+            kinds=None if found.kinds is None else found.kinds * seen,
+        )
 
 
 class Predictor:
     """A policy's answer for each window: the greedy one, or the consensus of several `samples`."""
 
-    def __init__(self, model: ModelAndTokenizer, mesh: Mesh, samples: int = 1) -> None:
-        self._model, self._mesh, self._samples = model, mesh, samples
-        self.window = model.policy.settings.dialect.window
+    def __init__(self, model: ModelAndTokenizer, mesh: Mesh, samples: int = 1, *, refine: bool = True) -> None:
+        self._model, self._mesh, self._samples, settings = model, mesh, samples, model.policy.settings
+        self.window, self.refines = settings.dialect.window, refine and settings.decoding.refine_edges
         self.batch = shards("batch", mesh) * WINDOWS_PER_DEVICE
-        self.preparation = model.imagery
+        self._find, self.preparation = 0, model.imagery_for(0)
 
     @classmethod
-    def load(cls, model: str | Path) -> Self:
-        return cls(*load_for_inference(model))
+    def load(cls, model: str | Path | None, find: str | None = None, *, refine: bool = True) -> Self:
+        return cls(*load_for_inference(model), refine=refine).finding(find, model)
+
+    def finding(self, find: str | None, name: object = None) -> Self:
+        """The same model, asked for that target. `name` is the model's, for a refusal."""
+        other = copy.copy(self)
+        other._find = target_index(self._model.policy.settings.targets, find, name)
+        other.preparation = self._model.imagery_for(other._find)
+        return other
 
     @property
     def fingerprint(self) -> str:
         policy = self._model.policy
-        return repr((policy.settings, policy.model.compute.dtype, _checksums(policy).tolist()))
+        return repr(
+            (policy.settings, policy.model.compute.dtype, self._find, self.refines, _checksums(policy).tolist())
+        )
 
     def __call__(self, pairs: UInt8[np.ndarray, "windows 2 side side 3"]) -> Windows:
-        detect = functools.partial(_detect, self._model.policy, samples=self._samples)
+        detect = functools.partial(_detect, self._model.policy, self._find, samples=self._samples, refine=self.refines)
         per_device = max(WINDOWS_PER_DEVICE // self._samples, 1)  # The cache stays as large as was planned for.
-        masks, status, traces, probabilities = in_batches(detect, pairs, self._mesh, per_device)
-        return Windows(masks, status, [self._model.detokenize(trace).strip() for trace in traces], probabilities)
+        masks, status, traces, *rest = in_batches(detect, pairs, self._mesh, per_device)
+        return Windows(masks, status, [self._model.detokenize(trace).strip() for trace in traces], *rest)
+
+
+class _Detected(NamedTuple):
+    """`Windows`, with the traces as tokens."""
+
+    masks: Bool[ArrayLike, "batch side side"]
+    status: Int[ArrayLike, "batch"]
+    traces: Int[ArrayLike, "batch slots"]
+    probabilities: Float[ArrayLike, "batch rows columns"]
+    built: Float[ArrayLike, "batch leaves leaves"] | None
 
 
 @jax.jit
@@ -147,17 +182,19 @@ def _checksums(policy: Policy) -> UInt32[Array, "weights"]:
     return jnp.stack([weight.astype(jnp.float32).view(jnp.uint32).sum() for weight in jax.tree.leaves(policy)])
 
 
-@jax.jit(static_argnames="samples")
+@jax.jit(static_argnames=("samples", "refine"))
 def _detect(
-    policy: Policy, pairs: Pairs, samples: int = 1
-) -> tuple[
-    Bool[Array, "batch side side"], Int[Array, "batch"], Int[Array, "batch slots"], Float[Array, "batch rows columns"]
-]:
-    answers = generate(policy, pairs, key=jax.random.key(0) if samples > 1 else None, group=samples)
+    policy: Policy, find: Int[ArrayLike, ""], pairs: Pairs, samples: int = 1, refine: bool = False
+) -> _Detected:
+    context, grammar = policy.prefill(pairs, None, jnp.full(len(pairs), find)), policy.grammar(pairs.shape[2])
+    answers = generate_after(policy, context, grammar, key=jax.random.key(0) if samples > 1 else None, group=samples)
     chosen = consensus(policy.codec.leaves(answers.masks), answers.parsed)
     answer = jax.tree.map(lambda array: jax.vmap(operator.getitem)(array, chosen), answers)
-    probabilities = tile_probabilities(policy.grammar(pairs.shape[2]), answer.ids, answer.log_probs, answer.status)
-    return answer.masks, answer.status, answer.traces, probabilities
+    masks, probabilities = answer.masks, tile_probabilities(grammar, answer.ids, answer.log_probs, answer.status)
+    if refine:
+        leaves = grammar.codec.leaves(masks)
+        masks = refine_edges(leaves, leaf_confidence(policy, context, grammar, answer.ids, leaves), pairs.shape[2])
+    return _Detected(masks, answer.status, answer.traces, probabilities, answer.built)
 
 
 def consensus(

@@ -1,17 +1,33 @@
 """A trained model as a method to evaluate."""
 
+import itertools
+import operator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from quakecd.eval.methods import Method
+from quakecd.eval.answers import Answer
+from quakecd.eval.cases import Case
+from quakecd.eval.methods import Method, answers_of
 from quakecd.eval.representations import Quadtree
 from quakecd.train.inference.detector import Predictor
 from quakecd.train.inference.loading import load_for_inference
+from quakecd.train.models.hub import GENERAL
 
 
-def load_method(model: str | Path, samples: int = 1) -> Method:
-    """Its oracle is that of its own dialect."""
+def load_method(model: str | Path | None, samples: int = 1, find: str | None = None, *, refine: bool = True) -> Method:
+    """Its oracle is that of its own dialect. With no `find`, each source of a corpus is searched for its own target."""
     loaded, mesh = load_for_inference(model)
-    dialect = loaded.policy.settings.dialect
-    representation = Quadtree(dialect.leaf, dialect.compact, dialect.min_cover)
-    predictor = Predictor(loaded, mesh, samples)
-    return Method.of_predictor(str(model), predictor, representation, dialect.window, loaded.imagery)
+    dialect, targets = loaded.policy.settings.dialect, loaded.policy.settings.targets
+    predictor = Predictor(loaded, mesh, samples, refine=refine).finding(find, model)
+
+    def answer(cases: Sequence[Case]) -> Iterator[Answer]:
+        for target, alike in itertools.groupby(cases, operator.attrgetter("target")):
+            yield from answers_of(predictor.finding(target, model) if targets and not find else predictor, list(alike))
+
+    return Method(
+        path=str(model or GENERAL),
+        representation=Quadtree(dialect.leaf, dialect.compact, dialect.min_cover),
+        answer=answer,
+        side=dialect.window,
+        preparation=predictor.preparation,
+    )

@@ -4,9 +4,10 @@ from pathlib import Path
 from typing import Self
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
-from jaxtyping import Array, UInt8
+from jaxtyping import Array, ArrayLike, Int, UInt8
 
 from quakecd.codec import Status
 from quakecd.codec.alphabet import TILE
@@ -18,14 +19,15 @@ from quakecd.train.inference.loading import load_for_inference
 from quakecd.train.policy.image_attention import image_attention
 from quakecd.train.policy.policy import Pairs, Policy
 from quakecd.train.policy.sampler import Samples, generate_after
+from quakecd.train.policy.targets import target_index
 
 
 class Explainer:
     """A policy's greedy answers for windows, with the attention of each token that describes a tile."""
 
-    def __init__(self, model: ModelAndTokenizer, mesh: Mesh) -> None:
-        self._model, self._mesh = model, mesh
-        self.window, self.preparation = model.policy.settings.dialect.window, model.imagery
+    def __init__(self, model: ModelAndTokenizer, mesh: Mesh, find: int = 0) -> None:
+        self._model, self._mesh, self._find = model, mesh, find
+        self.window, self.preparation = model.policy.settings.dialect.window, model.imagery_for(find)
         if (tokens := model.policy.model.config.vision.tokens_per_side(self.window)) != self.window // TILE:
             raise InputError(
                 f"This model's {tokens} x {tokens} visual tokens do not match the tiles of {self.window} px, "
@@ -33,12 +35,13 @@ class Explainer:
             )
 
     @classmethod
-    def load(cls, model: str | Path) -> Self:
-        return cls(*load_for_inference(model))
+    def load(cls, model: str | Path | None, find: str | None = None) -> Self:
+        loaded, mesh = load_for_inference(model)
+        return cls(loaded, mesh, target_index(loaded.policy.settings.targets, find, model))
 
     def __call__(self, pairs: UInt8[np.ndarray, "windows 2 side side 3"]) -> list[Explanation]:
         policy, explanations = self._model.policy, []
-        samples, *by_token = in_batches(lambda batch: _explain(policy, batch), pairs, self._mesh)
+        samples, *by_token = in_batches(lambda batch: _explain(policy, batch, self._find), pairs, self._mesh)
         for index, (symbols, tiles, attention) in enumerate(zip(*by_token, strict=True)):
             trace = self._model.detokenize(samples.traces[index]).strip()
             kept = samples.token_mask[index] & (samples.ids[index] != policy.tokens.end) & (tiles >= 0)
@@ -48,8 +51,8 @@ class Explainer:
 
 
 @jax.jit
-def _explain(policy: Policy, pairs: Pairs) -> tuple[Samples, Array, Array, Array]:
-    context, grammar = policy.prefill(pairs), policy.grammar(pairs.shape[2])
+def _explain(policy: Policy, pairs: Pairs, find: Int[ArrayLike, ""]) -> tuple[Samples, Array, Array, Array]:
+    context, grammar = policy.prefill(pairs, None, jnp.full(len(pairs), find)), policy.grammar(pairs.shape[2])
     samples = generate_after(policy, context, grammar)
     symbols, tiles = policy.vocabulary.to_symbols(samples.ids), grammar.tile(grammar.follow(samples.ids))
     attention = image_attention(policy, context, samples.ids, tiles)

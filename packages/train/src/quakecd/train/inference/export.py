@@ -20,6 +20,7 @@ from quakecd.train.models.hub import locate
 from quakecd.train.models.lora import Lora, merge_adapters
 from quakecd.train.models.weights import save_model
 from quakecd.train.policy.settings import PolicySettings, TileOptions
+from quakecd.train.policy.tokens import padded
 
 MODEL_CARD = Path(__file__).with_name("model_card.md")
 
@@ -56,7 +57,7 @@ def _write_model(loaded: ModelAndTokenizer, folder: Path) -> str:
 def _require_plain_backbone(settings: PolicySettings, run: PathLike) -> None:
     if settings.tower:
         raise InputError(f"{run} has a convolutional vision tower, which transformers cannot run. Use it as it is.")
-    if used := [f"tiles.{name}" for name in ("positions", "feed", "summary") if getattr(settings.tiles, name)]:
+    if used := [f"tiles.{name}" for name in ("positions", "feed", "summary", "draft") if getattr(settings.tiles, name)]:
         raise InputError(
             f"{run} was trained with {' and '.join(used)}. transformers cannot run such a model, since its inputs "
             "depend on the grammar's state at each token. Use the run folder as it is, or train with these off."
@@ -83,9 +84,12 @@ def write_serving_files(loaded: ModelAndTokenizer, folder: Path) -> None:
     write_json(folder / "generation_config.json", generation)
     tags = (config.chat.think, config.chat.end_think) if settings.writes_trace else None
     (folder / "grammar.gbnf").write_text(answer_grammar(policy.codec, tags) + "\n", encoding="utf-8")
+    instruction, *others = padded(loaded.tokenizer, config.chat, settings.instructions)
+    prompts = zip(settings.targets[1:], others, strict=True)
     card = Template(MODEL_CARD.read_text(encoding="utf-8")).substitute(
         dataclasses.asdict(settings.dialect),
-        instruction=repr(settings.instruction),
+        instruction=repr(instruction),
+        other_targets="".join(f"To find {target.name}, the text is `{text!r}`.\n\n" for target, text in prompts),
         codec=policy.codec,
         family=config.family,
         model_type=loaded.config["model_type"],

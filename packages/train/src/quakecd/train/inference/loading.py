@@ -14,7 +14,7 @@ from quakecd.train.planning.layouts import inference_mesh
 from quakecd.train.policy.policy import Policy
 
 
-def load_for_inference(model: str | Path) -> tuple[ModelAndTokenizer, Mesh]:
+def load_for_inference(model: str | Path | None) -> tuple[ModelAndTokenizer, Mesh]:
     """Every weight is in the precision that the model computes in, and is split only if memory demands it."""
 
     def choose_mesh(shapes: Policy) -> Mesh:

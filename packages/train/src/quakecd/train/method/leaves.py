@@ -48,8 +48,8 @@ def leaf_losses(policy: Policy, tiles: TileFeatures, batch: Batch) -> Float[Arra
     losses = optax.sigmoid_binary_cross_entropy(policy.leaf_head(tiles), leaves).mean((1, 2))
     if policy.scene_summary is None:
         return losses
-    batch, rows, columns = (alarms := policy.scene_summary.alarms(tiles)).shape
-    changed = leaves.reshape(batch, rows, -1, columns, policy.leaf_head.side).max((2, 4))
+    _, rows, columns = (alarms := policy.scene_summary.alarms(tiles)).shape
+    changed = leaves.reshape(len(masks), rows, -1, columns, policy.leaf_head.side).max((2, 4))
     return losses + ALARM_WEIGHT * optax.sigmoid_binary_cross_entropy(alarms, changed).mean((1, 2))
 
 

@@ -9,22 +9,36 @@ from quakecd.train.distributed.folders import read_json
 from quakecd.train.models.backbone import ModelConfig
 from quakecd.train.models.families import parse_config
 
-SHIPPED = "shipped"
+SHIPPED, LEVIR, GENERAL = "shipped", "levir", "general"
+IN_WHEEL = {
+    name: Path(__file__).parents[1] / folder
+    for name, folder in {SHIPPED: SHIPPED, LEVIR: SHIPPED, GENERAL: GENERAL}.items()
+}
+"""The models in this package, by name."""
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _FILES = ["*.json", "*.jinja", "merges.txt"]
 
 
-def locate(model: PathLike, *, weights: bool = True) -> Path:
+def locate(model: PathLike | None, *, weights: bool = True) -> Path:
     """A folder as it is, or a Hub model's, downloaded once. The architecture is checked before any weight is.
 
-    The text `shipped` always means the model in this package. A folder of that name is `./shipped`.
+    None is the default model. The text `shipped` always means the one in this package, and a folder of that name is
+    `./shipped`. The newer names give way to a user's model, since it may be older than they are.
     """
-    if model == SHIPPED:
-        return Path(__file__).parents[1] / SHIPPED
+    if model is None:
+        return IN_WHEEL[GENERAL]
+    if names_wheel_model(model):
+        return IN_WHEEL[str(model)]
     if (path := Path(model).expanduser()).is_dir():
         return path
     read_config(folder := _download(model, _FILES))
     return _download(model, [*_FILES, "*.safetensors"]) if weights else folder
+
+
+def names_wheel_model(model: PathLike) -> bool:
+    if not isinstance(model, str) or model not in IN_WHEEL:
+        return False
+    return model == SHIPPED or not any((Path(model) / name).exists() for name in ("config.json", "run.json"))
 
 
 def locate_weights(model: PathLike) -> Path:

@@ -79,7 +79,7 @@ def measurements(
     kinds: Real[Array, "batch rows columns"],
     pairs: UInt8[Array, "batch 2 side side 3"],
 ) -> Float[Array, "batch measurements"]:
-    """Whether, where, how much and what kind, each as soft steps at the values where a brief trace changes its words."""
+    """Whether, where, how much and what kind, each as soft steps where a brief trace changes its words."""
     batch, side, _ = leaves.shape
     leaf, changed = pairs.shape[2] // side, leaves.astype(jnp.float32)
     count = jnp.maximum(changed.sum((1, 2)), 1)[:, None]

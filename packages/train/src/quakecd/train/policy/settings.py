@@ -44,7 +44,7 @@ class TileOptions:
     layers: tuple[int, ...] = ()
     """The other options read these layers of the tower, counted from 1, through a small encoder, not the tokens."""
     draft: bool = False
-    """A head for each target drafts the mask, and the decoder is shown the draft. It replaces feed, summary and head."""
+    """A head for each target drafts the mask, and the decoder is shown that. It replaces feed, summary and head."""
 
     def __post_init__(self) -> None:
         if self.draft and (self.feed or self.summary or self.head):

@@ -25,7 +25,7 @@ class Target:
         return f"{instruction} Look for {PHRASES.get(self.name, self.name)}."
 
 
-def target_index(targets: Sequence[Target], find: str | None, model: object = "This model") -> int:
+def target_index(targets: Sequence[Target], find: str | None, model: object = None) -> int:
     """A model's first target is its default. One whose labels had no name has one prompt, which `buildings` reaches."""
     names = [target.name for target in targets]
     if find is None:
@@ -34,5 +34,6 @@ def target_index(targets: Sequence[Target], find: str | None, model: object = "T
         return names.index(name) if names else 0
     taught = f"It finds: {', '.join(names)}" if names else "It finds only what its own labels marked"
     raise InputError(
-        f"{model} was not taught to find {name!r}. {taught}. To teach it, give --find to `quakecd corpus`, and tune it."
+        f"{model or 'The model'} was not taught to find {name!r}. {taught}. "
+        "To teach it, give --find to `quakecd corpus`, and tune it."
     )

@@ -19,7 +19,7 @@ from jaxtyping import Array, Bool, Int8, Shaped, UInt8
 from quakecd.codec import Status
 from quakecd.data.corpus.tiling import LabelledWindow
 from quakecd.data.errors import InputError
-from quakecd.data.kinds import region_kinds
+from quakecd.data.traces.kinds import region_kinds
 from quakecd.eval.claims import agreement_of
 from quakecd.train.checkpoints.model_folder import ModelAndTokenizer
 from quakecd.train.distributed import hosts

@@ -12,7 +12,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, UInt8
 
 from quakecd.codec import Status
 from quakecd.data.corpus.tiling import LabelledWindow
-from quakecd.data.kinds import region_kinds
+from quakecd.data.traces.kinds import region_kinds
 from quakecd.eval.claims import agreement_of
 from quakecd.eval.metrics import Counts, summarise
 from quakecd.train.distributed import hosts

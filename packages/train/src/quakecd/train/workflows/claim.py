@@ -51,10 +51,11 @@ def claimed(folder: Path, recipe: Recipe, terms: Sequence[RewardTerm | PythonRew
         yield
 
 
-def require_same_corpus(folder: Path, corpus: Corpus) -> None:
+def require_same_corpus(folder: Path, corpus: Corpus, find: str | None = None) -> None:
     """Notes the corpus at the start, and refuses another later."""
     traces = hashlib.sha256((corpus.folder / TRACES).read_bytes()).hexdigest()
     now = {"tiles": len(corpus.entries), "fingerprint": corpus.manifest["fingerprint"], "traces_sha256": traces}
+    now |= {"find": find} if find else {}
     run = run_folder.read_run(folder)
     _refuse_differences(folder, "other data", {"corpus": run.get("corpus", now)}, {"corpus": now})
     write_json(folder / run_folder.RUN, run | {"corpus": now})

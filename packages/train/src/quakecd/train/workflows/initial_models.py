@@ -23,7 +23,14 @@ from quakecd.train.distributed.sharding import create_sharded
 from quakecd.train.method.reward_model import Reward, RewardModel
 from quakecd.train.models.backbone import Backbone, ModelConfig
 from quakecd.train.models.families import parse_config, scratch_config, scratch_tokenizer
-from quakecd.train.models.hub import SHIPPED, locate, locate_weights, read_config, require_image_settings
+from quakecd.train.models.hub import (
+    IN_WHEEL,
+    locate,
+    locate_weights,
+    names_wheel_model,
+    read_config,
+    require_image_settings,
+)
 from quakecd.train.models.lora import add_adapters, merge_adapters
 from quakecd.train.models.towers.resnet import load_trunk
 from quakecd.train.models.weights import abstract_model, load_model
@@ -42,7 +49,7 @@ def resolve(
 ) -> tuple[Recipe, Path | None, ModelConfig]:
     """The recipe as it will run, checked; its base's folder; and the architecture. `init` replaces the base."""
     if init is not None:
-        named = init if isinstance(init, str) else str(absolute(init))  # A path is never the shipped model.
+        named = init if isinstance(init, str) else str(absolute(init))  # A path is never the wheel's model.
         recipe = recipe.replace(base=named, scratch=None)
     if recipe.base is None:
         base, config = None, _scratch_architecture(recipe)
@@ -58,7 +65,7 @@ def resolve(
 
 def _starting_from(recipe: Recipe, base: str, tuned: Manifest | None) -> Recipe:
     """A tuned model keeps what it was built with."""
-    if base != SHIPPED and (given := Path(base).expanduser()).is_dir():
+    if not names_wheel_model(base) and (given := Path(base).expanduser()).is_dir():
         recipe = recipe.replace(base=str(absolute(given)))  # So that it is found from any directory.
     if tuned is None:
         if recipe.tower:
@@ -87,12 +94,17 @@ def _scratch_architecture(recipe: Recipe) -> ModelConfig:
 def pretrained_base(recipe: Recipe) -> Path:
     """The checkpoint that the first of a line of runs started from."""
     assert recipe.base is not None
-    return locate(str(run_folder.first_base(recipe.base)))
+    first = str(run_folder.first_base(recipe.base))
+    return IN_WHEEL.get(first) or locate(first)
 
 
 def initial_policy(recipe: Recipe, base: Path | None, mesh: Mesh, traces: Sequence[str]) -> ModelAndTokenizer:
     """From scratch, its tokenizer is trained on `traces`."""
     model = _load(recipe, base, mesh) if base else _from_scratch(recipe, mesh, traces)
+    if model.terms and base in IN_WHEEL.values():
+        report(
+            f"The new model inherits the terms of {recipe.base}, and its pixel size if the data has none. {model.terms}"
+        )
 
     def prepare(policy: Policy) -> Policy:
         policy.settings = recipe.policy.with_trace(policy.settings.writes_trace)

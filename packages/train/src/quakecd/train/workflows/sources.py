@@ -10,11 +10,16 @@ from quakecd.train.training.monitor import report
 from quakecd.train.workflows.recipe import Recipe
 
 
-def with_targets(recipe: Recipe, corpus: Corpus) -> tuple[Recipe, dict[str, int]]:
-    """The recipe with the corpus's targets after its own, and the number of each source's target."""
+def with_targets(recipe: Recipe, corpus: Corpus, find: str | None = None) -> tuple[Recipe, dict[str, int]]:
+    """The recipe with the corpus's targets after its own, and the number of each source's target.
+
+    `find` names that of the sources which have none.
+    """
+    if find and all(each.target not in (None, find) for each in corpus.meanings.values()):
+        raise InputError(f"{corpus.folder} names its own targets, and {find!r} is not one. Leave out --find.")
     targets, named = (
         {each.name: each for each in recipe.targets},
-        {n: each.target for n, each in corpus.meanings.items()},
+        {n: each.target or find for n, each in corpus.meanings.items()},
     )
     if not targets and not any(named.values()):
         return recipe, dict.fromkeys(named, 0)
@@ -39,6 +44,6 @@ def require_weighted(recipe: Recipe, corpus: Corpus) -> None:
     present = dict.fromkeys(entry.source for entry in corpus.training("all"))
     if recipe.sources and (recipe.sources.keys() != present.keys() or not any(recipe.sources.values())):
         raise InputError(
-            f"The recipe weights the sources {', '.join(recipe.sources)}, and the corpus trains on {', '.join(present)}. "
-            "Give each of those a weight, not all 0; or set sources={} to draw all windows alike."
+            f"The recipe weights the sources {', '.join(recipe.sources)}, and the corpus trains on "
+            f"{', '.join(present)}. Give each of those a weight, not all 0; or set sources={{}} to draw all alike."
         )

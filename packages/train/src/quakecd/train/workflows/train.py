@@ -11,6 +11,7 @@ from typing import Any
 import jax
 from etils.epath import Path, PathLike
 
+from quakecd.data.corpus.meanings import target_name
 from quakecd.data.corpus.storage import Corpus
 from quakecd.data.errors import InputError
 from quakecd.data.io.files import reporting_no_room
@@ -50,6 +51,7 @@ def train(
     change_values: Sequence[float | str] = (),
     ignore_values: Sequence[float | str] = (),
     unchanged: PathLike | None = None,
+    find: str | None = None,
     rewards: Iterable[RewardTerm | PythonReward | Callable[..., Any]] = (),
     callbacks: Iterable[Callback] = (),
 ) -> dict[str, Any]:
@@ -71,6 +73,7 @@ def train(
         change_values: The label values that mean change, where a data set's labels leave that unclear.
         ignore_values: Those that mark unlabelled ground.
         unchanged: A mask of ground known to be unchanged, or a folder of them. What is in neither is unlabelled.
+        find: What the labels mark, where a corpus does not say: `"buildings"`, `"any"`, or words of your own.
         rewards: Terms to add to GRPO's reward. A bare function is a `PythonReward` of weight 1.
         callbacks: They hear of each step, validation and set of rollouts, and may stop the run.
 
@@ -85,6 +88,7 @@ def train(
     folder, terms, listeners = Path(output), tuple(map(_as_term, rewards)), Callbacks(callbacks)
     recipe = recipe.override(*overrides) if isinstance(recipe, Recipe) else Recipe.load(recipe, overrides)
     options = Reading.parse(bands, resolution, nodata, change_values, ignore_values, unchanged)
+    find = None if find is None else target_name(find)
     source = _source(data)  # Before a download that could take an hour.
     recipe, base, config = initial_models.resolve(recipe, init=init)
     _require_needs_met(recipe, base)
@@ -99,10 +103,10 @@ def train(
         claimed(folder, recipe, terms),
         _open_corpus(source, recipe.dialect.window, options, folder) as corpus,
     ):
-        hosts.on_lead(lambda: require_same_corpus(folder, corpus))
+        hosts.on_lead(lambda: require_same_corpus(folder, corpus, find))
         require_weighted(recipe, corpus)
         settings = recipe.to_dict()
-        recipe, targets = with_targets(recipe, corpus)
+        recipe, targets = with_targets(recipe, corpus, find)
         used = TrainingData(
             targets=targets,
             weights=recipe.sources,

@@ -83,5 +83,5 @@ class PyramidTower(Pyramid):
         return ImageFeatures(self.encode(fine, coarse, CELLS))
 
 
-def _pixels(images: Images, compute: Compute) -> Float[Array, "images height width 3"]:
+def _pixels(images: Images, compute: Compute) -> Float[Array, "batch*images height width 3"]:
     return constrain(jax.lax.collapse(normalise(images).astype(compute.dtype), 0, 2), "batch")

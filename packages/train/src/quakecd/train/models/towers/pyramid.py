@@ -1,5 +1,7 @@
 """Compares two dates at three scales. What it finds is the same whichever date comes first."""
 
+from collections.abc import Iterable
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -73,7 +75,7 @@ def _wide(width: int) -> int:
     return round(WIDER * width)
 
 
-def _mixed(mixers: list[Mixer], x: Cells) -> Cells:
+def _mixed(mixers: Iterable[Mixer], x: Cells) -> Cells:
     for mixer in mixers:
         x += mixer(x)
     return x

@@ -1,4 +1,4 @@
-"""The stem and the first two or three stages of ResNet-18 (He et al. 2016), with batch norm folded in. It is never trained."""
+"""The stem and two or three stages of ResNet-18 (He et al. 2016), with batch norm folded in. It is never trained."""
 
 from collections.abc import Mapping
 from os import PathLike

@@ -6,8 +6,8 @@ from scipy import ndimage
 
 
 def region_kinds(
-    mask: Bool[np.ndarray, "side side"], built: Float[np.ndarray, "leaves leaves"] | None
-) -> Int8[np.ndarray, "side side"] | None:
+    mask: Bool[np.ndarray, "height width"], built: Float[np.ndarray, "rows columns"] | None
+) -> Int8[np.ndarray, "height width"] | None:
     """Each region is all BUILT or all REMOVED, by the sum of a model's logits over it. They are 0 if it cannot tell.
 
     >>> region_kinds(np.array([[1, 1], [0, 0]], bool), np.array([[3.0, -1.0], [-9.0, -9.0]])).tolist()
@@ -15,6 +15,7 @@ def region_kinds(
     """
     if built is None:
         return None
-    labels, leaf = ndimage.label(mask)[0], len(mask) // len(built)
-    totals = np.bincount(labels.ravel(), built.repeat(leaf, 0).repeat(leaf, 1).ravel())
-    return np.sign(totals).astype(np.int8)[labels] * mask
+    kinds, (rows, columns), leaf = np.zeros(mask.shape, np.int8), mask.nonzero(), len(mask) // len(built)
+    regions = ndimage.label(mask)[0][mask]
+    kinds[mask] = np.sign(np.bincount(regions, built[rows // leaf, columns // leaf]))[regions]
+    return kinds

@@ -1,0 +1,117 @@
+import collections
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+import toys
+from quakecd.data.corpus.building import build_corpus
+from quakecd.data.corpus.generated import write_scenes
+from quakecd.data.corpus.meanings import Stated
+from quakecd.data.corpus.tiling import LabelledWindow
+from quakecd.data.errors import InputError
+from quakecd.train.method.sft import Sft
+from quakecd.train.models.compute import Compute
+from quakecd.train.models.towers.convolutional import ConvConfig
+from quakecd.train.policy.draft import DraftHead
+from quakecd.train.policy.targets import Target, target_index
+from quakecd.train.policy.tokens import Tokens, padded
+from quakecd.train.training.augment import Augment
+from quakecd.train.training.batches import WindowExamples
+from quakecd.train.training.data import TrainingData
+from quakecd.train.workflows.recipe import Recipe
+from quakecd.train.workflows.sources import require_weighted, with_targets
+
+TARGETS = Target(name="buildings"), Target(name="water")
+RECIPE = Recipe(scratch={}, dialect={"window": 64}, stages={"masks": {"kind": "sft", "batch": 8, "learning_rate": 1}})
+
+
+@pytest.fixture(scope="module")
+def corpus(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sources")
+    for seed, (name, count) in enumerate({"farms": 3, "towns": 12}.items()):
+        write_scenes(folder / name, count, seed, 64)
+    stated = Stated.parse(["farms=any"], ["farms=2"], ["towns=built"])
+    return build_corpus([folder / "farms", folder / "towns"], folder / "corpus", side=64, stated=stated)
+
+
+def test_each_row_of_a_batch_gets_its_own_targets_prompt():
+    policy, pairs = toys.policy(), jnp.zeros((2, 2, 64, 64, 3), jnp.uint8)
+    instructions = dataclasses.replace(policy.settings, targets=TARGETS).instructions
+
+    def keys(texts, find):
+        policy.tokens = Tokens.of(toys.tokenizer(), toys.CHAT, *texts)
+        return np.asarray(jax.jit(lambda policy: jax.tree.leaves(policy.prefill(pairs, None, find).prefix)[0])(policy))
+
+    mixed = keys(instructions, jnp.array([0, 1]))
+    alone = keys(padded(toys.tokenizer(), toys.CHAT, instructions)[1:], None)  # As a server would be sent it.
+    np.testing.assert_allclose(mixed[:, 1], alone[:, 1], atol=1e-6)
+    assert abs(mixed[:, 0] - alone[:, 0]).max() > 0.01
+
+
+def test_a_target_that_was_not_taught_is_refused():
+    assert [target_index(TARGETS, find) for find in (None, "buildings", " Water")] == [0, 0, 1]
+    assert target_index((), "buildings") == 0
+    with pytest.raises(InputError, match=r"run was not taught to find 'any'\. It finds: buildings, water"):
+        target_index(TARGETS, "any", "run")
+    with pytest.raises(InputError, match="only what its own labels marked"):
+        target_index((), "any")
+
+
+def test_a_run_keeps_its_targets_and_adds_the_corpuss(corpus):
+    recipe, numbers = with_targets(RECIPE, corpus)
+    assert recipe.targets == (Target(name="buildings", kinds=True), Target(name="any", pixel_size=2))
+    assert numbers == {"farms": 1, "towns": 0}
+    recipe, numbers = with_targets(RECIPE.replace(targets=(Target(name="water", pixel_size=9),)), corpus, "roads")
+    assert [(each.name, each.pixel_size) for each in recipe.targets] == [("water", 9), ("any", 2), ("roads", None)]
+    assert numbers == {"farms": 1, "towns": 2}
+
+
+@pytest.mark.parametrize(
+    ("weights", "share"), [({}, 2 / 13), ({"farms": 3, "towns": 1}, 0.75), ({"farms": 0, "towns": 1}, 0)]
+)
+def test_sources_are_drawn_by_their_weights(corpus, weights, share):
+    data = TrainingData(corpus=corpus, traces={}, targets={"farms": 1, "towns": 0}, weights=weights)
+    stage = Sft(batch=400, steps=1, subset="all", learning_rate=1)
+    given = {"augment": Augment(), "policy": RECIPE.policy, "seed": (0, 1)}
+    examples = WindowExamples(data=data, tokenize=str, stage=stage, **given)
+    drawn = collections.Counter(int(examples[number].find) for number in range(400))
+    assert drawn[1] / 400 == pytest.approx(share, abs=0.05)
+
+
+@pytest.mark.parametrize("weights", [{"farms": 1}, {"farms": 1, "towns": 1, "town": 1}, {"farms": 0, "towns": 0}])
+def test_weights_that_do_not_fit_the_corpus_are_refused(corpus, weights):
+    with pytest.raises(InputError, match="the corpus trains on farms, towns"):
+        require_weighted(RECIPE.replace(sources=weights), corpus)
+
+
+def test_zooming_and_reversing_keep_the_label_and_its_kind_true():
+    change = np.zeros((128, 128), bool)
+    change[40:80, 30:90] = True
+    pair = np.stack([np.zeros_like(change), change])[..., None].repeat(3, -1) * np.uint8(255)
+    window, areas = LabelledWindow(pair, change, np.ones_like(change), change.astype(np.int8)), set()
+    for seed in range(20):
+        view = Augment(turns=True, reverse=0.5, zoom=2).view(np.random.default_rng(seed), window, 96, on_change=True)
+        difference = np.diff(view.pair[..., 0] / 255, axis=0)[0].round()
+        assert (difference != view.kinds).mean() < 0.01
+        np.testing.assert_array_equal(view.kinds != 0, view.change)
+        areas.add(int(view.kinds.sum()))
+    assert min(areas) < 0
+    assert max(map(abs, areas)) > change.sum()
+
+
+def test_swapping_the_dates_keeps_a_pyramids_draft_and_swaps_its_kinds():
+    pair = np.random.default_rng(0).integers(256, size=(2, 64, 64, 3), dtype=np.uint8)
+
+    @jax.jit
+    def draft(pairs):
+        tower, head = ConvConfig(stages=3, width=6, depth=1).build(32, nnx.Rngs(0)), DraftHead(32, 4, 1, nnx.Rngs(1))
+        return head(tower(pairs, Compute()).tokens, jnp.zeros(2, int))
+
+    change, built = draft(jnp.stack([pair, pair[::-1]]))
+    np.testing.assert_allclose(change[0], change[1], atol=1e-5)
+    np.testing.assert_allclose(built[0], -built[1], atol=1e-5)
+    assert min(change[0].std(), built[0].std()) > 1e-3

@@ -1,0 +1,87 @@
+"""The default model, and the names of the models in the wheel."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+from typer.testing import CliRunner
+
+from quakecd.cli.main import app
+from quakecd.data.corpus.generated import generate_scene, write_scenes
+from quakecd.data.corpus.tiling import LabelledWindow
+from quakecd.eval.claims import agrees
+from quakecd.train import Detector
+from quakecd.train.checkpoints.model_folder import Manifest
+from quakecd.train.models.hub import locate
+from quakecd.train.workflows.recipe import Recipe
+
+SCENE = 0
+
+
+def quakecd(*arguments, status=0):
+    result = CliRunner().invoke(app, [*map(str, arguments), "--json"], catch_exceptions=False)
+    assert result.exit_code == status, result.stderr
+    return result
+
+
+def test_it_is_small_and_its_recipe_is_the_built_in_one():
+    assert sum(file.stat().length for file in locate("general").iterdir()) < 16e6
+    assert Recipe.load(locate("general") / "recipe.toml") == Recipe.load("general")
+
+
+def test_a_users_model_wins_over_the_new_names_and_a_data_set_does_not(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    general, levir = locate("general"), locate("levir")
+    assert (general, levir) == (locate(None), locate("shipped"))
+    (tmp_path / "levir" / "train").mkdir(parents=True)
+    for name in ("general", "shipped"):
+        shutil.copytree(levir, tmp_path / name)
+    assert locate("general").resolve().samefile(tmp_path / "general")
+    assert [locate(name) for name in (None, "levir", "shipped")] == [general, levir, levir]
+
+
+@pytest.mark.parametrize("command", ["predict", "explain", "evaluate"])
+def test_a_command_refuses_a_target_that_the_model_was_not_taught(command, tmp_path):
+    write_scenes(tmp_path / "data", 1, 0, 64)
+    inputs = [tmp_path / "data"] if command == "evaluate" else [tmp_path / "data" / date for date in "AB"]
+    output = tmp_path / ("maps" if command == "predict" else "page.html")
+    refusal = quakecd(command, *inputs, "-o", output, "--find", "ships", status=2).stderr
+    assert "not taught to find 'ships'. It finds: buildings, any" in refusal
+    assert all(words in refusal for words in ("general model", "academic use only", "0.5 m", "built or removed"))
+    assert [path.name for path in tmp_path.iterdir()] == ["data"]
+
+
+@pytest.mark.slow
+def test_it_says_what_was_built_and_with_the_dates_swapped_what_was_removed(tmp_path):
+    before, after, change = generate_scene(np.random.default_rng(SCENE))
+    detector = Detector.load()
+    forward, backward = detector(before, after), detector(after, before)
+    both = forward.change & backward.change
+    assert (forward.change & change).sum() > 0.5 * (forward.change | change).sum()
+    assert both.sum() > 0.85 * (forward.change | backward.change).sum()
+    assert (forward.kinds[both] == -backward.kinds[both]).mean() > 0.9
+    assert agrees(
+        forward.traces[0][0], LabelledWindow(np.stack([before, after]), forward.change, forward.answered, forward.kinds)
+    )
+    anything = detector(before, after, find="any")
+    assert (anything.change != forward.change).any()
+    assert not anything.kinds.any()
+
+
+@pytest.mark.slow
+def test_tuning_adds_a_target_and_inherits_the_rest(tmp_path):
+    write_scenes(tmp_path / "data", 3, 0)
+    short = ["stages.traces.steps=2", "stages.traces.crop=64", "stages.traces.optimizer=adamw"]
+    run, dates = tmp_path / "run", [tmp_path / "data" / date / "00000.png" for date in "AB"]
+    said = quakecd(
+        "train", "tune", "--init", "general", "--data", tmp_path / "data", "--find", "sheds", "-o", run, *short
+    )
+    assert "inherits the terms of general" in said.stderr
+    tuned, general = Manifest.read(run), Manifest.read(locate("general"))
+    assert [target.name for target in tuned.policy.targets] == ["buildings", "any", "sheds"]
+    assert (tuned.policy.targets[:2], tuned.terms) == (general.policy.targets, general.terms)
+    assert tuned.policy.decoding.refine_edges
+    result = quakecd("predict", *dates, "-o", tmp_path / "map.png", "--model", run, "--find", "sheds")
+    assert json.loads(result.stdout)["windows"]["VALID"] == 1
+    assert all(words in result.stderr for words in ("tuned from the general model", "academic use only", "0.5 m"))

@@ -1,0 +1,138 @@
+"""The figures of the general model's card, for any model.
+
+    uv run tools/score_general.py DATA [--model MODEL] [--final]
+
+DATA holds levir, whu, clcd, sztaki, dsifn, storms and footprints. Choose by the rows that need no --final: it adds the
+scenes that are scored once.
+"""
+
+import argparse
+import collections
+import itertools
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+from scipy import ndimage
+
+from quakecd.data.corpus.building import build_corpus
+from quakecd.data.corpus.meanings import ANY, BUILDINGS
+from quakecd.data.io.names import match_dates
+from quakecd.data.io.options import Footprints
+from quakecd.data.io.pairs import Pair
+from quakecd.data.io.windows import WINDOW
+from quakecd.data.traces import brief
+from quakecd.data.traces.template import PLACES, measure
+from quakecd.eval import claims
+from quakecd.eval.answers import Answer
+from quakecd.eval.cases import Case, find_split
+from quakecd.eval.methods import answers_of
+from quakecd.eval.metrics import Counts, summarise
+from quakecd.train.inference.detector import Predictor
+from quakecd.train.inference.loading import load_for_inference
+
+VALIDATION = {"levir/val": BUILDINGS, "whu/val": BUILDINGS, "clcd/val": ANY, "sztaki/val": ANY}
+ONCE = {"levir/test": BUILDINGS, "dsifn": ANY}
+CORPUS_SEED, LEAF = 2, 8
+"""The seed is that of the model's corpus, so the same mosaic is held out."""
+
+
+def cases_of(data: Path, split: str = "all") -> list[Case]:
+    found = find_split(data, split)
+    return list(found.open(WINDOW, None, found.scenes).each)
+
+
+def f1(cases: Sequence[Case], masks: Sequence[np.ndarray]) -> str:
+    counts = (
+        Counts.of(case.footprint.of(mask), *case.footprint.label) for case, mask in zip(cases, masks, strict=True)
+    )
+    return "precision {precision:.1%}, recall {recall:.1%}, F1 {f1:.1%}".format(**summarise(counts)["accumulated"])
+
+
+def unrefined(mask: np.ndarray) -> np.ndarray:
+    """Refining keeps the centre of each leaf."""
+    return mask[LEAF // 2 :: LEAF, LEAF // 2 :: LEAF].repeat(LEAF, 0).repeat(LEAF, 1)
+
+
+def kinds_against(answer: Answer, other: np.ndarray) -> Iterator[int]:
+    """For each region, 1 if `other` is mostly of its kind there, -1 if of the opposite, and 0 if it has no change."""
+    labels, count = ndimage.label(answer.mask)
+    yield from np.sign(ndimage.sum_labels(answer.kinds * other, labels, range(1, count + 1))).astype(int).tolist()
+
+
+def report_traces(name: str, answered: Sequence[tuple[Case, Answer]]) -> None:
+    windows = [case.window._replace(change=it.mask & case.window.known, kinds=it.kinds) for case, it in answered]
+    true = np.array([bool(claims.agrees(it.trace, own)) for (_, it), own in zip(answered, windows, strict=True)])
+    labelled, marked = np.array([case.window.change.any() for case, _ in answered]), [it.change.any() for it in windows]
+    verdicts = [claims.check(it.trace, measure(own)) for (_, it), own in zip(answered, windows, strict=True)]
+    false = collections.Counter(claim for each in verdicts for claim, holds in each.items() if not holds)
+    print(
+        f"  {name}: wholly true in {true[labelled].mean():.1%} of {labelled.sum()} windows labelled as changed, and in "
+        f"{true[marked].mean():.1%} of {sum(marked)} marked; false claims: {dict(false)}"
+    )
+    facts = [measure(own) for own in itertools.compress(windows, labelled)]
+    sentences = map(brief.WHERE.format, PLACES), itertools.starmap(brief.HOW_MUCH.format, brief.RANGES)
+    constants = [brief.DENIAL, *map(" ".join, itertools.product(*sentences, brief.KINDS + brief.TONES))]
+    best = max(np.mean([all(claims.check(trace, each).values()) for each in facts]) for trace in constants)
+    print(f"    the best constant trace is true in {best:.1%} of the first")
+
+
+def report_swap(predictor: Predictor, answered: Sequence[tuple[Case, Answer]]) -> None:
+    cases = [case._replace(window=case.window._replace(pair=case.window.pair[::-1])) for case, _ in answered]
+    both = [(first, second) for (_, first), second in zip(answered, answers_of(predictor, cases), strict=True)]
+    iou = sum((one.mask & other.mask).sum() for one, other in both) / sum(
+        (one.mask | other.mask).sum() for one, other in both
+    )
+    kinds = np.array([kind for one, other in both for kind in kinds_against(one, other.kinds)])
+    print(f"  with the dates swapped: IoU {iou:.3f}; {np.mean(kinds < 0):.1%} of {len(kinds)} regions swap their kind")
+
+
+def report_kinds(predictor: Predictor, footprints: Path) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        cases = cases_of(
+            Path(build_corpus([Footprints(footprints)], Path(folder, "pairs"), seed=CORPUS_SEED).folder), "val"
+        )
+    answers = list(answers_of(predictor, cases))
+    kinds = np.array(
+        [kind for case, it in zip(cases, answers, strict=True) for kind in kinds_against(it, case.window.kinds)]
+    )
+    print(f"pairs from the held-out mosaic: {f1(cases, [answer.mask for answer in answers])}")
+    real, right = np.mean(kinds != 0), np.mean(kinds[kinds != 0] > 0)
+    print(f"  {real:.1%} of {len(kinds)} regions lie on change; of those, {right:.1%} have the right kind")
+
+
+def report_storms(predictor: Predictor, storms: Path) -> None:
+    pairs = (Pair.find(*dates) for dates in match_dates(storms / "A", storms / "B"))
+    seen = [cutout.seen for pair in pairs for cutout in pair.cutouts(WINDOW) if cutout.seen]
+    masks, valid = predictor(np.stack([each.images for each in seen])).masks, np.stack([each.valid for each in seen])
+    print(f"storms: {masks[valid].mean():.2%} marked; {np.stack([*map(unrefined, masks)])[valid].mean():.2%} unrefined")
+
+
+def main(data: Path, model: str | None, final: bool) -> None:
+    loaded, mesh = load_for_inference(model)
+    default, targets = Predictor(loaded, mesh), loaded.policy.settings.targets
+    validation: dict[str, list[tuple[Case, Answer]]] = collections.defaultdict(list)
+    for name, target in (VALIDATION | (ONCE if final else {})).items():
+        cases = cases_of(data / name)
+        answers = list(answers_of(default.finding(target) if targets else default, cases))
+        masks = [answer.mask for answer in answers]
+        print(f"{name}, {target}: {f1(cases, masks)}; unrefined, {f1(cases, [*map(unrefined, masks)])}", flush=True)
+        validation[target] += zip(cases, answers, strict=True) if name in VALIDATION else []
+    if final:
+        report_storms(default, data / "storms")
+    print("traces on validation, against their own masks:")
+    for name, answered in (validation | {"both": validation[BUILDINGS] + validation[ANY]}).items():
+        report_traces(name, answered)
+    if targets and targets[0].kinds:
+        report_kinds(default, data / "footprints")
+        print("buildings, on validation:")
+        report_swap(default, validation[BUILDINGS])
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("--model")
+    parser.add_argument("--final", action="store_true")
+    main(**vars(parser.parse_args()))
