@@ -71,11 +71,15 @@ def report_traces(name: str, answered: Sequence[tuple[Case, Answer]]) -> None:
         f"  {name}: wholly true in {true[labelled].mean():.1%} of {labelled.sum()} windows labelled as changed, and in "
         f"{true[marked].mean():.1%} of {sum(marked)} marked; false claims: {dict(false)}"
     )
-    facts = [measure(own) for own in itertools.compress(windows, labelled)]
     sentences = map(brief.WHERE.format, PLACES), itertools.starmap(brief.HOW_MUCH.format, brief.RANGES)
     constants = [brief.DENIAL, *map(" ".join, itertools.product(*sentences, brief.KINDS + brief.TONES))]
-    best = max(np.mean([all(claims.check(trace, each).values()) for each in facts]) for trace in constants)
-    print(f"    the best constant trace is true in {best:.1%} of the first")
+    facts = [measure(own) for own in windows]
+    passes = np.array([[all(claims.check(trace, each).values()) for each in facts] for trace in constants])
+    print(
+        "    the best constant trace: {:.1%} and {:.1%}".format(
+            *(passes[:, of].mean(1).max() for of in (labelled, marked))
+        )
+    )
 
 
 def report_swap(predictor: Predictor, answered: Sequence[tuple[Case, Answer]]) -> None:

@@ -4,6 +4,7 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from flax import nnx
 
@@ -13,10 +14,13 @@ from quakecd.data.corpus.generated import write_scenes
 from quakecd.data.corpus.meanings import Stated
 from quakecd.data.corpus.tiling import LabelledWindow
 from quakecd.data.errors import InputError
+from quakecd.train import sample
 from quakecd.train.method.sft import Sft
+from quakecd.train.method.stage import Batch
 from quakecd.train.models.compute import Compute
 from quakecd.train.models.towers.convolutional import ConvConfig
 from quakecd.train.policy.draft import DraftHead
+from quakecd.train.policy.settings import TileOptions
 from quakecd.train.policy.targets import Target, target_index
 from quakecd.train.policy.tokens import Tokens, padded
 from quakecd.train.training.augment import Augment
@@ -50,6 +54,19 @@ def test_each_row_of_a_batch_gets_its_own_targets_prompt():
     alone = keys(padded(toys.tokenizer(), toys.CHAT, instructions)[1:], None)  # As a server would be sent it.
     np.testing.assert_allclose(mixed[:, 1], alone[:, 1], atol=1e-6)
     assert abs(mixed[:, 0] - alone[:, 0]).max() > 0.01
+
+
+def test_the_prompt_alone_teaches_a_plain_backbone_which_mask_to_write():
+    policy, pairs = toys.policy(tiles=TileOptions()), jnp.zeros((2, 2, 32, 32, 3), jnp.uint8)
+    policy.settings = dataclasses.replace(policy.settings, targets=TARGETS)
+    policy.tokens = Tokens.of(toys.tokenizer(), toys.CHAT, *policy.settings.instructions)
+    masks = jnp.stack([jnp.zeros((32, 32), bool), jnp.ones((32, 32), bool)])
+    batch = Batch(pairs, masks, jnp.zeros((2, 0), int), jnp.zeros(2, bool), find=jnp.array([0, 1]))
+    taught, _ = toys.take_steps(
+        Sft(batch=2, learning_rate=1, trains=("decoder",)), policy, batch, optax.adam(5e-3), 150
+    )
+    np.testing.assert_array_equal(sample(taught, pairs[:1], find="water").masks[0], masks[1:])
+    np.testing.assert_array_equal(sample(taught, pairs[:1]).masks[0], masks[:1])
 
 
 def test_a_target_that_was_not_taught_is_refused():
