@@ -94,7 +94,9 @@ def step(model: Any, state: optax.OptState, batch: Example) -> tuple[Any, optax.
     graph, weights = nnx.split(model)
 
     def loss(weights: nnx.State) -> jax.Array:
-        return draft_losses(draft_of(nnx.merge(graph, weights), batch), batch.change, batch.kinds).mean()
+        return draft_losses(
+            draft_of(nnx.merge(graph, weights), batch), batch.change, batch.kinds, jnp.array([1.5])
+        ).mean()
 
     updates, state = OPTIMIZER.update(jax.grad(loss)(weights), state, weights)
     return nnx.merge(graph, optax.apply_updates(weights, updates)), state

@@ -204,7 +204,7 @@ def build_pair(labels, labelled=None, tell=lambda note: None, **options):
     masks = np.zeros((2, 320, 448), bool)
     for entry in corpus.entries:
         window = corpus.window(entry)
-        masks[:, entry.top : entry.top + 32, entry.left : entry.left + 32] = window[1:]
+        masks[:, entry.top : entry.top + 32, entry.left : entry.left + 32] = window.change, window.known
         np.testing.assert_array_equal(window.pair.all((0, -1)), window.known)
     return corpus, *masks[:, :300, :420]
 

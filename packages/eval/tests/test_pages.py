@@ -129,7 +129,9 @@ def test_the_data_card(visit, monkeypatch):
     Path("traces.jsonl").write_text(json.dumps({"id": corpus.entries[0].id, "trace": TRACE}))
     import_traces(corpus, Path("traces.jsonl"))
     page = visit(write_card(corpus)["card"])
-    splits, labels, oracles = (table.locator("tbody th, td").all_inner_texts() for table in page.locator("table").all())
+    tables = page.locator("table").all()
+    splits, sources, labels, oracles = (table.locator("tbody th, td").all_inner_texts() for table in tables)
+    assert [cell.strip() for cell in sources] == [NAME, "not named", "not known", "not known"]
     assert [cell.strip() for cell in splits] == [NAME, "train", "1", "0", "100.0", "12.5"]
     assert [cell.strip() for cell in labels] == [NAME, "255", "0", "", "12.5"]
     assert [cell.strip() for cell in oracles] == ["flat", "100.0", "100.0", "100.0", "21", "21"]

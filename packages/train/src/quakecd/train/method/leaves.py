@@ -1,6 +1,7 @@
 """Our extra first step: teaching the layers below the decoder to find change, through the leaf head alone."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import ClassVar, Literal
 
 import jax
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Bool, Float, Int8, PRNGKeyArray
 
-from quakecd.train.method.stage import Batch, PolicyTraining, Step, StepShape
+from quakecd.train.method.stage import Batch, PolicyTraining, Positive, Step, StepShape
 from quakecd.train.method.update import Frozen, Learner, Metrics, gradient_of, update
 from quakecd.train.method.workload import Work, Workload
 from quakecd.train.policy.draft import Draft
@@ -17,18 +18,21 @@ from quakecd.train.policy.policy import Policy
 from quakecd.train.policy.settings import PolicySettings
 from quakecd.train.policy.tile_layers import TileFeatures
 
-ALARM_WEIGHT, KIND_WEIGHT, CHANGE_WEIGHT = 0.2, 0.3, 1.5
+ALARM_WEIGHT, KIND_WEIGHT = 0.2, 0.3
 
 
 def draft_losses(
-    draft: Draft, masks: Bool[Array, "batch side side"], kinds: Int8[Array, "batch side side"]
+    draft: Draft,
+    masks: Bool[Array, "batch side side"],
+    kinds: Int8[Array, "batch side side"],
+    weights: Float[Array, "#batch"],
 ) -> Float[Array, "batch"]:
     """Cross-entropy against how much of each leaf changed, and against the kind of change where that is known.
 
-    Change weighs more than its absence: the best F1 lies at a probability under one half.
+    `weights` are of change against its absence. A larger one buys recall with precision.
     """
     changed, built, removed = (leaf_cover(each, draft.change.shape[1]) for each in (masks, kinds > 0, kinds < 0))
-    likelihood = CHANGE_WEIGHT * changed * jax.nn.log_sigmoid(draft.change)
+    likelihood = weights[:, None, None] * changed * jax.nn.log_sigmoid(draft.change)
     likelihood += (1 - changed) * jax.nn.log_sigmoid(-draft.change)
     likelihood += KIND_WEIGHT * (built * jax.nn.log_sigmoid(draft.built) + removed * jax.nn.log_sigmoid(-draft.built))
     return -likelihood.mean((1, 2))
@@ -38,11 +42,15 @@ def leaf_cover(masks: Bool[Array, "batch side side"], leaves: int) -> Float[Arra
     return masks.reshape(len(masks), leaves, -1, leaves, masks.shape[1] // leaves).mean((2, 4))
 
 
-def leaf_losses(policy: Policy, tiles: TileFeatures, batch: Batch) -> Float[Array, "batch"]:
+def leaf_losses(
+    policy: Policy, tiles: TileFeatures, batch: Batch, change_weights: Mapping[str, float]
+) -> Float[Array, "batch"]:
     """The head's mean cross-entropy against the leaves that the answer must spell; and any summary's, tile by tile."""
     masks = batch.masks
     if policy.draft_head:
-        return draft_losses(policy.draft(tiles, batch.find), masks, batch.known_kinds)
+        weights = jnp.array([change_weights.get(target.name, 1.0) for target in policy.settings.targets] or [1.0])
+        weights = weights[:1] if batch.find is None else weights[batch.find]
+        return draft_losses(policy.draft(tiles, batch.find), masks, batch.known_kinds, weights)
     assert policy.leaf_head is not None
     leaves = policy.settings.dialect.codec(masks.shape[-1]).leaves(masks).astype(jnp.float32)
     losses = optax.sigmoid_binary_cross_entropy(policy.leaf_head(tiles), leaves).mean((1, 2))
@@ -60,6 +68,7 @@ class Leaves(PolicyTraining):
 
     kind: Literal["leaves"] = "leaves"
     trains: tuple[Part, ...] = ("vision",)
+    change_weights: dict[str, Positive] = dataclasses.field(default_factory=dict, hash=False)
 
     def check(self, policy: PolicySettings) -> None:
         super().check(policy)
@@ -78,7 +87,7 @@ class Leaves(PolicyTraining):
     def step(self, optimizer: optax.GradientTransformation) -> Step:
         def loss(policy: Policy, batch: Batch) -> tuple[Array, Metrics]:
             _, tiles = policy.encode_images(batch.pairs, batch.features)
-            return leaf_losses(policy, tiles, batch).sum() / self.batch, {}
+            return leaf_losses(policy, tiles, batch, self.change_weights).sum() / self.batch, {}
 
         @jax.jit(donate_argnames="learner")
         def step(learner: Learner, frozen: Frozen, batch: Batch, key: PRNGKeyArray) -> tuple[Learner, Metrics]:

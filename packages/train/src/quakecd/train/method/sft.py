@@ -20,6 +20,8 @@ from quakecd.train.policy.settings import PolicySettings
 from quakecd.train.policy.tokens import NO_TOKEN
 
 BUCKETS = 8
+DRAFT_NOISE = 0.7
+"""In logits. It leaves the tokens unsure where the draft is, which is what edges are refined by."""
 
 
 def sft_loss(log_probs: Float[Array, "*batch length"], token_mask: Bool[Array, "*batch length"]) -> Float[Array, ""]:
@@ -43,6 +45,8 @@ class Examples(NamedTuple):
     ids: Int[Array, "batch length"]
     weights: Float[Array, "batch length"]
     """Each token's share of the whole batch's loss."""
+    noise: Float[Array, "batch leaves leaves"] | None = None
+    """For a policy's draft."""
 
 
 def encode_targets(
@@ -105,13 +109,13 @@ class Sft(PolicyTraining):
 
     def loss(self, policy: Policy, examples: Examples) -> tuple[Array, Metrics]:
         """It is over all that a free sampler could say, so the model learns the grammar too."""
-        batch, ids, weights = examples
+        batch, ids, weights, noise = examples
         context, grammar = policy.prefill(batch.pairs, batch.features, batch.find), _free_grammar(policy, batch)
-        context = _with_true_summary(policy, context, batch)
+        context = context if noise is None else _with_true_draft(policy, context, batch, noise)
         token_loss = sft_loss(policy.log_probs(context, ids[:, None], grammar)[:, 0], weights > 0) * weights.sum()
         if not self.leaf_weight:
             return token_loss, {}
-        leaf_loss = leaf_losses(policy, context.tiles, batch).sum() / self.batch
+        leaf_loss = leaf_losses(policy, context.tiles, batch, {}).sum() / self.batch
         return token_loss + self.leaf_weight * leaf_loss, {"token_loss": token_loss, "leaf_loss": leaf_loss}
 
     def learn(
@@ -122,9 +126,14 @@ class Sft(PolicyTraining):
         batch: Batch,
         targets: Targets,
         length: int | None,
+        key: PRNGKeyArray,
     ) -> tuple[Learner, Metrics]:
         ids, loss_mask = (array[:, :length] for array in targets)
-        examples = Examples(batch, ids, loss_mask / jnp.maximum(loss_mask.sum(), 1))
+        settings, noise = frozen.model(learner.weights).settings, None
+        if settings.tiles.draft:
+            leaves = batch.masks.shape[1] // settings.dialect.leaf
+            noise = DRAFT_NOISE * jax.random.normal(key, (len(ids), leaves, leaves))
+        examples = Examples(batch, ids, loss_mask / jnp.maximum(loss_mask.sum(), 1), noise)
         return update(gradient_of(self.loss, learner.weights, frozen), learner, examples, optimizer, self.microbatches)
 
     def step(self, optimizer: optax.GradientTransformation) -> Step:
@@ -133,26 +142,32 @@ class Sft(PolicyTraining):
 
         def step(learner: Learner, frozen: Frozen, batch: Batch, key: PRNGKeyArray) -> tuple[Learner, Metrics]:
             targets, length, counts = prepare(learner, frozen, batch)  # The global batch's length: all hosts agree.
-            learner, metrics = learn(learner, frozen, batch, targets, int(length))
+            learner, metrics = learn(learner, frozen, batch, targets, int(length), key)
             return learner, metrics | counts
 
         return step
 
     def longest_step(self, optimizer: optax.GradientTransformation) -> Step:
         def step(learner: Learner, frozen: Frozen, batch: Batch, key: PRNGKeyArray) -> tuple[Learner, Metrics]:
-            return self.learn(optimizer, learner, frozen, batch, _prepare(learner, frozen, batch)[0], None)
+            return self.learn(optimizer, learner, frozen, batch, _prepare(learner, frozen, batch)[0], None, key)
 
         return step
 
 
-def _with_true_summary(policy: Policy, context: Context, batch: Batch) -> Context:
-    """A true trace is learned from the true mask's summary, so that the decoder says just what a summary shows."""
-    if not (policy.draft_feed and policy.settings.writes_trace and context.summary is not None):
-        return context
-    leaves = _free_grammar(policy, batch).codec.leaves(batch.masks)
+def _with_true_draft(
+    policy: Policy, context: Context, batch: Batch, noise: Float[Array, "batch leaves leaves"]
+) -> Context:
+    """Teacher forcing: the decoder is shown a draft that leans the true way, and the true mask's summary.
+
+    Shown the draft's mistakes, it learns to trust the tiles that it has written instead, and misses whole regions.
+    """
+    assert policy.draft_feed is not None
+    assert context.draft is not None
+    leaves, dtype = _free_grammar(policy, batch).codec.leaves(batch.masks), context.tiles.dtype
+    draft = context.draft._replace(change=jnp.where(leaves, 1, -1) * abs(context.draft.change) + noise)
     built, removed = (leaf_cover(batch.known_kinds == sign, leaves.shape[1]) for sign in (BUILT, REMOVED))
-    true = policy.draft_feed.summary(leaves, built - removed, batch.pairs).astype(context.summary.dtype)
-    return context._replace(summary=jnp.where(batch.own_trace[:, None], true, context.summary))
+    summary = policy.draft_feed.summary(leaves, built - removed, batch.pairs)
+    return context._replace(feed=policy.draft_feed.by_tile(draft).astype(dtype), summary=summary.astype(dtype))
 
 
 def _free_grammar(policy: Policy, batch: Batch) -> AnswerGrammar:
