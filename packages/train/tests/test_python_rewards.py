@@ -15,7 +15,9 @@ from quakecd.train.workflows.plan import plan
 def columns(*traces):
     mask, pair = np.zeros((32, 32), bool), np.zeros((2, 32, 32, 3), np.uint8)
     return Columns(
-        *map(list, zip(*[("", trace, [], trace, mask, mask, pair, Status.VALID) for trace in traces], strict=True))
+        *map(
+            list, zip(*[("", trace, [], trace, mask, mask, pair, Status.VALID, None) for trace in traces], strict=True)
+        )
     )
 
 
