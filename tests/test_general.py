@@ -37,7 +37,7 @@ def test_a_users_model_wins_over_the_new_names_and_a_data_set_does_not(tmp_path,
     (tmp_path / "levir" / "train").mkdir(parents=True)
     for name in ("general", "shipped"):
         shutil.copytree(levir, tmp_path / name)
-    assert locate("general").resolve().samefile(tmp_path / "general")
+    assert str(locate("general")) == "general"
     assert [locate(name) for name in (None, "levir", "shipped")] == [general, levir, levir]
 
 

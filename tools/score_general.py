@@ -10,6 +10,7 @@ import argparse
 import collections
 import itertools
 import tempfile
+import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -31,6 +32,7 @@ from quakecd.eval.methods import answers_of
 from quakecd.eval.metrics import Counts, summarise
 from quakecd.train.inference.detector import Predictor
 from quakecd.train.inference.loading import load_for_inference
+from quakecd.train.models.hub import SHIPPED
 
 VALIDATION = {"levir/val": BUILDINGS, "whu/val": BUILDINGS, "clcd/val": ANY, "sztaki/val": ANY}
 ONCE = {"levir/test": BUILDINGS, "dsifn": ANY}
@@ -113,6 +115,19 @@ def report_storms(predictor: Predictor, storms: Path) -> None:
     print(f"storms: {masks[valid].mean():.2%} marked; {np.stack([*map(unrefined, masks)])[valid].mean():.2%} unrefined")
 
 
+def report_speed(predictor: Predictor, cases: Sequence[Case]) -> None:
+    """In turns, so that a busy machine slows both alike. The first turn compiles."""
+    pairs, peer = np.stack([case.window.pair for case in cases[:32]]), Predictor.load(SHIPPED)
+
+    def seconds(model: Predictor) -> float:
+        start = time.perf_counter()
+        model(pairs)
+        return time.perf_counter() - start
+
+    ratios = [seconds(predictor) / seconds(peer) for _ in range(4)][1:]
+    print(f"a window takes {np.median(ratios):.2f} times as long as in levir ({min(ratios):.2f} to {max(ratios):.2f})")
+
+
 def main(data: Path, model: str | None, final: bool) -> None:
     loaded, mesh = load_for_inference(model)
     default, targets = Predictor(loaded, mesh), loaded.policy.settings.targets
@@ -123,6 +138,7 @@ def main(data: Path, model: str | None, final: bool) -> None:
         masks = [answer.mask for answer in answers]
         print(f"{name}, {target}: {f1(cases, masks)}; unrefined, {f1(cases, [*map(unrefined, masks)])}", flush=True)
         validation[target] += zip(cases, answers, strict=True) if name in VALIDATION else []
+    report_speed(default, [case for case, _ in validation[BUILDINGS]])
     if final:
         report_storms(default, data / "storms")
     print("traces on validation, against their own masks:")

@@ -8,15 +8,11 @@ import shutil
 import sys
 from pathlib import Path
 
-from quakecd.train.checkpoints.model_folder import ModelAndTokenizer
+from quakecd.train.checkpoints.model_folder import TERMS, ModelAndTokenizer
 from quakecd.train.checkpoints.packed import pack
 from quakecd.train.distributed.sharding import MeshShape
-from quakecd.train.models.hub import GENERAL, IN_WHEEL
+from quakecd.train.models.hub import IN_WHEEL
 from quakecd.train.workflows.claim import RECIPE
-
-GENERAL_TERMS = (
-    "It was trained on LEVIR-CD, CLCD, SZTAKI, OpenAerialMap and OpenStreetMap, and is for academic use only."
-)
 
 if __name__ == "__main__":
     if len(sys.argv) != 3 or sys.argv[2] not in IN_WHEEL:
@@ -24,6 +20,6 @@ if __name__ == "__main__":
     run, folder = Path(sys.argv[1]), IN_WHEEL[sys.argv[2]]
     loaded = ModelAndTokenizer.load(run, MeshShape().build())
     folder.mkdir(exist_ok=True)
-    dataclasses.replace(loaded, terms=GENERAL_TERMS if sys.argv[2] == GENERAL else None).save_metadata(folder)
+    dataclasses.replace(loaded, terms=TERMS.get(sys.argv[2])).save_metadata(folder)
     pack(loaded.policy, folder)
     shutil.copyfile(run / RECIPE, folder / RECIPE)

@@ -38,7 +38,10 @@ NOTICES = {
     GENERAL: "Using the general model. It finds buildings built or removed at about 0.5 m a pixel, or with --find any, "
     "any change at about 1 m.",
 }
-SHIPPED_TERMS = "It was trained on LEVIR-CD, whose terms allow academic use only."
+TERMS = {
+    SHIPPED: "It was trained on LEVIR-CD, whose terms allow academic use only.",
+    GENERAL: "It was trained on LEVIR-CD, CLCD, SZTAKI, OpenAerialMap and OpenStreetMap, and is for academic use only.",
+}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -132,19 +135,22 @@ class ModelAndTokenizer:
         else:
             policy = kind(load_model(folder, compute, mesh), tokens, manifest.policy, nnx.Rngs(0))
         imagery = manifest.imagery or Preparation(pixel_size=manifest.policy.resolution)
-        terms = manifest.terms or (SHIPPED_TERMS if _wheel_ancestor(folder) == SHIPPED else None)
+        # The first release stored no terms.
+        descends_from_shipped = IN_WHEEL.get(run_folder.first_base(folder) or "", folder) == IN_WHEEL[SHIPPED]
+        terms = manifest.terms or (TERMS[SHIPPED] if descends_from_shipped else None)
         return cls(policy, tokenizer, read_json(folder / "config.json"), manifest.lora, imagery, terms)
 
     @classmethod
     def open(cls, model: PathLike | None, mesh: Mesh | Callable[[Policy], Mesh], *, cast: bool = False) -> Self:
         """A model as a user names it, for prediction."""
         loaded = cls.load(folder := locate(model), mesh, cast=cast)
-        if (ancestor := _wheel_ancestor(folder)) and folder == IN_WHEEL[ancestor]:
-            tell_stderr(f"{NOTICES[ancestor]} {loaded.terms}")
+        if own := next((name for name in NOTICES if IN_WHEEL[name] == folder), None):
+            tell_stderr(f"{NOTICES[own]} {loaded.terms}")
         elif loaded.terms:
-            origin = f"{model} was tuned from {f'the {ancestor} model' if ancestor else 'a model with these terms'}."
+            origin = next((f"the {name} model" for name in TERMS if TERMS[name] == loaded.terms), "another model")
             size = loaded.imagery_for(0).pixel_size
-            tell_stderr(f"{origin} {loaded.terms}" + (f" It expects about {size:g} m a pixel." if size else ""))
+            expects = f" It expects about {size:g} m a pixel." if size else ""
+            tell_stderr(f"{model} was tuned from {origin}. {loaded.terms}{expects}")
         if note := run_folder.note_on_stage(folder):
             tell_stderr(note)
         return loaded
@@ -174,9 +180,3 @@ class ModelAndTokenizer:
         write_json(Path(folder) / "config.json", self.config)
         save_tokenizer(self.tokenizer, folder)
         manifest.write(Path(folder) / MANIFESTS[type(self.policy)])
-
-
-def _wheel_ancestor(folder: Path) -> str | None:
-    """The model in the wheel that this one is, or was tuned from."""
-    first = IN_WHEEL.get(run_folder.first_base(folder) or "", folder)
-    return next((name for name in NOTICES if IN_WHEEL[name] == first), None)
