@@ -32,7 +32,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         np.save(file := Path(scratch, "arrays.npy"), pairs)
         script = Path(__file__).with_name("generate_export.py")
-        subprocess.run([options.torch_python, script, options.export, policy.settings.instruction, file], check=True)
+        subprocess.run(
+            [options.torch_python, script, options.export, policy.settings.instructions[0], file], check=True
+        )
         theirs = np.load(file)
     ours, pad = samples.ids[:, 0], policy.tokens.pad
     same = [np.array_equal(a[a != pad], b[b != pad]) for a, b in zip(ours, theirs, strict=True)]
