@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Bool, Float, Int8, PRNGKeyArray
 
+from quakecd.data.corpus.tiling import BUILT, REMOVED
 from quakecd.train.method.stage import Batch, PolicyTraining, Positive, Step, StepShape
 from quakecd.train.method.update import Frozen, Learner, Metrics, gradient_of, update
 from quakecd.train.method.workload import Work, Workload
@@ -31,14 +32,20 @@ def draft_losses(
 
     `weights` are of change against its absence. A larger one buys recall with precision.
     """
-    changed, built, removed = (leaf_cover(each, draft.change.shape[1]) for each in (masks, kinds > 0, kinds < 0))
+    changed = _leaf_cover(masks, draft.change.shape[1])
+    built, removed = kind_covers(kinds, draft.change.shape[1])
     likelihood = weights[:, None, None] * changed * jax.nn.log_sigmoid(draft.change)
     likelihood += (1 - changed) * jax.nn.log_sigmoid(-draft.change)
     likelihood += KIND_WEIGHT * (built * jax.nn.log_sigmoid(draft.built) + removed * jax.nn.log_sigmoid(-draft.built))
     return -likelihood.mean((1, 2))
 
 
-def leaf_cover(masks: Bool[Array, "batch side side"], leaves: int) -> Float[Array, "batch {leaves} {leaves}"]:
+def kind_covers(kinds: Int8[Array, "batch side side"], leaves: int) -> list[Float[Array, "batch _ _"]]:
+    """How much of each leaf was built, and how much removed."""
+    return [_leaf_cover(kinds == kind, leaves) for kind in (BUILT, REMOVED)]
+
+
+def _leaf_cover(masks: Bool[Array, "batch side side"], leaves: int) -> Float[Array, "batch {leaves} {leaves}"]:
     return masks.reshape(len(masks), leaves, -1, leaves, masks.shape[1] // leaves).mean((2, 4))
 
 

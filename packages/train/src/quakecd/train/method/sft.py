@@ -9,8 +9,7 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from quakecd.data.corpus.tiling import BUILT, REMOVED
-from quakecd.train.method.leaves import leaf_cover, leaf_losses
+from quakecd.train.method.leaves import kind_covers, leaf_losses
 from quakecd.train.method.stage import Batch, PolicyTraining, Share, Step, Tracing, Weight
 from quakecd.train.method.update import Frozen, Learner, Metrics, gradient_of, update
 from quakecd.train.method.workload import Work, Workload
@@ -165,7 +164,7 @@ def _with_true_draft(
     assert context.draft is not None
     leaves, dtype = _free_grammar(policy, batch).codec.leaves(batch.masks), context.tiles.dtype
     draft = context.draft._replace(change=jnp.where(leaves, 1, -1) * abs(context.draft.change) + noise)
-    built, removed = (leaf_cover(batch.known_kinds == sign, leaves.shape[1]) for sign in (BUILT, REMOVED))
+    built, removed = kind_covers(batch.known_kinds, leaves.shape[1])
     summary = policy.draft_feed.summary(leaves, built - removed, batch.pairs)
     return context._replace(feed=policy.draft_feed.by_tile(draft).astype(dtype), summary=summary.astype(dtype))
 

@@ -56,12 +56,10 @@ class ConvTower(PairEncoder):
 
     def __call__(self, images: Images, compute: Compute, layers: tuple[int, ...] = ()) -> ImageFeatures:
         pixels = _pixels(images, compute)
-        fine, coarse = self.trunk(pixels)
-        features = jnp.concatenate([space_to_depth(fine, 2), coarse], axis=-1)
+        [features] = _trunk_features(self.trunk, pixels)
         block = (1, resnet.STRIDE, resnet.STRIDE, 1)
         colours = jax.lax.reduce_window(pixels, 0.0, jax.lax.add, block, block, "VALID") / resnet.STRIDE**2
-        features, colours = (x.reshape(-1, 2, *x.shape[1:]) for x in (features, colours))
-        return ImageFeatures(self.encode(features, colours, CELLS))
+        return ImageFeatures(self.encode(features, _by_pair(colours), CELLS))
 
 
 class PyramidTower(Pyramid):
@@ -74,9 +72,7 @@ class PyramidTower(Pyramid):
         return [self.trunk]
 
     def frozen_features(self, images: Images, compute: Compute) -> list[Float[Array, "batch 2 _ _ _"]]:
-        fine, coarse, deep = self.trunk(_pixels(images, compute))
-        features = jnp.concatenate([space_to_depth(fine, 2), coarse], axis=-1)
-        return [x.reshape(-1, 2, *x.shape[1:]) for x in (features, deep)]
+        return _trunk_features(self.trunk, _pixels(images, compute))
 
     def __call__(self, images: Images, compute: Compute, layers: tuple[int, ...] = ()) -> ImageFeatures:
         fine, coarse = self.frozen_features(images, compute)
@@ -85,3 +81,13 @@ class PyramidTower(Pyramid):
 
 def _pixels(images: Images, compute: Compute) -> Float[Array, "batch*images height width 3"]:
     return constrain(jax.lax.collapse(normalise(images).astype(compute.dtype), 0, 2), "batch")
+
+
+def _trunk_features(trunk: resnet.Trunk, pixels: resnet.Maps) -> list[Float[Array, "batch 2 _ _ _"]]:
+    """The first two stages' maps as one, at a stride of 8; then the third's, if there is one."""
+    fine, coarse, *deep = trunk(pixels)
+    return [_by_pair(maps) for maps in (jnp.concatenate([space_to_depth(fine, 2), coarse], axis=-1), *deep)]
+
+
+def _by_pair(maps: resnet.Maps) -> Float[Array, "batch 2 _ _ _"]:
+    return maps.reshape(-1, 2, *maps.shape[1:])
