@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 from quakecd.cli.main import app
 from quakecd.data.corpus.generated import generate_scene, write_scenes
 from quakecd.data.corpus.tiling import LabelledWindow
-from quakecd.eval.claims import agrees
+from quakecd.data.traces.claims import agrees
 from quakecd.train import Detector
 from quakecd.train.checkpoints.model_folder import Manifest
 from quakecd.train.models.hub import locate

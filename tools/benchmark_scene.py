@@ -27,6 +27,7 @@ from quakecd.data.corpus.generated import generate_scene
 from quakecd.data.io.grids import Grid
 from quakecd.data.io.options import Preparation
 from quakecd.data.io.rasters import gdal_settings
+from quakecd.maps.calibration import UNCALIBRATED
 from quakecd.maps.folders import predict_files
 from quakecd.maps.windows import Windows
 
@@ -38,6 +39,7 @@ class Threshold:
     """Marks the leaves whose first pixel differs much more than is usual in its window."""
 
     window, batch, preparation = 256, 128, Preparation(pixel_size=0.5)
+    grain, calibration = 8, UNCALIBRATED
 
     def __call__(self, pairs: UInt8[np.ndarray, "windows 2 side side 3"]) -> Windows:
         brighter = np.diff(pairs[:, :, ::8, ::8].sum(-1, dtype=int), axis=1)[:, 0]

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from quakecd.data.corpus.storage import Corpus
-from quakecd.eval.claims import agreement_of
+from quakecd.data.traces.claims import agreement_of
 from quakecd.train import train
 from quakecd.train.checkpoints.preference_set import read_preferences
 

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 
 from quakecd.data.corpus.generated import generate_scene
 from quakecd.data.corpus.tiling import BUILT, REMOVED, LabelledWindow
-from quakecd.eval.claims import agrees
+from quakecd.data.traces.claims import agrees
 from quakecd.train import Detector
 
 SEED = 0

@@ -23,9 +23,8 @@ from quakecd.data.io.names import match_dates
 from quakecd.data.io.options import Footprints
 from quakecd.data.io.pairs import Pair
 from quakecd.data.io.windows import WINDOW
-from quakecd.data.traces import brief
+from quakecd.data.traces import brief, claims
 from quakecd.data.traces.template import PLACES, measure
-from quakecd.eval import claims
 from quakecd.eval.answers import Answer
 from quakecd.eval.cases import Case, find_split
 from quakecd.eval.methods import answers_of

@@ -12,6 +12,7 @@ from quakecd.cli.main import app
 from quakecd.data.corpus.generated import write_scenes
 from quakecd.data.errors import OutputError
 from quakecd.data.io.options import Preparation
+from quakecd.maps.calibration import UNCALIBRATED
 from quakecd.maps.folders import predict_files
 from quakecd.maps.windows import Windows
 
@@ -62,6 +63,7 @@ def test_a_command_that_runs_out_of_room_leaves_nothing(command):
 
 class Specks:
     window, batch, preparation = 64, 1, Preparation()
+    grain, calibration = 1, UNCALIBRATED
 
     def __call__(self, pairs):
         return Windows(pairs[:, 0, ..., 0] % 8 == 0, np.zeros(len(pairs), int), [""] * len(pairs))

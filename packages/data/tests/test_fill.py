@@ -6,7 +6,7 @@ import rasterio
 from PIL import Image
 
 from quakecd.data.io import dates
-from quakecd.data.io.notes import notes_on_fill
+from quakecd.data.io.notes import notes_on_findings
 from quakecd.data.io.options import Reading
 from quakecd.data.io.pairs import Pair
 
@@ -90,6 +90,6 @@ def test_the_user_can_name_the_fill_or_say_that_there_is_none():
     files = write("a.tif", np.uint8(7), hole), write("b.tif", np.uint8(255), side)
     np.testing.assert_array_equal(read(*files, nodata="7")[1], ~(hole | side))
     assert read(*files, nodata="none")[1].all()
-    assert list(notes_on_fill(read(*files)[2])) == [
+    assert list(notes_on_findings(read(*files)[2])) == [
         "The value 255 in b.tif is taken for fill, and left out. If it is imagery, add --nodata none."
     ]

@@ -4,8 +4,8 @@ import pytest
 from quakecd.data.corpus.generated import generate_scene
 from quakecd.data.corpus.tiling import LabelledWindow
 from quakecd.data.traces import brief, template
+from quakecd.data.traces.claims import agreement_of, agrees, check, check_both, tally
 from quakecd.data.traces.kinds import region_kinds
-from quakecd.eval.claims import agreement_of, agrees, check, check_both, tally
 
 TRUE = "I find change, with much of it at the upper left. It covers 5 to 12% of the area. Most of it was built."
 

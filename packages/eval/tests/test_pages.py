@@ -100,7 +100,7 @@ def test_pointing_at_a_token_shows_its_attention_and_boxes_its_tile(visit):
     page = visit("page.html")
     assert page.locator("#share").inner_text() == "75.0%"
     assert page.locator("h2 code").inner_text() == f"{NAME}@0,0"
-    assert page.locator("blockquote").inner_text() == TRACE
+    assert page.locator("blockquote").inner_text() == f"This trace could not be checked\n{TRACE}"
     assert (heat(".date"), heat(".pooled")) == ([0] * 8, [1, 0.5, 0.5, 0])
 
     token = page.locator("button").nth(2)

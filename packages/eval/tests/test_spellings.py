@@ -19,6 +19,7 @@ from quakecd.eval.metrics import Counts, summarise
 from quakecd.eval.report import evaluate_files
 from quakecd.eval.representations import Pixels
 from quakecd.eval.scoring import score_files
+from quakecd.maps.calibration import UNCALIBRATED
 from quakecd.maps.folders import predict_files
 from quakecd.maps.windows import Windows
 
@@ -32,6 +33,7 @@ class Reddening:
     """It tells red from blue, so it notices bands in the wrong order."""
 
     window, batch, preparation = 32, 4, Preparation()
+    grain, calibration = 1, UNCALIBRATED
 
     def __call__(self, pairs):
         masks = pairs[:, 1, ..., 0].astype(int) - pairs[:, 0, ..., 0] > 60

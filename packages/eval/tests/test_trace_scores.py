@@ -9,8 +9,8 @@ from made_up import boxes
 from quakecd.data.corpus.generated import generate_scene
 from quakecd.data.corpus.tiling import LabelledWindow
 from quakecd.data.errors import InputError
+from quakecd.data.traces.claims import CLAIMS, agreement_of, check, check_both, tally
 from quakecd.data.traces.template import Facts, contradict, describe, measure
-from quakecd.eval.claims import CLAIMS, agreement_of, check, check_both, tally
 from quakecd.eval.reranker import Reranker
 
 FACTS = Facts(light=0, regions=8, places=(0, 3), percent=12, largest=(40, 80), tone=1)

@@ -25,6 +25,7 @@ from quakecd.eval import scoring
 from quakecd.eval.metrics import Counts, summarise
 from quakecd.eval.scoring import score_files
 from quakecd.maps import polygons
+from quakecd.maps.calibration import UNCALIBRATED
 from quakecd.maps.folders import predict_files
 from quakecd.maps.patches import Patch
 from quakecd.maps.regions import RegionFinder
@@ -40,7 +41,7 @@ class Differences:
     """Its windows are numbered as they come: in their trace, and as a hundredth in their probability."""
 
     window, batch, preparation = 32, 8, Preparation(pixel_size=0.5)
-    fingerprint = "one model"
+    fingerprint, grain, calibration = "one model", 1, UNCALIBRATED
 
     def __init__(self, fails=()):
         self.fails, self.batches = fails, []
@@ -74,7 +75,7 @@ def write_dates(change=CHANGE, place=UTM, seen=True):
 
 
 def predict(output="map.tif", model=None, dates=("before.tif", "after.tif"), bands=None, resolution=None, **others):
-    options = Reading.parse(bands=bands, resolution=resolution)
+    options = Reading.parse(bands=bands, resolution=resolution, register=False)
     return predict_files(lambda: model or Differences(), *dates, Path(output), options=options, **others)
 
 
@@ -110,7 +111,8 @@ def test_a_scene_is_read_in_small_parts_as_the_model_asks_for_them(monkeypatch):
     predict(model=model)
     corners, windows = reads[:8], reads[8:]
     assert corners == [(16 * 16, 0)] * 8
-    assert windows == [(8 * 32 * 32, batches_done) for batches_done in range(8) for date in range(2)]
+    assert [size for size, _ in windows] == [8 * 32 * 32] * 16
+    assert all(0 <= number // 2 - batches_done <= 1 for number, (_, batches_done) in enumerate(windows))
 
 
 def test_a_scene_too_large_to_read_whole_is_mapped():
@@ -136,7 +138,7 @@ def test_a_map_is_a_fresh_lossless_cog_with_colours_on_the_grid_of_its_input():
     with rasterio.open("map.tif", overview_level=0) as overview:
         assert set(np.unique(overview.read())) == {0, 255}
     np.testing.assert_array_equal(read_label(Path("map.tif")).change, change)
-    assert sorted(path.name for path in Path().glob("*map*")) == ["map.tif", "map.traces.jsonl"]
+    assert sorted(path.name for path in Path().glob("*map*")) == ["map.qml", "map.tif", "map.traces.jsonl"]
 
 
 def test_a_png_is_plain_grey_and_alone():
@@ -155,7 +157,7 @@ def test_no_answer_is_nodata_and_a_score_counts_failures_but_not_missing_imagery
     assert {status: n for status, n in result["windows"].items() if n} == {"VALID": 9, "TRUNCATED": 6, "NO_IMAGERY": 5}
     windows = [json.loads(line) for line in Path("map.traces.jsonl").read_text().splitlines()]
     place_of_ninth = {"format": 1, "top": 32, "left": 128, "height": 32, "width": 22}
-    assert windows[9] == place_of_ninth | {"status": "TRUNCATED", "trace": '<b>"9"\n\u00e9'}
+    assert windows[9] == place_of_ninth | {"status": "TRUNCATED", "trace": '<b>"9"\n\u00e9', "trace_agrees": None}
 
     dates = [np.uint8(values * seen)[..., None].repeat(3, -1) for values in (50, 50 + 150 * CHANGE)]
     direct = detect_scene(Differences(fails=range(6, 12)), *dates, 32)
@@ -311,7 +313,8 @@ def test_regions_are_those_of_the_whole_map_however_it_is_cut(seed, height, widt
         assert region.outline().is_valid
         inside = features.rasterize([region.outline()], change.shape) > 0
         np.testing.assert_array_equal(inside, labels == labels[inside][0])
-        assert region.pixels == region.total_probability == inside.sum()
+        assert (region.pixels, region.means.probability) == (inside.sum(), 1)
+        assert (region.means.column, region.means.row) == pytest.approx(region.outline().centroid.coords[0])
 
 
 def write_folders(*widths):
@@ -451,7 +454,7 @@ def test_overwriting_a_folder_keeps_its_other_files():
 def test_sentinel_and_landsat_run_as_they_come(real_data, dates, bands, pixel_area, labels):
     dates = [real_data / date for date in dates]
     result = predict(dates=dates, bands=bands, polygons=Path("change.gpkg"))
-    assert "trained on 0.5 m" in result["notes"][-1]
+    assert any("trained on 0.5 m" in note for note in result["notes"])
     with rasterio.open(min(dates[0].parent.glob(dates[0].name))) as source, rasterio.open("map.tif") as raster:
         assert (raster.crs.to_epsg(), raster.transform) == (source.crs.to_epsg(), source.transform)
         assert raster.shape == source.shape

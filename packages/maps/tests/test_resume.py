@@ -12,6 +12,7 @@ import pytest
 from quakecd.data.io.options import Preparation, Reading
 from quakecd.data.io.rasters import write_image
 from quakecd.data.work import Team
+from quakecd.maps.calibration import UNCALIBRATED
 from quakecd.maps.folders import predict_files
 from quakecd.maps.windows import Windows
 
@@ -22,6 +23,7 @@ class Marker:
     """Marks what differs. The earlier date of scene n is 10 + n all over."""
 
     window, batch, preparation = 32, 1, Preparation()
+    grain, calibration = 1, UNCALIBRATED
 
     def __init__(self, stop_at=None, fingerprint="one"):
         self.stop_at, self.fingerprint, self.scenes = stop_at, fingerprint, set()

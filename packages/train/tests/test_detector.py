@@ -11,6 +11,7 @@ from quakecd.data.errors import InputError
 from quakecd.data.io.labels import read_label
 from quakecd.data.io.options import Preparation
 from quakecd.data.io.rasters import write_mask
+from quakecd.maps.calibration import UNCALIBRATED
 from quakecd.maps.windows import Windows
 from quakecd.train.inference.detector import Detector, tile_probabilities
 
@@ -30,6 +31,7 @@ def test_a_tiles_probability_is_the_mean_of_its_own_tokens():
 
 class Differences:
     window, batch, preparation = 32, 4, Preparation()
+    grain, calibration = 1, UNCALIBRATED
 
     def __call__(self, pairs):
         return Windows((pairs[:, 0] != pairs[:, 1]).any(-1), np.zeros(len(pairs), int), [""] * len(pairs))

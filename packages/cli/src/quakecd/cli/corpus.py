@@ -15,7 +15,9 @@ from quakecd.cli.options import (
     IgnoreValues,
     Labelled,
     Labels,
+    LabelsOn,
     Nodata,
+    Register,
     Resolution,
     Unchanged,
     single_pair,
@@ -60,6 +62,8 @@ def corpus(
     change_values: ChangeValues = None,
     ignore_values: IgnoreValues = None,
     unchanged: Unchanged = None,
+    register: Register = None,
+    labels_on: LabelsOn = None,
     skip_bad: Annotated[bool, Option("--skip-bad", help="Go on without the files that cannot be used.")] = False,
     keep_leaks: Annotated[bool, Option("--keep-leaks", help="Report leaks, but keep the sources' splits.")] = False,
     seed: Annotated[int, Option(min=0, help="For the RL subset, new validation splits and wording.")] = 0,
@@ -80,7 +84,7 @@ def corpus(
 
     with output.clear_errors():
         pair = single_pair(before, after, labels, labelled)
-        options = Reading.parse(bands, resolution, nodata, change_values, ignore_values, unchanged)
+        options = Reading.parse(bands, resolution, nodata, change_values, ignore_values, unchanged, register, labels_on)
         stated = Stated.parse(find or (), pixel_size or (), kind or ())
         single_dates = _single_dates(footprints or [], image or [])
         if (teacher or teacher_url or dry_run) and not (teacher and teacher_url):

@@ -18,9 +18,11 @@ from quakecd.cli.options import (
     Init,
     Labelled,
     Labels,
+    LabelsOn,
     Model,
     Nodata,
     NoRefine,
+    NoRegister,
     Recipe,
     Resolution,
     Unchanged,
@@ -73,6 +75,8 @@ def evaluate(
     change_values: ChangeValues = None,
     ignore_values: IgnoreValues = None,
     unchanged: Unchanged = None,
+    no_register: NoRegister = False,
+    labels_on: LabelsOn = None,
     as_json: AsJson = False,
 ) -> None:
     """Score and compare models and other methods' predictions, and write a report."""
@@ -92,7 +96,16 @@ def evaluate(
         if samples > 1 and not names:
             raise InputError("--samples needs a model to sample from. Add --model.")
         hosts.join()
-        options = Reading.parse(bands, resolution, nodata, change_values, ignore_values, unchanged)
+        options = Reading.parse(
+            bands,
+            resolution,
+            nodata,
+            change_values,
+            ignore_values,
+            unchanged,
+            False if no_register else None,
+            labels_on,
+        )
         result = evaluate_files(
             one_of("DATA", _data_path(data) if data else None, single_pair(before, after, labels, labelled)),
             report,

@@ -36,6 +36,18 @@ Resolution = Annotated[float | None, Option(metavar="METRES", help="The model se
 Nodata = Annotated[
     str | None, Option(metavar="V", help="A value that marks missing imagery; or none, to take nothing for fill.")
 ]
+NoRegister = Annotated[bool, Option("--no-register", help="Do not measure or correct an offset between the dates.")]
+Register = Annotated[
+    bool | None,
+    Option(
+        "--register/--no-register",
+        help="Correct an offset between the dates, as predict does.  [default: only for reviewed polygons]",
+    ),
+]
+LabelsOn = Annotated[
+    str | None,
+    Option(metavar="DATE", help="before or after: the date that the labels fit. Registration moves the other one."),
+]
 ChangeValues = Annotated[
     list[str] | None,
     Option(

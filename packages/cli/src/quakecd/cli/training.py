@@ -16,9 +16,11 @@ from quakecd.cli.options import (
     Init,
     Labelled,
     Labels,
+    LabelsOn,
     Nodata,
     Overrides,
     Recipe,
+    Register,
     Resolution,
     Unchanged,
     one_of,
@@ -60,6 +62,8 @@ def train(
     change_values: ChangeValues = None,
     ignore_values: IgnoreValues = None,
     unchanged: Unchanged = None,
+    register: Register = None,
+    labels_on: LabelsOn = None,
     wandb: Annotated[
         str | None, Option(metavar="PROJECT", help="Log to this Weights & Biases project. Needs the wandb extra.")
     ] = None,
@@ -82,6 +86,8 @@ def train(
             change_values=change_values or (),
             ignore_values=ignore_values or (),
             unchanged=unchanged,
+            register=register,
+            labels_on=labels_on,
             callbacks=[WandbCallback(project=wandb)] if wandb else [],
         )
     output.show(result, as_json, _describe_run)
@@ -128,7 +134,16 @@ def _describe_run(result: dict[str, Any]) -> str:
     lines = [f"{'stage':12}{'steps':>8}{'seconds':>9}  on validation"]
     for name, stage in result["stages"].items():
         lines.append(f"{name:12}{stage['steps']:8}{stage['seconds']:9.0f}  {_outcome(stage)}")
-    return "\n".join([*lines, f"The model is in {result['run']}."])
+    return "\n".join([*lines, *_gain(list(result["stages"].values())), f"The model is in {result['run']}."])
+
+
+def _gain(stages: list[dict[str, Any]]) -> list[str]:
+    if not (scored := [stage for stage in stages if "f1" in stage and "f1" in stage.get("start", {})]):
+        is_scored = any(stage.get("start") for stage in stages)
+        return [] if is_scored else ["No window was held out, so it is not known whether training helped."]
+    start, end = (round(100 * f1, 2) for f1 in (scored[0]["start"]["f1"], scored[-1]["f1"]))
+    verdict = "Training helped" if end > start else "Training did not help"
+    return [f"{verdict}: on the windows that were held out, F1 went from {start:.2f} to {end:.2f}."]
 
 
 def _describe_plan(result: dict[str, Any]) -> str:

@@ -1,6 +1,7 @@
 """Long jobs: run in parallel and in order, with progress and notes for the user."""
 
 import collections
+import contextlib
 import dataclasses
 import functools
 import os
@@ -91,6 +92,20 @@ def in_parallel[T, R](
         for future in running:
             future.cancel()
         pool.shutdown()
+
+
+@contextlib.contextmanager
+def ahead[T](items: Iterator[T]) -> Iterator[Iterator[T]]:
+    """The same items, each made in a thread while the caller works on the one before. None may be None."""
+
+    def passed() -> Iterator[T]:
+        coming = pool.submit(next, items, None)
+        while (item := coming.result()) is not None:
+            coming = pool.submit(next, items, None)
+            yield item
+
+    with ThreadPoolExecutor(1) as pool:
+        yield passed()
 
 
 def _processes(workers: int) -> Executor:

@@ -85,11 +85,17 @@ class Split:
 
 
 def find_split(
-    data: Source, name: str | None, options: Reading = AS_IS, track: Track = quietly, tell: Tell = tell_nobody
+    data: Source,
+    name: str | None,
+    options: Reading = AS_IS,
+    track: Track = quietly,
+    tell: Tell = tell_nobody,
+    *,
+    registers: bool = False,
 ) -> Split:
     """With no `name`, the test split, or all of a data set that is not divided. No image is opened yet."""
     if isinstance(data, SinglePair) or not Corpus.is_at(data):
-        return _of_data_set(data, name, options, track, tell)
+        return _of_data_set(data, name, options.registering() if registers else options, track, tell)
     for note in options.notes_on_corpus(data):
         tell(note)
     return _of_corpus(Corpus(data), name, track)
@@ -127,8 +133,8 @@ def _of_corpus(corpus: Corpus, name: str | None, track: Track) -> Split:
 
 def _of_data_set(data: Source, name: str | None, options: Reading, track: Track, tell: Tell) -> Split:
     from quakecd.data.corpus.scenes import open_scenes
-    from quakecd.data.io.fill import Fill
-    from quakecd.data.io.notes import notes_on_fill, notes_on_imagery
+    from quakecd.data.io.notes import notes_on_findings, notes_on_imagery
+    from quakecd.data.io.pairs import Finding
 
     def require_none(faults: Sequence[str]) -> None:
         if faults:
@@ -140,10 +146,10 @@ def _of_data_set(data: Source, name: str | None, options: Reading, track: Track,
     scenes = dict.fromkeys(scene.id for scene in found.scenes if name in (ALL, scene.split))
 
     def cases(pairs: Sequence["LabelledPair"], side: int) -> Iterator[Case]:
-        fills = list[Fill]()
+        findings = list[Finding]()
         for each in track(pairs, len(pairs), "scoring"):
-            yield from _cases_of(each, side, fills.append, track)
-        for note in notes_on_fill(fills):
+            yield from _cases_of(each, side, findings.append, track)
+        for note in notes_on_findings(findings):
             tell(note)
 
     def open_cases(side: int, trained: Preparation | None, wanted: Sequence[str]) -> Cases:
@@ -160,10 +166,10 @@ def _of_data_set(data: Source, name: str | None, options: Reading, track: Track,
     return Split(name=name, scenes=list(scenes), side=None, open=open_cases, left_to_model=unset)
 
 
-def _cases_of(scene: "LabelledPair", side: int, on_fill: Callable[..., object], track: Track) -> Iterator[Case]:
+def _cases_of(scene: "LabelledPair", side: int, on_finding: Callable[..., object], track: Track) -> Iterator[Case]:
     """Unlike training, this does not black out unlabelled ground, which would tell the model of the label."""
     grid = scene.pair.grid
-    for cutout, window in scene.windows(side, on_fill, track):
+    for cutout, window in scene.windows(side, on_finding, track):
         rows, columns = (np.arange(*span) for span in cutout.place.toranges())
         change, known = scene.truth.at(rows, columns)
         if (known := known & cutout.wanted).any():

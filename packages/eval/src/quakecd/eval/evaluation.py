@@ -11,9 +11,9 @@ from quakecd.codec import Status
 from quakecd.data.errors import InputError
 from quakecd.data.io.options import Preparation
 from quakecd.data.io.windows import WINDOW
+from quakecd.data.traces.claims import tally
 from quakecd.data.work import ALONE, Team
 from quakecd.eval.cases import Split
-from quakecd.eval.claims import tally
 from quakecd.eval.comparison import compare
 from quakecd.eval.judging import CASES_SHOWN, Findings, Shown, Verdict, galleries, judge
 from quakecd.eval.methods import Method, short_names

@@ -11,14 +11,15 @@ import numpy as np
 from jaxtyping import Bool, Float, Int, UInt8
 
 from quakecd.codec.alphabet import BAR, BG, SPELLINGS, TILE
+from quakecd.data.corpus.tiling import LabelledWindow
 from quakecd.data.errors import InputError
 from quakecd.data.io.dates import UnnamedBandsError
 from quakecd.data.io.files import staged
-from quakecd.data.io.fill import Fill
 from quakecd.data.io.names import match_dates
-from quakecd.data.io.notes import notes_on_fill, notes_on_imagery
+from quakecd.data.io.notes import notes_on_findings, notes_on_imagery
 from quakecd.data.io.options import AS_IS, Reading
-from quakecd.data.io.pairs import Pair
+from quakecd.data.io.pairs import Finding, Pair
+from quakecd.data.traces.claims import agrees
 from quakecd.data.work import Tell, Track, quietly, tell_nobody
 from quakecd.eval.answers import Explain, Explanation
 from quakecd.eval.page import write_page
@@ -80,13 +81,13 @@ def _windows(pairs: Sequence[Pair], side: int, track: Track, tell: Tell) -> Iter
     """Those that have any imagery."""
     for note in notes_on_imagery(pairs):
         tell(note)
-    fills = list[Fill]()
+    findings = list[Finding]()
     for pair in track(pairs, len(pairs), "explaining"):
-        for cutout in pair.cutouts(side, fills.append, track):
+        for cutout in pair.cutouts(side, findings.append, track):
             if cutout.seen:
                 top, left = cutout.corner
                 yield _Window(f"{Path(pair.before.name).stem}@{top},{left}", cutout.seen.images)
-    for note in notes_on_fill(fills):
+    for note in notes_on_findings(findings):
         tell(note)
 
 
@@ -131,6 +132,9 @@ def _view(window: _Window, explanation: Explanation) -> dict[str, Any]:
         "name": window.name,
         "pair": window.pair,
         "answer": answer,
+        "agrees": agrees(
+            answer.trace, LabelledWindow(window.pair, answer.mask, np.ones_like(answer.mask), answer.kinds)
+        ),
         "mask": np.repeat(255 * answer.mask[..., None], 3, axis=-1).astype(np.uint8),
         "tokens": tokens,
         "pooled": _stretch(pooled).round(3).tolist(),

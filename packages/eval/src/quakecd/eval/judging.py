@@ -10,10 +10,10 @@ import numpy as np
 from jaxtyping import Bool, Int, UInt8
 
 from quakecd.codec import Status
+from quakecd.data.traces.claims import agreement_of, agrees, check_both
 from quakecd.data.traces.template import describe, measure
 from quakecd.eval.answers import Answer
 from quakecd.eval.cases import Case
-from quakecd.eval.claims import agreement_of, check_both
 from quakecd.eval.methods import Method
 from quakecd.eval.metrics import Counts
 from quakecd.eval.objects import Objects
@@ -33,6 +33,7 @@ class Verdict(TypedDict):
     trace: str
     claims: dict[str, list[bool | None]]
     agreement: float
+    trace_agrees: bool | None
 
 
 class Judged(TypedDict):
@@ -130,6 +131,7 @@ def _verdict(case: Case, answer: Answer, representation: Representation) -> Verd
         trace=answer.trace,
         claims=check_both(answer.trace, answered, window) if answer.trace else {},
         agreement=agreement_of(answer.trace, answered, bool(window.change.any())) if has_trace_and_mask else 0.0,
+        trace_agrees=agrees(answer.trace, answered),
     )
 
 

@@ -42,4 +42,8 @@ def _number(count: float, noun: str = "") -> str:
     return f"{count:,.0f}" + (f" {noun}{'s' * (count != 1)}" if noun else "")
 
 
-_PAGES.filters.update(percent=_percent, points=_points, number=_number, png=_png)
+def _agreement(agrees: bool | None) -> str:
+    return {True: "agrees with its mask", False: "does not agree with its mask"}.get(agrees, "could not be checked")  # type: ignore[arg-type]
+
+
+_PAGES.filters.update(agreement=_agreement, percent=_percent, points=_points, number=_number, png=_png)

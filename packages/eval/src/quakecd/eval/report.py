@@ -58,7 +58,7 @@ def evaluate_files(
     page, scores = stem.with_suffix(".html"), stem.with_suffix(".json")
     for path in (page, scores):
         require_unused(path)
-    found = find_split(data, split, options, track, tell)
+    found = find_split(data, split, options, track, tell, registers=load is not None)
     with staged_together([page, scores]) if team.leads else contextlib.nullcontext() as drafts:
         methods = [Method.on_disk(argument, found.scenes) for argument in predictions]
         evaluation = evaluate(found, [*(each() for each in (load, *load_others) if each), *methods], rerank, team)

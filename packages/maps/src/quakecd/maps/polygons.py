@@ -1,74 +1,32 @@
 """Regions of change as a GeoPackage or as GeoJSON."""
 
 import contextlib
-import dataclasses
 import errno
 import io
 import json
 import warnings
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyogrio
-import shapely
 from rasterio.crs import CRS
 
 from quakecd.data.errors import InputError
-from quakecd.data.io.grids import Grid, is_on_earth, transformer
-from quakecd.maps.patches import Patch
+from quakecd.data.io.grids import is_on_earth
+from quakecd.maps.features import FIELDS
 from quakecd.maps.rasters import FORMAT
-from quakecd.maps.regions import Region
+from quakecd.maps.styles import style
 
 GEOPACKAGE, GEOJSON = ".gpkg", (".geojson", ".json")
-FIELDS = {
-    "change": {
-        "image": object,
-        "pixels": np.int64,
-        "area_m2": float,
-        "probability": float,
-        "trace": object,
-        "kind": object,
-    },
-    "windows": {"image": object, "status": object, "trace": object},
-}
 FEATURES_AT_ONCE = 4096
-
-type Feature = tuple[Any, ...]
-"""A layer's name, a shape as hexadecimal WKB, and the values of that layer's fields."""
 
 
 def require_polygon_format(path: Path) -> None:
     if path.suffix.lower() not in (GEOPACKAGE, *GEOJSON):
         raise InputError(f"{path}: polygons are written as GeoPackage or GeoJSON. End its name in .gpkg or .geojson.")
-
-
-@dataclasses.dataclass(frozen=True)
-class Features:
-    """Makes the rows of a polygon file, in its CRS."""
-
-    crs: CRS | None
-    min_area: float
-
-    def of(self, image: str, grid: Grid, patch: Patch, regions: Sequence[Region]) -> Iterator[Feature]:
-        """A window of the map of `image`, and the regions that end with it."""
-        yield "windows", self._stored(grid.part(patch.place).outline, grid), image, patch.status, patch.trace
-        if not regions:
-            return
-        shapes = np.array([region.outline() for region in regions])
-        areas = shapely.area(shapes) * grid.pixel_areas(shapely.get_coordinates(shapely.centroid(shapes)))
-        for region, shape, area in zip(regions, grid.place(shapes), areas, strict=True):
-            if not area < self.min_area:  # An unknown area is NaN.
-                pixels, probability = int(region.pixels), float(region.total_probability / region.pixels)
-                fields = image, pixels, float(area), probability, region.trace, region.kind
-                yield "change", self._stored(shape, grid), *fields
-
-    def _stored(self, shape: shapely.Polygon, grid: Grid) -> str:
-        if grid.crs != self.crs:
-            shape = shapely.transform(shape, transformer(grid.crs, self.crs).transform, interleaved=False)
-        return shape.wkb_hex
 
 
 class PolygonWriter:
@@ -98,6 +56,7 @@ class PolygonWriter:
                 columns[0],
                 columns[1:],
                 list(fields),
+                field_mask=[np.array([row[i] is None for row in rows], bool) for i in range(1, len(columns))],
                 layer=layer,
                 geometry_type="Polygon",
                 crs=self._crs and self._crs.to_wkt(),
@@ -119,9 +78,23 @@ def open_polygons(path: Path, crs: CRS | None) -> Iterator[PolygonWriter]:
             is_indexed = pyogrio.read_info(draft, layer=layer)["capabilities"]["fast_spatial_filter"]
             if len(pyogrio.read_bounds(draft, layer=layer)[0]) != writer.counts[layer] or not is_indexed:
                 raise OSError(errno.ENOSPC, "part of the polygons was lost")
-        if draft != path:
+        if draft == path:
+            _add_styles(path)
+        else:
             path.write_bytes(_as_geojson(draft, is_on_earth(crs)).getbuffer())
             draft.unlink()
+
+
+def _add_styles(geopackage: Path) -> None:
+    """In the table where QGIS keeps each layer's default."""
+    rows = [
+        {"f_table_catalog": "", "f_table_schema": "", "f_table_name": layer, "f_geometry_column": "geom"}
+        | {"styleName": layer, "styleQML": qml, "useAsDefault": True}
+        | dict.fromkeys(("styleSLD", "description", "owner", "ui", "update_time"), "")
+        for layer, qml in (("change", style("polygons")), ("windows", style("windows")))
+    ]
+    columns = [np.array([row[name] for row in rows], bool if name == "useAsDefault" else object) for name in rows[0]]
+    pyogrio.raw.write(geopackage, None, columns, list(rows[0]), layer="layer_styles", append=True)
 
 
 def _as_geojson(geopackage: Path, on_earth: bool) -> io.BytesIO:

@@ -1,7 +1,8 @@
-"""Change maps: written window by window, and read back for scoring."""
+"""Change maps and their confidence: written window by window, and read back for scoring."""
 
 import contextlib
-from collections.abc import Iterator
+import errno
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +10,10 @@ import numpy as np
 import rasterio
 import rasterio.shutil
 import shapely
-from jaxtyping import Bool, Integer
+from jaxtyping import Bool, Float, Integer
 from rasterio import Affine, features
+from rasterio._err import CPLE_BaseError
+from rasterio.errors import RasterioError
 from rasterio.windows import Window
 
 from quakecd.data.errors import InputError
@@ -59,6 +62,31 @@ def open_map(path: Path, grid: Grid) -> Iterator[MapWriter]:
             raster.update_tags(**{FORMAT_TAG: FORMAT, _FAILED_TAG: failed.wkt})
         with through_memory(path) as name:
             rasterio.shutil.copy(draft.name, name, **_CREATION[driver])
+
+
+@contextlib.contextmanager
+def open_confidence(path: Path, grid: Grid) -> Iterator[Callable[[Window, Float[np.ndarray, "h w"]], None]]:
+    """Yields a function that writes a window. It is too large to hold, so it goes to the disk and is read back."""
+    profile = {"count": 1, "dtype": "float32", "nodata": np.nan, "tiled": True, "compress": "deflate", "zlevel": 1}
+    profile |= {"crs": grid.crs, "transform": grid.transform} if grid.is_placed else {}
+    (height, width), unread = grid.shape, 0
+
+    def write(place: Window, confidence: Float[np.ndarray, "h w"]) -> None:
+        nonlocal unread
+        raster.write(confidence, 1, window=place)
+        unread += np.count_nonzero(np.isfinite(confidence))
+
+    try:
+        with rasterio.open(path, "w", "GTiff", width, height, bigtiff="if_safer", **profile) as raster:
+            yield write
+            raster.update_tags(**{FORMAT_TAG: FORMAT})
+            raster.build_overviews([4**level for level in range(1, 6) if max(grid.shape) >> 2 * level >= 512])
+        with rasterio.open(path) as raster:
+            unread -= sum(np.isfinite(raster.read(1, window=block)).sum() for block in grid.blocks(256, 4096))
+    except (RasterioError, CPLE_BaseError) as error:  # The file is our own and new, so only the disk can be at fault.
+        raise OSError(errno.ENOSPC, "the confidence could not be written") from error
+    if unread:
+        raise OSError(errno.ENOSPC, "part of the confidence was lost")
 
 
 def failed_ground(raster: rasterio.DatasetReader) -> shapely.STRtree | None:

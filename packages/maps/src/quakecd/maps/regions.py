@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 from collections import Counter
+from typing import NamedTuple
 
 import numpy as np
 import shapely
-from jaxtyping import Int
+from jaxtyping import Float, Int
 from scipy import ndimage, sparse
 
 from quakecd.maps.patches import Patch
@@ -16,46 +17,58 @@ from quakecd.maps.rasters import outlines
 NONE = -1
 
 
+class Means(NamedTuple):
+    """Over the pixels of a region."""
+
+    probability: float
+    built: float
+    confidence: float
+    row: float
+    column: float
+
+
 @dataclasses.dataclass
 class Region:
     """Changed pixels that share edges. Those that only meet at a corner are apart, which keeps polygons valid."""
 
     pieces: list[shapely.Polygon]
-    """One or more from each window, in the map's pixels."""
-    total_probability: float
-    windows: Counter[tuple[int, int, str]]
-    """Its pixels in each window, by that window's top, left and trace."""
-    total_built: float = 0.0
-    """The sum of its pixels' logits for built against removed."""
+    """One or more from each window, in the map's pixels; or none, if no outline is wanted."""
+    sums: Float[np.ndarray, "means"]
+    windows: Counter[tuple[int, int, str, bool | None]]
+    """Its pixels in each window, by that window's top, left, trace, and whether that agrees."""
+
+    @property
+    def means(self) -> Means:
+        return Means(*(self.sums / self.pixels).tolist())
 
     @property
     def kind(self) -> str:
-        return "other" if not self.total_built else "built" if self.total_built > 0 else "removed"
+        built = self.means.built
+        return "other" if not built else "built" if built > 0 else "removed"
 
     @property
     def pixels(self) -> int:
         return self.windows.total()
 
     @property
-    def trace(self) -> str:
-        """That of the window that holds most of it."""
-        return self.windows.most_common(1)[0][0][2]
+    def trace(self) -> tuple[str, bool | None]:
+        """That of the window that holds most of it, and whether it agrees with the map there."""
+        return self.windows.most_common(1)[0][0][2:]
 
     def outline(self) -> shapely.Polygon:
         return self.pieces[0] if len(self.pieces) == 1 else shapely.union_all(self.pieces).simplify(0)
 
     def absorb(self, other: Region) -> None:
         self.pieces += other.pieces
-        self.total_probability += other.total_probability
-        self.total_built += other.total_built
+        self.sums = self.sums + other.sums
         self.windows.update(other.windows)
 
 
 class RegionFinder:
     """Takes a map's windows in raster order. It holds only the regions that reach the current row of them."""
 
-    def __init__(self, shape: tuple[int, int]) -> None:
-        self._shape = shape
+    def __init__(self, shape: tuple[int, int], *, outlined: bool = True) -> None:
+        self._shape, self._outlined = shape, outlined
         self._regions: list[Region] = []
         self._touching: list[Int[np.ndarray, "2 pixels"]] = []
         self._above = np.full(shape[1], NONE)  # The region of the last pixel seen in each column, and in each row.
@@ -77,14 +90,18 @@ class RegionFinder:
 
     def _begin_regions(self, patch: Patch) -> Int[np.ndarray, "rows columns"]:
         """One for each piece in the window. Returns the number of each pixel's."""
-        labels, count = ndimage.label(patch.change)
-        first, changed = len(self._regions), labels[patch.change]
-        sizes, probabilities = np.bincount(changed), np.bincount(changed, patch.probabilities)
-        built = np.zeros(count + 1) if patch.built is None else np.bincount(changed, patch.built)
-        pieces = {label: piece for piece, label in outlines(labels, patch.place)} if count else {}
-        window = patch.place.row_off, patch.place.col_off, patch.trace
+        if not patch.change.any():
+            return np.full(patch.change.shape, NONE)
+        (labels, count), (left, top, *_) = ndimage.label(patch.change), patch.place.flatten()
+        first, changed, (rows, columns) = len(self._regions), labels[patch.change], patch.change.nonzero()
+        built = np.zeros(len(changed)) if patch.built is None else patch.built
+        confidence = np.ones(len(changed)) if patch.confidence is None else patch.confidence[patch.change]
+        values = patch.probabilities, built, confidence, rows + top + 0.5, columns + left + 0.5
+        sizes, sums = np.bincount(changed), np.stack([np.bincount(changed, each) for each in values], axis=1)
+        pieces = {label: [piece] for piece, label in outlines(labels, patch.place)} if self._outlined else {}
+        window = top, left, patch.trace, patch.trace_agrees
         self._regions += [
-            Region([pieces[label]], probabilities[label], Counter({window: int(sizes[label])}), built[label])
+            Region(pieces.get(label, []), sums[label], Counter({window: int(sizes[label])}))
             for label in range(1, count + 1)
         ]
         return np.where(patch.change, labels + (first - 1), NONE)

@@ -16,15 +16,30 @@ import numpy as np
 
 from quakecd.data.io.files import staged
 from quakecd.data.io.fill import Fill
-from quakecd.data.io.pairs import Pair
+from quakecd.data.io.grids import Grid
+from quakecd.data.io.names import without_query
+from quakecd.data.io.pairs import Finding, Pair
 from quakecd.data.io.rasters import files_read_by
+from quakecd.data.io.registration import Offset
 from quakecd.data.work import Track
-from quakecd.maps.patches import Model, Patch, predict_patches
-from quakecd.maps.polygons import Feature, Features
-from quakecd.maps.rasters import FORMAT, open_map
-from quakecd.maps.regions import RegionFinder
+from quakecd.maps.features import Feature, Features, areas_of
+from quakecd.maps.patches import Deciding, Model, Patch, predict_patches
+from quakecd.maps.rasters import FORMAT, open_confidence, open_map
+from quakecd.maps.regions import Region, RegionFinder
 
 _MAP, _TRACES, _FEATURES, _SUMMARY = "map", "traces.jsonl", "features.jsonl", "summary.json"
+_CONFIDENCE = "confidence.tif"
+_FINDINGS: dict[str, type[Finding]] = {kind.__name__: kind for kind in (Fill, Offset)}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Products:
+    """What is made of each scene, besides its map and its traces."""
+
+    deciding: Deciding
+    confidence: bool
+    features: Features | None
+    min_area: float
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,10 +50,18 @@ class Scene:
     folder: Path
     """It exists once the scene is finished."""
 
-    def summary(self) -> tuple[Counter[str], list[Fill]]:
-        """Counts of its windows by status and of its changed and answered pixels, and what was taken for fill."""
-        tally, fills = json.loads((self.folder / _SUMMARY).read_bytes())
-        return Counter(tally), [Fill(*fill) for fill in fills]
+    @property
+    def map(self) -> Path:
+        return self.folder / _MAP / self.name
+
+    @property
+    def confidence(self) -> Path:
+        return self.folder / _CONFIDENCE
+
+    def summary(self) -> tuple[Counter[str], list[Finding]]:
+        """Counts of its windows by status, of its pixels and of its regions by kind; and what reading it showed."""
+        tally, findings = json.loads((self.folder / _SUMMARY).read_bytes())
+        return Counter(tally), [_FINDINGS[kind](*values) for kind, *values in findings]
 
     def features(self) -> Iterator[Feature]:
         with (self.folder / _FEATURES).open("rb") as lines:
@@ -61,26 +84,31 @@ def scene_key(pair: Pair, name: str, settings: Any) -> str:
     return hashlib.sha256(repr(everything).encode()).hexdigest()[:32]
 
 
-def predict_scenes(model: Model, scenes: Sequence[Scene], features: Features | None, track: Track) -> None:
-    pairs, fills = [scene.pair for scene in scenes], list[Fill]()
-    with contextlib.closing(predict_patches(model, pairs, fills.append, track)) as stream:
+def predict_scenes(model: Model, scenes: Sequence[Scene], products: Products, track: Track) -> None:
+    pairs, findings = [scene.pair for scene in scenes], list[Finding]()
+    with contextlib.closing(predict_patches(model, pairs, products.deciding, findings.append, track)) as stream:
         windows = track(stream, sum(pair.count_windows(model.window) for pair in pairs), "predicting")
         for number, patches in itertools.groupby(windows, key=lambda item: item[0]):
-            scene = scenes[number]
+            scene, pair = scenes[number], pairs[number]
+            grain = model.grain * pair.grid.shape[1] / pair.model_grid.shape[1]
+            names = without_query(pair.before.name), without_query(pair.after.name)
             with staged(scene.folder) as draft:
-                tally = _write(draft, scene, (patch for _, patch in patches), features)
-                own = [fill for fill in fills if fill.file in (scene.pair.before.name, scene.pair.after.name)]
-                (draft / _SUMMARY).write_text(json.dumps([tally, [(file, float(value)) for file, value in own]]))
+                tally = _write(dataclasses.replace(scene, folder=draft), (it for _, it in patches), products, grain)
+                own = [(type(it).__name__, *it) for it in [*findings] if it.file in names]
+                (draft / _SUMMARY).write_text(json.dumps([tally, own], default=float))
 
 
-def _write(folder: Path, scene: Scene, patches: Iterable[Patch], features: Features | None) -> Counter[str]:
-    tally, grid, path = Counter[str](), scene.pair.grid, folder / _MAP / scene.name
-    finder = RegionFinder(grid.shape)
-    path.parent.mkdir(parents=True)
+def _write(scene: Scene, patches: Iterable[Patch], products: Products, grain: float) -> Counter[str]:
+    tally, grid, features, image = Counter[str](), scene.pair.grid, products.features, scene.map.stem
+    finder = RegionFinder(grid.shape, outlined=features is not None)
+    scene.map.parent.mkdir(parents=True)
     with (
-        open_map(path, grid) as raster,
-        (folder / _TRACES).open("w", encoding="utf-8") as traces,
-        (folder / _FEATURES).open("w", encoding="utf-8") as rows,
+        open_map(scene.map, grid) as raster,
+        open_confidence(scene.confidence, grid)
+        if products.confidence
+        else contextlib.nullcontext() as write_confidence,
+        (scene.folder / _TRACES).open("w", encoding="utf-8") as traces,
+        (scene.folder / _FEATURES).open("w", encoding="utf-8") as rows,
     ):
         for patch in patches:
             if patch.failed:
@@ -88,12 +116,24 @@ def _write(folder: Path, scene: Scene, patches: Iterable[Patch], features: Featu
             else:
                 raster.write(patch.place, patch.change, patch.wanted)
                 tally.update(changed=int(np.count_nonzero(patch.change)), answered=int(np.count_nonzero(patch.wanted)))
+                if write_confidence and patch.confidence is not None:
+                    write_confidence(patch.place, np.where(patch.wanted, patch.confidence, np.nan))
             tally[patch.status] += 1
             left, top, width, height = patch.place.flatten()
             place = {"format": FORMAT, "top": top, "left": left, "height": height, "width": width}
-            traces.write(json.dumps(place | {"status": patch.status, "trace": patch.trace}) + "\n")
+            said = {"status": patch.status, "trace": patch.trace, "trace_agrees": patch.trace_agrees}
+            traces.write(json.dumps(place | said) + "\n")
+            regions = _counted(finder.add(patch), grid, products.min_area, tally)
             if features:
-                rows.writelines(
-                    json.dumps(row) + "\n" for row in features.of(path.stem, grid, patch, finder.add(patch))
-                )
+                made = features.of_regions(image, grid, regions, grain) if regions else ()
+                rows.writelines(json.dumps(row) + "\n" for row in (features.of_window(image, grid, patch), *made))
     return tally
+
+
+def _counted(regions: Sequence[Region], grid: Grid, min_area: float, tally: Counter[str]) -> list[Region]:
+    """Those that are large enough. An unknown area is NaN."""
+    sized = zip(regions, areas_of(regions, grid).tolist() if regions else (), strict=True)
+    kept = [(region, area) for region, area in sized if not area < min_area]
+    for region, area in kept:
+        tally.update({"regions": 1, region.kind: 1, f"{region.kind} pixels": region.pixels, f"{region.kind} m2": area})
+    return [region for region, _ in kept]

@@ -1,6 +1,7 @@
 """Scenes of any size, predicted as non-overlapping windows at their own resolution."""
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -23,12 +24,36 @@ class Windows(NamedTuple):
     """For each tile of 32 pixels, the mean probability of the tokens that wrote it."""
     built: Float[np.ndarray, "windows leaves leaves"] | None = None
     """For each leaf, the logit that change there is built and not removed. It is 0 if the model cannot tell."""
+    confidence: Float[np.ndarray, "windows leaves leaves"] | None = None
+    """For each leaf, the model's own probability that it changed."""
+
+    def leaves(self, index: int) -> Float[np.ndarray, "2 leaves leaves"]:
+        """A window's `confidence` and `built`. A model that gives no confidence is sure of each pixel."""
+        if self.confidence is None:
+            return np.stack([self.masks[index], self.built_by_pixel(index)], dtype=np.float32)
+        return np.stack(
+            [self.confidence[index], 0 * self.confidence[index] if self.built is None else self.built[index]]
+        )
 
     def built_by_pixel(self, index: int) -> Float[np.ndarray, "side side"]:
         if self.built is None:
             return np.zeros(self.masks.shape[1:], np.float32)
         leaf = self.masks.shape[1] // self.built.shape[1]
         return self.built[index].repeat(leaf, 0).repeat(leaf, 1)
+
+
+def upsampled(
+    leaves: Float[np.ndarray, "planes leaves leaves"], side: int
+) -> Float[np.ndarray, "planes {side} {side}"]:
+    """Bilinear, between the centres of the leaves."""
+    weights = _interpolation(leaves.shape[1], side)
+    return leaves if leaves.shape[1] == side else weights @ leaves @ weights.T
+
+
+@functools.cache
+def _interpolation(leaves: int, side: int) -> Float[np.ndarray, "{side} {leaves}"]:
+    places = ((np.arange(side) + 0.5) * leaves / side - 0.5).clip(0, leaves - 1)
+    return (1 - np.abs(places[:, None] - np.arange(leaves)[None])).clip(0).astype(np.float32)
 
 
 type Predict = Callable[[UInt8[np.ndarray, "windows 2 side side 3"]], Windows]
@@ -55,14 +80,15 @@ def detect_scene(
     """Windows that cross the right or bottom edge are padded with black, and their answers cropped."""
     shape = before.shape[:2]
     change, answered, statuses, traces = np.zeros(shape, bool), np.zeros(shape, bool), [], []
-    built = np.zeros(shape, np.float16)
+    built = np.zeros(shape, np.float16)  # Its pages take no memory until they are written.
     for windows in itertools.batched(grid(shape, side), WINDOWS_AT_ONCE):
         pairs = np.array([[cut(date, window) for date in (before, after)] for window in windows])
         answers = predict(pairs)
         for index, (window, mask, status, trace) in enumerate(zip(windows, *answers[:3], strict=True)):
             height, width = change[window].shape
             change[window], answered[window] = mask[:height, :width], status < Status.GRAMMAR_FAILURE
-            built[window] = answers.built_by_pixel(index)[:height, :width]
+            if answers.built is not None:
+                built[window] = answers.built_by_pixel(index)[:height, :width]
             statuses.append(status)
             traces.append(trace)
     columns = -(-shape[1] // side)

@@ -6,7 +6,7 @@ import hashlib
 import itertools
 import json
 import statistics
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,9 +22,9 @@ from quakecd.data.corpus.synthetic import synthetic_pairs
 from quakecd.data.corpus.tiling import KINDS, LabelledWindow
 from quakecd.data.errors import InputError, listing
 from quakecd.data.io.files import require_unused, staged
-from quakecd.data.io.fill import Fill
-from quakecd.data.io.notes import notes_on_fill, notes_on_imagery, preparation_of
+from quakecd.data.io.notes import notes_on_findings, notes_on_imagery, preparation_of
 from quakecd.data.io.options import AS_IS, Footprints, Reading, Source
+from quakecd.data.io.pairs import Finding, OnFinding
 from quakecd.data.io.windows import WINDOW
 from quakecd.data.traces.template import template_trace
 from quakecd.data.work import WORKERS, Tell, Track, in_parallel, quietly, tell_nobody
@@ -37,7 +37,7 @@ class _Shard(NamedTuple):
 
     candidates: list[Candidate]
     faults: dict[str, str]
-    fills: list[Fill]
+    findings: list[Finding]
 
 
 def build_corpus(
@@ -72,7 +72,7 @@ def build_corpus(
         meanings = _meanings(opened.pairs, stated)
         write = functools.partial(_write_shard, draft, side, seed, meanings)
         shards = list(track(run(write, groups), len(groups), "writing"))
-        for note in notes_on_fill([fill for shard in shards for fill in shard.fills]):
+        for note in notes_on_findings([finding for shard in shards for finding in shard.findings]):
             tell(note)
 
         faults = _faults(found, opened, shards)
@@ -82,7 +82,13 @@ def build_corpus(
             tell(f"warning: these files are left out:{listing(faults)}")
         if not (candidates := [candidate for shard in shards for candidate in shard.candidates]):
             raise InputError(f"No labelled ground is left to build from. Check the sources.{listing(faults)}")
-        curate(candidates, side, seed, keep_leaks=keep_leaks)
+        curate(
+            candidates,
+            side,
+            seed,
+            keep_leaks=keep_leaks,
+            reviewed=[name for name, it in meanings.items() if it.reviewed],
+        )
 
         kept = [[_entry(each) for each in shard.candidates if not each.dropped] for shard in shards]
         traces = run(functools.partial(_template_traces, draft, side, seed), kept)
@@ -111,7 +117,8 @@ def _meanings(pairs: Sequence[LabelledPair], stated: Stated) -> dict[str, Meanin
     def of(source: str) -> Meaning:
         own = [each for each in pairs if each.scene.source == source]
         measured = preparation_of([each.pair for each in own]).pixel_size
-        return stated.of(source, measured, single_date=own[0].scene.single_date)
+        meaning = stated.of(source, measured, single_date=own[0].scene.single_date)
+        return dataclasses.replace(meaning, reviewed=any(each.truth.is_review for each in own))
 
     return {source: of(source) for source in dict.fromkeys(each.scene.source for each in pairs)}
 
@@ -123,12 +130,10 @@ def _write_shard(
     (number, pairs), shard, records = group, _Shard([], {}, []), itertools.count()
     with Shards(folder, side).writing(number) as write:
         for each in pairs:
-            candidates = []
+            candidates, meaning = [], meanings[each.scene.source]
             try:
-                for corner, variant, seen in _windows(
-                    each, meanings[each.scene.source], side, seed, shard.fills.append
-                ):
-                    write(window := seen.blacked_out())
+                for corner, variant, seen in _windows(each, meaning, side, seed, shard.findings.append):
+                    write(window := seen if meaning.reviewed else seen.blacked_out())
                     place = each.scene, *corner, number, next(records)
                     candidates.append(Candidate(*place, Survey.of(window), each.scene.split, variant))
             except InputError as error:
@@ -139,10 +144,10 @@ def _write_shard(
 
 
 def _windows(
-    each: LabelledPair, meaning: Meaning, side: int, seed: int, on_fill: Callable[[Fill], object]
+    each: LabelledPair, meaning: Meaning, side: int, seed: int, on_finding: OnFinding
 ) -> Iterator[tuple[tuple[int, int], str, LabelledWindow]]:
     """Each with its corner, and a name if it is one of several that are made from the same ground."""
-    labelled = ((cutout.corner, window) for cutout, window in each.windows(side, on_fill) if window.known.any())
+    labelled = ((cutout.corner, window) for cutout, window in each.windows(side, on_finding) if window.known.any())
     if each.scene.single_date:
         return synthetic_pairs(labelled, np.random.default_rng([seed, *each.scene.id.encode()]))
     sign = np.int8(KINDS[meaning.kind] if meaning.kind else 0)
@@ -189,12 +194,12 @@ def _manifest(
     for window in candidates:
         fingerprint.update(f"{window.id} {window.survey.checksum} {window.split} {window.dropped}\n".encode())
     fingerprint.update("".join(f"{name} {each.target}\n" for name, each in meanings.items() if each.target).encode())
-    has_kinds = any(each.kind for each in meanings.values())
+    is_plain = not any(each.kind or each.reviewed for each in meanings.values())
     imagery = preparation_of([each.pair for each in opened.pairs])
     if all(sizes := [meanings[each.scene.source].pixel_size or 0 for each in opened.pairs]):
         imagery = dataclasses.replace(imagery, pixel_size=statistics.median_low(sizes))
     return {
-        "format": storage.FORMAT_WITH_KINDS if has_kinds else storage.FORMAT,
+        "format": storage.FORMAT if is_plain else storage.FORMAT_WITH_KINDS,
         "fingerprint": fingerprint.hexdigest(),
         "side": side,
         "seed": seed,

@@ -5,7 +5,7 @@ import hashlib
 import itertools
 import zlib
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Sequence
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -17,7 +17,7 @@ from quakecd.data.corpus.tiling import LabelledWindow
 NOISE_LEAF = 8
 LEAST_PRECISION = 0.2
 RL_SHARE = 0.2
-VALIDATION_SHARE = 0.1
+VALIDATION_SHARE, REVIEW_SHARE = 0.1, 0.25
 BLOCK = 4
 """The side, in windows, of the blocks that a large scene is held out by."""
 
@@ -60,14 +60,17 @@ class Candidate:
         return f"{self.scene.id}@{self.top},{self.left}{self.variant and '#'}{self.variant}"
 
 
-def curate(windows: Sequence[Candidate], side: int, seed: int, *, keep_leaks: bool) -> None:
+def curate(
+    windows: Sequence[Candidate], side: int, seed: int, *, keep_leaks: bool, reviewed: Collection[str] = ()
+) -> None:
     """Gives every source a validation split, then drops leaks and noise, then sets the RL subset aside."""
     by_source = defaultdict(list)
     for window in windows:
         by_source[window.scene.source].append(window)
-    for members in by_source.values():
+    for source, members in by_source.items():
         if not any(window.split == "val" for window in members):
-            _hold_out([window for window in members if window.split == "train"], side, seed)
+            training = [window for window in members if window.split == "train"]
+            _hold_out_of_review(training, seed) if source in reviewed else _hold_out(training, side, seed)
 
     # Validation is audited against test too: one that was made here may hold another source's test scenes.
     for held, exposed in (("test", ("train", "val")), ("val", ("train",))):
@@ -96,6 +99,15 @@ def _hold_out(windows: Sequence[Candidate], side: int, seed: int) -> None:
     chosen = _draw(units, VALIDATION_SHARE, seed, "val")
     for window in itertools.compress(windows, (unit in chosen for unit in units)):
         window.split = "val"
+
+
+def _hold_out_of_review(windows: Sequence[Candidate], seed: int) -> None:
+    """A review is small. So a larger share is held out, of the windows with change and of those without."""
+    chosen = set[str]()
+    for has_change in (True, False):
+        chosen |= _draw((it.id for it in windows if bool(it.survey.changed) == has_change), REVIEW_SHARE, seed, "val")
+    for window in windows:
+        window.split = "val" if window.id in chosen else window.split
 
 
 def _draw[T: Hashable](items: Iterable[T], share: float, seed: int, purpose: str) -> set[T]:

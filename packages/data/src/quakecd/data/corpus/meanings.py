@@ -24,6 +24,8 @@ class Meaning:
     """In metres."""
     kind: str | None = None
     """`built` or `removed`, if nearly all of its change is; `both`, if each pixel says which."""
+    reviewed: bool = False
+    """Its labels are verdicts on a few polygons. The ground between them is unknown, and is stored as it is."""
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Scenes opened: both dates aligned, and their labels on the same grid with one meaning for each source."""
 
+import dataclasses
 import functools
 import itertools
 from collections import defaultdict
@@ -13,7 +14,7 @@ from quakecd.data.io.labels import Layer, Truth, label_set, mask_set
 from quakecd.data.io.legend import Legend
 from quakecd.data.io.marks import Marks
 from quakecd.data.io.options import Reading
-from quakecd.data.io.pairs import Cutout, OnFill, Pair
+from quakecd.data.io.pairs import Cutout, OnFinding, Pair
 from quakecd.data.io.windows import padded
 from quakecd.data.work import Tell, Track, in_parallel, quietly
 
@@ -27,9 +28,11 @@ class LabelledPair(NamedTuple):
     pair: Pair
     truth: Truth
 
-    def windows(self, side: int, on_fill: OnFill, track: Track = quietly) -> Iterator[tuple[Cutout, LabelledWindow]]:
+    def windows(
+        self, side: int, on_finding: OnFinding, track: Track = quietly
+    ) -> Iterator[tuple[Cutout, LabelledWindow]]:
         """Those with any imagery, as a model sees them, with the labels at its resolution."""
-        for cutout in self.pair.cutouts(side, on_fill, track):
+        for cutout in self.pair.cutouts(side, on_finding, track):
             if cutout.seen:
                 change, labelled = (padded(part, side) for part in self.truth.at(*cutout.in_map))
                 known = labelled & cutout.seen.valid
@@ -82,6 +85,8 @@ def _read_some(options: Reading, scenes: Sequence[Scene]) -> list[_Read | str]:
         try:
             pair = Pair.find(scene.before, scene.after, options)
             labels = Marks.read(scene.label, pair.grid, scene.before, options)
+            if labels.census.is_review:  # Its polygons were drawn on dates that `predict` had registered.
+                pair = dataclasses.replace(pair, options=options.registering())
             unchanged, labelled = (
                 Marks.read(file, pair.grid, scene.before) if file else None
                 for file in (scene.unchanged, scene.labelled)

@@ -11,7 +11,7 @@ from pathlib import Path, PurePosixPath
 from quakecd.data.corpus.manifests import ROLES, file_named, read_rows
 from quakecd.data.errors import InputError
 from quakecd.data.io.lines import read_text
-from quakecd.data.io.names import POLYGON_SUFFIXES, find_rasters, folded, is_raster
+from quakecd.data.io.names import POLYGON_SUFFIXES, find_rasters, folded, is_raster, without_query
 from quakecd.data.io.options import Footprints, SinglePair, Source
 
 FOLDERS = {
@@ -91,7 +91,7 @@ def find_labels(path: Path) -> list[Path]:
 
 def _short_name(date: Path | str) -> str:
     """A glob is known by its folder."""
-    path = Path(date)
+    path = Path(without_query(str(date)))
     return (path.parent.name if glob.has_magic(path.name) and not path.exists() else "") or path.name
 
 

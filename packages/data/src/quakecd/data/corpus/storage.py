@@ -21,7 +21,7 @@ from quakecd.data.io.files import replacing
 from quakecd.data.io.options import Preparation
 
 FORMAT, FORMAT_WITH_KINDS = 1, 2
-"""A record of the second may be longer, by where its change is built and where removed."""
+"""In the second, a record may also say where its change is built or removed, and unknown ground may not be black."""
 MANIFEST, INDEX, TRACES = "corpus.json", "tiles.jsonl", "traces.jsonl"
 UNFINISHED = "unfinished"
 """The first release built in place, and left this file until it was done."""

@@ -14,13 +14,13 @@ import numpy as np
 import rasterio
 from jaxtyping import Bool, Shaped
 from rasterio.enums import Resampling
-from rasterio.windows import Window
+from rasterio.windows import Window, intersect, intersection
 
 from quakecd.data.errors import InputError, listing
 from quakecd.data.io.bands import Bands, Pixels, colour_bands
 from quakecd.data.io.fill import Border, Fill, find_borders, holding, sentinels_in
 from quakecd.data.io.grids import Grid
-from quakecd.data.io.names import is_raster
+from quakecd.data.io.names import is_raster, is_remote, without_query
 from quakecd.data.io.options import AS_IS, Reading
 from quakecd.data.io.rasters import MAX_PIXELS, held_open, is_lossy, open_raster, reading
 
@@ -102,7 +102,8 @@ class DateReader:
         self._seeks_sentinels = options.nodata != "none" and not date.is_8_bit
         self._reported: set[float] = set()
         self._borders: list[Border] = []
-        self._whole = self._read_tagged(window=date.grid.frame) if math.prod(date.grid.shape) <= SMALL else None
+        is_small = math.prod(date.grid.shape) <= SMALL and not is_remote(date.name)
+        self._whole = self._read_tagged(window=date.grid.frame) if is_small else None
         if options.nodata != "none":
             self._borders = self._find_borders(needed)
 
@@ -110,6 +111,11 @@ class DateReader:
         own = self._date.grid
         if window := own.window_of(target):
             return self._read(window)
+        if (beyond := own.window_of(target, inside=False)) and intersect(beyond, own.frame):
+            inner = intersection(beyond, own.frame)
+            margins = [(a - c, d - b) for (a, b), (c, d) in zip(inner.toranges(), beyond.toranges(), strict=True)]
+            values, valid = self._read(inner)
+            return Pixels(np.pad(values, [(0, 0), *margins]), np.pad(valid, margins))
         values = np.full((3, *target.shape), np.nan, np.float32)
         outline = own.outline_of(target.outline, target.crs)
         shrink = max(1, round(math.sqrt(outline.area / abs(own.transform.determinant) / math.prod(target.shape))))
@@ -124,7 +130,7 @@ class DateReader:
     def _find_borders(self, needed: Grid) -> list[Border]:
         own = self._date.grid
         frame = own.frame
-        if math.prod(own.shape) > MAX_PIXELS:  # Too large to search for the sake of one part.
+        if math.prod(own.shape) > MAX_PIXELS or is_remote(self._date.name):  # Too dear for the sake of one part.
             frame = own.window_around(own.outline_of(needed.outline, needed.crs)) or frame
 
         def blocks() -> Iterator[Window]:
@@ -183,11 +189,11 @@ class DateReader:
     def _report(self, value: float) -> None:
         if value not in self._reported:
             self._reported.add(value)
-            self._on_fill(Fill(self._date.name, value))
+            self._on_fill(Fill(without_query(self._date.name), value))
 
 
 def _expand(name: str) -> list[str]:
-    if Path(name).exists() or name.startswith("/vsi") or not re.search(r"[*?\[]", name):
+    if is_remote(name) or Path(name).exists() or name.startswith("/vsi") or not re.search(r"[*?\[]", name):
         return [name]
     files = sorted(glob.glob(str(Path(name).expanduser()), recursive=True))  # noqa: PTH207
     if not files:

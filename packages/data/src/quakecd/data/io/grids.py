@@ -57,6 +57,10 @@ class Grid:
         corner = Affine.translation(window.col_off, window.row_off)
         return Grid((window.height, window.width), self.transform @ corner, self.crs)
 
+    def moved(self, x: float, y: float) -> Grid:
+        """By so much, in its own coordinates."""
+        return Grid(self.shape, Affine.translation(x, y) @ self.transform, self.crs) if x or y else self
+
     def resized(self, shape: tuple[int, int]) -> Grid:
         """The same ground in another number of pixels."""
         return Grid(shape, self.transform @ Affine.scale(self.shape[1] / shape[1], self.shape[0] / shape[0]), self.crs)
@@ -76,8 +80,8 @@ class Grid:
         (left, top), (right, bottom) = corners.clip(0, [self.shape[::-1]]).astype(int).tolist()
         return Window(left, top, right - left, bottom - top) if left < right and top < bottom else None
 
-    def window_of(self, other: Grid) -> Window | None:
-        """The window that is `other`, pixel for pixel, if there is one."""
+    def window_of(self, other: Grid, *, inside: bool = True) -> Window | None:
+        """The window that is `other`, pixel for pixel, if there is one. Unless `inside`, it may pass the edge."""
         if other is self:
             return self.frame
         height, width = other.shape
@@ -86,8 +90,8 @@ class Grid:
         if self.crs != other.crs or np.abs(offsets - offsets[:, :1].round()).max() > ALIGNED:
             return None
         left, top = offsets[:, 0].round().astype(int).tolist()
-        inside = 0 <= top <= self.shape[0] - height and 0 <= left <= self.shape[1] - width
-        return Window(left, top, width, height) if inside else None
+        fits = 0 <= top <= self.shape[0] - height and 0 <= left <= self.shape[1] - width
+        return Window(left, top, width, height) if fits or not inside else None
 
     def matches(self, other: Grid) -> bool:
         return self.shape == other.shape and self.window_of(other) is not None
@@ -163,6 +167,11 @@ class Grid:
             return np.full(len(points), np.nan)
         lengths, bearings = self._pixel_sides(points)
         return lengths.prod(0) * np.abs(np.sin(bearings[0] - bearings[1]))
+
+    def to_metres(self, points: Float[np.ndarray, "points 2"]) -> Float[np.ndarray, "points 2 2"]:
+        """At each (column, row), the matrix from steps right and down to metres east and north."""
+        lengths, bearings = self._pixel_sides(points)
+        return (lengths[None] * np.stack([np.sin(bearings), np.cos(bearings)])).transpose(2, 0, 1)
 
     def _pixel_sides(self, points: Float[np.ndarray, "points 2"]) -> tuple[Float[np.ndarray, "2 points"], ...]:
         """The length and the bearing of a step right and of a step down, from each (column, row)."""

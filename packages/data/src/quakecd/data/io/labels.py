@@ -6,12 +6,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Bool, Int
 from rasterio.windows import Window
 
 from quakecd.data.io.legend import Legend, decide
 from quakecd.data.io.marks import Marks
 from quakecd.data.io.options import AS_IS, Reading
+from quakecd.data.io.values import NODATA
 from quakecd.data.io.windows import Label
 from quakecd.data.work import Tell, tell_nobody
 
@@ -28,6 +29,12 @@ class Layer:
         codes = self.marks.at(rows, columns)
         return Label(self._is_change[codes], self._is_known[codes])
 
+    def is_bare(
+        self, rows: Int[np.ndarray, "rows"], columns: Int[np.ndarray, "columns"]
+    ) -> Bool[np.ndarray, "rows columns"]:
+        """Where a review has no polygon."""
+        return np.array([value == NODATA for value in self.marks.census.pixels])[self.marks.at(rows, columns)]
+
     def whole(self) -> Label:
         lengths = np.diff(self.marks.starts.astype(int), append=np.prod(self.marks.grid.shape))
         meanings = (self._is_change, self._is_known)
@@ -42,13 +49,19 @@ class Truth:
     unchanged: Layer | None = None
     """Ground that is known not to have changed. What is in neither this nor the labels' change is unlabelled."""
     labelled: Layer | None = None
-    """Where the labels are complete. Ground outside it is unlabelled."""
+    """Where the labels are complete. Ground outside it is unlabelled, unless it has a verdict."""
+
+    @property
+    def is_review(self) -> bool:
+        return self.labels.marks.census.is_review
 
     def at(self, rows: Int[np.ndarray, "rows"], columns: Int[np.ndarray, "columns"]) -> Label:
         change, known = self.labels.at(rows, columns)
         if self.unchanged:
             known &= change | self.unchanged.at(rows, columns).change
-        if self.labelled:
+        if self.labelled and self.is_review:
+            known |= self.labelled.at(rows, columns).change & self.labels.is_bare(rows, columns)
+        elif self.labelled:
             known &= self.labelled.at(rows, columns).change
         return Label(change & known, known)
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, NoReturn
 from quakecd.data.errors import InputError
 from quakecd.data.io.options import Reading
 from quakecd.data.io.values import NODATA, POLYGONS, TRANSPARENT, Value, in_words, name_of, names_of, values_named
+from quakecd.data.io.verdicts import ACCEPTED, DRAWN, NEVER_REVIEWED, UNREVIEWED, VERDICTS
 
 BLACK, WHITE = 0.0, 255.0
 MOST_STRAYS = 4
@@ -23,6 +24,10 @@ class Census(NamedTuple):
     """The values that may be a class of their own: some square of 3 x 3 pixels holds nothing else."""
     palette: dict[int, Value]
     """The colour of each index that is used, if the file has a colour table."""
+
+    @property
+    def is_review(self) -> bool:
+        return any(verdict in self.pixels for verdict in VERDICTS)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -58,12 +63,14 @@ class Legend:
         )
         for option in self.unmatched:
             yield f"warning: {option} matches nothing in the labels of {labels}."
+        if NEVER_REVIEWED in self.change:
+            yield f"warning: no polygon of {labels} has a verdict, so all count as change, and all else as none."
         if not self.change:
             yield (
                 f"warning: the labels of {labels} are all empty. If one of their values, or their nodata value, means "
                 "change, name it with --change-value."
             )
-        elif self.changed_share > 0.5:
+        elif self.changed_share > 0.5 and not self.change <= {ACCEPTED, DRAWN}:
             yield f"warning: the labels of {labels} are mostly change. If they are inverted, set --change-value."
 
 
@@ -74,6 +81,11 @@ def decide(censuses: Sequence[Census], options: Reading | None) -> Legend:
         InputError: If the values leave it unclear, or if `--change-value` names none of them.
     """
     survey, unmatched = _Survey(censuses, options), list[str]()
+    if any(census.is_review for census in censuses):
+        if plain := next((it.file for it in censuses if not it.pixels.keys() <= {*VERDICTS, NODATA}), None):
+            raise InputError(f"{plain} has no verdicts, and other labels of its source have. Give them as two sources.")
+        change, ignored = (survey.pixels.keys() & values for values in ({ACCEPTED, DRAWN}, {UNREVIEWED, NODATA}))
+        return Legend(change=frozenset(change), ignored=frozenset(ignored), pixels=survey.pixels)
 
     def named(option: str, words: Sequence[str]) -> set[Value]:
         found = {word: values_named(word, survey.pixels, survey.indexed) for word in words}

@@ -21,11 +21,13 @@ from quakecd.data.io.options import AS_IS, Reading
 from quakecd.data.io.polygons import read_polygons
 from quakecd.data.io.rasters import open_raster, require_readable_size
 from quakecd.data.io.values import (
+    NODATA,
     POLYGONS,
     Value,
     attribute_named,
     field_named,
 )
+from quakecd.data.io.verdicts import NEVER_REVIEWED, UNREVIEWED, VERDICTS
 
 PIXELS_AT_ONCE = 2**22
 
@@ -136,10 +138,14 @@ def _burnt(
     """Polygons as strips of keys, and the value of each key. Where they overlap, those that an option names win."""
     words = (*options.change_values, *options.ignore_values)
     field = field_named(words)
-    tree, attributes = read_polygons(path, grid, imagery, field)
+    tree, attributes, verdicts = read_polygons(path, grid, imagery, field)
     names = [f"{field}={attribute}" if field else POLYGONS for attribute in attributes]
     rank = {attribute_named(word): place for place, word in enumerate(words, 1)}
     values: list[Value] = [0.0, *sorted(set(names), key=lambda name: (rank.get(name, 0), name))]
+    if verdicts and set(verdicts) != {UNREVIEWED}:
+        names, values = verdicts, [NODATA, *VERDICTS]
+    elif verdicts and not words:
+        names, values = [NEVER_REVIEWED] * len(names), [0.0, NEVER_REVIEWED]
     key_of = {value: key for key, value in enumerate(values)}
     keys = np.array([key_of[name] for name in names], int)
 

@@ -1,5 +1,6 @@
 """Finding rasters by their names, and pairing them. No file is opened."""
 
+import re
 import unicodedata
 from collections import defaultdict
 from pathlib import Path, PurePosixPath
@@ -13,6 +14,20 @@ POLYGON_SUFFIXES = frozenset({".fgb", ".geojson", ".gpkg", ".json", ".kml", ".sh
 def is_raster(name: str) -> bool:
     """By its extension. A hidden file, or one in a hidden folder, is not."""
     return PurePosixPath(name).suffix.lower() in SUFFIXES and "/." not in f"/{name}"
+
+
+def is_remote(name: Path | str) -> bool:
+    """A URL, or one of GDAL's names for one."""
+    return bool(re.match(r"(https?|ftp|s3|gs|az)://|/vsi(curl|s3|gs|az)", str(name), re.IGNORECASE))
+
+
+def is_folder(name: Path | str) -> bool:
+    return not is_remote(name) and Path(name).is_dir()  # A signed URL may be longer than any file's name can be.
+
+
+def without_query(name: str) -> str:
+    """A URL's query may hold a key, so it goes into no output."""
+    return name.partition("?")[0] if is_remote(name) else name
 
 
 def folded(name: str) -> str:
@@ -56,6 +71,6 @@ def match_by_name(*paths: Path) -> list[tuple[Path, ...]]:
 
 def match_dates(before: Path | str, after: Path | str) -> list[tuple[str, str]]:
     """Two dates as they are given, which may be globs; or those of two folders, paired by name."""
-    if not (Path(before).is_dir() or Path(after).is_dir()):
+    if not (is_folder(before) or is_folder(after)):
         return [(str(before), str(after))]
     return [(str(first), str(second)) for first, second in match_by_name(Path(before), Path(after))]

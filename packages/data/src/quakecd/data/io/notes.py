@@ -1,11 +1,14 @@
 """What the user should know of how their imagery was read. Each thing is said once, however many pairs there are."""
 
+import math
 import statistics
 from collections.abc import Iterator, Sequence
 
 from quakecd.data.io.fill import Fill
+from quakecd.data.io.names import is_remote, without_query
 from quakecd.data.io.options import Preparation
-from quakecd.data.io.pairs import Pair
+from quakecd.data.io.pairs import Finding, Pair
+from quakecd.data.io.registration import Offset
 from quakecd.data.io.stretch import PERCENTILES
 
 FAR = 2
@@ -34,19 +37,51 @@ def notes_on_imagery(pairs: Sequence[Pair]) -> Iterator[str]:
     if not all(pair.is_8_bit for pair in pairs):
         low, high = PERCENTILES
         yield f"Imagery that is not 8-bit is stretched, band by band, from {low}% to {high}% of its values."
+        if any(
+            pair.grid != pair.overlap and is_remote(date.name) for pair in pairs for date in (pair.before, pair.after)
+        ):
+            yield "To fetch less, that is measured within the bounds of --aoi alone."
     if apart := [pair for pair in pairs if not pair.before.grid.matches(pair.after.grid)]:
         first, (height, width) = apart[0], apart[0].overlap.shape
         others = f" So are {len(apart) - 1} more pair(s)." if len(apart) > 1 else ""
         yield (
-            f"{first.before.name} and {first.after.name} lie on different grids. They are aligned on the first one's, "
-            f"over their overlap of {height} x {width} pixels.{others}"
+            f"{without_query(first.before.name)} and {without_query(first.after.name)} lie on different grids. "
+            f"They are aligned on the first one's, over their overlap of {height} x {width} pixels.{others}"
         )
     if pairs and (trained := pairs[0].options.trained):
         yield from _notes_on_preparation(pairs, trained)
         yield from _notes_on_pixel_size(pairs, trained)
 
 
-def notes_on_fill(fills: Sequence[Fill]) -> Iterator[str]:
+def notes_on_findings(findings: Sequence[Finding]) -> Iterator[str]:
+    yield from _notes_on_fill([each for each in findings if isinstance(each, Fill)])
+    yield from _notes_on_offsets([each for each in findings if isinstance(each, Offset)])
+
+
+def _notes_on_offsets(offsets: Sequence[Offset]) -> Iterator[str]:
+    def files(some: Sequence[Offset]) -> str:
+        return some[0].file + (f" (and {len(some) - 1} more of {len(offsets)} files)" if len(some) > 1 else "")
+
+    if moved := sorted((it for it in offsets if it.down or it.right), key=lambda it: -math.hypot(it.down, it.right)):
+        _, down, right, metres, *_ = moved[0]
+        way = f"{abs(right)} px {'left' if right < 0 else 'right'} and {abs(down)} px {'up' if down < 0 else 'down'}"
+        yield (
+            f"Registered: {files(moved)} lay {'at most ' * (len(moved) > 1)}{way} of the earlier date"
+            f"{f', or {metres:.1f} m' if metres else ''}. That offset is corrected; --no-register would leave it."
+        )
+    if uneven := [it for it in offsets if not it.is_even]:
+        yield (
+            f"warning: the offset of {files(uneven)} differs across the scene, so no shift can mend it, and edges may "
+            "be marked as change. Warp it onto the earlier date by control points."
+        )
+    if unmeasured := [it for it in offsets if not it.is_measured]:
+        yield (
+            f"warning: {files(unmeasured)} cannot be registered, so nothing is moved. It may not show the same ground "
+            "as the earlier date; or the scene is too small, too plain or too changed to tell."
+        )
+
+
+def _notes_on_fill(fills: Sequence[Fill]) -> Iterator[str]:
     for value in dict.fromkeys(fill.value for fill in fills):
         first, *others = dict.fromkeys(fill.file for fill in fills if fill.value == value)
         files = f"{first} and {len(others)} more file(s)" if others else first
@@ -87,7 +122,7 @@ def _notes_on_pixel_size(pairs: Sequence[Pair], preparation: Preparation) -> Ite
         else:
             continue
         yield (
-            f"warning: {coarsest.name} is seen at {metres:.3g} m a pixel, and the model was trained on {trained:g} m. "
-            f"{advice}"
+            f"warning: {without_query(coarsest.name)} is seen at {metres:.3g} m a pixel, and the model was trained on "
+            f"{trained:g} m. {advice}"
         )
         return

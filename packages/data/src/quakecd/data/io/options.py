@@ -63,6 +63,10 @@ class Reading:
     ignore_values: tuple[str, ...] = ()
     unchanged: Path | None = None
     """Masks of ground that is known not to have changed. What is in neither them nor the labels is unlabelled."""
+    register: bool | None = None
+    """Whether an offset between the dates is corrected. None leaves it to the command."""
+    labels_on: Literal["before", "after"] = "before"
+    """The date that stays in place when it is."""
     trained: Preparation | None = None
     """The model's own, which supplies the bands and the resolution that the user leaves out."""
 
@@ -75,8 +79,12 @@ class Reading:
         change_values: Iterable[float | str] | None = None,
         ignore_values: Iterable[float | str] | None = None,
         unchanged: PathLike[str] | str | None = None,
+        register: bool | None = None,
+        labels_on: str | None = None,
     ) -> Self:
-        """From options as they are typed, or passed in Python."""
+        """From options as they are typed, or passed in Python. To name the labels' date asks for registration."""
+        if labels_on not in (None, "before", "after"):
+            raise InputError(f"--labels-on is {labels_on!r}. Give before or after.")
         return cls(
             bands=_band_names(bands),
             resolution=resolution,
@@ -84,14 +92,20 @@ class Reading:
             change_values=tuple(str(value).strip() for value in change_values or ()),
             ignore_values=tuple(str(value).strip() for value in ignore_values or ()),
             unchanged=None if unchanged is None else Path(unchanged),
+            register=True if labels_on and register is None else register,
+            labels_on="after" if labels_on == "after" else "before",
         )
+
+    def registering(self) -> Self:
+        """Unless the user said not to."""
+        return dataclasses.replace(self, register=self.register is not False)
 
     def for_model(self, trained: Preparation | None) -> Self:
         return dataclasses.replace(self, trained=trained)
 
     def notes_on_corpus(self, corpus: object) -> list[str]:
         """A corpus holds pixels that are already read, so these options cannot apply to it."""
-        if self.for_model(None) == AS_IS:
+        if dataclasses.replace(self, trained=None, register=self.register or None) == AS_IS:
             return []
         return [f"warning: {corpus} is already built, so the options for imagery and labels have no effect on it."]
 

@@ -13,12 +13,15 @@ from jaxtyping import Bool, Int, UInt8
 from rasterio.windows import Window
 
 from quakecd.data.errors import InputError
-from quakecd.data.io.dates import BLOCK, Date, DateReader
+from quakecd.data.io.bands import Pixels
+from quakecd.data.io.dates import BLOCK, Date
 from quakecd.data.io.fill import Fill
 from quakecd.data.io.grids import Grid, in_one_space
+from quakecd.data.io.names import is_remote, without_query
 from quakecd.data.io.options import AS_IS, Reading
 from quakecd.data.io.polygons import burn, read_polygons
 from quakecd.data.io.rasters import require_readable_size
+from quakecd.data.io.registration import Offset, measure_offset
 from quakecd.data.io.stretch import Histogram, Stretch
 from quakecd.data.io.windows import padded
 from quakecd.data.work import Track, quietly
@@ -30,7 +33,11 @@ MANY_BLOCKS = 16
 """A pass over fewer is too brief for a progress bar."""
 
 type Bounds = Sequence[float]
-type OnFill = Callable[[Fill], object]
+type Finding = Fill | Offset
+"""What reading the pixels shows, and the user should hear of."""
+type OnFinding = Callable[[Finding], object]
+type Read = Callable[[Grid], Seen]
+type _ReadDates = Callable[[Grid], tuple[Pixels, Pixels]]
 
 
 class Seen(NamedTuple):
@@ -111,64 +118,90 @@ class Pair:
     def is_8_bit(self) -> bool:
         return self.before.is_8_bit and self.after.is_8_bit
 
-    def read_whole(self, on_fill: OnFill = lambda fill: None) -> Seen:
+    def read_whole(self, on_finding: OnFinding = lambda finding: None) -> Seen:
         require_readable_size(self.model_grid.shape, self.before.name)
-        with self._open(on_fill, quietly) as read:
+        with self.open(on_finding, quietly) as read:
             return read(self.model_grid)
 
     def count_windows(self, side: int) -> int:
         return math.prod(-(-length // side) for length in self.model_grid.shape)
 
-    def cutouts(self, side: int, on_fill: OnFill = lambda fill: None, track: Track = quietly) -> Iterator[Cutout]:
+    def cutouts(
+        self, side: int, on_finding: OnFinding = lambda finding: None, track: Track = quietly
+    ) -> Iterator[Cutout]:
+        with self.open(on_finding, track) as read:
+            yield from self.cut(read, side)
+
+    def cut(self, read: Read, side: int) -> Iterator[Cutout]:
         """In raster order. A pixel of the map belongs to the window that holds its centre."""
         rows, columns = map(_centres, self.grid.shape, self.model_grid.shape)
         map_rows, map_columns = map(_centres, self.model_grid.shape, self.grid.shape)
-        with self._open(on_fill, track) as read:
-            for block in self.model_grid.blocks(side, WINDOWS_PER_READ * side):
-                (images, valid), top = read(self.model_grid.part(block)), block.row_off
-                first_row, in_rows = _within(rows, top, side)
-                for start in range(0, block.width, side):
-                    left, part = block.col_off + start, slice(start, start + side)
-                    first_column, in_columns = _within(columns, left, side)
-                    place = Window(first_column, first_row, len(in_columns), len(in_rows))
-                    wanted, seen = valid[in_rows][:, start + in_columns], None
-                    if self.area is not None and wanted.any():
-                        wanted &= burn(self.area, self.grid.part(place))
-                    if wanted.any():
-                        dates = np.stack([padded(image[:, part], side) for image in images])
-                        seen = Seen(dates, padded(valid[:, part], side))
-                    if wanted.size:
-                        in_map = map_rows[top : top + side], map_columns[left : left + side]
-                        yield Cutout((top, left), seen, place, wanted, (in_rows, in_columns), in_map)
+        for block in self.model_grid.blocks(side, WINDOWS_PER_READ * side):
+            (images, valid), top = read(self.model_grid.part(block)), block.row_off
+            first_row, in_rows = _within(rows, top, side)
+            for start in range(0, block.width, side):
+                left, part = block.col_off + start, slice(start, start + side)
+                first_column, in_columns = _within(columns, left, side)
+                place = Window(first_column, first_row, len(in_columns), len(in_rows))
+                wanted, seen = valid[in_rows][:, start + in_columns], None
+                if self.area is not None and wanted.any():
+                    wanted &= burn(self.area, self.grid.part(place))
+                if wanted.any():
+                    dates = np.stack([padded(image[:, part], side) for image in images])
+                    seen = Seen(dates, padded(valid[:, part], side))
+                if wanted.size:
+                    in_map = map_rows[top : top + side], map_columns[left : left + side]
+                    yield Cutout((top, left), seen, place, wanted, (in_rows, in_columns), in_map)
 
     @contextlib.contextmanager
-    def _open(self, on_fill: OnFill, track: Track) -> Iterator[Callable[[Grid], Seen]]:
+    def open(self, on_finding: OnFinding = lambda finding: None, track: Track = quietly) -> Iterator[Read]:
         """The files stay open from the first pass to the last, so one that fits GDAL's cache is decoded once."""
-        needed = self.grid if self.is_8_bit else self.overlap
+        is_local = not (is_remote(self.before.name) or is_remote(self.after.name))
+        needed = self.overlap if is_local and not self.is_8_bit else self.grid
         with (
-            self.before.open(needed, self.options, on_fill) as before,
-            self.after.open(needed, self.options, on_fill) as after,
+            self.before.open(needed, self.options, on_finding) as before,
+            self.after.open(needed, self.options, on_finding) as after,
         ):
-            stretches = [Stretch()] * 6 if self.is_8_bit else self._measure_stretches(before, after, track)
+            x = y = 0.0
+
+            def read_dates(grid: Grid) -> tuple[Pixels, Pixels]:
+                if self.options.labels_on == "after":
+                    return before.read(grid.moved(-x, -y)), after.read(grid)
+                return before.read(grid), after.read(grid.moved(x, y))
+
+            if self.options.register:
+                x, y = self._measure_offset(read_dates, on_finding)
+            stretches = [Stretch()] * 6 if self.is_8_bit else _measure_stretches(read_dates, needed, track)
 
             def read(grid: Grid) -> Seen:
-                first, second = before.read(grid), after.read(grid)
-                valid = first.valid & second.valid
-                bands = zip(stretches, [*first.values, *second.values], strict=True)
-                planes = [stretch(band) * valid for stretch, band in bands]
-                return Seen(np.stack([np.stack(planes[:3], axis=-1), np.stack(planes[3:], axis=-1)]), valid)
+                first, second = read_dates(grid)
+                valid, images = first.valid & second.valid, np.empty((2, *grid.shape, 3), np.uint8)
+                for index, (stretch, band) in enumerate(zip(stretches, [*first.values, *second.values], strict=True)):
+                    np.multiply(stretch(band), valid, out=images[index // 3, ..., index % 3])
+                return Seen(images, valid)
 
             yield read
 
-    def _measure_stretches(self, before: DateReader, after: DateReader, track: Track) -> list[Stretch]:
-        """For each date's red, green and blue. Both count the same pixels, or equal ground would look different."""
-        histograms, blocks = [Histogram() for _ in range(6)], list(self.overlap.blocks(*BLOCK))
-        for block in track(blocks, len(blocks), "measuring") if len(blocks) > MANY_BLOCKS else blocks:
-            first, second = (date.read(self.overlap.part(block)) for date in (before, after))
-            valid = first.valid & second.valid
-            for histogram, band in zip(histograms, [*first.values, *second.values], strict=True):
-                histogram.add(band[valid])
-        return [histogram.stretch() for histogram in histograms]
+    def _measure_offset(self, read: _ReadDates, on_finding: OnFinding) -> tuple[float, float]:
+        """In the map's coordinates. It is whole pixels, so moving a date does not blur it."""
+        grid = min(self.grid, self.model_grid, key=lambda grid: math.prod(grid.shape))
+        offset = measure_offset(
+            lambda block: read(grid.part(block)), grid.shape, without_query(self.after.name), grid.resolution
+        )
+        on_finding(offset)
+        a, b, _, d, e, _ = grid.transform[:6]
+        return a * offset.right + b * offset.down, d * offset.right + e * offset.down
+
+
+def _measure_stretches(read: _ReadDates, grid: Grid, track: Track) -> list[Stretch]:
+    """For each date's red, green and blue. Both count the same pixels, or equal ground would look different."""
+    histograms, blocks = [Histogram() for _ in range(6)], list(grid.blocks(*BLOCK))
+    for block in track(blocks, len(blocks), "measuring") if len(blocks) > MANY_BLOCKS else blocks:
+        first, second = read(grid.part(block))
+        valid = first.valid & second.valid
+        for histogram, band in zip(histograms, [*first.values, *second.values], strict=True):
+            histogram.add(band[valid])
+    return [histogram.stretch() for histogram in histograms]
 
 
 def _read_area(aoi: str | Path | Bounds, grid: Grid, imagery: str) -> shapely.STRtree:

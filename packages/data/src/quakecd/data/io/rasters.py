@@ -17,6 +17,7 @@ from rasterio._err import CPLE_BaseError
 from rasterio.errors import NodataShadowWarning, NotGeoreferencedWarning, RasterioError
 
 from quakecd.data.errors import InputError
+from quakecd.data.io.names import is_remote
 
 MASK_DRIVERS = {".png": "PNG", ".tif": "GTiff", ".tiff": "GTiff"}
 NO_ANSWER = 127
@@ -33,6 +34,10 @@ _GDAL_OPTIONS = {
     "GDAL_ERROR_ON_LIBJPEG_WARNING": True,
     "GDAL_DISABLE_READDIR_ON_OPEN": "TRUE",  # Or each of a folder's thousands of files would list all the others.
     "GDAL_CACHEMAX": 2**28,  # It must hold a row of windows, or a file in strips would be decoded many times.
+    "CPL_VSIL_CURL_CACHE_SIZE": 2**26,  # What was fetched from a URL for one pass serves the next.
+    "GDAL_HTTP_TIMEOUT": 120,
+    "GDAL_HTTP_MAX_RETRY": 2,
+    "GDAL_HTTP_RETRY_DELAY": 1,
 }
 _LOSSY_TAG = "QUAKECD_LOSSY"
 
@@ -86,12 +91,12 @@ def is_lossy(raster: rasterio.DatasetReader) -> bool:
 
 def files_read_by(name: str) -> set[Path]:
     """Every file behind a raster: itself, its sidecars, and the sources of a VRT at any depth."""
-    found, waiting = set[str](), [name]
+    found, waiting = set[str](), [] if is_remote(name) else [name]
     while waiting:
         found.add(file := waiting.pop())
         with contextlib.suppress(InputError), reading(file), rasterio.open(file) as raster:  # A sidecar may not open.
             waiting += set(raster.files) - found
-    return {Path(file).resolve() for file in found}
+    return {Path(file).resolve() for file in found if not is_remote(file)}
 
 
 def require_readable_size(shape: tuple[int, int], name: object) -> None:

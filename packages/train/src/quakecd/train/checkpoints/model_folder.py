@@ -19,6 +19,7 @@ from jaxtyping import Int
 from quakecd.data.errors import InputError
 from quakecd.data.io.options import Preparation
 from quakecd.data.work import tell_stderr
+from quakecd.maps.calibration import Calibration
 from quakecd.train.checkpoints import packed, run_folder, saving
 from quakecd.train.checkpoints.tokenizer_files import load_tokenizer, save_tokenizer
 from quakecd.train.distributed.folders import read_json, write_json
@@ -56,6 +57,8 @@ class Manifest:
     imagery: Preparation | None = None
     terms: str | None = None
     """What limits its use. A model that is tuned from it inherits them."""
+    calibrations: tuple[Calibration, ...] = ()
+    """One for each target, or none. They hold for these very weights, so training does not pass them on."""
 
     @classmethod
     def read(cls, model: PathLike, name: str = run_folder.POLICY) -> Self | None:
@@ -91,6 +94,7 @@ class ModelAndTokenizer:
     imagery: Preparation = dataclasses.field(default_factory=Preparation)
     """How the imagery that it learned from was prepared."""
     terms: str | None = None
+    calibrations: tuple[Calibration, ...] = ()
 
     @classmethod
     def load(
@@ -138,7 +142,9 @@ class ModelAndTokenizer:
         # The first release stored no terms.
         descends_from_shipped = IN_WHEEL.get(run_folder.first_base(folder) or "", folder) == IN_WHEEL[SHIPPED]
         terms = manifest.terms or (TERMS[SHIPPED] if descends_from_shipped else None)
-        return cls(policy, tokenizer, read_json(folder / "config.json"), manifest.lora, imagery, terms)
+        return cls(
+            policy, tokenizer, read_json(folder / "config.json"), manifest.lora, imagery, terms, manifest.calibrations
+        )
 
     @classmethod
     def open(cls, model: PathLike | None, mesh: Mesh | Callable[[Policy], Mesh], *, cast: bool = False) -> Self:

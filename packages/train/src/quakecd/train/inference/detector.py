@@ -17,8 +17,9 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, UInt8, UInt32
 from quakecd.codec import Status
 from quakecd.codec.alphabet import BAR, BG, NEWLINE
 from quakecd.data.errors import InputError
-from quakecd.data.io.options import Reading
+from quakecd.data.io.options import Preparation, Reading
 from quakecd.data.work import tell_stderr, with_progress
+from quakecd.maps.calibration import UNCALIBRATED, Calibration
 from quakecd.maps.windows import Detection, Windows, detect_scene
 from quakecd.train.checkpoints.model_folder import ModelAndTokenizer
 from quakecd.train.distributed.batching import WINDOWS_PER_DEVICE, in_batches
@@ -59,15 +60,17 @@ class Detector:
         bands: str | Sequence[int | str] | None = None,
         nodata: float | str | None = None,
         find: str | None = None,
+        register: bool = True,
     ) -> Detection:
         """The change between two co-registered `uint8[height, width, 3]` arrays, or two rasters that fit in memory.
 
-        Neither is resized. Rasters are read as `predict` reads them. Where either lacks imagery, `answered` is false.
+        Neither is resized. Rasters are read and registered as by `predict`. Where either lacks imagery, `answered` is
+        false.
         """
         if find is not None:
-            return Detector(self._predictor.finding(find))(before, after, bands=bands, nodata=nodata)
+            return Detector(self._predictor.finding(find))(before, after, bands=bands, nodata=nodata, register=register)
         if isinstance(before, str | Path) and isinstance(after, str | Path):
-            return self._detect_in_files(before, after, Reading.parse(bands=bands, nodata=nodata))
+            return self._detect_in_files(before, after, Reading.parse(bands=bands, nodata=nodata, register=register))
         if nodata is not None:
             raise InputError("`nodata` applies to files. Black out what is missing in both arrays yourself.")
         if bands is not None:
@@ -95,6 +98,12 @@ class Detector:
         min_area: float = 0,
         overwrite: bool = False,
         find: str | None = None,
+        register: bool = True,
+        confidence: str | Path | None = None,
+        threshold: float | None = None,
+        overlap: bool = False,
+        simplify: bool = False,
+        page: str | Path | None = None,
     ) -> dict[str, Any]:
         """`quakecd predict`, for rasters of any size or folders of them. Returns what its `--json` prints."""
         from quakecd.maps.folders import predict_files
@@ -104,25 +113,29 @@ class Detector:
             before,
             after,
             Path(output),
-            options=Reading.parse(bands=bands, resolution=resolution, nodata=nodata),
+            options=Reading.parse(bands=bands, resolution=resolution, nodata=nodata, register=register),
             aoi=aoi,
             polygons=Path(polygons) if polygons else None,
             min_area=min_area,
+            simplify=simplify,
+            confidence=Path(confidence) if confidence else None,
+            threshold=threshold,
+            overlap=overlap,
+            page=Path(page) if page else None,
             overwrite=overwrite,
             track=with_progress,
             tell=tell_stderr,
         )
 
     def _detect_in_files(self, before: str | Path, after: str | Path, options: Reading) -> Detection:
-        from quakecd.data.io.fill import Fill
-        from quakecd.data.io.notes import notes_on_fill, notes_on_imagery
-        from quakecd.data.io.pairs import Pair
+        from quakecd.data.io.notes import notes_on_findings, notes_on_imagery
+        from quakecd.data.io.pairs import Finding, Pair
 
         never_resampled = dataclasses.replace(self._predictor.preparation, resolution=None)
-        pair, fills = Pair.find(before, after, options.for_model(never_resampled)), list[Fill]()
-        images, seen = pair.read_whole(fills.append)
+        pair, findings = Pair.find(before, after, options.for_model(never_resampled)), list[Finding]()
+        images, seen = pair.read_whole(findings.append)
         warnings = (note for note in notes_on_imagery([pair]) if note.startswith("warning"))
-        for note in (*warnings, *notes_on_fill(fills)):
+        for note in (*warnings, *notes_on_findings(findings)):
             tell_stderr(note)
         found = self(*images)
         return dataclasses.replace(
@@ -140,7 +153,15 @@ class Predictor:
         self._model, self._mesh, self._samples, settings = model, mesh, samples, model.policy.settings
         self.window, self.refines = settings.dialect.window, refine and settings.decoding.refine_edges
         self.batch = shards("batch", mesh) * WINDOWS_PER_DEVICE
-        self._find, self.preparation = 0, model.imagery_for(0)
+        self.grain, self._find = settings.dialect.leaf / (2 if self.refines else 1), 0
+
+    @property
+    def preparation(self) -> Preparation:
+        return self._model.imagery_for(self._find)
+
+    @property
+    def calibration(self) -> Calibration:
+        return self._model.calibrations[self._find] if self._model.calibrations else UNCALIBRATED
 
     @classmethod
     def load(cls, model: str | Path | None, find: str | None = None, *, refine: bool = True) -> Self:
@@ -150,14 +171,20 @@ class Predictor:
         """The same model, asked for that target. `name` is the model's, for a refusal."""
         other = copy.copy(self)
         other._find = target_index(self._model.policy.settings.targets, find, name)
-        other.preparation = self._model.imagery_for(other._find)
         return other
 
     @property
     def fingerprint(self) -> str:
         policy = self._model.policy
         return repr(
-            (policy.settings, policy.model.compute.dtype, self._find, self.refines, _checksums(policy).tolist())
+            (
+                policy.settings,
+                policy.model.compute.dtype,
+                self._find,
+                self.refines,
+                self.calibration,
+                _checksums(policy).tolist(),
+            )
         )
 
     def __call__(self, pairs: UInt8[np.ndarray, "windows 2 side side 3"]) -> Windows:
@@ -175,6 +202,7 @@ class _Detected(NamedTuple):
     traces: Int[ArrayLike, "batch slots"]
     probabilities: Float[ArrayLike, "batch rows columns"]
     built: Float[ArrayLike, "batch leaves leaves"] | None
+    confidence: Float[ArrayLike, "batch leaves leaves"]
 
 
 @jax.jit
@@ -191,10 +219,9 @@ def _detect(
     chosen = consensus(policy.codec.leaves(answers.masks), answers.parsed)
     answer = jax.tree.map(lambda array: jax.vmap(operator.getitem)(array, chosen), answers)
     masks, probabilities = answer.masks, tile_probabilities(grammar, answer.ids, answer.log_probs, answer.status)
-    if refine:
-        leaves = grammar.codec.leaves(masks)
-        masks = refine_edges(leaves, leaf_confidence(policy, context, grammar, answer.ids, leaves), pairs.shape[2])
-    return _Detected(masks, answer.status, answer.traces, probabilities, answer.built)
+    confidence = leaf_confidence(policy, context, grammar, answer.ids, leaves := grammar.codec.leaves(masks))
+    masks = refine_edges(leaves, confidence, pairs.shape[2]) if refine else masks
+    return _Detected(masks, answer.status, answer.traces, probabilities, answer.built, confidence)
 
 
 def consensus(

@@ -12,6 +12,7 @@ from jaxtyping import Array, ArrayLike, Int, UInt8
 from quakecd.codec import Status
 from quakecd.codec.alphabet import TILE
 from quakecd.data.errors import InputError
+from quakecd.data.traces.kinds import region_kinds
 from quakecd.eval.answers import Answer, Explanation
 from quakecd.train.checkpoints.model_folder import ModelAndTokenizer
 from quakecd.train.distributed.batching import in_batches
@@ -45,7 +46,8 @@ class Explainer:
         for index, (symbols, tiles, attention) in enumerate(zip(*by_token, strict=True)):
             trace = self._model.detokenize(samples.traces[index]).strip()
             kept = samples.token_mask[index] & (samples.ids[index] != policy.tokens.end) & (tiles >= 0)
-            answer = Answer(samples.masks[index], Status(samples.status[index]), trace)
+            kinds = region_kinds(samples.masks[index], None if samples.built is None else samples.built[index])
+            answer = Answer(samples.masks[index], Status(samples.status[index]), trace, kinds=kinds)
             explanations.append(Explanation(answer, symbols[kept], tiles[kept], attention[kept]))
         return explanations
 

@@ -11,7 +11,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 from pydantic import Field
 
 from quakecd.data.corpus.tiling import LabelledWindow
-from quakecd.eval.claims import agreement_of
+from quakecd.data.traces.claims import agreement_of
 from quakecd.train.method.stage import (
     NEEDS_TRACES,
     Artifact,

@@ -2,14 +2,15 @@
 
 import dataclasses
 import functools
-from typing import Literal, NamedTuple
+from typing import ClassVar, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from quakecd.train.method.leaves import kind_covers, leaf_losses
+from quakecd.codec.alphabet import NEWLINE, TILE
+from quakecd.train.method.leaves import kind_covers, leaf_losses, with_guesses
 from quakecd.train.method.stage import Batch, PolicyTraining, Share, Step, Tracing, Weight
 from quakecd.train.method.update import Frozen, Learner, Metrics, gradient_of, update
 from quakecd.train.method.workload import Work, Workload
@@ -80,6 +81,8 @@ def encode_targets(
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Sft(PolicyTraining):
+    takes_reviews: ClassVar[bool] = True
+
     kind: Literal["sft"] = "sft"
     target: Literal["mask", "trace_and_mask"] = "mask"
     trace_dropout: Share = 0.0
@@ -132,7 +135,7 @@ class Sft(PolicyTraining):
         if settings.tiles.draft:
             leaves = batch.masks.shape[1] // settings.dialect.leaf
             noise = DRAFT_NOISE * jax.random.normal(key, (len(ids), leaves, leaves))
-        examples = Examples(batch, ids, loss_mask / jnp.maximum(loss_mask.sum(), 1), noise)
+        examples = Examples(with_guesses(batch, frozen), ids, loss_mask / jnp.maximum(loss_mask.sum(), 1), noise)
         return update(gradient_of(self.loss, learner.weights, frozen), learner, examples, optimizer, self.microbatches)
 
     def step(self, optimizer: optax.GradientTransformation) -> Step:
@@ -175,12 +178,24 @@ def _free_grammar(policy: Policy, batch: Batch) -> AnswerGrammar:
 
 def _prepare(learner: Learner, frozen: Frozen, batch: Batch) -> tuple[Targets, Int[Array, ""], Metrics]:
     """A batch's targets, the length to run it at, and counts for the log."""
-    grammar = _free_grammar(frozen.model(learner.weights), batch)
+    policy = frozen.model(learner.weights)
+    grammar, settings = _free_grammar(policy, batch), policy.settings
     targets = encode_targets(grammar, batch.masks, batch.traces, batch.own_trace)
+    if batch.known is not None and not settings.tiles.draft:  # With a draft, the tokens only learn to spell it.
+        targets = _where_known(grammar, targets, batch.known)
     lengths = (targets.ids != grammar.tokens.pad).sum(-1)
     counts = {"answer_length": lengths.mean(), "masks_over_budget": (lengths == 0).sum()}
     counts["traces_over_budget"] = (batch.own_trace & (batch.traces[:, -1:] != NO_TOKEN).all(-1)).sum()
     return targets, _bucket(grammar, lengths.max()), counts
+
+
+def _where_known(grammar: AnswerGrammar, targets: Targets, known: Bool[Array, "batch side side"]) -> Targets:
+    """A token is learned only if all that it speaks of is known: its tile, or for a trace or a run, the window."""
+    codec, tile = grammar.codec, grammar.tile(grammar.follow(targets.ids))
+    tiles = known.reshape(len(known), codec.rows, TILE, codec.columns, TILE).all((2, 4)).reshape(len(known), -1)
+    is_count = grammar.tokens.vocabulary.to_symbols(targets.ids) > NEWLINE
+    is_known = jnp.where((tile >= 0) & ~is_count, jnp.take_along_axis(tiles, tile.clip(0), 1), tiles.all(1)[:, None])
+    return targets._replace(loss_mask=targets.loss_mask & is_known)
 
 
 def _bucket(grammar: AnswerGrammar, length: Int[Array, ""]) -> Int[Array, ""]:

@@ -8,7 +8,7 @@ from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
 import jax.numpy as jnp
 import optax
-from jaxtyping import Array, Bool, Int, Int8, PRNGKeyArray, UInt8
+from jaxtyping import Array, Bool, Float, Int, Int8, PRNGKeyArray, UInt8
 from pydantic import Field
 
 from quakecd.codec.alphabet import TILE
@@ -56,6 +56,10 @@ class Batch(NamedTuple):
     """The number of the target that each mask is of. None is the first."""
     kinds: Int8[Array, "*batch side side"] | None = None
     """As in `LabelledWindow`, for a policy that learns them."""
+    known: Bool[Array, "*batch side side"] | None = None
+    """Where `masks` is a label, if that is not everywhere."""
+    guesses: Float[Array, "*batch leaves leaves"] | None = None
+    """The share of each leaf that is unknown, and that the starting model's head takes for change."""
 
     @property
     def known_kinds(self) -> Int8[Array, "batch side side"]:
@@ -98,6 +102,8 @@ class StepShape(NamedTuple):
 class Stage(abc.ABC):
     makes: ClassVar[Artifact]
     takes_reward_terms: ClassVar[bool] = False
+    takes_reviews: ClassVar[bool] = False
+    """Whether it can learn from windows that are labelled only in places."""
 
     steps: Annotated[int, Field(ge=0, strict=True)] | None = None
     batch: Count

@@ -68,9 +68,9 @@ class WindowExamples:
         else:
             view = self.augment.view(rng, window, self.stage.side(self.policy), on_change=bool(focused))
         kinds = view.kinds if self.policy.tiles.draft else None
-        return Batch._make(
-            (view.pair, view.change, *trace, self.data.features(view.pair), self.data.find(entry), kinds)
-        )
+        known = view.known if self.data.has_reviews else None
+        features, find = self.data.features(view.pair), self.data.find(entry)
+        return Batch._make((view.pair, view.change, *trace, features, find, kinds, known, None))
 
     def _traced_view(
         self, rng: np.random.Generator, entry: Entry, window: LabelledWindow, tracing: Tracing, *, on_change: bool

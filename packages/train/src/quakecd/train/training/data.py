@@ -36,6 +36,11 @@ class TrainingData:
         """Evenly spread. With no validation split there are none: test never stands in."""
         return spread([entry for entry in self.corpus.entries if entry.split == "val"], self.most_validation)
 
+    @property
+    def has_reviews(self) -> bool:
+        """Other unknown ground is black, and so is taught as no change."""
+        return any(meaning.reviewed for meaning in self.corpus.meanings.values())
+
     def features(self, pair: UInt8[np.ndarray, "2 side side 3"]) -> ImageFeatures | None:
         """None if the step is to compute them."""
         return self.cache(pair) if self.cache else None

@@ -75,6 +75,7 @@ class Job:
     """Of the model, at a step."""
     reward_model: RewardModel | None = None
     terms: tuple[RewardTerm, ...] = ()
+    has_reviews: bool = False
 
 
 def train_stage(site: StageSite, job: Job, model: Policy) -> dict[str, Any] | None:
@@ -135,8 +136,10 @@ def train_stage(site: StageSite, job: Job, model: Policy) -> dict[str, Any] | No
 
 
 def _resume(site: StageSite, job: Job, model: Policy, initialise: Any, step: int) -> tuple[Learner, Frozen]:
+    keeps_reference = job.stage.keeps_reference or job.has_reviews
+
     def fresh(weights: nnx.State) -> tuple[Any, nnx.State | None]:
-        return initialise(weights), jax.tree.map(jnp.copy, weights) if job.stage.keeps_reference else None
+        return initialise(weights), jax.tree.map(jnp.copy, weights) if keeps_reference else None
 
     if step:
         report(f"{site.name} goes on from step {step}")

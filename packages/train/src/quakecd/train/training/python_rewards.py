@@ -19,8 +19,8 @@ from jaxtyping import Array, Bool, Int8, Shaped, UInt8
 from quakecd.codec import Status
 from quakecd.data.corpus.tiling import LabelledWindow
 from quakecd.data.errors import InputError
+from quakecd.data.traces.claims import agreement_of
 from quakecd.data.traces.kinds import region_kinds
-from quakecd.eval.claims import agreement_of
 from quakecd.train.checkpoints.model_folder import ModelAndTokenizer
 from quakecd.train.distributed import hosts
 from quakecd.train.distributed.sharding import batch_sharding

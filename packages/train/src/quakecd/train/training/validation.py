@@ -12,11 +12,12 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, UInt8
 
 from quakecd.codec import Status
 from quakecd.data.corpus.tiling import LabelledWindow
+from quakecd.data.traces.claims import agreement_of, agrees
 from quakecd.data.traces.kinds import region_kinds
-from quakecd.eval.claims import agreement_of
 from quakecd.eval.metrics import Counts, summarise
 from quakecd.train.distributed import hosts
 from quakecd.train.distributed.batching import Examples, in_batches
+from quakecd.train.method.leaves import head_logits
 from quakecd.train.method.rewards import mask_rewards
 from quakecd.train.method.stage import Sampling
 from quakecd.train.models.backbone import ImageFeatures
@@ -106,12 +107,15 @@ def picture_rollouts(
     sampling = sampling._replace(group=PICTURED_ROLLOUTS)
     rollouts = in_batches(lambda batch: _rollouts(policy, batch, sampling), windows, mesh, per_device=1)
     rows, notes = [], []
-    for (window, *_), masks, statuses, traces in zip(windows, *rollouts, strict=True):
+    for (window, *_), masks, statuses, traces, built in zip(windows, *rollouts, strict=True):
         errors = [_COLOURS[2 * mask + window.change] for mask in (window.change, *masks)]
         framed = np.pad([*window.pair, *errors], [(0, 0), (2, 2), (2, 2), (0, 0)], constant_values=128)
         rows.append(np.hstack(list(framed)))
-        said = zip(statuses, traces, strict=True)
-        notes.append([{"status": Status(code).name, "trace": detokenize(ids)} for code, ids in said])
+        own = (window._replace(change=mask, kinds=region_kinds(mask, built)) for mask in masks)
+        said = zip(statuses, map(detokenize, traces), own, strict=True)
+        notes.append(
+            [{"status": Status(code).name, "trace": text, "trace_agrees": agrees(text, it)} for code, text, it in said]
+        )
     return np.vstack(rows), {"rows": notes}
 
 
@@ -129,16 +133,17 @@ def _outcomes(policy: Policy, batch: WindowBatch, key: PRNGKeyArray | None, cons
 
 
 @jax.jit(static_argnames="sampling")
-def _rollouts(policy: Policy, batch: WindowBatch, sampling: Sampling) -> tuple[Array, Array, Array]:
+def _rollouts(policy: Policy, batch: WindowBatch, sampling: Sampling) -> tuple[Array, Array, Array, Array]:
     samples = generate(policy, jnp.asarray(batch[0].pair), *batch[1:], key=jax.random.key(0), **sampling._asdict())
-    return samples.masks, samples.status, samples.traces
+    built = jnp.zeros((len(samples.ids), 1, 1)) if samples.built is None else samples.built[:, 0]
+    return samples.masks, samples.status, samples.traces, built
 
 
 @jax.jit
 def _head_counts(policy: Policy, batch: WindowBatch) -> Int[Array, "batch 3"]:
     (windows, features, find), leaf = batch, policy.settings.dialect.leaf
     _, tiles = policy.encode_images(jnp.asarray(windows.pair), features)
-    leaves = (policy.leaf_head(tiles) if policy.leaf_head else policy.draft(tiles, find).change) > 0
+    leaves = head_logits(policy, tiles, find) > 0
     return _counts(leaves.repeat(leaf, 1).repeat(leaf, 2), windows)
 
 

@@ -100,6 +100,7 @@ class StageRunner:
             validate=functools.partial(self._validate, stage, data, model.detokenize),
             reward_model=self._reward_model(policy, data) if Artifact.REWARD_MODEL in stage.needs(site.name) else None,
             terms=self.terms if stage.takes_reward_terms else (),
+            has_reviews=data.has_reviews,
         )
         return _training(site, job, model)
 

@@ -25,6 +25,7 @@ from quakecd.train.distributed.folders import in_bucket
 from quakecd.train.method.rewards import RewardTerm
 from quakecd.train.method.stage import Artifact
 from quakecd.train.models.backbone import ModelConfig
+from quakecd.train.models.hub import GENERAL
 from quakecd.train.planning.divisibility import require_divisible
 from quakecd.train.training.callbacks import Callback, Callbacks
 from quakecd.train.training.data import TrainingData
@@ -51,6 +52,8 @@ def train(
     change_values: Sequence[float | str] = (),
     ignore_values: Sequence[float | str] = (),
     unchanged: PathLike | None = None,
+    register: bool | None = None,
+    labels_on: str | None = None,
     find: str | None = None,
     rewards: Iterable[RewardTerm | PythonReward | Callable[..., Any]] = (),
     callbacks: Iterable[Callback] = (),
@@ -73,6 +76,8 @@ def train(
         change_values: The label values that mean change, where a data set's labels leave that unclear.
         ignore_values: Those that mark unlabelled ground.
         unchanged: A mask of ground known to be unchanged, or a folder of them. What is in neither is unlabelled.
+        register: Corrects an offset between the dates. By default it is done only for reviewed polygons.
+        labels_on: `"before"` or `"after"`: the date that the labels fit, which registration leaves in place.
         find: What the labels mark, where a corpus does not say: `"buildings"`, `"any"`, or words of your own.
         rewards: Terms to add to GRPO's reward. A bare function is a `PythonReward` of weight 1.
         callbacks: They hear of each step, validation and set of rollouts, and may stop the run.
@@ -86,10 +91,14 @@ def train(
     """
     hosts.join()
     folder, terms, listeners = Path(output), tuple(map(_as_term, rewards)), Callbacks(callbacks)
+    is_tune, overrides = recipe == "tune", tuple(overrides)
     recipe = recipe.override(*overrides) if isinstance(recipe, Recipe) else Recipe.load(recipe, overrides)
-    options = Reading.parse(bands, resolution, nodata, change_values, ignore_values, unchanged)
+    options = Reading.parse(bands, resolution, nodata, change_values, ignore_values, unchanged, register, labels_on)
     find = None if find is None else target_name(find)
     source = _source(data)  # Before a download that could take an hour.
+    if is_tune and init is None and not any(key.startswith("base") for key in overrides) and _is_review(source):
+        report(f"The labels are a review, so tuning starts from {GENERAL}. If another model drew them, give --init.")
+        init = GENERAL
     recipe, base, config = initial_models.resolve(recipe, init=init)
     _require_needs_met(recipe, base)
     python_rewards = _python_rewards(terms, recipe)
@@ -152,6 +161,15 @@ def _source(data: PathLike | tuple[PathLike | None, ...]) -> Path | SinglePair:
     if len(files) not in (3, 4):
         raise InputError(f"A single pair is (before, after, labels), not {data}.")
     return SinglePair(*files)
+
+
+def _is_review(source: Path | SinglePair) -> bool:
+    if not isinstance(source, SinglePair):
+        return Corpus.is_at(source) and any(meaning.reviewed for meaning in Corpus(source).meanings.values())
+
+    from quakecd.data.io.polygons import is_review
+
+    return is_review(source.labels)
 
 
 def _inherited_reading(base: Path | None) -> Preparation | None:
@@ -231,6 +249,11 @@ def _review(recipe: Recipe, data: TrainingData) -> None:
     if corpus.side != recipe.dialect.window:
         raise InputError(f"{corpus.folder} has windows of {corpus.side} px. Set dialect.window to that.")
     for name, stage in recipe.active_stages.items():
+        if data.has_reviews and not stage.takes_reviews:
+            raise InputError(
+                f"stages.{name} needs labels for whole windows, and a review leaves ground unknown. "
+                f"Use the recipe tune, or set stages.{name}.steps=0."
+            )
         if stage.reads and not data.training(stage.reads):
             raise InputError(
                 f"The data has no training window in the subset {stage.reads!r}, which stages.{name} reads. "

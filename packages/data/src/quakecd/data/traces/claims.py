@@ -6,6 +6,7 @@ from typing import Any
 
 from quakecd.data.corpus.tiling import LabelledWindow
 from quakecd.data.traces import brief
+from quakecd.data.traces.checks import contradiction
 from quakecd.data.traces.template import MOST_PLACES, NOTICEABLE, NUMBERS, PLACES, Facts, measure
 
 CLAIMS = ("change", "place", "regions", "area", "extent", "tone")
@@ -62,9 +63,14 @@ def agreement_of(trace: str, predicted: LabelledWindow, label_has_change: bool) 
 
 
 def agrees(trace: str, predicted: LabelledWindow) -> bool | None:
-    """Whether a trace makes every claim, and each is true of its own mask. None if its words cannot be read."""
-    if not (verdicts := check(trace, facts := measure(predicted))):
+    """Whether a trace makes every claim, and each is true of its own mask.
+
+    Of a trace in other words it can only be told that it denies change or invents it. Otherwise this is None.
+    """
+    if not trace:
         return None
+    if not (verdicts := check(trace, facts := measure(predicted))):
+        return False if contradiction(trace, facts.regions > 0) else None
     return all(verdicts.values()) and len(verdicts) == (len(_claims_due(trace)) if facts.regions else 1)
 
 

@@ -1,0 +1,61 @@
+"""What a prediction found, in all of its scenes."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from quakecd.data.io.notes import notes_on_findings
+from quakecd.data.io.pairs import Finding
+from quakecd.data.io.registration import Offset
+from quakecd.maps.patches import STATUSES
+from quakecd.maps.scenes import Scene
+
+KINDS = {"built": "built", "removed": "removed", "other": "changed"}
+TOO_MUCH = 0.25
+"""Of a scene's pixels."""
+
+
+def summarise(scenes: Sequence[Scene]) -> dict[str, Any]:
+    tally, findings, swamped = Counter[str](), list[Finding](), []
+    for scene in scenes:
+        counts, found = scene.summary()
+        tally.update(counts)
+        findings += found
+        if counts["changed"] > TOO_MUCH * counts["answered"]:
+            swamped.append((counts["changed"] / counts["answered"], scene.name))
+    notes, offsets = list(notes_on_findings(findings)), [each for each in findings if isinstance(each, Offset)]
+    if swamped:
+        share, name = max(swamped)
+        others = f", and over {TOO_MUCH:.0%} of {len(swamped) - 1} more map(s)" if len(swamped) > 1 else ""
+        notes.append(
+            f"warning: {share:.0%} of {name} is marked as change{others}. Cloud, snow, season or an offset is the "
+            "likelier cause of so much. Look at the dates before you trust it."
+        )
+    on_earth = all(scene.pair.grid.resolution for scene in scenes) and math.isfinite(tally.total())
+    return {
+        "changed_share": tally["changed"] / max(tally["answered"], 1),
+        "windows": {status: tally[status] for status in STATUSES},
+        "regions": tally["regions"],
+        "kinds": {
+            kind: {
+                "regions": tally[kind],
+                "pixels": tally[f"{kind} pixels"],
+                "area_m2": tally[f"{kind} m2"] if on_earth else None,
+            }
+            for kind in KINDS
+        },
+        "offsets": [offset._asdict() for offset in offsets],
+        "notes": notes,
+    }
+
+
+def in_words(summary: dict[str, Any]) -> str:
+    def size(of: dict[str, Any]) -> str:
+        return f"{of['pixels']:,} pixels" if of["area_m2"] is None else f"{of['area_m2']:,.0f} m²"
+
+    kinds = summary["kinds"]
+    told = [kind for kind in ("built", "removed") if kinds["built"]["regions"] or kinds["removed"]["regions"]]
+    told += ["other"] * bool(kinds["other"]["regions"])
+    parts = ", ".join(f"{size(kinds[kind])} {KINDS[kind]} in {kinds[kind]['regions']:,}" for kind in told)
+    return f"{summary['regions']:,} region(s): {parts}." if parts else "No region of change."

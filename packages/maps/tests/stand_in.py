@@ -1,0 +1,63 @@
+"""A model that is as sure of a leaf as it became brighter, and scenes for it."""
+
+from pathlib import Path
+
+import numpy as np
+import pyogrio
+import rasterio
+import shapely
+
+from quakecd.data.io.options import Preparation, Reading
+from quakecd.data.traces import brief
+from quakecd.maps.calibration import UNCALIBRATED
+from quakecd.maps.folders import predict_files
+from quakecd.maps.windows import Windows
+
+UTM = {"crs": "EPSG:32633", "transform": rasterio.Affine(0.5, 0, 500_000, 0, -0.5, 6_650_000)}
+GREY = 125
+
+
+class Brightening:
+    """It is blind in a `margin` of leaves along the edges of its windows."""
+
+    window, batch, grain, preparation = 64, 4, 4, Preparation()
+
+    def __init__(self, margin=0, calibration=UNCALIBRATED, trace=brief.DENIAL):
+        self.margin, self.calibration, self.trace, self.fingerprint = margin, calibration, trace, ""
+
+    def __call__(self, pairs):
+        leaves = pairs[..., 0].astype(np.float32).reshape(-1, 2, 16, 4, 16, 4).mean((3, 5))
+        built = (leaves[:, 1] - leaves[:, 0]) / 100
+        confidence = np.abs(built) * np.pad(np.ones((16 - 2 * self.margin,) * 2, np.float32), self.margin)
+        masks = (confidence > 0.5).repeat(4, 1).repeat(4, 2)
+        return Windows(masks, np.zeros(len(pairs), int), [self.trace] * len(pairs), None, built, confidence)
+
+
+def write_dates(difference, place=UTM, names=("before.tif", "after.tif")):
+    for name, values in zip(names, (GREY + 0 * difference, GREY + difference), strict=True):
+        Path(name).parent.mkdir(exist_ok=True)
+        with rasterio.open(name, "w", "GTiff", *values.shape[::-1], 1, dtype="uint8", **place) as raster:
+            raster.write(values.astype(np.uint8), 1)
+
+
+def three_regions():
+    """A sure one that was built, a small one that was removed, and one that is less sure."""
+    difference = np.zeros((128, 192))
+    difference[8:28, 8:48], difference[80:96, 84:100], difference[72:120, 140:184] = 100, -90, 70
+    return difference
+
+
+def predict(model=None, dates=("before.tif", "after.tif"), output="map.tif", **options):
+    options = {name: Path(value) if isinstance(value, str) else value for name, value in options.items()}
+    load, reading = lambda: model or Brightening(), Reading(register=False)
+    return predict_files(load, *dates, Path(output), options=reading, overwrite=True, **options)
+
+
+def read(name="map.tif"):
+    with rasterio.open(name) as raster:
+        return raster.read(1)
+
+
+def read_features(name):
+    about, _, shapes, columns = pyogrio.raw.read(name, layer="change")
+    return shapely.from_wkb(shapes), dict(zip(about["fields"], columns, strict=True))
