@@ -2,6 +2,9 @@
 
 import json
 import shutil
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,6 +13,7 @@ from typer.testing import CliRunner
 from quakecd.cli.main import app
 from quakecd.data.corpus.generated import generate_scene, write_scenes
 from quakecd.data.corpus.tiling import LabelledWindow
+from quakecd.data.io.rasters import write_image
 from quakecd.data.traces.claims import agrees
 from quakecd.train import Detector
 from quakecd.train.checkpoints.model_folder import Manifest
@@ -85,3 +89,37 @@ def test_tuning_adds_a_target_and_inherits_the_rest(tmp_path):
     result = quakecd("predict", *dates, "-o", tmp_path / "map.png", "--model", run, "--find", "sheds")
     assert json.loads(result.stdout)["windows"]["VALID"] == 1
     assert all(words in result.stderr for words in ("tuned from the general model", "academic use only", "0.5 m"))
+
+
+@pytest.mark.slow
+def test_a_second_prediction_reuses_its_program_and_imports_no_slow_library(tmp_path):
+    write_scenes(tmp_path, 1, 0)
+    program = (
+        "import sys; from quakecd.train.inference import detector\n"
+        "if sys.argv[1] == 'second': detector.generate_after = None\n"
+        "detector.Detector.load().predict('A/00000.png', 'B/00000.png', sys.argv[1] + '.png')\n"
+        "assert not {'transformers', 'orbax.checkpoint'} & set(sys.modules)"
+    )
+    for name in ("first", "second"):
+        subprocess.run([sys.executable, "-c", program, name], cwd=tmp_path, check=True)
+    assert (tmp_path / "first.png").read_bytes() == (tmp_path / "second.png").read_bytes()
+
+
+@pytest.mark.slow
+def test_a_review_goes_straight_into_tune_which_says_whether_it_helped(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for date, name in enumerate(("a.png", "b.png")):
+        write_image(Path(name), np.hstack([generate_scene(np.random.default_rng(seed))[date] for seed in range(3)]))
+    quakecd("predict", "a.png", "b.png", "-o", "map.png", "--polygons", "change.geojson")
+    content = json.loads(Path("change.geojson").read_text())
+    for number, feature in enumerate(content["features"]):
+        feature["properties"]["verdict"] = "accepted" if number % 3 else "rejected"
+    Path("change.geojson").write_text(json.dumps(content))
+    pair = ["--before", "a.png", "--after", "b.png", "--labels", "change.geojson"]
+    short = ["stages.traces.steps=2", "stages.traces.crop=64", "stages.traces.optimizer=adamw"]
+    said = CliRunner().invoke(app, ["train", "tune", *pair, "-o", "run", *short], catch_exceptions=False)
+    assert "tuning starts from general" in said.stderr
+    assert "on the windows that were held out, F1 went from" in said.stdout
+    assert not Manifest.read("run").calibrations
+    refusal = quakecd("train", "nano", *pair, "-o", "nano", status=2)
+    assert "stages.preferences needs labels for whole windows" in refusal.stderr

@@ -1,9 +1,10 @@
-"""Times quakecd beside its peers: in turns, on the same weights, inputs, precision and cores.
+"""Times quakecd beside its peers and its first release: in turns, on the same weights, inputs, precision and cores.
 
-uv run tools/benchmark.py FOLDER [--corpus CORPUS] [--size small|2b|toy] [--model RUN] [ROW ...]
+    uv run tools/benchmark.py FOLDER --data LEVIR-CD [ROW ...]
+    uv run tools/benchmark.py FOLDER                      # A toy, which only shows that the sides run and agree.
 
-FOLDER keeps the benchmark's model and inputs, and is reused. With no corpus, the scenes are generated. The peers run in
-the environment that tools/reference/environment.sh makes, or in `--peer-python`.
+FOLDER keeps the tuned model and the inputs, and is reused. The peers run in the environment that
+tools/reference/environment.sh makes.
 """
 
 import argparse
@@ -16,30 +17,21 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from speed import against_release
 
 TOOLS = Path(__file__).resolve().parent
-ROWS = {  # The peer, and whether the two results must be equal.
-    "leaf_reward": ("plain", True),
-    "mask_reward": ("plain", True),
-    "encode": ("plain", True),
-    "log_probs": ("torch", True),
-    "sft": ("torch", False),
-    "free_sampling": ("torch", False),
-    "constrained_sampling": ("torch", False),
-    "grpo": ("torch", False),
-}
-# Of a float32 result; and of bfloat16, which keeps 8 bits of logits that reach about 16.
-TOLERANCE, BFLOAT16_TOLERANCE = 1e-4, 0.25
+PEERS = {"tower": ["torch"], "sft": ["torch"], "rollouts": ["torch", "llama"], "grpo": ["torch"]}
+TOLERANCE = 1e-4
 
 
 class Worker:
     """One side of one row, in a process of its own, so that its peak memory is its own. See speed/worker.py."""
 
-    def __init__(self, python: str, side: str, row: str, folder: Path) -> None:
+    def __init__(self, side: str, row: str, folder: Path) -> None:
+        python = TOOLS.parent / ".torch" / "bin" / "python" if side == "torch" else sys.executable
         command = [python, TOOLS / "speed" / f"{side}_side.py", row, folder]
         self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
-        self.first, self.times = self.ask(), list[float]()
-        self.result = np.load(folder / f"{row}-{side}.npy")
+        self.side, self.replies = side, list[dict[str, Any]]()
 
     def ask(self) -> dict[str, Any]:
         print(file=self.process.stdin, flush=True)
@@ -47,58 +39,74 @@ class Worker:
             sys.exit(f"{self.process.args} failed")
         return json.loads(line)
 
-    def time(self) -> None:
-        reply = self.ask()
-        self.times.append(reply["seconds"])
-        self.peak = reply["peak"]
+    def mean(self, key: str, default: float = 0) -> float:
+        return statistics.mean(reply.get(key, default) for reply in self.replies)
 
-    def finish(self) -> str:
-        self.process.communicate()
-        median = statistics.median(self.times)
-        return f"{median * 1e3:,.1f} | {self.peak / 2**30:.2f} | {max(self.first['seconds'] - median, 0):.1f}"
+    def cells(self) -> str:
+        return f"{self.mean('seconds'):.1f} | {self.replies[-1]['peak'] / 2**30:.1f}"
+
+    def rate(self, *, decoding: bool = False) -> float:
+        """Useful tokens a second, or else steps."""
+        return self.mean("tokens", 1) / (self.mean("seconds") - decoding * self.mean("prompt_seconds"))
 
 
-def compare(row: str, arguments: argparse.Namespace) -> None:
-    peer, must_agree = ROWS[row]
-    python = arguments.peer_python if peer == "torch" else sys.executable
-    ours, theirs = Worker(sys.executable, "jax", row, arguments.folder), Worker(python, peer, row, arguments.folder)
-    if must_agree:
-        tolerance = BFLOAT16_TOLERANCE if (peer, arguments.size) == ("torch", "2b") else TOLERANCE
-        np.testing.assert_allclose(ours.result, theirs.result, rtol=0, atol=tolerance, equal_nan=False, err_msg=row)
-    for _ in range(arguments.repeats * (3 if peer == "plain" else 1)):
-        ours.time()
-        theirs.time()
-    ratios = np.divide(theirs.times, ours.times)
-    ratio = f"{np.median(ratios):.2f} ({ratios.min():.2f} to {ratios.max():.2f})"
-    notes = "; ".join(filter(None, (ours.first["note"], theirs.first["note"])))
-    print(f"| {row} | {ratio} | {ours.finish()} | {theirs.finish()} | {notes} |", flush=True)
+def once(side: str, row: str, folder: Path) -> dict[str, Any]:
+    reply = (worker := Worker(side, row, folder)).ask()
+    worker.process.communicate()
+    return reply
+
+
+def compare(row: str, peers: list[str], folder: Path, repeats: int, peak_flops: float) -> None:
+    """A first turn compiles, and is not counted. TRL and llama.cpp compile nothing, and TRL's step takes minutes."""
+    workers = []
+    for side in ("jax", *peers):
+        workers.append(worker := Worker(side, row, folder))
+        first = worker.ask()
+        worker.replies += [first] if side == "llama" or (side, row) == ("torch", "grpo") else []
+    for turn in range(1 if row == "grpo" else repeats):
+        for worker in workers:
+            worker.replies += [worker.ask()] if len(worker.replies) == turn else []
+    ours, *others = workers
+    share = ours.mean("flops") / ours.mean("seconds") / peak_flops
+    for peer in others:
+        notes = [f"{each.side}: {note}" for each in (ours, peer) if (note := each.replies[-1].get("note"))]
+        if ours.mean("tokens"):
+            own, its = (each.rate(decoding=True) for each in (ours, peer))
+            notes.insert(0, f"{ours.mean('tokens'):.0f} and {peer.mean('tokens'):.0f} tokens")
+            notes.insert(1, f"after the prompts, {own:.0f} and {its:.0f} a second, or {own / its:.2f} x")
+        cells = f"{ours.rate() / peer.rate():.2f} | {ours.cells()} | {peer.cells()} | {share:.0%}"
+        print(f"| {row} | {peer.side} | {cells} | {'; '.join(notes)} |", flush=True)
+    for worker in workers:
+        worker.process.communicate()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("rows", nargs="*", choices=[*ROWS, "alone"], help="by default, all")
-    parser.add_argument("--corpus", default="")
-    parser.add_argument("--size", choices=("small", "2b", "toy"), default="small")
-    parser.add_argument("--model", default="", help="a trained nano, to time `predict` with")
-    parser.add_argument("--peer-python", default=str(TOOLS.parent / ".torch" / "bin" / "python"))
-    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("rows", nargs="*", choices=["log_probs", *PEERS, *against_release.ROWS], help="by default, all")
+    parser.add_argument("--data", type=Path, help="a folder of {train,val,test}/{A,B,label}")
+    parser.add_argument("--repeats", type=int, default=3)
     arguments = parser.parse_intermixed_args()
-    # The two sides share one GPU.
-    os.environ |= {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+    folder, data = arguments.folder.resolve(), arguments.data and arguments.data.resolve()
+    rows = arguments.rows or ["log_probs", *PEERS, *(against_release.ROWS if data else ())]
+    os.environ |= {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}  # Sides share a GPU.
     os.environ |= {"TRANSFORMERS_NO_ADVISORY_WARNINGS": "1"}
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Start-up is timed with Python's default, which caches bytecode.
 
-    def run(script: str, *options: str) -> None:
-        subprocess.run([sys.executable, TOOLS / "speed" / script, arguments.folder, *options], check=True)
-
-    run("prepare.py", arguments.size, arguments.corpus)
-    rows = arguments.rows or [*ROWS, "alone"]
-    print("| row | times as fast | ms | GiB | compile, s | peer's ms | GiB | warm-up, s | |\n" + "|---" * 9 + "|")
-    for row in filter(ROWS.__contains__, rows):
-        compare(row, arguments)
-    if "alone" in rows:
-        run("alone.py", arguments.model)
+    subprocess.run([sys.executable, TOOLS / "speed" / "prepare.py", folder, *filter(None, [data])], check=True)
+    limits = once("jax", "limits", folder)
+    print(f"This machine does {limits['flops'] / 1e9:.0f} GFLOP/s, and reads {limits['bytes'] / 1e9:.0f} GB/s.")
+    if "log_probs" in rows:
+        ours, theirs = (np.array(once(side, "log_probs", folder)["values"]) for side in ("jax", "torch"))
+        np.testing.assert_allclose(ours, theirs, rtol=0, atol=TOLERANCE, equal_nan=False)
+        print(f"Log-probabilities differ from transformers' by {np.abs(ours - theirs).max():.1e} at most.")
+    print("| row | against | times as fast | s | GiB | its s | its GiB | share of FLOP/s | |\n" + "|---" * 9 + "|")
+    for row in rows:
+        if row in PEERS:
+            compare(row, PEERS[row] if data else ["torch"], folder, arguments.repeats, limits["flops"])
+        elif row in against_release.ROWS:
+            own, released, note = against_release.ROWS[row](*against_release.sides(folder), data)
+            print(f"| {row} | release | {released / own:.2f} | {own:.1f} | | {released:.1f} | | | {note} |", flush=True)
 
 
 if __name__ == "__main__":

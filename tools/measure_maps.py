@@ -57,9 +57,11 @@ def shift(detector: Detector, pairs: list[np.ndarray], labels: list[np.ndarray])
         for register in (False, True)
     }
     answered = [np.all(np.not_equal(maps, 127), axis=0) for maps in zip(*(it for it, _ in runs.values()), strict=True)]
+    measured = [it & offset["is_measured"] for it, offset in zip(answered, runs["shifted, registered"][1], strict=True)]
     for name, (maps, offsets) in runs.items():
         counts = sum(bool(it["down"] or it["right"]) for it in offsets), sum(not it["is_measured"] for it in offsets)
-        print(f"{name}: F1 {f1(maps, labels, answered)}; of {len(maps)}, {counts[0]} moved and {counts[1]} warned of")
+        scores = f"F1 {f1(maps, labels, answered)}, and {f1(maps, labels, measured)} where the shift could be measured"
+        print(f"{name}: {scores}; of {len(maps)}, {counts[0]} moved and {counts[1]} warned of")
 
 
 def seams(detector: Detector, pairs: list[np.ndarray], labels: list[np.ndarray]) -> None:

@@ -39,8 +39,8 @@ def run(model: Backbone, pair: jax.Array, prompt: jax.Array, answer: jax.Array) 
     hidden, prefix, positions = model.prefill(prompt[None], prompt[None] >= 0, model.encode_images(pair[None]))
 
     def step(cache: Cache, token: jax.Array) -> tuple[Cache, jax.Array]:
-        position = positions[:, None, -1:] + 1 + cache.filled
-        hidden, cache = model.decode_step(prefix, cache, model.embed(token[None, None, None]), position)
+        position = positions[:, None, -1:] + 1 + cache.filled[0, 0]
+        hidden, cache = model.decode_step(cache, model.embed(token[None, None, None]), position)
         return cache, hidden[0, 0, 0]
 
     _, rest = jax.lax.scan(step, Cache.after(prefix, 1, len(answer)), answer)

@@ -1,149 +1,178 @@
-"""The model's peers: transformers and TRL, with SDPA, fused AdamW, and logits for the answer alone."""
+"""transformers and TRL, with `torch.compile`, a static cache, SDPA, fused AdamW, and logits for the answer alone."""
 
-import contextlib
+import time
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 from PIL import Image
-from transformers import AutoProcessor, GenerationConfig, Qwen3VLForConditionalGeneration
-from worker import GROUP, KL, LEARNING_RATE, Inputs, Row, serve
+from transformers import AutoModelForImageTextToText, AutoProcessor, StaticCache
+from worker import GROUP, KL, LEARNING_RATE, PROMPTS, SFT_BATCH, Inputs, Work, serve
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+TRL_MICROBATCH = 4
 
 
-def load(inputs: Inputs, dtype: str) -> Qwen3VLForConditionalGeneration:
-    model = Qwen3VLForConditionalGeneration.from_pretrained(inputs.model, dtype=dtype, attn_implementation="sdpa")
+def load(inputs: Inputs, *compiled: str) -> torch.nn.Module:
+    """Its tower is frozen. The layers of the `compiled` parts are compiled one by one, so that they share a program."""
+    model = AutoModelForImageTextToText.from_pretrained(inputs.model, dtype="float32", attn_implementation="sdpa")
     model.generation_config.suppress_tokens = None  # It is spared that work.
+    for name, weight in model.named_parameters():
+        weight.requires_grad_(not any(part in name for part in ("vision_model", "connector", "visual")))
+    for name, module in model.named_modules() if not inputs["is_toy"] else ():
+        if name.rpartition(".")[0].endswith(".layers") and any(part in name for part in compiled):
+            module.compile()
     return model.to(DEVICE)
 
 
 def prompts(inputs: Inputs, count: int) -> dict[str, torch.Tensor]:
     processor = AutoProcessor.from_pretrained(inputs.model)
-    text = processor.apply_chat_template(conversation(inputs), add_generation_prompt=True, tokenize=False)
+    content = [{"type": "image"}, {"type": "image"}, {"type": "text", "text": str(inputs["instruction"])}]
+    turns = [{"role": "user", "content": content}]
+    text = processor.apply_chat_template(turns, add_generation_prompt=True, tokenize=False)
     return dict(processor(images=images(inputs, count), text=[text] * count, return_tensors="pt").to(DEVICE))
 
 
-def conversation(inputs: Inputs) -> list[dict[str, Any]]:
-    content = [{"type": "image"}, {"type": "image"}, {"type": "text", "text": str(inputs["instruction"])}]
-    return [{"role": "user", "content": content}]
-
-
 def images(inputs: Inputs, count: int) -> list[list[Image.Image]]:
-    return [[*map(Image.fromarray, pair)] for pair in inputs["batch_pairs"][:count]]
+    return [[*map(Image.fromarray, pair)] for pair in inputs["pairs"][:count]]
 
 
-def taught(inputs: Inputs) -> tuple[dict[str, Any], torch.Tensor]:
-    """The model's arguments for the SFT batch, and its targets, with -100 for padding."""
-    batch, answers = prompts(inputs, inputs.size.batch), torch.tensor(inputs["answers"], device=DEVICE).long()
-    token_mask = answers != GenerationConfig.from_pretrained(inputs.model).pad_token_id
-    for name, rest in (("input_ids", answers), ("attention_mask", token_mask), ("mm_token_type_ids", 0 * answers)):
-        batch[name] = torch.cat([batch[name], rest[:, :-1].long()], dim=1)
+def taught(inputs: Inputs, count: int) -> tuple[dict[str, Any], torch.Tensor]:
+    """The model's arguments for a batch with its answers, and its targets, with -100 for padding."""
+    batch, answers = prompts(inputs, count), torch.tensor(inputs["answers"][:count], device=DEVICE).long()
+    token_mask = answers != inputs.generation["pad_token_id"]
+    # Padding comes last, so the causal mask hides it, and attention can take its fastest path.
+    for name, rest in (("input_ids", answers), ("attention_mask", 0 * answers + 1), ("mm_token_type_ids", 0 * answers)):
+        if name in batch:
+            batch[name] = torch.cat([batch[name], rest[:, :-1]], dim=1)
     return batch | {"logits_to_keep": answers.shape[1], "use_cache": False}, answers.where(token_mask, -100)
 
 
-def precision(inputs: Inputs) -> contextlib.AbstractContextManager[Any]:
-    return torch.autocast(DEVICE, torch.bfloat16, enabled=inputs.size.dtype == "bfloat16")
-
-
-def log_probs(inputs: Inputs) -> Row:
-    model, (batch, targets) = load(inputs, inputs.size.dtype), taught(inputs)
-    banned = GenerationConfig.from_pretrained(inputs.model).suppress_tokens
+def log_probs(inputs: Inputs) -> Work:
+    model, (batch, targets) = load(inputs), taught(inputs, 1)
 
     @torch.inference_mode()
-    def work() -> np.ndarray:
-        logits = model(**batch).logits.float()
-        logits[..., banned] = -torch.inf
-        # In float32, its sum over the vocabulary would be a source of error itself.
-        rows = zip(logits, targets, strict=True)
-        losses = [torch.nn.functional.cross_entropy(row.double(), target, reduction="none") for row, target in rows]
-        return -torch.stack(losses).cpu().numpy()
+    def work(seed: int) -> dict[str, Any]:
+        logits = model(**batch).logits[0].double()  # In float32, its sum over the vocabulary would err by itself.
+        logits[..., inputs.generation["suppress_tokens"]] = -torch.inf
+        return {"values": (-torch.nn.functional.cross_entropy(logits, targets[0], reduction="none")).tolist()}
 
-    return Row(work)
+    return work
 
 
-def stepping(model: torch.nn.Module, backward: Callable[[], torch.Tensor]) -> Row:
+def tower(inputs: Inputs) -> Work:
+    model, batch = load(inputs, "vision_model"), prompts(inputs, PROMPTS)
+    pictures = {name: value for name, value in batch.items() if name.startswith(("pixel", "image"))}
+
+    @torch.no_grad()
+    def work(seed: int) -> dict[str, Any]:
+        model.get_image_features(**pictures)
+        return {}
+
+    return work
+
+
+def stepping(model: torch.nn.Module, backward: Callable[[], dict[str, Any]]) -> Work:
     weights = [weight for weight in model.train().parameters() if weight.requires_grad]
     optimizer = torch.optim.AdamW(weights, LEARNING_RATE, betas=(0.9, 0.95), weight_decay=0, fused=True)
 
-    def work() -> float:
-        loss = backward()
-        torch.nn.utils.clip_grad_norm_(weights, 1.0)
+    def work(seed: int) -> dict[str, Any]:
+        reply = backward()
+        torch.nn.utils.clip_grad_norm_(weights, 1.0).item()
         optimizer.step()
         optimizer.zero_grad()
-        return loss.item()
+        return reply
 
-    return Row(work)
+    return work
 
 
-def sft(inputs: Inputs) -> Row:
-    model, (batch, targets) = load(inputs, "float32"), taught(inputs)
+def sft(inputs: Inputs) -> Work:
+    model, (batch, targets) = load(inputs, "vision_model", "text_model"), taught(inputs, SFT_BATCH)
 
-    def backward() -> torch.Tensor:
-        with precision(inputs):
-            loss = torch.nn.functional.cross_entropy(model(**batch).logits.flatten(0, 1), targets.flatten())
-        loss.backward()
-        return loss
+    def backward() -> dict[str, Any]:
+        torch.nn.functional.cross_entropy(model(**batch).logits.flatten(0, 1), targets.flatten()).backward()
+        return {}
 
     return stepping(model, backward)
 
 
-def grpo(inputs: Inputs) -> Row:
+def grpo(inputs: Inputs) -> Work:
     from datasets import Dataset
     from trl import GRPOConfig, GRPOTrainer
 
     from quakecd.codec import Codec, Vocabulary, trl_reward
 
-    size, model, processor = inputs.size, load(inputs, "float32"), AutoProcessor.from_pretrained(inputs.model)
-    model.model.visual.requires_grad_(False)
-    placeholders = [model.config.image_token_id, model.config.video_token_id, model.config.vision_start_token_id]
+    model, processor, parts = (
+        load(inputs),
+        AutoProcessor.from_pretrained(inputs.model),
+        PROMPTS * GROUP // TRL_MICROBATCH,
+    )
     config = GRPOConfig(
         inputs.folder / "trl",
         use_cpu=DEVICE == "cpu",
-        bf16=size.dtype == "bfloat16",
-        gradient_checkpointing=False,
-        per_device_train_batch_size=size.prompts * GROUP,
+        bf16=False,
+        gradient_checkpointing=True,
+        per_device_train_batch_size=TRL_MICROBATCH,
+        gradient_accumulation_steps=parts,
         num_generations=GROUP,
-        max_completion_length=size.new_tokens,
-        generation_kwargs={"min_new_tokens": size.new_tokens, "suppress_tokens": placeholders},
+        max_completion_length=inputs.generation["max_new_tokens"],
+        generation_kwargs={"suppress_tokens": inputs.generation["suppress_tokens"]},
         beta=KL,
         loss_type="grpo",
     )
     prompt = [{"role": "user", "content": str(inputs["instruction"])}]
     examples = [
         {"prompt": prompt, "images": pair, "mask": mask}
-        for pair, mask in zip(images(inputs, size.prompts), inputs["batch_masks"], strict=False)
+        for pair, mask in zip(images(inputs, PROMPTS), inputs["masks"], strict=False)
     ]
     vocabulary = Vocabulary.from_tokens(processor.tokenizer.get_vocab(), pad_id=processor.tokenizer.pad_token_id)
-    dataset = Dataset.from_list([{"prompt": prompt}] * size.prompts)
+    dataset = Dataset.from_list([{"prompt": prompt}] * PROMPTS)
     trainer = GRPOTrainer(model, trl_reward(Codec(256, 256), vocabulary), config, dataset, None, processor)
     trainer.create_optimizer()
-    trainer.current_gradient_accumulation_steps = 1
+    trainer.current_gradient_accumulation_steps = parts
+    model.gradient_checkpointing_enable({"use_reentrant": False})
     model = trainer.accelerator.prepare(model)
-    row = stepping(
-        model, lambda: trainer.training_step(model, [dict(it) for it in examples for _ in range(GROUP)], None)
-    )
-    return row._replace(note=lambda _: f"TRL's length {trainer._metrics['train']['completions/mean_length'][0]:.0f}")
+
+    def backward() -> dict[str, Any]:
+        for _ in range(parts):  # The first of these samples for all.
+            trainer.training_step(model, [dict(it) for it in examples for _ in range(GROUP)], None)
+        length, tied = (
+            trainer._metrics["train"][key][-1] for key in ("completions/mean_length", "frac_reward_zero_std")
+        )
+        return {"note": f"answer_length {length:.0f}, tied_groups {tied:.2f}"}
+
+    return stepping(model, backward)
 
 
-def sampling(inputs: Inputs, name: str) -> Row:
-    model, batch = load(inputs, inputs.size.dtype), prompts(inputs, inputs.size.prompts)
-    count = int(np.load(inputs.folder / f"{name}-jax.npy"))
-    options = {"do_sample": True, "top_k": 0, "num_return_sequences": GROUP}
-    generate = torch.inference_mode()(model.generate)
-    return Row(lambda: generate(**batch, **options, min_new_tokens=count, max_new_tokens=count).cpu().numpy())
+def rollouts(inputs: Inputs) -> Work:
+    """With no grammar, which would only slow it. `generate` alone would encode each prompt once for each answer."""
+    model, batch, longest = load(inputs, "vision_model"), prompts(inputs, PROMPTS), inputs.generation["max_new_tokens"]
+    if inputs["is_toy"]:
+        options = {"do_sample": True, "num_return_sequences": GROUP, "max_new_tokens": longest}
+        return lambda _: {"tokens": model.generate(**batch, **options)[:, -longest:].numel(), "prompt_seconds": 0}
+    cache = StaticCache(config=model.config.text_config, max_cache_len=batch["input_ids"].shape[1] + longest)
+    decode = torch.compile(lambda ids: model(input_ids=ids, past_key_values=cache, use_cache=True).logits)
 
+    @torch.no_grad()
+    def work(seed: int) -> dict[str, Any]:
+        torch.manual_seed(seed)
+        cache.reset()
+        began, prefilled = time.perf_counter(), model(**batch, use_cache=True, logits_to_keep=1)
+        for depth, layer in enumerate(prefilled.past_key_values.layers):
+            cache.update(*(each.repeat_interleave(GROUP, 0) for each in (layer.keys, layer.values)), depth)
+        logits, prompt_seconds = prefilled.logits.repeat_interleave(GROUP, 0), time.perf_counter() - began
+        lengths, going = torch.zeros(len(logits), dtype=int, device=DEVICE), True
+        for _ in range(longest):
+            lengths += going
+            ids = torch.multinomial(logits[:, -1].softmax(-1), 1)
+            if not (going := going & (ids[:, 0] != inputs.generation["eos_token_id"])).any():
+                break
+            logits = decode(ids)
+        return {"tokens": int(lengths.sum()), "prompt_seconds": prompt_seconds, "note": f"longest {lengths.max()}"}
 
-def free_sampling(inputs: Inputs) -> Row:
-    return sampling(inputs, "free_sampling")
-
-
-def constrained_sampling(inputs: Inputs) -> Row:
-    """It samples freely: a grammar of its own would only slow it."""
-    return sampling(inputs, "constrained_sampling")
+    return work
 
 
 if __name__ == "__main__":
-    rows = [log_probs, sft, grpo, free_sampling, constrained_sampling]
-    serve("torch", rows, torch.cuda.max_memory_allocated if DEVICE == "cuda" else lambda: None)
+    rows = [log_probs, tower, sft, rollouts, grpo]
+    serve(rows, torch.cuda.max_memory_allocated if DEVICE == "cuda" else lambda: None)

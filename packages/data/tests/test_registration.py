@@ -107,9 +107,8 @@ def test_only_the_area_of_interest_is_fetched_from_a_url(tmp_path, server):
     before, after = pair.read_whole(findings.append).images[..., 0]
     assert (before == after).all()
     assert np.corrcoef(before.ravel(), dates[0][1020:1420, 1040:1440].ravel())[0, 1] > 0.99
-    assert sum(map(int, (tmp_path / "sent.log").read_text().split())) < 0.05 * sum(
-        file.stat().st_size for file in files
-    )
+    sent = sum(map(int, (tmp_path / "sent.log").read_text().split()))
+    assert sent < 0.05 * sum(file.stat().st_size for file in files)
     assert findings[0][:3] == (f"{url}/b.tif", 7, 9)
     with pytest.raises(InputError, match=r"absent\.tif cannot be read"):
         Pair.find(f"{url}/a.tif", f"{url}/absent.tif")

@@ -54,8 +54,8 @@ class Outputs:
             require_polygon_format(self.polygons)
         if self.page and self.page.suffix.lower() not in (".html", ".htm"):
             raise InputError(f"{self.page} is no name for a page. End it in .html.")
-        for path in (*(() if self.in_folders else rasters), self.polygons, self.page):
-            if path and path.is_dir():
+        for path in filter(None, (*(() if self.in_folders else rasters), self.polygons, self.page)):
+            if path.is_dir():
                 raise InputError(f"{path} is a folder. Give the name of a file.")
         if len({path.resolve() for path in rasters}) < len(rasters):
             raise InputError(f"{self.maps} cannot be both the map and the confidence. Give them two names.")

@@ -52,13 +52,13 @@ def write_page(path: Path, scenes: Sequence[Scene], crs: CRS | None, summary: st
         if layer == "change"
     )
     ranked = heapq.nlargest(MOST_REGIONS, candidates, lambda it: it.fields["pixels"] * it.fields["confidence"])
-    views, cards = [], {}
+    views, cards = [], dict[int, dict[str, Any]]()
     for number, scene in enumerate(scenes[it] for it in fullest):
         with scene.pair.open() as read:
             views.append(_overview(scene, read, OVERVIEW_PIXELS // len(fullest)))
             own = [(rank, region) for rank, region in enumerate(ranked) if region.scene == number]
             cards |= {rank: _card(region, scene.pair.grid, crs, read) for rank, region in own}
-    shown, room = [], REGION_BYTES
+    shown, room = list[dict[str, Any]](), REGION_BYTES
     for _, card in sorted(cards.items()):
         if (size := len(json.dumps(card))) <= room:
             shown, room = [*shown, card], room - size

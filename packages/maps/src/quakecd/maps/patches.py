@@ -86,6 +86,8 @@ class Patch(NamedTuple):
     confidence: Float[np.ndarray, "rows columns"] | None = None
     trace_agrees: bool | None = None
     """With the change that the map shows here. None if that cannot be told."""
+    work: tuple[int, ...] = (0, 0)
+    """As in `Windows`."""
 
     @property
     def failed(self) -> bool:
@@ -181,4 +183,5 @@ def _place(
         built=on_map(built)[change] if has_kinds else None,
         confidence=on_map(confidence),
         trace_agrees=agrees(trace, written),
+        work=(0, 0) if answers.work is None else tuple(answers.work[index].tolist()),
     )

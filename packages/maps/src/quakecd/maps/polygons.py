@@ -50,7 +50,8 @@ class PolygonWriter:
     def _write_waiting(self) -> None:
         for layer, fields in FIELDS.items():
             rows = self._waiting[layer]
-            columns = [np.array([row[i] for row in rows], kind) for i, kind in enumerate([object, *fields.values()])]
+            kinds: list[Any] = [object, *fields.values()]
+            columns = [np.array([row[i] for row in rows], kind) for i, kind in enumerate(kinds)]
             pyogrio.raw.write(
                 self._path,
                 columns[0],

@@ -74,7 +74,7 @@ def open_confidence(path: Path, grid: Grid) -> Iterator[Callable[[Window, Float[
     def write(place: Window, confidence: Float[np.ndarray, "h w"]) -> None:
         nonlocal unread
         raster.write(confidence, 1, window=place)
-        unread += np.count_nonzero(np.isfinite(confidence))
+        unread += int(np.isfinite(confidence).sum())
 
     try:
         with rasterio.open(path, "w", "GTiff", width, height, bigtiff="if_safer", **profile) as raster:

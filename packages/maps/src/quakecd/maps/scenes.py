@@ -118,7 +118,7 @@ def _write(scene: Scene, patches: Iterable[Patch], products: Products, grain: fl
                 tally.update(changed=int(np.count_nonzero(patch.change)), answered=int(np.count_nonzero(patch.wanted)))
                 if write_confidence and patch.confidence is not None:
                     write_confidence(patch.place, np.where(patch.wanted, patch.confidence, np.nan))
-            tally[patch.status] += 1
+            tally.update({patch.status: 1, "tokens": patch.work[0], "positions": patch.work[1]})
             left, top, width, height = patch.place.flatten()
             place = {"format": FORMAT, "top": top, "left": left, "height": height, "width": width}
             said = {"status": patch.status, "trace": patch.trace, "trace_agrees": patch.trace_agrees}

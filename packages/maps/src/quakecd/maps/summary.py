@@ -46,6 +46,7 @@ def summarise(scenes: Sequence[Scene]) -> dict[str, Any]:
             for kind in KINDS
         },
         "offsets": [offset._asdict() for offset in offsets],
+        "useful_share": tally["tokens"] / tally["positions"] if tally["positions"] else None,
         "notes": notes,
     }
 

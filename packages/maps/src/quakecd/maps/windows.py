@@ -26,6 +26,8 @@ class Windows(NamedTuple):
     """For each leaf, the logit that change there is built and not removed. It is 0 if the model cannot tell."""
     confidence: Float[np.ndarray, "windows leaves leaves"] | None = None
     """For each leaf, the model's own probability that it changed."""
+    work: Int[np.ndarray, "windows 2"] | None = None
+    """The tokens of each answer, and the positions that the decoder ran for it."""
 
     def leaves(self, index: int) -> Float[np.ndarray, "2 leaves leaves"]:
         """A window's `confidence` and `built`. A model that gives no confidence is sure of each pixel."""

@@ -25,6 +25,7 @@ from quakecd.data.io.files import require_unused, staged
 from quakecd.data.io.notes import notes_on_findings, notes_on_imagery, preparation_of
 from quakecd.data.io.options import AS_IS, Footprints, Reading, Source
 from quakecd.data.io.pairs import Finding, OnFinding
+from quakecd.data.io.rasters import gdal_settings
 from quakecd.data.io.windows import WINDOW
 from quakecd.data.traces.template import template_trace
 from quakecd.data.work import WORKERS, Tell, Track, in_parallel, quietly, tell_nobody
@@ -128,7 +129,7 @@ def _write_shard(
 ) -> _Shard:
     """Every window with labelled ground is stored. The few that curation drops are left out of the index."""
     (number, pairs), shard, records = group, _Shard([], {}, []), itertools.count()
-    with Shards(folder, side).writing(number) as write:
+    with gdal_settings(), Shards(folder, side).writing(number) as write:
         for each in pairs:
             candidates, meaning = [], meanings[each.scene.source]
             try:

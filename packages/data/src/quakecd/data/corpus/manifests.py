@@ -33,10 +33,12 @@ def read_rows(path: Path) -> Iterator[tuple[int, dict[str, str]]]:
 
 def file_named(manifest: Path, cell: str) -> str:
     """A path is relative to the manifest, and the disk may spell its accents in another Unicode normal form."""
+    if cell.isascii():
+        return str(manifest.parent / cell)
     spellings = [
         manifest.parent / name for name in (cell, *(unicodedata.normalize(form, cell) for form in ("NFC", "NFD")))
     ]
-    return str(spellings[0] if cell.isascii() else next(filter(Path.exists, spellings), spellings[0]))
+    return str(next(filter(Path.exists, spellings), spellings[0]))
 
 
 def _find_header(path: Path, lines: list[str]) -> tuple[int, str, list[str]]:

@@ -15,6 +15,7 @@ from quakecd.data.io.legend import Legend
 from quakecd.data.io.marks import Marks
 from quakecd.data.io.options import Reading
 from quakecd.data.io.pairs import Cutout, OnFinding, Pair
+from quakecd.data.io.rasters import gdal_settings
 from quakecd.data.io.windows import padded
 from quakecd.data.work import Tell, Track, in_parallel, quietly
 
@@ -95,7 +96,8 @@ def _read_some(options: Reading, scenes: Sequence[Scene]) -> list[_Read | str]:
         except InputError as error:
             return str(error)
 
-    return [read(scene) for scene in scenes]
+    with gdal_settings():
+        return [read(scene) for scene in scenes]
 
 
 def _masks(marks: Sequence[Marks | None]) -> Sequence[Layer | None]:

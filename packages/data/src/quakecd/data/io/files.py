@@ -22,6 +22,10 @@ def require_unused(path: Path, remedy: str = "Remove it, or choose another outpu
         raise InputError(f"{path} already exists. {remedy}")
 
 
+def cache_folder(name: str) -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "quakecd" / name
+
+
 def nearest_folder(path: Path) -> Path:
     """The closest folder above `path` that exists."""
     return next(parent for parent in path.resolve().parents if parent.exists())

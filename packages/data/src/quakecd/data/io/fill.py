@@ -90,6 +90,8 @@ def _corner_values(read: Callable[[Window], Pixels], frame: Window, noise: int) 
         for column, left in ((0, 0), (-1, frame.width - width)):
             values, valid = read(Window(frame.col_off + left, frame.row_off + top, width, height))
             for value in (0, 255) if values.dtype == np.uint8 else [values[0, row, column].item()]:
+                if abs(values[0, row, column].item() - value) > noise:
+                    continue
                 flat = _is_near(values, value, noise) & valid
                 if (value <= 0 or value in WHITES) and (flat[row].all() or flat[:, column].all()):
                     yield value

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Int
+from jaxtyping import Bool, Int, Integer
 from rasterio.windows import Window
 
 from quakecd.data.io.legend import Legend, decide
@@ -26,8 +26,7 @@ class Layer:
         self._is_known = np.array([value not in legend.ignored for value in marks.census.pixels])
 
     def at(self, rows: Int[np.ndarray, "rows"], columns: Int[np.ndarray, "columns"]) -> Label:
-        codes = self.marks.at(rows, columns)
-        return Label(self._is_change[codes], self._is_known[codes])
+        return self._meaning_of(self.marks.at(rows, columns))
 
     def is_bare(
         self, rows: Int[np.ndarray, "rows"], columns: Int[np.ndarray, "columns"]
@@ -36,9 +35,13 @@ class Layer:
         return np.array([value == NODATA for value in self.marks.census.pixels])[self.marks.at(rows, columns)]
 
     def whole(self) -> Label:
-        lengths = np.diff(self.marks.starts.astype(int), append=np.prod(self.marks.grid.shape))
-        meanings = (self._is_change, self._is_known)
-        return Label(*(each[self.marks.codes].repeat(lengths).reshape(self.marks.grid.shape) for each in meanings))
+        return self._meaning_of(self.marks.whole())
+
+    def _meaning_of(self, codes: Integer[np.ndarray, "rows columns"]) -> Label:
+        def among(is_meant: Bool[np.ndarray, "values"]) -> Bool[np.ndarray, "rows columns"]:
+            return np.isin(codes, np.flatnonzero(is_meant).astype(codes.dtype), kind="sort")  # It compares, if few.
+
+        return Label(among(self._is_change), ~among(~self._is_known))
 
 
 @dataclasses.dataclass(frozen=True)

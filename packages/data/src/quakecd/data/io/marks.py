@@ -94,10 +94,20 @@ class Marks:
         )
         return cls(grid, census, starts.astype(np.min_scalar_type(size)), codes.astype(np.min_scalar_type(len(counts))))
 
+    def whole(self) -> Integer[np.ndarray, "height width"]:
+        lengths = np.diff(self.starts.astype(int), append=math.prod(self.grid.shape))
+        return self.codes.repeat(lengths).reshape(self.grid.shape)
+
     def at(
         self, rows: Int[np.ndarray, "rows"], columns: Int[np.ndarray, "columns"]
     ) -> Integer[np.ndarray, "rows columns"]:
         """The codes of some pixels."""
+        if (
+            (len(rows), len(columns)) == self.grid.shape
+            and (np.diff(rows) == 1).all()
+            and (np.diff(columns) == 1).all()
+        ):
+            return self.whole()  # As for a data set of tiles.
         places = (rows[:, None] * self.grid.shape[1] + columns[None]).astype(self.starts.dtype)
         return self.codes[self.starts.searchsorted(places, "right") - 1]
 

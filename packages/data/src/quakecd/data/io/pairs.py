@@ -177,7 +177,7 @@ class Pair:
                 first, second = read_dates(grid)
                 valid, images = first.valid & second.valid, np.empty((2, *grid.shape, 3), np.uint8)
                 for index, (stretch, band) in enumerate(zip(stretches, [*first.values, *second.values], strict=True)):
-                    np.multiply(stretch(band), valid, out=images[index // 3, ..., index % 3])
+                    images[index // 3, ..., index % 3] = stretch(band) * valid
                 return Seen(images, valid)
 
             yield read

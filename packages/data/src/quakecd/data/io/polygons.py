@@ -50,9 +50,7 @@ def read_polygons(path: Path | str, grid: Grid, imagery: object, field: str | No
         return Polygons(shapely.STRtree([]), [])
     is_in_own_coordinates = said and not is_on_earth(grid.crs)  # As `predict` wrote them.
     if not (is_in_own_coordinates or (stored_crs and grid.crs)):
-        raise InputError(
-            f"{imagery if about['crs'] else path} has no CRS, so the polygons cannot be placed. Assign one."
-        )
+        raise InputError(f"{imagery if stored_crs else path} has no CRS, so the polygons cannot be placed. Assign one.")
     elsewhere = InputError(f"No polygon of {path} lies on {imagery}. Check that its CRS is right.")
     try:
         crs = grid.crs if is_in_own_coordinates else CRS.from_user_input(stored_crs)

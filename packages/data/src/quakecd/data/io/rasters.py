@@ -3,6 +3,8 @@
 import base64
 import contextlib
 import io
+import math
+import os
 import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -45,8 +47,10 @@ warnings.filterwarnings("ignore", category=NotGeoreferencedWarning)  # Most data
 warnings.filterwarnings("ignore", category=NodataShadowWarning)  # `Bands` heeds both nodata and alpha.
 
 
-def gdal_settings() -> rasterio.Env:
-    return rasterio.Env(**_GDAL_OPTIONS)
+def gdal_settings() -> contextlib.AbstractContextManager[Any]:
+    """To set them costs as much as to open a small file, so a loop over many files holds them throughout."""
+    is_set = rasterio.env.hasenv() and _GDAL_OPTIONS.items() <= rasterio.env.getenv().items()
+    return contextlib.nullcontext() if is_set else rasterio.Env(**_GDAL_OPTIONS)
 
 
 @contextlib.contextmanager
@@ -74,12 +78,17 @@ def held_open(path: Path | str) -> Iterator[rasterio.DatasetReader]:
     """`open_raster` for a file that stays open while others are used. Each read of it needs its own `reading`."""
     with contextlib.ExitStack() as files:
         with reading(path):
-            raster = files.enter_context(contextlib.closing(rasterio.open(path)))
+            raster = files.enter_context(contextlib.closing(_opened(path)))
             _require_usable(raster, path)
             if _is_stored_turned(raster):
                 upright = files.enter_context(contextlib.closing(rasterio.MemoryFile(_turned_upright(path))))
                 raster = files.enter_context(contextlib.closing(upright.open()))
         yield raster
+
+
+def _opened(path: Path | str) -> rasterio.DatasetReader:
+    """`rasterio.open` applies every setting again, to add the credentials that only a URL needs."""
+    return rasterio.open(path) if is_remote(path) else rasterio.DatasetReader(os.fspath(path))
 
 
 def is_lossy(raster: rasterio.DatasetReader) -> bool:
@@ -114,9 +123,9 @@ def _require_usable(raster: rasterio.DatasetReader, path: Path | str) -> None:
     height, width = raster.shape
     if max(height, width) > MAX_SIDE:
         raise InputError(f"{path} is {height} x {width}, over the limit of {MAX_SIDE:,} pixels a side. Cut it up.")
-    if raster.transform.is_degenerate or not np.isfinite(raster.transform).all():
+    if not (all(map(math.isfinite, raster.get_transform())) and (transform := raster.transform).determinant):
         raise InputError(f"{path} has a georeference that gives its pixels no size. Correct it, or remove it.")
-    if raster.transform.is_identity and (raster.gcps[0] or raster.tags(ns="RPC") or raster.tags(ns="GEOLOCATION")):
+    if transform.is_identity and (raster.gcps[0] or raster.tags(ns="RPC") or raster.tags(ns="GEOLOCATION")):
         raise InputError(
             f"{path} is placed only by control points, RPCs or geolocation arrays, so its pixels lie on no grid. "
             f"Warp it onto one first: gdalwarp {path} OUT.tif"

@@ -51,8 +51,8 @@ def measure_offset(
     apart_now, apart_after = (np.linalg.norm(by_block - moved[None], axis=1) for moved in (0 * shift, shift))
     if math.hypot(*shift) < NEGLIGIBLE or np.median(apart_after) > np.median(apart_now) / 2:
         return Offset(file, is_even=bool(np.mean(apart_now < 2 * NEGLIGIBLE) > 2 / 3))
-    metres = pixel_size and pixel_size * math.hypot(*shift)
-    return Offset(file, *shift.tolist(), metres, is_even=bool(np.mean(apart_after < 2 * NEGLIGIBLE) > 2 / 3))
+    (down, right), metres = shift.tolist(), pixel_size and pixel_size * math.hypot(*shift)
+    return Offset(file, down, right, metres, is_even=bool(np.mean(apart_after < 2 * NEGLIGIBLE) > 2 / 3))
 
 
 def _places(shape: tuple[int, int], side: int) -> Iterator[Window]:

@@ -19,7 +19,7 @@ from scipy import ndimage
 from quakecd.data.corpus.storage import TRACES, Corpus, Entry, Trace, write_lines
 from quakecd.data.corpus.tiling import LabelledWindow
 from quakecd.data.errors import InputError, listing
-from quakecd.data.io.files import replacing
+from quakecd.data.io.files import cache_folder, replacing
 from quakecd.data.io.rasters import png_url
 from quakecd.data.traces import exchange
 from quakecd.data.traces.checks import contradiction, unusable
@@ -112,8 +112,7 @@ class Teacher:
     def _cache_file(self, tile: LabelledWindow, kind: str) -> Path:
         """Named by what is asked, so that a reply serves any corpus that holds the tile."""
         digest = hashlib.sha256(f"{self.model}\n{PROMPTS[kind]}\n".encode() + tile.to_bytes()).hexdigest()
-        home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        return home / "quakecd" / "teacher" / digest[:2] / f"{digest}.json"
+        return cache_folder("teacher") / digest[:2] / f"{digest}.json"
 
     def _ask(self, client: openai.OpenAI, tile: LabelledWindow, kind: str) -> dict[str, Any]:
         """A reply is cached even if it will be rejected, since it was paid for. A failure is not."""

@@ -21,7 +21,7 @@ from quakecd.data.io.options import Preparation
 from quakecd.data.work import tell_stderr
 from quakecd.maps.calibration import Calibration
 from quakecd.train.checkpoints import packed, run_folder, saving
-from quakecd.train.checkpoints.tokenizer_files import load_tokenizer, save_tokenizer
+from quakecd.train.checkpoints.tokenizer_files import PlainTokenizer, load_tokenizer, save_tokenizer
 from quakecd.train.distributed.folders import read_json, write_json
 from quakecd.train.method.reward_model import RewardModel
 from quakecd.train.models.compute import Compute
@@ -105,11 +105,12 @@ class ModelAndTokenizer:
         *,
         kind: type[Policy] = Policy,
         cast: bool = False,
+        plain_tokenizer: bool = False,
     ) -> Self:
         """From a run, one of its stages, or an export.
 
         `mesh` may be a function of the model's shapes. With `cast`, a checkpoint's float32 masters are read in the
-        precision that the model computes in.
+        precision that the model computes in. With `plain_tokenizer`, a model of the wheel gets a `PlainTokenizer`.
         """
         folder = run_folder.policy_folder(model)
         config, manifest = read_config(folder), Manifest.read(folder, MANIFESTS[kind])
@@ -119,7 +120,9 @@ class ModelAndTokenizer:
                 f"Train it first: quakecd train RECIPE --init {folder}"
             )
         compute = compute or Compute(dtype=manifest.dtype)  # type: ignore[arg-type]
-        tokenizer = load_tokenizer(folder)
+        tokenizer = (
+            PlainTokenizer(folder) if plain_tokenizer and folder in IN_WHEEL.values() else load_tokenizer(folder)
+        )
         tokens = Tokens.of(tokenizer, config.chat, *manifest.policy.instructions)
 
         def create() -> Policy:
@@ -147,9 +150,9 @@ class ModelAndTokenizer:
         )
 
     @classmethod
-    def open(cls, model: PathLike | None, mesh: Mesh | Callable[[Policy], Mesh], *, cast: bool = False) -> Self:
-        """A model as a user names it, for prediction."""
-        loaded = cls.load(folder := locate(model), mesh, cast=cast)
+    def open(cls, model: PathLike | None, mesh: Mesh | Callable[[Policy], Mesh], **options: Any) -> Self:
+        """A model as a user names it, for prediction. The options are those of `load`."""
+        loaded = cls.load(folder := locate(model), mesh, **options)
         if own := next((name for name in NOTICES if IN_WHEEL[name] == folder), None):
             tell_stderr(f"{NOTICES[own]} {loaded.terms}")
         elif loaded.terms:

@@ -52,10 +52,11 @@ def saved_steps(folder: Path) -> list[int]:
 
 def read_progress(folder: Path, step: int | None = None) -> Progress:
     """At a checkpoint, or else at the latest."""
-    from orbax.checkpoint import v1 as orbax  # Slow to import.
-
     if not (step := step or max(saved_steps(folder), default=0)):
         return Progress()
+
+    from orbax.checkpoint import v1 as orbax  # Slow to import.
+
     require_sound(folder, step)
     with _reading(path := _path(folder, step)):
         stored: Any = orbax.checkpointables_metadata(path).custom_metadata

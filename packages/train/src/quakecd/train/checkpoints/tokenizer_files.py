@@ -2,7 +2,10 @@
 
 import json
 import tempfile
+from typing import Any
 
+import jinja2
+import tokenizers
 from etils.epath import Path, PathLike
 
 from quakecd.codec import TOKENS
@@ -10,6 +13,27 @@ from quakecd.data.errors import InputError
 from quakecd.train.distributed.folders import children, read_json, write_whole
 from quakecd.train.models.chat import ChatFormat
 from quakecd.train.policy.tokens import Tokenizer
+
+
+class PlainTokenizer:
+    """What prediction needs of one of our own tokenizers, without the second that it takes to import transformers."""
+
+    def __init__(self, folder: Path) -> None:
+        self._tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+        self._template = jinja2.Template((folder / "chat_template.jinja").read_text(), trim_blocks=True)
+        self.get_vocab, self.added_tokens_decoder = (
+            self._tokenizer.get_vocab,
+            self._tokenizer.get_added_tokens_decoder(),
+        )
+
+    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        return self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids
+
+    def decode(self, ids: list[int]) -> str:
+        return self._tokenizer.decode(ids, skip_special_tokens=False)
+
+    def apply_chat_template(self, messages: list[dict[str, Any]], **options: bool) -> str:
+        return self._template.render(messages=messages, **options)
 
 
 def load_tokenizer(model: PathLike) -> Tokenizer:
@@ -37,14 +61,14 @@ def save_tokenizer(tokenizer: Tokenizer, folder: PathLike) -> None:
 
 def with_new_tokens(tokenizer: Tokenizer, chat: ChatFormat) -> Tokenizer:
     """With the mask's tokens and the trace's tags. They are not special, or decoding would strip them."""
-    from tokenizers import AddedToken
-
     known, tags = tokenizer.get_vocab(), () if chat.has_trace_tags else (chat.think, chat.end_think)
     wanted = [name for name in (*TOKENS, *tags) if name not in known]
     reserved = [name for name in known if chat.reserved_prefix and name.startswith(chat.reserved_prefix)]
     if renames := dict(zip(sorted(reserved, key=known.get), wanted, strict=False)):
         tokenizer = _renamed(tokenizer, renames)
-    tokenizer.add_tokens([AddedToken(name, normalized=False, special=False) for name in wanted[len(renames) :]])
+    tokenizer.add_tokens(
+        [tokenizers.AddedToken(name, normalized=False, special=False) for name in wanted[len(renames) :]]
+    )
     return tokenizer
 
 

@@ -25,6 +25,7 @@ from quakecd.train.checkpoints.model_folder import ModelAndTokenizer
 from quakecd.train.distributed.batching import WINDOWS_PER_DEVICE, in_batches
 from quakecd.train.distributed.sharding import shards
 from quakecd.train.inference.loading import load_for_inference
+from quakecd.train.inference.programs import run_cached
 from quakecd.train.policy.confidence import leaf_confidence, refine_edges
 from quakecd.train.policy.grammar import AnswerGrammar
 from quakecd.train.policy.policy import Pairs, Policy
@@ -188,10 +189,17 @@ class Predictor:
         )
 
     def __call__(self, pairs: UInt8[np.ndarray, "windows 2 side side 3"]) -> Windows:
-        detect = functools.partial(_detect, self._model.policy, self._find, samples=self._samples, refine=self.refines)
         per_device = max(WINDOWS_PER_DEVICE // self._samples, 1)  # The cache stays as large as was planned for.
-        masks, status, traces, *rest = in_batches(detect, pairs, self._mesh, per_device)
+        masks, status, traces, *rest = in_batches(self._detect, pairs, self._mesh, per_device)
         return Windows(masks, status, [self._model.detokenize(trace).strip() for trace in traces], *rest)
+
+    def _detect(self, pairs: Pairs) -> tuple[Any, ...]:
+        policy, find = self._model.policy, np.int32(self._find)
+        detect = functools.partial(_detect, samples=self._samples, refine=self.refines)
+        if self._mesh.size > 1 or not policy.settings.tower:  # A large model's time is not in its tracing.
+            return detect(policy, find, pairs)
+        settings = policy.settings, policy.tokens, policy.model.config, policy.model.compute, self._model.lora
+        return run_cached(lambda *given: tuple(detect(*given)), repr((settings, detect.keywords)), policy, find, pairs)
 
 
 class _Detected(NamedTuple):
@@ -203,6 +211,7 @@ class _Detected(NamedTuple):
     probabilities: Float[ArrayLike, "batch rows columns"]
     built: Float[ArrayLike, "batch leaves leaves"] | None
     confidence: Float[ArrayLike, "batch leaves leaves"]
+    work: Int[ArrayLike, "batch 2"]
 
 
 @jax.jit
@@ -215,13 +224,15 @@ def _detect(
     policy: Policy, find: Int[ArrayLike, ""], pairs: Pairs, samples: int = 1, refine: bool = False
 ) -> _Detected:
     context, grammar = policy.prefill(pairs, None, jnp.full(len(pairs), find)), policy.grammar(pairs.shape[2])
-    answers = generate_after(policy, context, grammar, key=jax.random.key(0) if samples > 1 else None, group=samples)
+    key = jax.random.key(0) if samples > 1 else None
+    answers = generate_after(policy, context, grammar, key=key, group=samples, with_probs=True)
     chosen = consensus(policy.codec.leaves(answers.masks), answers.parsed)
     answer = jax.tree.map(lambda array: jax.vmap(operator.getitem)(array, chosen), answers)
     masks, probabilities = answer.masks, tile_probabilities(grammar, answer.ids, answer.log_probs, answer.status)
-    confidence = leaf_confidence(policy, context, grammar, answer.ids, leaves := grammar.codec.leaves(masks))
+    confidence = leaf_confidence(grammar, answer.ids, answer.symbol_probs, leaves := grammar.codec.leaves(masks))
     masks = refine_edges(leaves, confidence, pairs.shape[2]) if refine else masks
-    return _Detected(masks, answer.status, answer.traces, probabilities, answer.built, confidence)
+    work = jnp.stack([answer.token_mask.sum(-1), answer.positions_run], axis=-1)
+    return _Detected(masks, answer.status, answer.traces, probabilities, answer.built, confidence, work)
 
 
 def consensus(

@@ -9,6 +9,7 @@ from jax.sharding import AxisType, Mesh
 
 from quakecd.train.checkpoints.model_folder import ModelAndTokenizer
 from quakecd.train.models.attention import is_fused
+from quakecd.train.models.layers import SHALLOW
 from quakecd.train.planning.accelerators import usable_bytes
 from quakecd.train.planning.layouts import inference_mesh
 from quakecd.train.policy.policy import Policy
@@ -22,7 +23,9 @@ def load_for_inference(model: str | Path | None) -> tuple[ModelAndTokenizer, Mes
         planned = inference_mesh(shapes, jax.local_device_count(), usable_bytes(), fused=fused)
         return Mesh(np.reshape(jax.local_devices(), planned.axis_sizes), planned.axis_names, (AxisType.Auto,) * 3)
 
-    loaded = ModelAndTokenizer.open(model, choose_mesh, cast=True)
+    loaded = ModelAndTokenizer.open(model, choose_mesh, cast=True, plain_tokenizer=True)
     backbone = loaded.policy.model
-    backbone.compute = dataclasses.replace(backbone.compute, sampling_weights="sharded")  # As the mesh has them.
+    is_shallow = backbone.config.text.num_hidden_layers <= SHALLOW
+    # The mesh has the weights split already, if they need to be.
+    backbone.compute = dataclasses.replace(backbone.compute, sampling_weights="sharded", unroll_decoding=is_shallow)
     return loaded, jax.tree.leaves(backbone)[0].sharding.mesh

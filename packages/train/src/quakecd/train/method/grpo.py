@@ -185,7 +185,8 @@ class Grpo(PolicyTraining):
     def step(self, optimizer: optax.GradientTransformation) -> Step:
         @jax.jit(donate_argnames="learner")
         def step(learner: Learner, frozen: Frozen, batch: Batch, key: PRNGKeyArray) -> tuple[Learner, Metrics]:
-            return self.learn(optimizer, learner, frozen, batch, self.roll_out(learner, frozen, batch, key), {})
+            samples, features = self.roll_out(learner, frozen, batch, key)
+            return self.learn(optimizer, learner, frozen, batch, samples, {}, features)
 
         return step
 
@@ -195,14 +196,19 @@ class Grpo(PolicyTraining):
         learn = jax.jit(functools.partial(self.learn, optimizer), donate_argnums=0)
 
         def step(learner: Learner, frozen: Frozen, batch: Batch, key: PRNGKeyArray) -> tuple[Learner, Metrics]:
-            samples = roll_out(learner, frozen, batch, key)
-            return learn(learner, frozen, batch, samples, score(samples, batch))
+            samples, features = roll_out(learner, frozen, batch, key)
+            return learn(learner, frozen, batch, samples, score(samples, batch), features)
 
         return step
 
-    def roll_out(self, learner: Learner, frozen: Frozen, batch: Batch, key: PRNGKeyArray) -> Samples:
+    def roll_out(
+        self, learner: Learner, frozen: Frozen, batch: Batch, key: PRNGKeyArray
+    ) -> tuple[Samples, ImageFeatures | None]:
+        """Also gives the features of a tower that is not trained, so that the update need not run it again."""
         policy = frozen.model(learner.weights)
-        return generate(policy, batch.pairs, batch.features, batch.find, key=key, **self.sampling._asdict())
+        features, _ = policy.encode_images(batch.pairs, batch.features)
+        samples = generate(policy, batch.pairs, features, batch.find, key=key, **self.sampling._asdict())
+        return samples, batch.features if "vision" in self.trains else features
 
     def learn(
         self,
@@ -212,8 +218,10 @@ class Grpo(PolicyTraining):
         batch: Batch,
         samples: Samples,
         scored: Parts,
+        features: ImageFeatures | None = None,
     ) -> tuple[Learner, Metrics]:
         experience, rollout_metrics = self.experience(frozen.model(learner.weights), frozen, batch, samples, scored)
+        experience = experience._replace(features=features or batch.features)
 
         def once(learner: Learner, _: None) -> tuple[Learner, Metrics]:
             return update(self.gradient(learner.weights, frozen), learner, experience, optimizer, self.microbatches)
@@ -236,6 +244,8 @@ class Grpo(PolicyTraining):
             "predicted_change": samples.masks.mean(),
             "true_change": batch.masks.mean(),
         }
+        if samples.positions_run is not None:
+            metrics["useful_share"] = samples.token_mask.sum() / samples.positions_run.sum()
         answers = samples.ids, samples.log_probs, weights
         return Experience(batch.pairs, advantages, *answers, batch.features, batch.find), metrics
 

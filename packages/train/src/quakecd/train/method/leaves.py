@@ -52,7 +52,7 @@ def with_guesses(batch: Batch, frozen: Frozen) -> Batch:
     return batch._replace(guesses=_leaf_cover(~batch.known, logits.shape[1]) * jax.nn.sigmoid(logits))
 
 
-def head_logits(policy: Policy, tiles: TileFeatures, find: Find) -> Float[Array, "batch rows columns"]:
+def head_logits(policy: Policy, tiles: TileFeatures, find: Find) -> Float[Array, "batch leaves leaves"]:
     return policy.leaf_head(tiles) if policy.leaf_head else policy.draft(tiles, find).change
 
 

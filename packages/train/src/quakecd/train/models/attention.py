@@ -1,14 +1,14 @@
 """One attention function, with a kernel for each kind of device."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from quakecd.train.distributed.sharding import partition
+from quakecd.train.distributed.sharding import on_cpu, partition
 from quakecd.train.models.compute import Compute, Kernel
 
 LANES = 128
@@ -40,7 +40,25 @@ def attend(
         kernel = best_kernel(queries)
     if kernel != "xla" and count > 1:  # One query is bound by memory, and would only be padded.
         return _fused(queries, own, shared, causal, kernel)
-    return _plain(queries, own, shared, np.tri(count, length, length - count if causal else length, bool))
+    visible = np.tri(count, length, length - count, bool)[None, None] if causal else None
+    return _plain(queries, [(own, visible), *([] if shared is None else [(shared, None)])])
+
+
+def attend_with_cache(
+    queries: Float[Array, "batch group queries heads dim"],
+    new: KeyValues,
+    earlier: KeyValues,
+    filled: Int[Array, "batch group"],
+    shared: KeyValues,
+) -> Float[Array, "batch group queries heads dim"]:
+    """A few new tokens see each other, so many `earlier` ones, and a prefix. Memory bounds this, not a kernel."""
+    is_filled = jnp.arange(earlier.keys.shape[2])[None, None, None] < filled[..., None, None]
+    seen: list[tuple[KeyValues, Any]] = [
+        (new, np.tri(queries.shape[2], dtype=bool)[None, None]),
+        (earlier, is_filled),
+        (shared, None),
+    ]
+    return _plain(queries, seen, keys_first=on_cpu())  # A CPU would repack a second operand, as in `project`.
 
 
 def is_fused(compute: Compute, *, on_tpu: bool) -> bool:
@@ -59,29 +77,31 @@ def best_kernel(queries: Float[Array, "batch group queries heads dim"]) -> Kerne
 
 def _plain(
     queries: Float[Array, "batch group queries heads dim"],
-    own: KeyValues,
-    shared: KeyValues | None,
-    visible: Bool[np.ndarray, "queries length"],
+    seen: list[tuple[KeyValues, Bool[ArrayLike, "#batch #group #queries _length"] | None]],
+    *,
+    keys_first: bool = False,
 ) -> Float[Array, "batch group queries heads dim"]:
     """Every array is laid out as its product wants it: a transposition of the scores would cost more than the rest."""
     batch, group, count, _, dim = queries.shape
-    grouped = queries.reshape(batch, group, count, own.keys.shape[-2], -1, dim).transpose(0, 3, 1, 4, 2, 5)
+    grouped = queries.reshape(batch, group, count, seen[0][0].keys.shape[-2], -1, dim).transpose(0, 3, 1, 4, 2, 5)
     hidden = jnp.finfo(jnp.float32).min  # Finite, so that a query that sees nothing gives no NaN.
 
-    def times(rows: Float[Array, "batch kv_heads group repeats queries inner"], matrices: Array) -> Array:
-        product = _product(jax.lax.collapse(rows, matrices.ndim - 2, 5), matrices)
+    def times(
+        rows: Float[Array, "batch kv_heads group repeats queries inner"], matrices: Array, right_first: bool = False
+    ) -> Array:
+        left = jax.lax.collapse(rows, matrices.ndim - 2, 5)
+        product = (
+            jax.lax.optimization_barrier(_product(matrices.mT, left.mT)).mT if right_first else _product(left, matrices)
+        )
         return product.reshape(*rows.shape[:-1], -1)
 
-    def score(part: KeyValues) -> Float[Array, "batch kv_heads group repeats queries length"]:
-        scores = times(grouped, jnp.moveaxis(part.keys, -2, 1).mT) * dim**-0.5
-        return scores if part.valid is None else jnp.where(part.valid[:, None, None, None, None], scores, hidden)
+    def score(part: KeyValues, visible: ArrayLike | None) -> Float[Array, "batch kv_heads group repeats queries _"]:
+        scores = times(grouped, jnp.moveaxis(part.keys, -2, 1).mT, right_first=keys_first) * dim**-0.5
+        scores = scores if part.valid is None else jnp.where(part.valid[:, None, None, None, None], scores, hidden)
+        return scores if visible is None else jnp.where(jnp.expand_dims(visible, (1, 3)), scores, hidden)
 
-    scores = score(own)
-    parts = [(own, scores if visible.all() else jnp.where(visible[None, None, None, None], scores, hidden))]
-    if shared is not None:
-        parts.append((shared, score(shared)))
-
-    # One softmax over both parts, without joining them.
+    parts = [(part, score(part, visible)) for part, visible in seen]
+    # One softmax over all the parts, without joining them.
     peak = jax.lax.stop_gradient(functools.reduce(jnp.maximum, [scores.max(-1, keepdims=True) for _, scores in parts]))
     total, mixed = jnp.float32(0), jnp.float32(0)
     for part, scores in parts:

@@ -127,8 +127,8 @@ class Backbone(Protocol):
     def extend(self, prefix: Prefix, x: Hidden, positions: Positions) -> Hidden:
         """The hidden states of whole answers, a group of which shares each prompt."""
 
-    def decode_step(self, prefix: Prefix, cache: Cache, x: Hidden, positions: Positions) -> tuple[Hidden, Cache]:
-        """The same for one more token of each answer."""
+    def decode_step(self, cache: Cache, x: Hidden, positions: Positions) -> tuple[Hidden, Cache]:
+        """The same for a few more tokens of each answer."""
 
     def logits(self, hidden: Float[Array, "batch *length width"]) -> Float[Array, "batch *length vocab"]: ...
 

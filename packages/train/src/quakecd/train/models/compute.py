@@ -27,7 +27,11 @@ class Compute:
 
     A GPU otherwise copies each layer out of the stack for every token. It costs memory, and time to compile.
     """
+    tokens_per_pass: int | None = None
+    """How many tokens of each answer a pass of the sampler checks. By default it is chosen by the size of the batch."""
 
     def __post_init__(self) -> None:
+        if self.tokens_per_pass is not None and not 1 <= self.tokens_per_pass <= 16:
+            raise ValueError("tokens_per_pass must be from 1 to 16")
         if self.logit_chunk < 1:
             raise ValueError("logit_chunk must be 1 or more")

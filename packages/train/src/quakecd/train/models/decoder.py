@@ -1,7 +1,8 @@
 """A decoder in Llama's style. It takes embeddings and positions, for a group of sequences that may share a prefix."""
 
 import dataclasses
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ from flax import nnx
 from jaxtyping import Array, Bool, Float, Int
 
 from quakecd.train.distributed.sharding import constrain
-from quakecd.train.models.attention import KeyValues, attend
+from quakecd.train.models.attention import KeyValues, attend, attend_with_cache
 from quakecd.train.models.compute import Compute
 from quakecd.train.models.layers import Linear, RMSNorm, TokenTable, rotate, scan_layers, stack
 
@@ -61,50 +62,47 @@ class Prefix(NamedTuple):
 
 
 class Cache(NamedTuple):
-    """The tokens generated after a prefix, laid out as attention multiplies them. An index here is not a position.
+    """A prefix and the tokens generated after it, laid out once as attention reads them.
 
-    One buffer holds all layers, or for an unstacked decoder each layer has its own.
+    One buffer holds all layers, or for an unstacked decoder each layer has its own. An index here is not a position.
     """
 
-    keys: list[Float[Array, "layers batch kv_heads group dim capacity"]]
+    keys: list[Float[Array, "layers batch kv_heads group capacity dim"]]
     values: list[Float[Array, "layers batch kv_heads group capacity dim"]]
-    filled: Int[Array, ""]
+    prefix_keys: list[Float[Array, "layers batch kv_heads length dim"]]
+    prefix_values: list[Float[Array, "layers batch kv_heads length dim"]]
+    prefix_valid: Bool[Array, "batch length"] | None
+    filled: Int[Array, "batch group"]
 
     @classmethod
     def after(cls, prefix: Prefix, group: int, capacity: int, *, unstacked: bool = False) -> "Cache":
         layers, batch, _, heads, dim = prefix.keys.shape
         buffers = layers if unstacked else 1
-        empty = jnp.zeros((layers // buffers, batch, heads, group, 0, dim), prefix.keys.dtype)
-        return cls([empty.mT] * buffers, [empty] * buffers, jnp.int32(0)).grown(capacity)
+        empty = [jnp.zeros((layers // buffers, batch, heads, group, 0, dim), prefix.keys.dtype)] * buffers
+        # Without the barrier, XLA would move the transposition back into the loop.
+        keys, values = jax.lax.optimization_barrier([jnp.split(it.swapaxes(2, 3), buffers) for it in prefix[:2]])
+        return cls(empty, empty, keys, values, prefix.valid, jnp.zeros((batch, group), jnp.int32)).grown(capacity)
 
     @property
     def capacity(self) -> int:
-        return self.keys[0].shape[-1]
+        return self.keys[0].shape[-2]
 
     def grown(self, capacity: int) -> "Cache":
-        def pad(array: Array) -> Array:
-            widths = [*[(0, 0)] * 4, (0, capacity - self.capacity), (0, 0)]
-            return constrain(jnp.pad(array, widths), None, "batch", "heads")
+        widths = [*[(0, 0)] * 4, (0, capacity - self.capacity), (0, 0)]
+        keys, values = jax.tree.map(lambda it: constrain(jnp.pad(it, widths), None, "batch", "heads"), self[:2])
+        return self._replace(keys=keys, values=values)
 
-        return Cache([pad(keys.mT).mT for keys in self.keys], [pad(values) for values in self.values], self.filled)
+    def extended(self, keys: list[Array], values: list[Array]) -> "Cache":
+        """With more tokens after each answer's `filled`. They are laid out as the buffers are."""
 
-    def written(self, layer: Int[Array, ""] | int, new: KeyValues) -> "Cache":
-        """Buffers are carried whole, so that XLA updates them in place."""
-        (buffer, row), keys, values = self._place(layer), [*self.keys], [*self.values]
-        key, value = (jnp.moveaxis(array, 3, 1)[None] for array in new[:2])
-        keys[buffer] = jax.lax.dynamic_update_slice(keys[buffer], key.mT, (row, 0, 0, 0, 0, self.filled))
-        values[buffer] = jax.lax.dynamic_update_slice(values[buffer], value, (row, 0, 0, 0, self.filled, 0))
-        return Cache(keys, values, self.filled)
+        def write(whole: Array, new: Array) -> Array:
+            # All the leading axes are mapped in order, or a CPU would transpose the buffer and not update it in place.
+            update = functools.partial(jax.lax.dynamic_update_slice_in_dim, axis=0)
+            starts = jnp.broadcast_to(self.filled[None, :, None], whole.shape[:4])
+            return jax.vmap(jax.vmap(jax.vmap(jax.vmap(update))))(whole, new, starts)
 
-    def at(self, layer: Int[Array, ""] | int) -> KeyValues:
-        """One layer's keys and values, up to and including the token being written."""
-        buffer, row = self._place(layer)
-        keys, values = self.keys[buffer][row].mT, self.values[buffer][row]
-        valid = jnp.broadcast_to(jnp.arange(self.capacity) <= self.filled, (len(keys), self.capacity))
-        return KeyValues(jnp.moveaxis(keys, 1, 3), jnp.moveaxis(values, 1, 3), valid)
-
-    def _place(self, layer: Int[Array, ""] | int) -> tuple[int, Int[Array, ""] | int]:
-        return (int(layer), 0) if len(self.keys) > 1 else (0, layer)
+        filled, (keys, values) = self.filled + keys[0].shape[-2], jax.tree.map(write, self[:2], (keys, values))
+        return self._replace(keys=keys, values=values, filled=filled)
 
 
 class Decoder(nnx.Module):
@@ -154,27 +152,26 @@ class Decoder(nnx.Module):
 
         return self.norm(scan_layers(run, x, (self.layers, prefix.keys, prefix.values), compute)[0])
 
-    def decode_step(
-        self, prefix: Prefix, cache: Cache, x: Hidden, positions: Positions, compute: Compute
-    ) -> tuple[Hidden, Cache]:
+    def decode_step(self, cache: Cache, x: Hidden, positions: Positions, compute: Compute) -> tuple[Hidden, Cache]:
+        """A few more tokens of each answer. To take some back, lower the cache's `filled`."""
         angles = self.angles(positions)
 
-        def run(carry: tuple[Hidden, Cache], inputs: tuple[Layer, Array | int, Array, Array]) -> tuple[Any, None]:
-            (x, cache), (layer, depth, keys, values) = carry, inputs
+        def run(x: Hidden, inputs: tuple[Layer, Sequence[Array]]) -> tuple[Hidden, list[Array]]:
+            layer, cached = inputs
+            keys, values, prefix_keys, prefix_values = (jnp.moveaxis(array, 1, -2) for array in cached)
+            earlier, shared = KeyValues(keys, values), KeyValues(prefix_keys, prefix_values, cache.prefix_valid)
+            x, new = layer(x, angles, lambda q, new: (attend_with_cache(q, new, earlier, cache.filled, shared), new))
+            return x, [jnp.moveaxis(array, -2, 1) for array in new[:2]]
 
-            def mix(queries: Array, new: KeyValues) -> tuple[Array, Cache]:
-                updated = cache.written(depth, new)
-                return attend(queries, updated.at(depth), KeyValues(keys, values, prefix.valid), causal=False), updated
-
-            return layer(x, angles, mix), None
-
-        if self.unstacked:
-            for depth, layer in enumerate(self.unstacked):
-                (x, cache), _ = run((x, cache), (layer, depth, prefix.keys[depth], prefix.values[depth]))
-        else:
-            inputs = (self.layers, jnp.arange(self.config.num_hidden_layers), prefix.keys, prefix.values)
-            (x, cache), _ = scan_layers(run, (x, cache), inputs, compute)
-        return self.norm(x), cache._replace(filled=cache.filled + 1)
+        keys, values = list[Array](), list[Array]()
+        for index, buffers in enumerate(zip(*cache[:4], strict=True)):
+            if self.unstacked:
+                x, new = run(x, (self.unstacked[index], [buffer[0] for buffer in buffers]))
+                new = [array[None] for array in new]
+            else:
+                x, new = scan_layers(run, x, (self.layers, buffers), compute)
+            keys, values = [*keys, new[0]], [*values, new[1]]
+        return self.norm(x), cache.extended(keys, values)
 
     def unstack(self) -> None:
         """Copies each layer's weights into buffers of their own, which `decode_step` then uses."""

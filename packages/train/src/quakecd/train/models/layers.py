@@ -4,6 +4,7 @@ A weight carries its logical `axes`, for sharding. One that maps vectors to vect
 number of its last axes that are summed over. Weight decay and Muon apply to those alone.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -12,7 +13,10 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
+from quakecd.train.distributed.sharding import on_cpu
 from quakecd.train.models.compute import Compute
+
+FEW_TOKENS, SHALLOW = 64, 4
 
 
 class LowRank(nnx.Module):
@@ -105,6 +109,11 @@ class LayerNorm(nnx.Module):
 def project(
     x: Float[Array, "*batch inputs"], weight: Float[Array, "outputs inputs"], dtype: Any = None
 ) -> Float[Array, "*batch outputs"]:
+    if math.prod(x.shape[:-1]) <= FEW_TOKENS and on_cpu():
+        # A CPU repacks the second operand for every product. For a few tokens, that is most of the work.
+        dimensions = ((1,), (x.ndim - 1,)), ((), ())
+        product = jax.lax.dot_general(weight.astype(x.dtype), x, dimensions, preferred_element_type=dtype)
+        return jnp.moveaxis(jax.lax.optimization_barrier(product), 0, -1)
     return jnp.einsum("...i,oi->...o", x, weight.astype(x.dtype), preferred_element_type=dtype)
 
 
@@ -129,7 +138,7 @@ def stack[Layer](create: Callable[[nnx.Rngs], Layer], depth: int, rngs: nnx.Rngs
 def scan_layers(body: Callable[[Any, Any], tuple[Any, Any]], carry: Any, layers: Any, compute: Compute) -> Any:
     """Runs stacked layers in turn. A deep model compiles one layer once; a very shallow one is faster written out."""
     depth = len(jax.tree.leaves(layers)[0])
-    unroll = depth <= 4 and not compute.remat
+    unroll = depth <= SHALLOW and not compute.remat
     return jax.lax.scan(
         jax.checkpoint(body, prevent_cse=False) if compute.remat else body, carry, layers, unroll=unroll
     )

@@ -61,8 +61,8 @@ class VisionLanguageModel(nnx.Module):
     def extend(self, prefix: Prefix, x: Hidden, positions: Positions) -> Hidden:
         return self.language_model.extend(prefix, x, positions, self.compute)
 
-    def decode_step(self, prefix: Prefix, cache: Cache, x: Hidden, positions: Positions) -> tuple[Hidden, Cache]:
-        return self.language_model.decode_step(prefix, cache, x, positions, self.compute)
+    def decode_step(self, cache: Cache, x: Hidden, positions: Positions) -> tuple[Hidden, Cache]:
+        return self.language_model.decode_step(cache, x, positions, self.compute)
 
     def logits(self, hidden: Float[Array, "batch *length width"]) -> Float[Array, "batch *length vocab"]:
         return constrain(self.token_tables[-1].logits(hidden), "batch", *[None] * (hidden.ndim - 2), "vocab")

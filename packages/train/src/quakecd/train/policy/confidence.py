@@ -8,8 +8,6 @@ from jaxtyping import Array, Bool, Float, Int
 from quakecd.codec import tree
 from quakecd.codec.alphabet import BAR, FG
 from quakecd.train.policy.grammar import AnswerGrammar, AnswerState
-from quakecd.train.policy.next_token import NextToken
-from quakecd.train.policy.policy import Context, Policy
 
 UNWRITTEN = {True: 0.8, False: 0.35}
 """A leaf's chance under a node that the answer never came to, by whether the mask has that leaf."""
@@ -19,18 +17,14 @@ _QUADRANTS = (np.arange(1, BAR - FG)[:, None] >> np.arange(3, -1, -1)[None] & 1)
 
 
 def leaf_confidence(
-    policy: Policy,
-    context: Context,
     grammar: AnswerGrammar,
     ids: Int[Array, "batch length"],
+    chances: Float[Array, "batch length kinds"],
     leaves: Bool[Array, "batch rows columns"],
 ) -> Float[Array, "batch rows columns"]:
-    """Of one answer to each prompt, whose mask has these `leaves`."""
-    states = grammar.follow(ids[:, None])
-    hidden = policy.model.extend(context.prefix, *policy.teacher_forced(context, ids[:, None], grammar.tile(states)))
-    chances = NextToken(policy.model, policy.tokens, 1.0).symbol_probs(hidden, grammar.allowed(states))
-    states, symbols = jax.tree.map(lambda field: field[:, 0], states), policy.vocabulary.to_symbols(ids)
-    return jax.vmap(lambda *answer: marginals(grammar, *answer))(states, symbols, chances[:, 0], leaves)
+    """Of one answer to each prompt, whose mask has these `leaves`. `chances` are the sampler's `symbol_probs`."""
+    symbols = grammar.tokens.vocabulary.to_symbols(ids)
+    return jax.vmap(lambda *answer: marginals(grammar, *answer))(grammar.follow(ids), symbols, chances, leaves)
 
 
 def marginals(

@@ -15,7 +15,7 @@ from quakecd.train.distributed.sharding import constrain
 from quakecd.train.models.backbone import Backbone
 from quakecd.train.models.layers import project
 from quakecd.train.models.softmax import NEVER, log_partition
-from quakecd.train.policy.tokens import NO_TOKEN, Tokens
+from quakecd.train.policy.tokens import Tokens
 
 BLOCKS = 128
 
@@ -36,11 +36,10 @@ class _Word(NamedTuple):
 class NextToken:
     def __init__(self, model: Backbone, tokens: Tokens, temperature: float) -> None:
         self.head, self.chunk, self.temperature = model.token_tables[-1], model.compute.logit_chunk, temperature
-        named = [*tokens.vocabulary.ids, tokens.think, tokens.end_think, tokens.end]
-        self.ids = np.insert(np.array(named, np.int32), FOREIGN, NO_TOKEN)
+        self.ids = tokens.of_kinds
         self.rows = self.head.embed(jnp.asarray(self.ids))
         every = np.arange(self.head.weight.shape[0])
-        self.is_word = (every < tokens.used) & ~np.isin(every, [*tokens.banned, *named])
+        self.is_word = (every < tokens.used) & ~np.isin(every, [*tokens.banned, *self.ids])
 
     def log_probs(
         self,

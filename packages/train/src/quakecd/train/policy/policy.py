@@ -119,7 +119,7 @@ class Policy(nnx.Module):
         self,
         context: Context,
         previous: Int[Array, "batch group length"],
-        index: Int[Array, "length"],
+        index: Int[Array, "*batch length"],
         tile: Int[Array, "batch group length"],
     ) -> tuple[Hidden, Positions]:
         """For predicting token `index` of an answer, which follows `previous` and describes `tile`, or -1 for none."""

@@ -1,5 +1,10 @@
-"""Generation, with no return to the host between tokens, and the masks and traces that come of it."""
+"""Generation, with no return to the host between tokens, and the masks and traces that come of it.
 
+It is speculative: a pass runs the decoder on a few guessed tokens, and chooses a token at each place as it would have
+alone. Those up to the first that differs from its guess are kept, so the distribution is exactly the model's.
+"""
+
+import functools
 from typing import NamedTuple, Self
 
 import jax
@@ -8,15 +13,21 @@ from flax import nnx
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from quakecd.codec import Status
-from quakecd.train.distributed.sharding import constrain, gather_weight
+from quakecd.train.distributed.sharding import constrain, gather_weight, on_cpu
 from quakecd.train.models.backbone import ImageFeatures
 from quakecd.train.models.decoder import Cache
 from quakecd.train.models.lora import merge_adapters
-from quakecd.train.policy.grammar import DONE, AnswerGrammar, AnswerState
+from quakecd.train.policy.compaction import Rows
+from quakecd.train.policy.grammar import DONE, KINDS, AnswerGrammar, AnswerState
+from quakecd.train.policy.guesses import guess
 from quakecd.train.policy.next_token import Choice, NextToken
 from quakecd.train.policy.policy import Context, Find, Pairs, Policy
 
 FIRST_CAPACITY = 128
+COMPACTION = 4
+"""Once only one answer in so many is unfinished, those go on by themselves."""
+LEAST_COMPACTED = 8
+MOST_TOKENS_PER_PASS = 4
 DECODE_LOOP = "decode_loop"
 """Its name in profiles and in compiled programs."""
 
@@ -40,6 +51,10 @@ class Samples(NamedTuple):
     """The token ids of each trace, without its tags, and then -1."""
     built: Float[Array, "*batch leaves leaves"] | None = None
     """With `tiles.draft`, each leaf's logit that change there is built and not removed; 0 if it was not taught that."""
+    positions_run: Int[Array, "*batch"] | None = None
+    """What the decoder spent on each answer: its tokens, wrong guesses, and passes spent waiting for the others."""
+    symbol_probs: Float[Array, "*batch length kinds"] | None = None
+    """If they were asked for: at each place, of each kind of token but ordinary text."""
 
     @property
     def parsed(self) -> Bool[Array, "batch group"]:
@@ -58,12 +73,25 @@ class Samples(NamedTuple):
         return cls(ids, ids != grammar.tokens.pad, log_probs, entropy, masks, status, grammar.traces(ids))
 
 
-class _Loop(NamedTuple):
+class _Answers(NamedTuple):
+    """Each array begins with the axes batch and group."""
+
     chosen: Choice
-    """Of every token so far, along a last axis."""
-    previous: Int[Array, "batch group"]
+    """Of every token so far."""
+    symbol_probs: Float[Array, "batch group length kinds"] | None
+    recent: Int[Array, "batch group 2"]
     state: AnswerState
+    positions_run: Int[Array, "batch group"]
+
+
+class _Loop(NamedTuple):
+    answers: _Answers
     cache: Cache
+    passes: Int[Array, ""]
+
+    @property
+    def unfinished(self) -> Bool[Array, "batch group"]:
+        return (self.answers.state.phase != DONE) & (self.cache.filled < self.answers.chosen.token.shape[-1])
 
 
 def generate(
@@ -90,35 +118,96 @@ def generate_after(
     key: PRNGKeyArray | None = None,
     group: int = 1,
     temperature: float = 1.0,
+    with_probs: bool = False,
 ) -> Samples:
     """`group` answers to each prompt, or the greedy answer if there is no `key`. No top-k, top-p or penalty applies."""
-    policy = for_sampling(policy)
-    next_token = NextToken(policy.model, policy.tokens, temperature)
+    policy, shape = for_sampling(policy), (len(context.tiles), group)
+    rows = Rows.of(*shape)
+    advance = functools.partial(_advance, policy, grammar, NextToken(policy.model, policy.tokens, temperature), key)
+    compacted = rows.each // COMPACTION if rows.each >= LEAST_COMPACTED and grammar.length > FIRST_CAPACITY else 0
 
-    def sample_token(loop: _Loop) -> _Loop:
-        index, tile = loop.cache.filled, grammar.tile(loop.state)
-        inputs = policy.decoder_inputs(context, loop.previous[..., None], index[None], tile[..., None])
-        hidden, cache = policy.model.decode_step(context.prefix, loop.cache, *inputs)
-        token_key = None if key is None else jax.random.fold_in(key, index)
-        choice = next_token.choose(hidden[:, :, 0], grammar.allowed(loop.state), token_key)
-        chosen = jax.tree.map(lambda whole, new: whole.at[..., index].set(new), loop.chosen, choice)
-        return _Loop(chosen, choice.token, grammar.step(loop.state, choice.token), cache)
+    def run(loop: _Loop, context: Context, capacity: int, depth: int, leaving: int) -> _Loop:
+        """Until the cache is full, or no shard has more than `leaving` unfinished answers."""
 
-    shape = (len(context.tiles), group)
-    padding = constrain(jnp.full((*shape, grammar.length), policy.tokens.pad, jnp.int32), "batch")
-    loop = _Loop(
-        chosen=Choice(padding, *[jnp.zeros_like(padding, jnp.float32)] * 2),
-        previous=jnp.full(shape, policy.tokens.template[-1], jnp.int32),
-        state=grammar.start(shape),
-        cache=Cache.after(context.prefix, group, 0, unstacked=policy.model.compute.unroll_decoding),
-    )
-    # Each token attends to the whole cache, so the cache starts small, and doubles.
-    for doublings in range(((grammar.length - 1) // FIRST_CAPACITY).bit_length() + 1):
-        cache = loop.cache.grown(min(FIRST_CAPACITY << doublings, grammar.length))
+        def goes_on(loop: _Loop) -> Bool[Array, ""]:
+            most = loop.unfinished.reshape(rows.shards, -1).sum(-1).max()
+            return (most > leaving) & (loop.cache.filled.max(where=loop.unfinished, initial=0) + depth <= capacity)
+
+        loop = loop._replace(cache=loop.cache.grown(capacity))
         with jax.named_scope(DECODE_LOOP):
-            loop = jax.lax.while_loop(_unfinished, sample_token, loop._replace(cache=cache))
-    built = context.draft.built[:, None].repeat(group, 1) if context.draft else None
-    return Samples.decode(grammar, *loop.chosen)._replace(built=built)
+            return jax.lax.while_loop(goes_on, functools.partial(advance, context, depth), loop)
+
+    loop, depth = _start(policy, context, grammar, shape, with_probs), _tokens_per_pass(policy, rows.each)
+    # Each token attends to the whole cache, so the cache starts small, and doubles.
+    for length in [*(it for it in (grammar.length // 4, grammar.length // 2) if it >= FIRST_CAPACITY), grammar.length]:
+        loop = run(loop, context, length + depth - 1, depth, compacted)
+    answers = loop.answers
+    if compacted:
+        kept, depth = rows.first(loop.unfinished, compacted), max(depth, _tokens_per_pass(policy, compacted))
+        few = _Loop(kept.take(answers), kept.take_cache(loop.cache), loop.passes)
+        few = run(few, kept.take_context(context), grammar.length + depth - 1, depth, 0)
+        answers = kept.put(answers, few.answers)
+    return Samples.decode(grammar, *answers.chosen)._replace(
+        built=context.draft.built[:, None].repeat(group, 1) if context.draft else None,
+        positions_run=answers.positions_run,
+        symbol_probs=answers.symbol_probs,
+    )
+
+
+def _start(policy: Policy, context: Context, grammar: AnswerGrammar, shape: tuple[int, int], with_probs: bool) -> _Loop:
+    padding = constrain(jnp.full((*shape, grammar.length), policy.tokens.pad, jnp.int32), "batch")
+    answers = _Answers(
+        chosen=Choice(padding, *[jnp.zeros_like(padding, jnp.float32)] * 2),
+        symbol_probs=jnp.zeros((*padding.shape, len(KINDS)), jnp.float32) if with_probs else None,
+        recent=jnp.full((*shape, 2), policy.tokens.template[-1], jnp.int32),
+        state=grammar.start(shape),
+        positions_run=jnp.zeros(shape, jnp.int32),
+    )
+    cache = Cache.after(context.prefix, shape[1], 0, unstacked=policy.model.compute.unroll_decoding)
+    return _Loop(answers, cache, jnp.int32(0))
+
+
+def _tokens_per_pass(policy: Policy, answers: int) -> int:
+    """As many as keep a pass within about twice the time that it takes to read the weights."""
+    in_all = 32 if on_cpu() else 128
+    return policy.model.compute.tokens_per_pass or min(max(in_all // answers, 1), MOST_TOKENS_PER_PASS)
+
+
+def _advance(
+    policy: Policy,
+    grammar: AnswerGrammar,
+    next_token: NextToken,
+    key: PRNGKeyArray | None,
+    context: Context,
+    depth: int,
+    loop: _Loop,
+) -> _Loop:
+    """One pass of the decoder, which adds from 1 to `depth` tokens to each unfinished answer."""
+    (answers, cache, passes), offsets = loop, jnp.arange(depth)[None, None]
+    guesses, places = guess(grammar, answers.state, answers.recent, depth), cache.filled[..., None] + offsets
+    previous = jnp.concatenate([answers.recent[..., 1:], guesses.tokens[..., :-1]], axis=-1)
+    inputs = policy.decoder_inputs(context, previous, places, grammar.tile(guesses.states))
+    hidden, extended = policy.model.decode_step(cache, *inputs)
+    pass_key = None if key is None else jax.random.fold_in(key, passes)
+    choice = next_token.choose(jax.lax.collapse(hidden, 1, 3), jax.lax.collapse(guesses.allowed, 1, 3), pass_key)
+    choice = jax.tree.map(lambda field: field.reshape(places.shape), choice)
+
+    wrong = choice.token != guesses.tokens
+    is_kept = (wrong.cumsum(-1) == wrong) & (guesses.states.phase != DONE) & (places < grammar.length)
+    count = is_kept.sum(-1, dtype=jnp.int32)
+
+    def last_kept(field: Array) -> Array:
+        return jnp.take_along_axis(field, jnp.maximum(count - 1, 0)[..., None], axis=-1)[..., 0]
+
+    def append(whole: Array, new: Array) -> Array:
+        put = jax.vmap(jax.vmap(lambda whole, at, new: whole.at[at].set(new, mode="drop")))
+        return put(whole, jnp.where(is_kept, places, grammar.length), new)
+
+    probs = None if answers.symbol_probs is None else next_token.symbol_probs(hidden, guesses.allowed)
+    chosen, probs = jax.tree.map(append, (answers.chosen, answers.symbol_probs), (choice, probs))
+    state = grammar.step(jax.tree.map(last_kept, guesses.states), token := last_kept(choice.token))
+    answers = _Answers(chosen, probs, jnp.stack([last_kept(previous), token], -1), state, answers.positions_run + depth)
+    return _Loop(answers, extended._replace(filled=cache.filled + count), passes + 1)
 
 
 def for_sampling(policy: Policy) -> Policy:
@@ -134,7 +223,3 @@ def for_sampling(policy: Policy) -> Policy:
     if compute.unroll_decoding:
         policy.model.language_model.unstack()
     return policy
-
-
-def _unfinished(loop: _Loop) -> Bool[Array, ""]:
-    return (loop.state.phase != DONE).any() & (loop.cache.filled < loop.cache.capacity)

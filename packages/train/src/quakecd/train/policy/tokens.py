@@ -8,8 +8,10 @@ import numpy as np
 from jaxtyping import Int
 
 from quakecd.codec import TOKENS, Codec, Vocabulary
-from quakecd.codec.alphabet import OPEN
+from quakecd.codec.alphabet import FOREIGN, OPEN
 from quakecd.data.errors import InputError
+from quakecd.data.traces import brief
+from quakecd.data.traces.template import Facts, contradict, describe
 from quakecd.train.models.chat import ChatFormat
 
 NO_TOKEN = -1
@@ -38,6 +40,8 @@ class Tokens:
     """The trace's tags, if the pretrained model did not have them."""
     other_templates: tuple[tuple[int, ...], ...] = ()
     """The prompts for the targets after the first."""
+    phrases: tuple[int, ...] = ()
+    """Some of the template's traces, one after another, from which the sampler guesses words."""
 
     @classmethod
     def of(cls, tokenizer: Tokenizer, chat: ChatFormat, *instructions: str) -> Self:
@@ -61,6 +65,7 @@ class Tokens:
             template=template,
             added_tags=() if chat.has_trace_tags else tuple(ids[tag] for tag in tags),
             other_templates=tuple(others),
+            phrases=tuple(tokenizer.encode(_phrases(chat), add_special_tokens=False)),
         )
 
     @property
@@ -70,6 +75,12 @@ class Tokens:
     @property
     def open_mask(self) -> int:
         return self.vocabulary.ids[OPEN]
+
+    @property
+    def of_kinds(self) -> Int[np.ndarray, "kinds"]:
+        """The token of each of the grammar's kinds. Ordinary text has none."""
+        named = [*self.vocabulary.ids, self.think, self.end_think, self.end]
+        return np.insert(np.array(named, np.int32), FOREIGN, NO_TOKEN)
 
     @property
     def new(self) -> tuple[int, ...]:
@@ -90,6 +101,14 @@ def padded(tokenizer: Tokenizer, chat: ChatFormat, instructions: Sequence[str]) 
     """Made as long as each other with pad tokens, so that a batch can mix targets and still need no mask."""
     lengths = [len(_encoded(tokenizer, chat, text)) for text in instructions]
     return [text + chat.pad * (max(lengths) - length) for text, length in zip(instructions, lengths, strict=True)]
+
+
+def _phrases(chat: ChatFormat) -> str:
+    rng, unchanged = np.random.default_rng(0), [Facts(light=light) for light in (-1, 0, 1)]
+    changed = [contradict(facts, 256, rng) for facts in unchanged * 4]
+    traces = [describe(facts, rng) for facts in unchanged * 2 + changed]
+    traces += [brief.describe(dataclasses.replace(it, share=it.percent, built=1.0)) for it in unchanged + changed[:6]]
+    return "".join(chat.think + trace + chat.end_think for trace in traces)
 
 
 def _encoded(tokenizer: Tokenizer, chat: ChatFormat, instruction: str) -> tuple[int, ...]:

@@ -2,7 +2,6 @@
 
 import hashlib
 import io
-import os
 import pathlib
 import uuid
 import zipfile
@@ -12,6 +11,7 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import UInt8
 
+from quakecd.data.io.files import cache_folder
 from quakecd.train.distributed.batching import gathered
 from quakecd.train.models.backbone import ImageFeatures, Images, Tower
 from quakecd.train.models.compute import Compute
@@ -33,8 +33,7 @@ class FeatureCache:
         digest = hashlib.sha256(repr((FORMAT, policy.model.config.vision, self._options[0].dtype)).encode())
         for array in (np.array(layers), *jax.tree.leaves(tower)):
             digest.update(array.tobytes())
-        home = pathlib.Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
-        self.folder = home / "quakecd" / "features" / digest.hexdigest()[:16]
+        self.folder = cache_folder("features") / digest.hexdigest()[:16]
 
     def __call__(self, pair: UInt8[np.ndarray, "2 side side 3"]) -> ImageFeatures:
         """With no batch axis."""
