@@ -94,7 +94,7 @@ def grpo(inputs: Inputs) -> Work:
 
 
 def rollouts(inputs: Inputs) -> Work:
-    policy, prefill = load(inputs), jax.jit(lambda policy, pairs: policy.prefill(pairs))
+    policy, prefill = load(inputs, unroll_decoding=True), jax.jit(lambda policy, pairs: policy.prefill(pairs))
     draw = jax.jit(lambda policy, at, key: generate_after(policy, at, policy.grammar(256), key=key, group=GROUP))
 
     def work(seed: int) -> dict[str, Any]:

@@ -66,7 +66,7 @@ def main(folder: Path, data: Path | None) -> None:
         return
     pairs, masks = tune_smolvlm(folder, data) if data else write_toy(folder)
     policy, _ = load_policy(folder / "model")
-    answers = np.asarray(encode_answers(policy, masks)[0])
+    answers = np.asarray(encode_answers(policy, masks)[0][:, 0])
     answers = answers[:, : (answers != policy.tokens.pad).sum(-1).max()]
     inputs = {"pairs": pairs, "masks": masks, "answers": answers, "instruction": policy.settings.instruction}
     np.savez(folder / "inputs.npz", **inputs, is_toy=data is None)

@@ -26,7 +26,7 @@ def load(inputs: Inputs, *compiled: str) -> torch.nn.Module:
 
 
 def prompts(inputs: Inputs, count: int) -> dict[str, torch.Tensor]:
-    processor = AutoProcessor.from_pretrained(inputs.model)
+    processor = AutoProcessor.from_pretrained(inputs.model, backend="pil")  # The one that quakecd resizes as.
     content = [{"type": "image"}, {"type": "image"}, {"type": "text", "text": str(inputs["instruction"])}]
     turns = [{"role": "user", "content": content}]
     text = processor.apply_chat_template(turns, add_generation_prompt=True, tokenize=False)
