@@ -19,6 +19,7 @@ from quakecd.train.models.weights import named_weights
 from quakecd.train.workflows.initial_models import initial_policy, resolve
 from quakecd.train.workflows.recipe import Recipe
 
+AS_EXPORTED = ["mesh.data=1", "mesh.fsdp=-1"]  # On another mesh, a sum may round the other way.
 SMALL = ["dialect.window=32", "stages.grpo.group=2", "stages.grpo.mu=0"]
 SMALL += [f"stages.{stage}.steps=0" for stage in ("traces", "preferences", "reward")]
 SMALL += [
@@ -74,7 +75,9 @@ def test_new_rows_are_initialised_once_and_masters_are_float32(folder):
 
 @pytest.mark.parametrize("rank", [0, 2])
 def test_a_run_that_starts_from_a_lora_run_merges_its_adapters_and_begins_new_ones(rank, folder):
-    recipe, base, _ = resolve(Recipe.load("qwen-2b-lora", [*SMALL, f"lora.rank={rank}"]), init=folder / "run")
+    recipe, base, _ = resolve(
+        Recipe.load("qwen-2b-lora", [*SMALL, *AS_EXPORTED, f"lora.rank={rank}"]), init=folder / "run"
+    )
     model = initial_policy(recipe, base, recipe.mesh.build(), []).policy.model
     merged = load_file(folder / "exported" / "model.safetensors")
     for tensors, weight in (each for each in named_weights(model) if ".adapter." not in each[0].names[0]):

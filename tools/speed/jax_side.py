@@ -85,7 +85,7 @@ def training(stage: PolicyTraining, policy: Policy, batch: Batch) -> Work:
 
 
 def sft(inputs: Inputs) -> Work:
-    return training(Sft(batch=SFT_BATCH, **TRAINING), load(inputs), batch_of(inputs, SFT_BATCH))
+    return training(Sft(batch=SFT_BATCH, microbatches=SFT_BATCH, **TRAINING), load(inputs), batch_of(inputs, SFT_BATCH))
 
 
 def grpo(inputs: Inputs) -> Work:

@@ -119,7 +119,7 @@ def test_a_build_that_the_first_release_left_unfinished_is_replaced(small, tmp_p
 
 def test_each_file_is_decoded_once(small, monkeypatch):
     """GDAL keeps what it has decoded for as long as a file stays open."""
-    readers, open_file = collections.defaultdict(set), rasterio.open
+    readers, open_file = collections.defaultdict(set), rasterio.DatasetReader
 
     def spy(path):
         raster = open_file(path)
@@ -127,7 +127,7 @@ def test_each_file_is_decoded_once(small, monkeypatch):
         raster.read = lambda *args, **options: readers[str(path)].add(opening) or read(*args, **options)
         return raster
 
-    monkeypatch.setattr(rasterio, "open", spy)
+    monkeypatch.setattr("quakecd.data.io.rasters._opened", spy)
     small()
     assert [len(openings) for openings in readers.values()] == [1] * 18
 

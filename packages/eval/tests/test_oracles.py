@@ -71,6 +71,7 @@ def test_the_plot_compares_every_leaf_size(tmp_path, monkeypatch):
             oracle_of_files([tmp_path], Quadtree(), plot=Path(tmp_path, name))
 
 
+@pytest.mark.slow
 def test_the_oracle_of_six_thousand_real_masks(real_data):
     scores = oracle_of_files(sorted(real_data.glob("predictions/cgnet-*.zip")), Quadtree())["accumulated"]
     assert [round(100 * scores[name], 2) for name in ("precision", "recall", "f1")] == [84.22, 100, 91.43]

@@ -42,7 +42,7 @@ def test_samples_hold_the_masks_and_traces_that_their_tokens_spell_and_score_as_
     samples = sample(policy, PAIRS, jax.random.key(0), group=3, temperature=1.5)
     toys.assert_close(log_probs(policy, PAIRS, samples.ids, temperature=1.5), samples.log_probs, 2e-5)
     assert samples.masks.any()
-    for ids, token_mask, mask, trace in zip(*jax.device_get(samples[:2] + samples[4::2]), strict=True):
+    for ids, token_mask, mask, trace in zip(*jax.device_get(samples[:2] + samples[4:7:2]), strict=True):
         text = toys.tokenizer().decode(ids[0][token_mask[0]])
         assert text.startswith(f"<think>{toys.tokenizer().decode(trace[0][trace[0] >= 0])}</think><seg>")
         np.testing.assert_array_equal(policy.codec.decode(policy.codec.from_text(text))[0], mask[0])

@@ -8,7 +8,7 @@ from quakecd.train.checkpoints.model_folder import ModelAndTokenizer
 from quakecd.train.distributed.sharding import MeshShape
 from quakecd.train.inference.explainer import Explainer
 from quakecd.train.models import decoder
-from quakecd.train.models.attention import KeyValues, attend
+from quakecd.train.models.attention import KeyValues, attend, attend_with_cache
 from quakecd.train.models.lora import Lora
 from quakecd.train.policy.image_attention import attention_weights
 from quakecd.train.policy.sampler import generate_after
@@ -30,15 +30,15 @@ def test_a_tokens_map_is_what_the_sampler_attended_to_as_it_chose_that_token(mon
 
     visual, steps = np.flatnonzero(policy.tokens.prompt(4) == policy.tokens.image), {}
 
-    def spy(queries, own, shared=None, **options):
+    def spy(queries, new, earlier, filled, shared):
         """Gives each visual token a channel of its own as its value, so that the result is the weights."""
-        if shared is not None:
-            marks = jnp.zeros_like(shared.values).at[:, visual, :, np.arange(8)].set(1)
-            seen = attend(queries, own._replace(values=0 * own.values), shared._replace(values=marks), **options)
-            jax.debug.callback(lambda step, seen: steps.update({int(step): seen}), own.valid.sum() - 1, seen[0, 0, 0])
-        return attend(queries, own, shared, **options)
+        marks = shared._replace(values=jnp.zeros_like(shared.values).at[:, visual, :, np.arange(8)].set(1))
+        blank = (each._replace(values=0 * each.values) for each in (new, earlier))
+        seen = attend_with_cache(queries, *blank, filled, marks)
+        jax.debug.callback(lambda step, seen: steps.update({int(step): seen}), filled[0, 0], seen[0, 0, 0])
+        return attend_with_cache(queries, new, earlier, filled, shared)
 
-    monkeypatch.setattr(decoder, "attend", spy)
+    monkeypatch.setattr(decoder, "attend_with_cache", spy)
     grammar = policy.grammar(toys.SIDE)
     ids = np.asarray(jax.jit(lambda policy: generate_after(policy, policy.prefill(pairs), grammar).ids[0, 0])(policy))
     jax.effects_barrier()

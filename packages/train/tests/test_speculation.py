@@ -40,7 +40,7 @@ def test_greedy_answers_are_those_of_one_token_a_pass(monkeypatch):
 
 
 def test_sampled_answers_are_as_frequent_as_the_model_says_on_a_mesh_and_after_compaction(monkeypatch):
-    monkeypatch.setattr(sampler, "FIRST_CAPACITY", 8)
+    monkeypatch.setattr(sampler, "FIRST_CAPACITY", 5)
     policy, pairs = toys.policy(Decoding(mask_budget=11)), toys.batch(1).pairs.repeat(4, 0)
     with jax.set_mesh(MeshShape().build()):
         answers, log_probs = sampled(policy, pairs, 3, key=jax.random.key(0), group=1500, temperature=0.5)

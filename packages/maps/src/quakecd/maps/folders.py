@@ -51,7 +51,7 @@ def predict_files(
     The processes of a team share the scenes, and the first writes the outputs.
     """
     outputs = Outputs(output, polygons, confidence, page, in_folders=is_folder(before) or is_folder(after))
-    outputs.require_right_kinds(before)
+    outputs.require_folders(before)
     names, deciding, options = match_dates(before, after), Deciding(threshold, overlap), options.registering()
     if simplify and not (polygons or page):
         raise InputError("--simplify changes outlines, so it needs --polygons or --page.")
@@ -65,6 +65,7 @@ def predict_files(
 
     with contextlib.suppress(UnnamedBandsError):  # The model may name them.
         find_pairs(options)
+    outputs.require_right_kinds()
     for path in [] if overwrite else outputs.paths:
         require_unused(path, "Remove it, choose another output, or add --overwrite.")
 

@@ -34,9 +34,8 @@ class Outputs:
         name = Path(pair.before.name).stem + (".tif" if pair.grid.is_placed else ".png")
         return self.maps / name if self.in_folders else self.maps
 
-    def require_right_kinds(self, before: str | Path) -> None:
-        rasters = [path for path in (self.maps, self.confidence) if path]
-        for path in rasters if self.in_folders else ():
+    def require_folders(self, before: str | Path) -> None:
+        for path in filter(None, (self.maps, self.confidence) if self.in_folders else ()):
             if is_raster(path.name):
                 raise InputError(
                     f"Two folders give a folder of maps, and {path} is named as one map. Choose another output, or, if "
@@ -46,6 +45,9 @@ class Outputs:
                 raise InputError(
                     f"{path} already exists as a file, and two folders need a folder. Choose another output."
                 )
+
+    def require_right_kinds(self) -> None:
+        rasters = [path for path in (self.maps, self.confidence) if path]
         if not self.in_folders:
             mask_driver(self.maps)
             if self.confidence and self.confidence.suffix.lower() not in (".tif", ".tiff"):

@@ -8,7 +8,7 @@ from jaxtyping import Bool, Float, UInt8
 from scipy import ndimage
 
 from quakecd.data.io.rasters import write_image, write_mask
-from quakecd.data.work import Track, quietly
+from quakecd.data.work import WORKERS, Track, in_parallel, quietly
 
 FOLDERS = ("A", "B", "label")
 GROUNDS = np.array([(70, 100, 55), (45, 75, 45), (125, 115, 80), (105, 90, 65)], float)
@@ -59,12 +59,15 @@ def write_scenes(
     """Writes one split of a data set."""
     for name in FOLDERS:
         (folder / name).mkdir(parents=True)
-    for index in track(range(count), count, "generating"):
+
+    def write(index: int) -> None:
         scene = generate_scene(np.random.default_rng([seed, index]), side, seasons=seasons)
         before, after, label = (folder / name / f"{index:05}.png" for name in FOLDERS)
         write_image(before, scene.before)
         write_image(after, scene.after)
         write_mask(label, scene.change)
+
+    list(track(in_parallel(write, range(count), WORKERS), count, "generating"))
 
 
 def _ground(rng: np.random.Generator, side: int) -> Float[np.ndarray, "side side 3"]:

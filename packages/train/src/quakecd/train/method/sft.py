@@ -19,7 +19,8 @@ from quakecd.train.policy.policy import Context, Policy
 from quakecd.train.policy.settings import PolicySettings
 from quakecd.train.policy.tokens import NO_TOKEN
 
-BUCKETS = 8
+BUCKETS, STEPS_A_BUCKET = 8, 150
+"""A short stage has fewer lengths, since one more would take longer to compile than it saves."""
 DRAFT_NOISE = 0.7
 """In logits. It leaves the tokens unsure where the draft is, which is what edges are refined by."""
 
@@ -139,7 +140,8 @@ class Sft(PolicyTraining):
         return update(gradient_of(self.loss, learner.weights, frozen), learner, examples, optimizer, self.microbatches)
 
     def step(self, optimizer: optax.GradientTransformation) -> Step:
-        prepare = jax.jit(_prepare)
+        buckets = BUCKETS if self.steps is None else min(self.steps // STEPS_A_BUCKET + 2, BUCKETS)
+        prepare = jax.jit(functools.partial(_prepare, buckets=buckets))
         learn = jax.jit(functools.partial(self.learn, optimizer), static_argnums=4, donate_argnums=0)
 
         def step(learner: Learner, frozen: Frozen, batch: Batch, key: PRNGKeyArray) -> tuple[Learner, Metrics]:
@@ -176,7 +178,9 @@ def _free_grammar(policy: Policy, batch: Batch) -> AnswerGrammar:
     return policy.grammar(batch.masks.shape[-1], constrained=False)
 
 
-def _prepare(learner: Learner, frozen: Frozen, batch: Batch) -> tuple[Targets, Int[Array, ""], Metrics]:
+def _prepare(
+    learner: Learner, frozen: Frozen, batch: Batch, buckets: int = 1
+) -> tuple[Targets, Int[Array, ""], Metrics]:
     """A batch's targets, the length to run it at, and counts for the log."""
     policy = frozen.model(learner.weights)
     grammar, settings = _free_grammar(policy, batch), policy.settings
@@ -186,7 +190,7 @@ def _prepare(learner: Learner, frozen: Frozen, batch: Batch) -> tuple[Targets, I
     lengths = (targets.ids != grammar.tokens.pad).sum(-1)
     counts = {"answer_length": lengths.mean(), "masks_over_budget": (lengths == 0).sum()}
     counts["traces_over_budget"] = (batch.own_trace & (batch.traces[:, -1:] != NO_TOKEN).all(-1)).sum()
-    return targets, _bucket(grammar, lengths.max()), counts
+    return targets, _bucket(grammar, lengths.max(), buckets), counts
 
 
 def _where_known(grammar: AnswerGrammar, targets: Targets, known: Bool[Array, "batch side side"]) -> Targets:
@@ -198,7 +202,7 @@ def _where_known(grammar: AnswerGrammar, targets: Targets, known: Bool[Array, "b
     return targets._replace(loss_mask=targets.loss_mask & is_known)
 
 
-def _bucket(grammar: AnswerGrammar, length: Int[Array, ""]) -> Int[Array, ""]:
+def _bucket(grammar: AnswerGrammar, length: Int[Array, ""], buckets: int) -> Int[Array, ""]:
     """The least of a few fixed lengths that holds `length`. Each is compiled once."""
-    size = max(32, -(-grammar.length // BUCKETS))
+    size = max(32, -(-grammar.length // buckets))
     return jnp.minimum(-(-jnp.maximum(length, 1) // size) * size, grammar.length)

@@ -27,6 +27,7 @@ FIRST_CAPACITY = 128
 COMPACTION = 4
 """Once only one answer in so many is unfinished, those go on by themselves."""
 LEAST_COMPACTED = 8
+"""For fewer answers, or short ones, a second loop would take longer to compile than it saves."""
 MOST_TOKENS_PER_PASS = 4
 DECODE_LOOP = "decode_loop"
 """Its name in profiles and in compiled programs."""
@@ -124,7 +125,7 @@ def generate_after(
     policy, shape = for_sampling(policy), (len(context.tiles), group)
     rows = Rows.of(*shape)
     advance = functools.partial(_advance, policy, grammar, NextToken(policy.model, policy.tokens, temperature), key)
-    compacted = rows.each // COMPACTION if rows.each >= LEAST_COMPACTED and grammar.length > FIRST_CAPACITY else 0
+    compacted = rows.each // COMPACTION if rows.each >= LEAST_COMPACTED and grammar.length > 2 * FIRST_CAPACITY else 0
 
     def run(loop: _Loop, context: Context, capacity: int, depth: int, leaving: int) -> _Loop:
         """Until the cache is full, or no shard has more than `leaving` unfinished answers."""
@@ -137,13 +138,13 @@ def generate_after(
         with jax.named_scope(DECODE_LOOP):
             return jax.lax.while_loop(goes_on, functools.partial(advance, context, depth), loop)
 
-    loop, depth = _start(policy, context, grammar, shape, with_probs), _tokens_per_pass(policy, rows.each)
+    loop, depth = _start(policy, context, grammar, shape, with_probs), _tokens_per_pass(policy, grammar, rows.each)
     # Each token attends to the whole cache, so the cache starts small, and doubles.
     for length in [*(it for it in (grammar.length // 4, grammar.length // 2) if it >= FIRST_CAPACITY), grammar.length]:
         loop = run(loop, context, length + depth - 1, depth, compacted)
     answers = loop.answers
     if compacted:
-        kept, depth = rows.first(loop.unfinished, compacted), max(depth, _tokens_per_pass(policy, compacted))
+        kept, depth = rows.first(loop.unfinished, compacted), max(depth, _tokens_per_pass(policy, grammar, compacted))
         few = _Loop(kept.take(answers), kept.take_cache(loop.cache), loop.passes)
         few = run(few, kept.take_context(context), grammar.length + depth - 1, depth, 0)
         answers = kept.put(answers, few.answers)
@@ -167,9 +168,9 @@ def _start(policy: Policy, context: Context, grammar: AnswerGrammar, shape: tupl
     return _Loop(answers, cache, jnp.int32(0))
 
 
-def _tokens_per_pass(policy: Policy, answers: int) -> int:
-    """As many as keep a pass within about twice the time that it takes to read the weights."""
-    in_all = 32 if on_cpu() else 128
+def _tokens_per_pass(policy: Policy, grammar: AnswerGrammar, answers: int) -> int:
+    """As many as keep a pass within about twice the time of reading the weights. Short answers would not repay them."""
+    in_all = 0 if grammar.length <= FIRST_CAPACITY else 32 if on_cpu() else 128
     return policy.model.compute.tokens_per_pass or min(max(in_all // answers, 1), MOST_TOKENS_PER_PASS)
 
 
