@@ -62,7 +62,7 @@ def compare(row: str, peers: list[str], folder: Path, repeats: int, peak_flops: 
     for side in ("jax", *peers):
         workers.append(worker := Worker(side, row, folder))
         first = worker.ask()
-        worker.replies += [first] if side == "llama" or (side, row) == ("torch", "grpo") else []
+        worker.replies += [first] if not repeats or side == "llama" or (side, row) == ("torch", "grpo") else []
     for turn in range(1 if row == "grpo" else repeats):
         for worker in workers:
             worker.replies += [worker.ask()] if len(worker.replies) == turn else []
@@ -85,7 +85,7 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("rows", nargs="*", choices=["log_probs", *PEERS, *against_release.ROWS], help="by default, all")
     parser.add_argument("--data", type=Path, help="a folder of {train,val,test}/{A,B,label}")
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=2, help="with 0, the first turn is counted")
     arguments = parser.parse_intermixed_args()
     folder, data = arguments.folder.resolve(), arguments.data and arguments.data.resolve()
     rows = arguments.rows or ["log_probs", *PEERS, *(against_release.ROWS if data else ())]

@@ -45,7 +45,8 @@ class Threshold:
         brighter = np.diff(pairs[:, :, ::8, ::8].sum(-1, dtype=int), axis=1)[:, 0]
         leaves = np.abs(brighter - np.median(brighter, axis=(1, 2), keepdims=True)) > 100
         traces = ["A trace of the usual length. " * 14] * len(pairs)
-        return Windows(leaves.repeat(8, 1).repeat(8, 2), np.zeros(len(pairs), int), traces, np.ones((len(pairs), 8, 8)))
+        masks, status = leaves.repeat(8, 1).repeat(8, 2), np.zeros(len(pairs), int)
+        return Windows(masks, status, traces, np.ones((len(pairs), 8, 8)), confidence=leaves.astype(np.float32))
 
 
 def write_pair(folder: Path, height: int, width: int, deep: bool, tiled: bool) -> None:
@@ -62,11 +63,12 @@ def write_pair(folder: Path, height: int, width: int, deep: bool, tiled: bool) -
                 raster.write(strip[:, : block.height], window=block)
 
 
-def predict(folder: Path) -> tuple[dict[str, Any], float, float]:
+def predict(folder: Path, everything: bool) -> tuple[dict[str, Any], float, float]:
     """The result, the seconds of CPU, and the process's peak in MiB."""
+    others = {"confidence": folder / "chance.tif", "page": folder / "a.html", "simplify": True} if everything else {}
     start = time.process_time()
     result = predict_files(
-        Threshold, *(folder / name for name in DATES), folder / "map.tif", polygons=folder / "a.gpkg"
+        Threshold, *(folder / name for name in DATES), folder / "map.tif", polygons=folder / "a.gpkg", **others
     )
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
     return result, time.process_time() - start, peak
@@ -96,15 +98,16 @@ def apart[T](function: Callable[..., T], *arguments: Any) -> T:
         return pool.submit(function, *arguments).result()
 
 
-def measure(scratch: Path, height: int, width: int, deep: bool, tiled: bool) -> float:
+def measure(scratch: Path, height: int, width: int, deep: bool, tiled: bool, everything: bool) -> float:
     with tempfile.TemporaryDirectory(dir=scratch) as name:
         folder = Path(name)
         apart(write_pair, folder, height, width, deep, tiled)
-        result, seconds, peak = apart(predict, folder)
+        result, seconds, peak = apart(predict, folder, everything)
         print(
             f"{width} x {height}: {seconds:.1f} s of CPU, {result['windows']['VALID'] / seconds:.0f} windows a second, "
             f"{seconds / apart(decode, folder):.1f} x the time of decoding alone; peak {peak:.0f} MiB; "
             f"{result['polygons']} polygons, with {apart(area_ratio, folder):.4f} of the changed pixels' area"
+            + (f"; a page of {(folder / 'a.html').stat().st_size / 1e6:.1f} MB" if everything else "")
         )
     return peak
 
@@ -115,10 +118,17 @@ if __name__ == "__main__":
     parser.add_argument("--size", default="15354x32507", help="height x width")
     parser.add_argument("--deep", action="store_true", help="16-bit imagery, which needs a stretch")
     parser.add_argument("--strips", action="store_true", help="TIFFs in strips, not in tiles")
+    parser.add_argument("--everything", action="store_true", help="also the confidence, the page and --simplify")
     options = parser.parse_args()
     sides = np.array(options.size.split("x"), int)
     small, large = (
-        measure(options.scratch, *(sides * share**0.5).round().astype(int).tolist(), options.deep, not options.strips)
+        measure(
+            options.scratch,
+            *(sides * share**0.5).round().astype(int).tolist(),
+            options.deep,
+            not options.strips,
+            options.everything,
+        )
         for share in (0.1, 1)
     )
     print(f"Peak memory at ten times the pixels: {large / small:.2f} x")

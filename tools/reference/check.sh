@@ -17,6 +17,6 @@ export XLA_FLAGS=--xla_backend_optimization_level=0  # The rest take longer to c
 "$python" tools/reference/make_grpo_fixture.py "$scratch"
 "$python" tools/reference/check_resnet.py record "$scratch"
 uv run tools/reference/check_resnet.py compare "$scratch"
-uv run tools/benchmark.py "$scratch/benchmark" --repeats 1
+uv run tools/benchmark.py "$scratch/benchmark" --repeats 0
 "$python" tools/reference/check_trl.py "$scratch/benchmark/model"
 wait "$exports"

@@ -8,7 +8,6 @@ import subprocess
 import sys
 import tarfile
 import time
-from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -84,16 +83,16 @@ def second_predict(ours: Side, theirs: Side, data: Path) -> Result:
 
 
 def corpus(ours: Side, theirs: Side, data: Path) -> Result:
-    rows = [("before", "after", "label", "split"), *manifest_rows(data, CORPUS_TILES)]
+    def seconds(side: Side, tiles: int, *options: str) -> float:
+        rows = [("before", "after", "label", "split"), *manifest_rows(data, tiles)]
+        (side.folder / "tiles.csv").write_text("\n".join(",".join(map(str, row)) for row in rows))
+        taken, _ = side.quakecd("corpus", "tiles.csv", "-o", "corpus", *options)
+        shutil.rmtree(side.folder / "corpus")
+        return taken
 
-    def seconds() -> Iterator[float]:
-        for side, *more in ((ours,), (theirs,), (ours, "--register")):
-            (side.folder / "tiles.csv").write_text("\n".join(",".join(map(str, row)) for row in rows))
-            yield side.quakecd("corpus", "tiles.csv", "-o", "corpus", *more)[0]
-            shutil.rmtree(side.folder / "corpus")
-
-    own, released, registered = seconds()
-    return own, released, f"{registered:.0f} s with registration"
+    own, released, few = seconds(ours, CORPUS_TILES), seconds(theirs, CORPUS_TILES), CORPUS_TILES // 10
+    added = (seconds(ours, few, "--register") - seconds(ours, few)) / few
+    return own, released, f"registration adds {1000 * added:.0f} ms a tile"
 
 
 def demo(ours: Side, theirs: Side, data: Path) -> Result:

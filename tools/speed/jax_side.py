@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from worker import GROUP, KL, LEARNING_RATE, PROMPTS, SFT_BATCH, Inputs, Work, serve
+from worker import GROUP, KL, LEARNING_RATE, Inputs, Work, serve
 
 from quakecd.train.checkpoints.model_folder import ModelAndTokenizer
 from quakecd.train.distributed.sharding import MeshShape
@@ -60,8 +60,8 @@ def tower(inputs: Inputs) -> Work:
     policy, encode = load(inputs), jax.jit(lambda policy, pairs: policy.encode_images(pairs)[0])
 
     def work(seed: int) -> dict[str, Any]:
-        jax.block_until_ready(encode(policy, inputs["pairs"][:PROMPTS]))
-        return {"flops": 2 * PROMPTS * policy.model.config.vision.flops(256)}
+        jax.block_until_ready(encode(policy, inputs["pairs"][: inputs.prompts]))
+        return {"flops": 2 * inputs.prompts * policy.model.config.vision.flops(256)}
 
     return work
 
@@ -85,12 +85,14 @@ def training(stage: PolicyTraining, policy: Policy, batch: Batch) -> Work:
 
 
 def sft(inputs: Inputs) -> Work:
-    return training(Sft(batch=SFT_BATCH, microbatches=SFT_BATCH, **TRAINING), load(inputs), batch_of(inputs, SFT_BATCH))
+    return training(
+        Sft(batch=inputs.batch, microbatches=inputs.batch, **TRAINING), load(inputs), batch_of(inputs, inputs.batch)
+    )
 
 
 def grpo(inputs: Inputs) -> Work:
-    stage = Grpo(batch=PROMPTS, group=GROUP, kl=KL, microbatches=PROMPTS, **TRAINING)
-    return training(stage, load(inputs, remat=True), batch_of(inputs, PROMPTS))
+    stage = Grpo(batch=inputs.prompts, group=GROUP, kl=KL, microbatches=inputs.prompts, **TRAINING)
+    return training(stage, load(inputs, remat=True), batch_of(inputs, inputs.prompts))
 
 
 def rollouts(inputs: Inputs) -> Work:
@@ -99,13 +101,13 @@ def rollouts(inputs: Inputs) -> Work:
 
     def work(seed: int) -> dict[str, Any]:
         began = time.perf_counter()
-        context = jax.block_until_ready(prefill(policy, inputs["pairs"][:PROMPTS]))
+        context = jax.block_until_ready(prefill(policy, inputs["pairs"][: inputs.prompts]))
         prompt_seconds, samples = time.perf_counter() - began, draw(policy, context, jax.random.key(seed))
         lengths = np.asarray(samples.token_mask).sum(-1)
         return {
             "prompt_seconds": prompt_seconds,
             "tokens": int(lengths.sum()),
-            "flops": PROMPTS * Workload.of(policy).forward(GROUP, lengths.mean(), head=False).flops,
+            "flops": inputs.prompts * Workload.of(policy).forward(GROUP, lengths.mean(), head=False).flops,
             "note": f"longest {lengths.max()}, useful_share {lengths.sum() / np.sum(samples.positions_run):.2f}",
         }
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from PIL import Image
 from transformers import AutoModelForImageTextToText, AutoProcessor, StaticCache
-from worker import GROUP, KL, LEARNING_RATE, PROMPTS, SFT_BATCH, Inputs, Work, serve
+from worker import GROUP, KL, LEARNING_RATE, Inputs, Work, serve
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 TRL_MICROBATCH = 4
@@ -26,7 +26,8 @@ def load(inputs: Inputs, *compiled: str) -> torch.nn.Module:
 
 
 def prompts(inputs: Inputs, count: int) -> dict[str, torch.Tensor]:
-    processor = AutoProcessor.from_pretrained(inputs.model, backend="pil")  # The one that quakecd resizes as.
+    as_quakecd_resizes = {} if inputs["is_toy"] else {"backend": "pil"}
+    processor = AutoProcessor.from_pretrained(inputs.model, **as_quakecd_resizes)
     content = [{"type": "image"}, {"type": "image"}, {"type": "text", "text": str(inputs["instruction"])}]
     turns = [{"role": "user", "content": content}]
     text = processor.apply_chat_template(turns, add_generation_prompt=True, tokenize=False)
@@ -61,7 +62,7 @@ def log_probs(inputs: Inputs) -> Work:
 
 
 def tower(inputs: Inputs) -> Work:
-    model, batch = load(inputs, "vision_model"), prompts(inputs, PROMPTS)
+    model, batch = load(inputs, "vision_model"), prompts(inputs, inputs.prompts)
     pictures = {name: value for name, value in batch.items() if name.startswith(("pixel", "image"))}
 
     @torch.no_grad()
@@ -87,7 +88,7 @@ def stepping(model: torch.nn.Module, backward: Callable[[], dict[str, Any]]) -> 
 
 
 def sft(inputs: Inputs) -> Work:
-    model, (batch, targets) = load(inputs, "vision_model", "text_model"), taught(inputs, SFT_BATCH)
+    model, (batch, targets) = load(inputs, "vision_model", "text_model"), taught(inputs, inputs.batch)
 
     def backward() -> dict[str, Any]:
         torch.nn.functional.cross_entropy(model(**batch).logits.flatten(0, 1), targets.flatten()).backward()
@@ -105,7 +106,7 @@ def grpo(inputs: Inputs) -> Work:
     model, processor, parts = (
         load(inputs),
         AutoProcessor.from_pretrained(inputs.model),
-        PROMPTS * GROUP // TRL_MICROBATCH,
+        inputs.prompts * GROUP // TRL_MICROBATCH,
     )
     config = GRPOConfig(
         inputs.folder / "trl",
@@ -123,10 +124,10 @@ def grpo(inputs: Inputs) -> Work:
     prompt = [{"role": "user", "content": str(inputs["instruction"])}]
     examples = [
         {"prompt": prompt, "images": pair, "mask": mask}
-        for pair, mask in zip(images(inputs, PROMPTS), inputs["masks"], strict=False)
+        for pair, mask in zip(images(inputs, inputs.prompts), inputs["masks"], strict=False)
     ]
     vocabulary = Vocabulary.from_tokens(processor.tokenizer.get_vocab(), pad_id=processor.tokenizer.pad_token_id)
-    dataset = Dataset.from_list([{"prompt": prompt}] * PROMPTS)
+    dataset = Dataset.from_list([{"prompt": prompt}] * inputs.prompts)
     trainer = GRPOTrainer(model, trl_reward(Codec(256, 256), vocabulary), config, dataset, None, processor)
     trainer.create_optimizer()
     trainer.current_gradient_accumulation_steps = parts
@@ -146,7 +147,11 @@ def grpo(inputs: Inputs) -> Work:
 
 def rollouts(inputs: Inputs) -> Work:
     """With no grammar, which would only slow it. `generate` alone would encode each prompt once for each answer."""
-    model, batch, longest = load(inputs, "vision_model"), prompts(inputs, PROMPTS), inputs.generation["max_new_tokens"]
+    model, batch, longest = (
+        load(inputs, "vision_model"),
+        prompts(inputs, inputs.prompts),
+        inputs.generation["max_new_tokens"],
+    )
     if inputs["is_toy"]:
         options = {"do_sample": True, "num_return_sequences": GROUP, "max_new_tokens": longest}
         return lambda _: {"tokens": model.generate(**batch, **options)[:, -longest:].numel(), "prompt_seconds": 0}

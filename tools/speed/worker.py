@@ -23,6 +23,7 @@ class Inputs:
     def __init__(self, folder: Path) -> None:
         self.folder, self.model, self._arrays = folder, folder / "model", dict(np.load(folder / "inputs.npz"))
         self.generation = json.loads((self.model / "generation_config.json").read_text())
+        self.batch, self.prompts = (2, 1) if self["is_toy"] else (SFT_BATCH, PROMPTS)
 
     def __getitem__(self, name: str) -> np.ndarray:
         return self._arrays[name]

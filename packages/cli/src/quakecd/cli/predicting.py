@@ -49,7 +49,7 @@ def predict(
         float | None, Option(metavar="P", help="Mark what has more confidence than this. A lower one finds more.")
     ] = None,
     overlap: Annotated[
-        bool, Option("--overlap", help="Blend overlapping windows: no seams, in about five times as long.")
+        bool, Option("--overlap", help="Blend overlapping windows: no seams, in six to nine times as long.")
     ] = False,
     page: Annotated[Path | None, Option(help="Also write a page on which to review the regions (.html).")] = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace outputs that exist.")] = False,

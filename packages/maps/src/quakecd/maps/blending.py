@@ -13,8 +13,8 @@ from quakecd.data.io.pairs import Read
 from quakecd.data.io.windows import padded
 from quakecd.maps.windows import upsampled
 
-SHIFTS = ((70, 134), (132, 202), (202, 68))
-"""Of three more grids, in 256ths of a window. Each also cuts the tiles and the leaves in other places."""
+SHIFTS = ((43, 107), (85, 214), (126, 45), (172, 153), (215, 84))
+"""Of five more grids, in 256ths of a window. Each also cuts the tiles and the leaves in other places."""
 
 type Corner = tuple[int, int]
 type Leaves = Float[np.ndarray, "2 leaves leaves"]

@@ -35,7 +35,7 @@ _GDAL_OPTIONS = {
     "GDAL_PNG_WHOLE_IMAGE_OPTIM": False,  # With this, or without the next, a cut-off file is read without complaint.
     "GDAL_ERROR_ON_LIBJPEG_WARNING": True,
     "GDAL_DISABLE_READDIR_ON_OPEN": "TRUE",  # Or each of a folder's thousands of files would list all the others.
-    "GDAL_CACHEMAX": 2**28,  # It must hold a row of windows, or a file in strips would be decoded many times.
+    "GDAL_CACHEMAX": 5 * 2**25,  # It must hold a row of windows, or a file in strips would be decoded many times.
     "CPL_VSIL_CURL_CACHE_SIZE": 2**26,  # What was fetched from a URL for one pass serves the next.
     "GDAL_HTTP_TIMEOUT": 120,
     "GDAL_HTTP_MAX_RETRY": 2,
