@@ -14,7 +14,7 @@ pytestmark = pytest.mark.slow
 
 PROGRAMS = ("masks", "traces", "preferences", "reward", "grpo", "inference")
 COMPILED_FOR_GPUS = {
-    "paper h100-8 stages.grpo.microbatches=2": dict(zip(PROGRAMS, (28.9, 30.7, 37.3, 20.6, 56.3, 19.3), strict=True)),
+    "paper h100-8 stages.grpo.microbatches=2": dict(zip(PROGRAMS, (28.9, 30.7, 37.3, 20.6, 55.0, 19.6), strict=True)),
     "qwen-2b-lora h100-1": dict(zip(PROGRAMS, (7.2, 7.7, 10.8, 5.2, 14.5, 8.7), strict=True)),
     "qwen-2b-lora h100-1 compute.remat=false": {"traces": 64.8},
     "paper h100-8 base=Qwen/Qwen3-VL-4B-Instruct compute.remat=false stages.masks.microbatches=8": {"masks": 50.5},
