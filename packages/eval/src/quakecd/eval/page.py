@@ -3,17 +3,12 @@
 from pathlib import Path
 from typing import Any
 
-import jinja2
 import numpy as np
 from jaxtyping import UInt8
 
-_PAGES = jinja2.Environment(
-    loader=jinja2.FileSystemLoader(Path(__file__).with_name("pages")),
-    autoescape=True,
-    undefined=jinja2.StrictUndefined,
-    trim_blocks=True,
-    lstrip_blocks=True,
-)
+from quakecd.maps.templating import templates_in
+
+_PAGES = templates_in(Path(__file__).with_name("pages"))
 
 
 def render(template: str, /, **values: Any) -> str:

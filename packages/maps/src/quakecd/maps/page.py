@@ -43,8 +43,9 @@ class _Region(NamedTuple):
 
 def write_page(path: Path, scenes: Sequence[Scene], crs: CRS | None, summary: str, notes: Sequence[str]) -> None:
     """Shows the regions that hold most change, by their size times their confidence."""
-    total = sum(scene.summary()[0]["regions"] for scene in scenes)
-    fullest = sorted(heapq.nlargest(MOST_SCENES, range(len(scenes)), lambda it: scenes[it].summary()[0]["changed"]))
+    tallies = [scene.summary()[0] for scene in scenes]
+    total = sum(tally["regions"] for tally in tallies)
+    fullest = sorted(heapq.nlargest(MOST_SCENES, range(len(scenes)), lambda it: tallies[it]["changed"]))
     candidates = (
         _Region(number, shape, dict(zip(FIELDS[layer], values, strict=True)))
         for number, scene in enumerate(scenes[it] for it in fullest)

@@ -68,9 +68,6 @@ class Deciding:
         return self.overlap or self.threshold is not None
 
 
-BY_TOKENS = Deciding()
-
-
 class Patch(NamedTuple):
     """One window's answer, on the map's grid."""
 

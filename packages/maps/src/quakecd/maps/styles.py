@@ -4,20 +4,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
 
-import jinja2
+from quakecd.maps.templating import templates_in
 
 KIND_COLOURS = {"built": "#ff3020", "removed": "#00b4ff", "other": "#ffd400"}
 MARK = "<!-- Written by quakecd, which replaces it. Saved from QGIS, it is kept. -->"
 
 type Look = Literal["map", "confidence", "polygons", "windows"]
 
-_TEMPLATES = jinja2.Environment(
-    loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
-    autoescape=True,
-    undefined=jinja2.StrictUndefined,
-    trim_blocks=True,
-    lstrip_blocks=True,
-)
+_TEMPLATES = templates_in(Path(__file__).with_name("templates"))
 
 
 def render(template: str, /, **values: Any) -> str:

@@ -70,7 +70,10 @@ def curate(
     for source, members in by_source.items():
         if not any(window.split == "val" for window in members):
             training = [window for window in members if window.split == "train"]
-            _hold_out_of_review(training, seed) if source in reviewed else _hold_out(training, side, seed)
+            if source in reviewed:
+                _hold_out_of_review(training, seed)
+            else:
+                _hold_out(training, side, seed)
 
     # Validation is audited against test too: one that was made here may hold another source's test scenes.
     for held, exposed in (("test", ("train", "val")), ("val", ("train",))):
