@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 from quakecd.cli.main import app
 from quakecd.data.corpus.generated import generate_scene
 from quakecd.data.errors import InputError
-from quakecd.data.io.options import Preparation
+from quakecd.data.io.options import ImageryProfile
 from quakecd.data.io.rasters import write_mask
 from quakecd.train import Detector, train
 from quakecd.train.checkpoints.model_folder import Manifest
@@ -41,7 +41,7 @@ def tuned(tmp_path_factory):
 
 
 def test_a_tuned_model_keeps_its_parents_pixel_size_and_terms_and_its_own_bands(tuned, tmp_path, capsys):
-    assert Manifest.read(tuned).imagery == Preparation(
+    assert Manifest.read(tuned).imagery == ImageryProfile(
         bands=("3", "2", "1"), band_count=5, pixel_size=0.5, stretched=True
     )
     assert Manifest.read(tuned).policy.resolution == 0.5

@@ -25,7 +25,7 @@ from jaxtyping import UInt8
 
 from quakecd.data.corpus.generated import generate_scene
 from quakecd.data.io.grids import Grid
-from quakecd.data.io.options import Preparation
+from quakecd.data.io.options import ImageryProfile
 from quakecd.data.io.rasters import gdal_settings
 from quakecd.maps.calibration import UNCALIBRATED
 from quakecd.maps.folders import predict_files
@@ -38,7 +38,7 @@ PLACE = {"crs": "EPSG:2193", "transform": rasterio.Affine(0.5, 0, 1_560_000, 0, 
 class Threshold:
     """Marks the leaves whose first pixel differs much more than is usual in its window."""
 
-    window, batch, preparation = 256, 128, Preparation(pixel_size=0.5)
+    window, batch, profile = 256, 128, ImageryProfile(pixel_size=0.5)
     grain, calibration = 8, UNCALIBRATED
 
     def __call__(self, pairs: UInt8[np.ndarray, "windows 2 side side 3"]) -> Windows:

@@ -80,7 +80,7 @@ class Crops:
 
     def _encoded(self, entry: Entry, window: LabelledWindow) -> Example:
         fine, coarse = (np.asarray(maps[0].astype(jnp.float16)) for maps in self._features(window.pair[None]))
-        find = int(self._corpus.meanings[entry.source].target == "any")
+        find = int(self._corpus.sources[entry.source].target == "any")
         return Example(fine, coarse, find, window.change, window.kinds, window.known)
 
 

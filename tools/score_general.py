@@ -18,7 +18,7 @@ import numpy as np
 from scipy import ndimage
 
 from quakecd.data.corpus.building import build_corpus
-from quakecd.data.corpus.meanings import ANY, BUILDINGS
+from quakecd.data.corpus.metadata import ANY, BUILDINGS
 from quakecd.data.io.names import match_dates
 from quakecd.data.io.options import Footprints
 from quakecd.data.io.pairs import Pair

@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 from quakecd.cli.main import app
 from quakecd.data.corpus.generated import write_scenes
 from quakecd.data.errors import OutputError
-from quakecd.data.io.options import Preparation
+from quakecd.data.io.options import ImageryProfile
 from quakecd.maps.calibration import UNCALIBRATED
 from quakecd.maps.folders import predict_files
 from quakecd.maps.windows import Windows
@@ -62,7 +62,7 @@ def test_a_command_that_runs_out_of_room_leaves_nothing(command):
 
 
 class Specks:
-    window, batch, preparation = 64, 1, Preparation()
+    window, batch, profile = 64, 1, ImageryProfile()
     grain, calibration = 1, UNCALIBRATED
 
     def __call__(self, pairs):

@@ -7,7 +7,7 @@ from PIL import Image
 
 from quakecd.data.io import dates
 from quakecd.data.io.notes import notes_on_findings
-from quakecd.data.io.options import Reading
+from quakecd.data.io.options import ReadOptions
 from quakecd.data.io.pairs import Pair
 
 PLACE = {"crs": "EPSG:32633", "transform": rasterio.Affine(1, 0, 500_000, 0, -1, 5_000_000)}
@@ -39,7 +39,7 @@ def write(name, fill=None, where=False, dtype=None, **profile):
 
 def read(before, after, **options):
     fills = []
-    return *Pair.find(before, after, Reading.parse(**options)).read_whole(fills.append), fills
+    return *Pair.find(before, after, ReadOptions.parse(**options)).read_whole(fills.append), fills
 
 
 @pytest.mark.parametrize("fill", FILLS, ids=repr)

@@ -6,7 +6,7 @@ from PIL import Image, ImageFilter
 from quakecd.data.errors import InputError
 from quakecd.data.io.labels import label_set, read_label
 from quakecd.data.io.marks import Marks
-from quakecd.data.io.options import Reading
+from quakecd.data.io.options import ReadOptions
 from quakecd.data.io.rasters import write_mask
 
 MASK = np.zeros((40, 56), bool)
@@ -15,7 +15,7 @@ ONES = MASK.astype(np.uint8)
 
 
 def named(*change, ignore=()):
-    return Reading.parse(change_values=change, ignore_values=ignore)
+    return ReadOptions.parse(change_values=change, ignore_values=ignore)
 
 
 def read_set(paths, *change, ignore=()):

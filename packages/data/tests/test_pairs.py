@@ -12,8 +12,8 @@ from rasterio.enums import ColorInterp
 from rasterio.rpc import RPC
 
 from quakecd.data.errors import InputError
-from quakecd.data.io.notes import notes_on_imagery, preparation_of
-from quakecd.data.io.options import Preparation, Reading
+from quakecd.data.io.notes import notes_on_imagery, profile_of
+from quakecd.data.io.options import ImageryProfile, ReadOptions
 from quakecd.data.io.pairs import Pair
 from quakecd.data.io.stretch import Histogram
 
@@ -44,7 +44,7 @@ def write(name, bands, place=UTM, mask=None, attributes=(), **profile):
 
 def read(before, after=None, aoi=None, **options):
     """Both dates with their bands first, and where both have imagery."""
-    images, seen = Pair.find(before, after or before, Reading.parse(**options), aoi).read_whole()
+    images, seen = Pair.find(before, after or before, ReadOptions.parse(**options), aoi).read_whole()
     return *images.transpose(0, 3, 1, 2), seen
 
 
@@ -72,7 +72,7 @@ def test_a_picture_reads_as_it_looks(mode):
 def test_bands_are_chosen_by_the_file_or_by_the_user(attributes, bands):
     write("a.tif", RGB[[2, 1, 0, 0, 1]], attributes=attributes.items())
     np.testing.assert_array_equal(read("a.tif", bands=bands)[0], RGB)
-    assert Pair.find("a.tif", "a.tif", Reading.parse(bands=bands)).before.bands == "bands 3, 2, 1"
+    assert Pair.find("a.tif", "a.tif", ReadOptions.parse(bands=bands)).before.bands == "bands 3, 2, 1"
 
 
 @pytest.mark.parametrize(
@@ -299,19 +299,19 @@ def test_a_name_that_is_not_utf8_is_refused():
 
 def test_a_model_supplies_the_bands_and_the_resolution_of_its_own_imagery():
     write("six.tif", DEEP[[2, 1, 0, 0, 0, 0]])
-    taught = Pair.find("six.tif", "six.tif", Reading.parse(bands="3,2,1", resolution=20))
-    trained = preparation_of([taught])
-    assert trained == Preparation(bands=("3", "2", "1"), band_count=6, resolution=20, pixel_size=20, stretched=True)
+    taught = Pair.find("six.tif", "six.tif", ReadOptions.parse(bands="3,2,1", resolution=20))
+    trained = profile_of([taught])
+    assert trained == ImageryProfile(bands=("3", "2", "1"), band_count=6, resolution=20, pixel_size=20, stretched=True)
 
-    later = Pair.find("six.tif", "six.tif", Reading(trained=trained))
+    later = Pair.find("six.tif", "six.tif", ReadOptions(trained=trained))
     np.testing.assert_array_equal(later.read_whole().images, taught.read_whole().images)
     assert [note for note in notes_on_imagery([later]) if "model" in note] == [
         "The model was trained with --bands 3,2,1, which is used here too.",
         "The model was trained with --resolution 20, which is used here too.",
     ]
-    asked = Pair.find("six.tif", "six.tif", Reading.parse(bands="1,2,3", resolution=10).for_model(trained))
+    asked = Pair.find("six.tif", "six.tif", ReadOptions.parse(bands="1,2,3", resolution=10).for_model(trained))
     assert (asked.before.bands, asked.model_grid.shape) == ("bands 1, 2, 3", (40, 56))
 
-    plain = Pair.find(write("rgb.tif", RGB, {}), "rgb.tif", Reading(trained=trained))
+    plain = Pair.find(write("rgb.tif", RGB, {}), "rgb.tif", ReadOptions(trained=trained))
     np.testing.assert_array_equal(plain.read_whole().images[0].transpose(2, 0, 1), RGB)
     assert sum(note.startswith("warning") for note in notes_on_imagery([plain])) == 2  # Its bands, and its stretch.

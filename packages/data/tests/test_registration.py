@@ -14,7 +14,7 @@ from scipy import ndimage
 from quakecd.data.corpus.building import build_corpus
 from quakecd.data.errors import InputError
 from quakecd.data.io.notes import notes_on_findings
-from quakecd.data.io.options import Reading, SinglePair
+from quakecd.data.io.options import ReadOptions, SinglePair
 from quakecd.data.io.pairs import Pair
 
 UTM = {"crs": "EPSG:32633", "transform": rasterio.Affine(0.5, 0, 500_000, 0, -0.5, 6_650_000)}
@@ -38,7 +38,7 @@ def write(path, values, driver="GTiff", **profile):
 
 def registered(folder, before, after, **options):
     findings, files = [], (write(folder / "a.tif", before), write(folder / "b.tif", after))
-    seen = Pair.find(*files, Reading.parse(register=True, **options)).read_whole(findings.append)
+    seen = Pair.find(*files, ReadOptions.parse(register=True, **options)).read_whole(findings.append)
     return seen, findings[-1], " ".join(notes_on_findings(findings))
 
 
@@ -84,7 +84,7 @@ def test_an_offset_that_differs_across_the_scene_is_warned_of(tmp_path):
 def test_a_corpus_is_registered_on_request(tmp_path, register):
     dates = seen_from(ground(0)), seen_from(ground(0), 10, 10), np.zeros((320, 320), np.uint8)
     pair = SinglePair(*(write(tmp_path / f"{name}.tif", it) for name, it in zip("abl", dates, strict=True)))
-    corpus = build_corpus([pair], tmp_path / "corpus", options=Reading.parse(register=register))
+    corpus = build_corpus([pair], tmp_path / "corpus", options=ReadOptions.parse(register=register))
     assert np.array_equal(*corpus.window(corpus.entries[0]).pair) == bool(register)
 
 
@@ -103,7 +103,7 @@ def test_only_the_area_of_interest_is_fetched_from_a_url(tmp_path, server):
     dates = seen_from(scene), seen_from(scene, 7, 9)
     files = [write(tmp_path / f"{name}.tif", it, "COG", blocksize=256) for name, it in zip("ab", dates, strict=True)]
     aoi, findings = (500_520, 6_649_290, 500_720, 6_649_490), []  # Rows 1020 to 1420, and columns 1040 to 1440.
-    pair = Pair.find(f"{url}/a.tif", f"{url}/b.tif?key={'secret' * 60}", Reading(register=True), aoi)
+    pair = Pair.find(f"{url}/a.tif", f"{url}/b.tif?key={'secret' * 60}", ReadOptions(register=True), aoi)
     before, after = pair.read_whole(findings.append).images[..., 0]
     assert (before == after).all()
     assert np.corrcoef(before.ravel(), dates[0][1020:1420, 1040:1440].ravel())[0, 1] > 0.99

@@ -8,7 +8,7 @@ import shapely
 from quakecd.data.corpus.building import build_corpus
 from quakecd.data.corpus.decoys import DECOYS, with_decoy
 from quakecd.data.corpus.generated import write_scenes
-from quakecd.data.corpus.meanings import Meaning, Stated
+from quakecd.data.corpus.metadata import SourceMetadata, SourceOptions
 from quakecd.data.corpus.synthetic import WAYS, Place
 from quakecd.data.corpus.tiling import BUILT, REMOVED, LabelledWindow
 from quakecd.data.errors import InputError
@@ -66,7 +66,7 @@ def test_a_corpus_of_single_dates_has_kinds_holds_out_a_whole_image_and_repeats(
     )
     assert first.manifest == again.manifest
     assert first.manifest["format"] == 2
-    assert first.meanings == {"sites": Meaning(target="buildings", pixel_size=0.5, kind="both")}
+    assert first.sources == {"sites": SourceMetadata(target="buildings", pixel_size=0.5, kind="both")}
     assert len({entry.id for entry in first.entries}) == len(first.entries) == 36
     assert len({(entry.scene, entry.split) for entry in first.entries}) == 3
     for window in map(first.window, first.entries):
@@ -89,19 +89,19 @@ def test_a_corpus_records_what_is_stated_of_each_source(tmp_path):
     sources = [tmp_path / "towns", tmp_path / "farms"]
     for seed, source in enumerate(sources):
         write_scenes(source, 1, seed + 4, 64)
-    stated = Stated.parse(["Buildings", "farms = Solar  panels"], ["2", "towns=0.5"], ["towns=removed"])
+    stated = SourceOptions.parse(["Buildings", "farms = Solar  panels"], ["2", "towns=0.5"], ["towns=removed"])
     corpus = build_corpus(sources, tmp_path / "corpus", side=64, stated=stated)
-    assert corpus.meanings == {
-        "towns": Meaning(target="buildings", pixel_size=0.5, kind="removed"),
-        "farms": Meaning(target="solar panels", pixel_size=2),
+    assert corpus.sources == {
+        "towns": SourceMetadata(target="buildings", pixel_size=0.5, kind="removed"),
+        "farms": SourceMetadata(target="solar panels", pixel_size=2),
     }
     towns, farms = map(corpus.window, corpus.entries)
     assert (towns.kinds.sum(), farms.kinds.any()) == (REMOVED * towns.change.sum(), False)
     assert towns.change.any()
     with pytest.raises(InputError, match="built from other files or options"):
-        build_corpus(sources, tmp_path / "corpus", side=64, stated=Stated.parse(["any"], [], ["towns=removed"]))
+        build_corpus(sources, tmp_path / "corpus", side=64, stated=SourceOptions.parse(["any"], [], ["towns=removed"]))
     with pytest.raises(InputError, match=r"No source is named 'town'\. The sources are: towns, farms"):
-        build_corpus(sources, tmp_path / "no", side=64, stated=Stated.parse(["town=any"]))
+        build_corpus(sources, tmp_path / "no", side=64, stated=SourceOptions.parse(["town=any"]))
 
 
 @pytest.mark.parametrize(
@@ -117,4 +117,4 @@ def test_a_corpus_records_what_is_stated_of_each_source(tmp_path):
 )
 def test_what_cannot_be_stated_is_refused(given, cause):
     with pytest.raises(InputError, match=cause):
-        Stated.parse(**given)
+        SourceOptions.parse(**given)

@@ -15,7 +15,7 @@ from quakecd.data.corpus.building import build_corpus
 from quakecd.data.corpus.generated import write_scenes
 from quakecd.data.corpus.sources import find_labels, find_scenes
 from quakecd.data.errors import InputError
-from quakecd.data.io.options import Reading, SinglePair
+from quakecd.data.io.options import ReadOptions, SinglePair
 from quakecd.data.io.rasters import write_mask
 
 LAYOUTS = {
@@ -200,7 +200,9 @@ def build_pair(labels, labelled=None, tell=lambda note: None, **options):
     """The corpus, and its masks of change and of known ground put together again."""
     dates = np.random.default_rng(0).integers(1, 256, (2, 3, 300, 420), np.uint8)
     pair = SinglePair(write_raster("before.tif", dates[0]), write_raster("after.tif", dates[1]), labels, labelled)
-    corpus = build_corpus([pair], Path("corpus"), options=Reading.parse(**options), side=32, keep_leaks=True, tell=tell)
+    corpus = build_corpus(
+        [pair], Path("corpus"), options=ReadOptions.parse(**options), side=32, keep_leaks=True, tell=tell
+    )
     masks = np.zeros((2, 320, 448), bool)
     for entry in corpus.entries:
         window = corpus.window(entry)

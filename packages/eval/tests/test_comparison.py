@@ -9,7 +9,7 @@ from scipy import stats
 from made_up import SIDE, boxes, loader, whiteness, write_scene
 from quakecd.data.corpus.tiling import LabelledWindow
 from quakecd.data.errors import InputError
-from quakecd.data.io.options import Preparation, Reading
+from quakecd.data.io.options import ImageryProfile, ReadOptions
 from quakecd.data.traces.template import describe, measure
 from quakecd.eval.comparison import compare
 from quakecd.eval.report import evaluate_files
@@ -102,7 +102,7 @@ def test_agreement_is_reported_and_compared():
     assert result["comparisons"][0]["difference"]["agreement"] == 1
 
 
-@pytest.mark.parametrize("change", [{"side": 128}, {"preparation": Preparation(resolution=2.0)}])
+@pytest.mark.parametrize("change", [{"side": 128}, {"profile": ImageryProfile(resolution=2.0)}])
 def test_models_that_need_other_windows_are_refused(change):
     write(1)
     with pytest.raises(InputError, match="cannot be shown the same windows"):
@@ -112,8 +112,8 @@ def test_models_that_need_other_windows_are_refused(change):
 def test_an_option_settles_what_two_models_remember_differently():
     write(1)
     other, options = (
-        dataclasses.replace(loader(name="other")(), preparation=Preparation(bands=("3", "2", "1"))),
-        Reading.parse("1,2,3"),
+        dataclasses.replace(loader(name="other")(), profile=ImageryProfile(bands=("3", "2", "1"))),
+        ReadOptions.parse("1,2,3"),
     )
     result = evaluate_files(Path("set"), Path("report"), load=loader(), load_others=[lambda: other], options=options)
     assert result["comparisons"][0]["difference"]["f1"] == 0

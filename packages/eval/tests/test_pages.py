@@ -14,7 +14,7 @@ from playwright.sync_api import sync_playwright
 from made_up import SIDE, boxes, loader, whiteness, write_scene
 from quakecd.codec import Codec, Status
 from quakecd.data.corpus.building import build_corpus
-from quakecd.data.io.options import Preparation
+from quakecd.data.io.options import ImageryProfile
 from quakecd.data.traces.exchange import import_traces
 from quakecd.eval.answers import Answer, Explanation
 from quakecd.eval.card import write_card
@@ -79,7 +79,7 @@ def test_the_report(visit):
 class Looker:
     """Its first three nodes look at their own tile of the later date, and the last at the first tile of the earlier."""
 
-    window, preparation = SIDE, Preparation()
+    window, profile = SIDE, ImageryProfile()
 
     def __call__(self, pairs):
         symbols = Codec(SIDE, SIDE).from_text("<seg><FG>|<BG>\n<BG>|<FG></seg>")[1:]

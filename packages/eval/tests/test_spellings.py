@@ -13,7 +13,7 @@ from rasterio import Affine
 from made_up import boxes
 from quakecd.data.corpus.building import build_corpus
 from quakecd.data.errors import InputError
-from quakecd.data.io.options import Preparation, Reading, SinglePair
+from quakecd.data.io.options import ImageryProfile, ReadOptions, SinglePair
 from quakecd.eval.methods import Method
 from quakecd.eval.metrics import Counts, summarise
 from quakecd.eval.report import evaluate_files
@@ -32,7 +32,7 @@ MISSING = boxes(SHAPE, (0, 80, 64, 96))
 class Reddening:
     """It tells red from blue, so it notices bands in the wrong order."""
 
-    window, batch, preparation = 32, 4, Preparation()
+    window, batch, profile = 32, 4, ImageryProfile()
     grain, calibration = 1, UNCALIBRATED
 
     def __call__(self, pairs):
@@ -119,8 +119,8 @@ def test_any_spelling_scores_as_the_clean_one_does_or_is_refused_until_it_is_set
         pair = SinglePair(*files, write(folder / "label.tif", label, grids[2]))
         if needed:
             with pytest.raises(InputError, match="--change-value"):
-                evaluate(pair, folder / "report", Reading.parse(bands=bands))
-        options = Reading.parse(bands=bands, change_values=[needed] if needed else [])
+                evaluate(pair, folder / "report", ReadOptions.parse(bands=bands))
+        options = ReadOptions.parse(bands=bands, change_values=[needed] if needed else [])
         assert predict_then_score(pair, folder, options) == expected
         assert expected.items() <= evaluate(pair, folder / "report", options).items()
 
@@ -134,7 +134,7 @@ def pair(tmp_path):
 @pytest.mark.parametrize("resolution", [0.3, 1, 1.7, 3])
 def test_evaluating_is_predicting_then_scoring_at_any_resolution(resolution, pair, tmp_path):
     unchanged = write(tmp_path / "unchanged.tif", np.uint8(boxes(SHAPE, (0, 0, 45, 96))[None]))
-    options = Reading(resolution=resolution, unchanged=unchanged)
+    options = ReadOptions(resolution=resolution, unchanged=unchanged)
     scores = predict_then_score(pair, tmp_path, options)
     result = evaluate(pair, tmp_path / "report", options, predictions=[str(tmp_path / "map.tif")])
     assert 0.4 < scores["accumulated"]["f1"] < 0.9
@@ -143,9 +143,9 @@ def test_evaluating_is_predicting_then_scoring_at_any_resolution(resolution, pai
 
 
 def test_a_corpus_holds_what_a_model_is_shown_and_says_how_it_was_prepared(pair, tmp_path):
-    options = Reading.parse(bands="1,2,3", resolution=2)
+    options = ReadOptions.parse(bands="1,2,3", resolution=2)
     corpus = build_corpus([pair], tmp_path / "corpus", options=options, side=32, keep_leaks=True)
-    assert corpus.preparation == Preparation(
+    assert corpus.profile == ImageryProfile(
         bands=("1", "2", "3"), band_count=3, resolution=2, pixel_size=2, stretched=True
     )
     told = []

@@ -7,7 +7,7 @@ import pyogrio
 import rasterio
 import shapely
 
-from quakecd.data.io.options import Preparation, Reading
+from quakecd.data.io.options import ImageryProfile, ReadOptions
 from quakecd.data.traces import brief
 from quakecd.maps.calibration import UNCALIBRATED
 from quakecd.maps.folders import predict_files
@@ -20,7 +20,7 @@ GREY = 125
 class Brightening:
     """It is blind in a `margin` of leaves along the edges of its windows."""
 
-    window, batch, grain, preparation = 64, 4, 4, Preparation()
+    window, batch, grain, profile = 64, 4, 4, ImageryProfile()
 
     def __init__(self, margin=0, calibration=UNCALIBRATED, trace=brief.DENIAL):
         self.margin, self.calibration, self.trace, self.fingerprint = margin, calibration, trace, ""
@@ -49,7 +49,7 @@ def three_regions():
 
 def predict(model=None, dates=("before.tif", "after.tif"), output="map.tif", **options):
     options = {name: Path(value) if isinstance(value, str) else value for name, value in options.items()}
-    load, reading = lambda: model or Brightening(), Reading(register=False)
+    load, reading = lambda: model or Brightening(), ReadOptions(register=False)
     return predict_files(load, *dates, Path(output), options=reading, overwrite=True, **options)
 
 

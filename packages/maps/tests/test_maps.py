@@ -20,7 +20,7 @@ from quakecd.codec import Status
 from quakecd.data.errors import InputError
 from quakecd.data.io.bands import Bands
 from quakecd.data.io.labels import read_label
-from quakecd.data.io.options import Preparation, Reading
+from quakecd.data.io.options import ImageryProfile, ReadOptions
 from quakecd.eval import scoring
 from quakecd.eval.metrics import Counts, summarise
 from quakecd.eval.scoring import score_files
@@ -40,7 +40,7 @@ CHANGE[40:44, 70:74] = False
 class Differences:
     """Its windows are numbered as they come: in their trace, and as a hundredth in their probability."""
 
-    window, batch, preparation = 32, 8, Preparation(pixel_size=0.5)
+    window, batch, profile = 32, 8, ImageryProfile(pixel_size=0.5)
     fingerprint, grain, calibration = "one model", 1, UNCALIBRATED
 
     def __init__(self, fails=()):
@@ -75,7 +75,7 @@ def write_dates(change=CHANGE, place=UTM, seen=True):
 
 
 def predict(output="map.tif", model=None, dates=("before.tif", "after.tif"), bands=None, resolution=None, **others):
-    options = Reading.parse(bands=bands, resolution=resolution, register=False)
+    options = ReadOptions.parse(bands=bands, resolution=resolution, register=False)
     return predict_files(lambda: model or Differences(), *dates, Path(output), options=options, **others)
 
 
@@ -182,7 +182,7 @@ def test_only_what_is_marked_changed_or_unchanged_is_scored():
     unchanged = np.zeros_like(CHANGE)
     unchanged[:5] = True
     files = write("all.tif", np.full(CHANGE.shape, 255)), write("changed.tif", CHANGE)
-    scores = score_files(*files, Reading(unchanged=write("unchanged.tif", unchanged)))
+    scores = score_files(*files, ReadOptions(unchanged=write("unchanged.tif", unchanged)))
     assert scores["accumulated"]["precision"] == CHANGE.sum() / (CHANGE.sum() + 750)
 
 
@@ -399,7 +399,7 @@ def test_a_second_command_cannot_write_the_same_map():
 
 def test_the_model_names_the_bands_that_the_file_does_not():
     model = Differences()
-    model.preparation = Preparation(bands=("5",), band_count=5)
+    model.profile = ImageryProfile(bands=("5",), band_count=5)
     for name, last in (("before.tif", 50 + 0 * CHANGE), ("after.tif", 50 + 150 * CHANGE)):
         with rasterio.open(name, "w", None, 150, 100, 5, dtype="uint8", **UTM) as raster:
             raster.write(np.uint8(last), 5)
@@ -464,7 +464,9 @@ def test_sentinel_and_landsat_run_as_they_come(real_data, dates, bands, pixel_ar
     label, *unchanged = (real_data / label for label in labels)
     chance = read_label(label).change.mean()
     assert (
-        score_files(Path("map.tif"), label, Reading(unchanged=next(iter(unchanged), None)))["accumulated"]["precision"]
+        score_files(Path("map.tif"), label, ReadOptions(unchanged=next(iter(unchanged), None)))["accumulated"][
+            "precision"
+        ]
         > 2 * chance
     )
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from quakecd.data.io.options import Preparation, Reading
+from quakecd.data.io.options import ImageryProfile, ReadOptions
 from quakecd.data.io.rasters import write_image
 from quakecd.data.work import Team
 from quakecd.maps.calibration import UNCALIBRATED
@@ -22,7 +22,7 @@ SCENES = 5
 class Marker:
     """Marks what differs. The earlier date of scene n is 10 + n all over."""
 
-    window, batch, preparation = 32, 1, Preparation()
+    window, batch, profile = 32, 1, ImageryProfile()
     grain, calibration = 1, UNCALIBRATED
 
     def __init__(self, stop_at=None, fingerprint="one"):
@@ -67,7 +67,11 @@ def test_a_stopped_command_goes_on_from_its_finished_scenes():
 
 @pytest.mark.parametrize(
     ("fingerprint", "options", "touched", "again"),
-    [("two", Reading(), "", {0, 1, 2}), ("one", Reading(nodata=7), "", {0, 1, 2}), ("one", Reading(), "B/1.png", {1})],
+    [
+        ("two", ReadOptions(), "", {0, 1, 2}),
+        ("one", ReadOptions(nodata=7), "", {0, 1, 2}),
+        ("one", ReadOptions(), "B/1.png", {1}),
+    ],
 )
 def test_a_finished_scene_is_not_kept_for_another_model_option_or_file(fingerprint, options, touched, again):
     stop_in_the_fourth_scene()

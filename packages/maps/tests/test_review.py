@@ -136,7 +136,7 @@ def test_an_edited_geopackage_gives_drawn_polygons_as_change_and_the_rest_as_unk
 def test_a_corpus_of_a_review_keeps_the_ground_between_and_holds_some_out():
     pair = SinglePair("before.tif", "after.tif", edited(["accepted", "rejected", "accepted"]))
     corpus = build_corpus([pair], Path("corpus"), side=64, keep_leaks=True)
-    assert corpus.meanings["before.tif"].reviewed
+    assert corpus.sources["before.tif"].reviewed
     assert sorted(entry.split for entry in corpus.entries if entry.changed) == ["train", "val"]
     for window in map(corpus.window, corpus.entries):
         assert set(np.unique(window.pair[:, ~window.known])) == {GREY}

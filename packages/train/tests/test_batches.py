@@ -6,7 +6,7 @@ import pytest
 
 from quakecd.data.corpus.building import build_corpus
 from quakecd.data.corpus.tiling import LabelledWindow
-from quakecd.data.io.options import Reading
+from quakecd.data.io.options import ReadOptions
 from quakecd.data.io.rasters import write_image, write_mask
 from quakecd.data.traces.template import measure
 from quakecd.train.distributed.batching import in_batches, stacked
@@ -36,7 +36,7 @@ def corpus(tmp_path_factory):
         write_image(split / f"A/{index}.png", np.full((128, 128, 3), index, np.uint8))
         write_image(split / f"B/{index}.png", mask[..., None] * WHITE)
         write_mask(split / f"label/{index}.png", mask)
-    return build_corpus([folder / "source"], folder / "corpus", side=128, options=Reading(nodata="none"))
+    return build_corpus([folder / "source"], folder / "corpus", side=128, options=ReadOptions(nodata="none"))
 
 
 def batches(corpus, seed=(0, 1), origin="template", kind=Sft, **stage):

@@ -9,7 +9,7 @@ import toys
 from quakecd.codec import Codec, Status
 from quakecd.data.errors import InputError
 from quakecd.data.io.labels import read_label
-from quakecd.data.io.options import Preparation
+from quakecd.data.io.options import ImageryProfile
 from quakecd.data.io.rasters import write_mask
 from quakecd.maps.calibration import UNCALIBRATED
 from quakecd.maps.windows import Windows
@@ -30,7 +30,7 @@ def test_a_tiles_probability_is_the_mean_of_its_own_tokens():
 
 
 class Differences:
-    window, batch, preparation = 32, 4, Preparation()
+    window, batch, profile = 32, 4, ImageryProfile()
     grain, calibration = 1, UNCALIBRATED
 
     def __call__(self, pairs):

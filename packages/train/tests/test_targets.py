@@ -11,7 +11,7 @@ from flax import nnx
 import toys
 from quakecd.data.corpus.building import build_corpus
 from quakecd.data.corpus.generated import write_scenes
-from quakecd.data.corpus.meanings import Stated
+from quakecd.data.corpus.metadata import SourceOptions
 from quakecd.data.corpus.tiling import LabelledWindow
 from quakecd.data.errors import InputError
 from quakecd.train import sample
@@ -38,7 +38,7 @@ def corpus(tmp_path_factory):
     folder = tmp_path_factory.mktemp("sources")
     for seed, (name, count) in enumerate({"farms": 3, "towns": 12}.items()):
         write_scenes(folder / name, count, seed, 64)
-    stated = Stated.parse(["farms=any"], ["farms=2"], ["towns=built"])
+    stated = SourceOptions.parse(["farms=any"], ["farms=2"], ["towns=built"])
     return build_corpus([folder / "farms", folder / "towns"], folder / "corpus", side=64, stated=stated)
 
 

@@ -24,7 +24,7 @@ from quakecd.cli.options import (
 )
 from quakecd.data.errors import InputError
 from quakecd.data.io.files import require_unused
-from quakecd.data.io.options import Footprints, Reading
+from quakecd.data.io.options import Footprints, ReadOptions
 from quakecd.data.work import tell_stderr, with_progress
 
 
@@ -77,15 +77,17 @@ def corpus(
 ) -> None:
     """Build a corpus of windows, masks and traces, with its data card."""
     from quakecd.data.corpus.building import build_corpus
-    from quakecd.data.corpus.meanings import NOTHING_STATED, Stated
+    from quakecd.data.corpus.metadata import NO_SOURCE_OPTIONS, SourceOptions
     from quakecd.data.corpus.storage import Corpus
     from quakecd.data.traces import exchange
     from quakecd.eval.card import write_card
 
     with output.clear_errors():
         pair = single_pair(before, after, labels, labelled)
-        options = Reading.parse(bands, resolution, nodata, change_values, ignore_values, unchanged, register, labels_on)
-        stated = Stated.parse(find or (), pixel_size or (), kind or ())
+        options = ReadOptions.parse(
+            bands, resolution, nodata, change_values, ignore_values, unchanged, register, labels_on
+        )
+        stated = SourceOptions.parse(find or (), pixel_size or (), kind or ())
         single_dates = _single_dates(footprints or [], image or [])
         if (teacher or teacher_url or dry_run) and not (teacher and teacher_url):
             raise InputError("A teacher, and a dry run of one, needs both --teacher and --teacher-url.")
@@ -103,7 +105,7 @@ def corpus(
                 track=with_progress,
                 tell=tell_stderr,
             )
-        elif stated != NOTHING_STATED:
+        elif stated != NO_SOURCE_OPTIONS:
             raise InputError("--find, --pixel-size and --kind describe sources. Name them, and build the corpus anew.")
         else:
             built = Corpus(folder)

@@ -31,7 +31,7 @@ from quakecd.cli.options import (
 )
 from quakecd.cli.tables import percent, table
 from quakecd.data.errors import InputError
-from quakecd.data.io.options import Reading
+from quakecd.data.io.options import ReadOptions
 from quakecd.data.work import tell_nobody, tell_stderr, with_progress
 
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
@@ -96,7 +96,7 @@ def evaluate(
         if samples > 1 and not names:
             raise InputError("--samples needs a model to sample from. Add --model.")
         hosts.join()
-        options = Reading.parse(
+        options = ReadOptions.parse(
             bands,
             resolution,
             nodata,
@@ -138,7 +138,7 @@ def explain(
     from quakecd.train.inference.explainer import Explainer
 
     with output.clear_errors():
-        options = Reading.parse(bands=bands, resolution=resolution, nodata=nodata)
+        options = ReadOptions.parse(bands=bands, resolution=resolution, nodata=nodata)
         load = functools.partial(Explainer.load, model, find)
         result = explain_files(load, before, after, page, options, with_progress, tell_stderr)
     output.show(result, as_json, _describe_attention)
@@ -170,7 +170,7 @@ def sweep(
     from quakecd.train.workflows.sweep import sweep
 
     with output.clear_errors():
-        options = Reading.parse(bands, resolution, nodata, change_values, ignore_values, unchanged)
+        options = ReadOptions.parse(bands, resolution, nodata, change_values, ignore_values, unchanged)
         result = sweep(
             recipe,
             _data_path(data),

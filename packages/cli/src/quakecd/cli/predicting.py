@@ -16,7 +16,7 @@ from quakecd.cli.options import (
     NoRegister,
     Resolution,
 )
-from quakecd.data.io.options import Reading
+from quakecd.data.io.options import ReadOptions
 from quakecd.data.work import tell_nobody, tell_stderr, with_progress
 
 
@@ -67,7 +67,7 @@ def predict(
             before,
             after,
             maps,
-            options=Reading.parse(bands=bands, resolution=resolution, nodata=nodata, register=not no_register),
+            options=ReadOptions.parse(bands=bands, resolution=resolution, nodata=nodata, register=not no_register),
             aoi=aoi,
             polygons=polygons,
             min_area=min_area,

@@ -17,7 +17,7 @@ from quakecd.cli.options import (
     Unchanged,
 )
 from quakecd.cli.tables import percent, table
-from quakecd.data.io.options import Reading
+from quakecd.data.io.options import ReadOptions
 from quakecd.data.work import tell_stderr, with_progress
 
 _SCORES = ("precision", "recall", "f1", "iou")
@@ -36,7 +36,7 @@ def score(
     from quakecd.eval.scoring import score_files
 
     with output.clear_errors():
-        options = Reading.parse(change_values=change_values, ignore_values=ignore_values, unchanged=unchanged)
+        options = ReadOptions.parse(change_values=change_values, ignore_values=ignore_values, unchanged=unchanged)
         result = score_files(predictions, labels, options, tell_stderr)
     output.show(result, as_json, _describe_scores)
 
@@ -61,7 +61,7 @@ def oracle(
     from quakecd.eval.representations import Quadtree
 
     with output.clear_errors():
-        options = Reading.parse(bands=bands, change_values=change_values, ignore_values=ignore_values)
+        options = ReadOptions.parse(bands=bands, change_values=change_values, ignore_values=ignore_values)
         dialect = Quadtree(leaf, compact, min_cover)
         result = oracle_of_files(
             labels, dialect, split=split, flat=flat, plot=plot, options=options, track=with_progress, tell=tell_stderr

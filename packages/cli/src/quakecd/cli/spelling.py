@@ -16,7 +16,7 @@ from quakecd.cli.options import (
     MinCover,
 )
 from quakecd.data.errors import InputError
-from quakecd.data.io.options import Reading
+from quakecd.data.io.options import ReadOptions
 from quakecd.data.work import tell_stderr
 
 
@@ -33,7 +33,7 @@ def encode(
     from quakecd.data.spelling import encode_file
 
     with output.clear_errors():
-        options = Reading.parse(change_values=change_values, ignore_values=ignore_values)
+        options = ReadOptions.parse(change_values=change_values, ignore_values=ignore_values)
         result = encode_file(mask, leaf, compact, min_cover, options, tell_stderr)
     output.show(result, as_json, lambda result: result["text"])
 

@@ -10,7 +10,7 @@ from quakecd.codec.alphabet import TILE
 from quakecd.data.errors import InputError
 from quakecd.data.io.files import staged
 from quakecd.data.io.lines import read_text
-from quakecd.data.io.options import Reading
+from quakecd.data.io.options import ReadOptions
 from quakecd.data.io.rasters import mask_driver, require_readable_size, write_mask
 from quakecd.data.io.windows import cut
 from quakecd.data.work import Tell
@@ -33,7 +33,9 @@ def codec_for(shape: tuple[int, ...], leaf: int, compact: bool, min_cover: float
         raise InputError(f"{error}.") from error
 
 
-def encode_file(path: Path, leaf: int, compact: bool, min_cover: float, options: Reading, tell: Tell) -> dict[str, Any]:
+def encode_file(
+    path: Path, leaf: int, compact: bool, min_cover: float, options: ReadOptions, tell: Tell
+) -> dict[str, Any]:
     from quakecd.data.io.labels import read_label  # Scoring a corpus uses this module, and needs no vector library.
 
     mask = read_label(path, options, tell).change

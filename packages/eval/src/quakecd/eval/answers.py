@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Bool, Float, Int, Int8, UInt8
 
 from quakecd.codec import Status
-from quakecd.data.io.options import Preparation
+from quakecd.data.io.options import ImageryProfile
 
 
 class Answer(NamedTuple):
@@ -34,7 +34,7 @@ class Explanation(NamedTuple):
 
 class Explain(Protocol):
     window: int
-    preparation: Preparation
+    profile: ImageryProfile
 
     def __call__(self, pairs: UInt8[np.ndarray, "windows 2 side side 3"]) -> Sequence[Explanation]: ...
 

@@ -38,7 +38,7 @@ def write_card(corpus: Corpus) -> dict[str, Any]:
         "skipped": len(manifest["skipped"]),
         "traces": collections.Counter(trace.origin for trace in traces.values()),
         "labels": manifest.get("labels"),
-        "sources": {name: dataclasses.asdict(meaning) for name, meaning in corpus.meanings.items()},
+        "sources": {name: dataclasses.asdict(meaning) for name, meaning in corpus.sources.items()},
         "flagged": sum(trace.flag is not None for trace in traces.values()),
     }
     open_entries = [entry for entry in corpus.entries if entry.split != "test"]

@@ -12,7 +12,7 @@ from quakecd.data.corpus.sources import SPLITS, find_scenes
 from quakecd.data.corpus.storage import Corpus
 from quakecd.data.corpus.tiling import LabelledWindow
 from quakecd.data.errors import InputError, listing
-from quakecd.data.io.options import AS_IS, Preparation, Reading, SinglePair, Source
+from quakecd.data.io.options import AS_IS, ImageryProfile, ReadOptions, SinglePair, Source
 from quakecd.data.io.windows import Label
 from quakecd.data.work import WORKERS, Tell, Track, quietly, tell_nobody
 
@@ -78,16 +78,16 @@ class Split:
     scenes: Sequence[str]
     side: int | None
     """A corpus is already cut. A data set can be cut to any size."""
-    open: Callable[[int, Preparation | None, Sequence[str]], Cases]
+    open: Callable[[int, ImageryProfile | None, Sequence[str]], Cases]
     """Takes the side of a window, how the model's own imagery was prepared, and the scenes to read."""
     left_to_model: tuple[str, ...] = ()
-    """The fields of that preparation by which the windows are read, since no option overrules them."""
+    """The fields of that profile by which the windows are read, since no option overrules them."""
 
 
 def find_split(
     data: Source,
     name: str | None,
-    options: Reading = AS_IS,
+    options: ReadOptions = AS_IS,
     track: Track = quietly,
     tell: Tell = tell_nobody,
     *,
@@ -117,10 +117,10 @@ def _of_corpus(corpus: Corpus, name: str | None, track: Track) -> Split:
             footprint = Footprint(Label(window.change, window.known), in_scene, (pixels, pixels), in_scene)
             place = entry.source, f"{entry.source}/{entry.scene}", entry.top, entry.left
             shape, trace = shapes[entry.source, entry.scene], traces[entry.id].trace
-            target = corpus.meanings[entry.source].target
+            target = corpus.sources[entry.source].target
             yield Case(*place, window, footprint, shape, slack=corpus.side - 1, trace=trace, target=target)
 
-    def open_cases(side: int, trained: Preparation | None, wanted: Sequence[str]) -> Cases:
+    def open_cases(side: int, trained: ImageryProfile | None, wanted: Sequence[str]) -> Cases:
         if side != corpus.side:
             raise InputError(
                 f"{corpus.folder} has windows of {corpus.side} px, and the model reads {side}. Give its sources."
@@ -131,7 +131,7 @@ def _of_corpus(corpus: Corpus, name: str | None, track: Track) -> Split:
     return Split(name=name, scenes=scenes, side=corpus.side, open=open_cases)
 
 
-def _of_data_set(data: Source, name: str | None, options: Reading, track: Track, tell: Tell) -> Split:
+def _of_data_set(data: Source, name: str | None, options: ReadOptions, track: Track, tell: Tell) -> Split:
     from quakecd.data.corpus.scenes import open_scenes
     from quakecd.data.io.notes import notes_on_findings, notes_on_imagery
     from quakecd.data.io.pairs import Finding
@@ -152,7 +152,7 @@ def _of_data_set(data: Source, name: str | None, options: Reading, track: Track,
         for note in notes_on_findings(findings):
             tell(note)
 
-    def open_cases(side: int, trained: Preparation | None, wanted: Sequence[str]) -> Cases:
+    def open_cases(side: int, trained: ImageryProfile | None, wanted: Sequence[str]) -> Cases:
         # The labels of the other splits are read too, since all of them decide what the values mean.
         opened = open_scenes(found.scenes, options.for_model(trained), WORKERS, track, tell)
         require_none([fault for scene, fault in opened.faults.items() if scene in scenes])

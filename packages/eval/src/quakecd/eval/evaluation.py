@@ -9,7 +9,7 @@ from jaxtyping import Float, Int, Shaped
 
 from quakecd.codec import Status
 from quakecd.data.errors import InputError
-from quakecd.data.io.options import Preparation
+from quakecd.data.io.options import ImageryProfile
 from quakecd.data.io.windows import WINDOW
 from quakecd.data.traces.claims import tally
 from quakecd.data.work import ALONE, Team
@@ -40,7 +40,7 @@ def evaluate(split: Split, methods: Sequence[Method], rerank: Rerank | None = No
     """Each process of the team reads and judges its own scenes, and all get the whole result."""
     _require_same_windows(methods, split.left_to_model)
     side = methods[0].side or split.side or WINDOW
-    cases, labels = split.open(side, methods[0].preparation, team.share(split.scenes))
+    cases, labels = split.open(side, methods[0].profile, team.share(split.scenes))
     parts: list[Findings] = team.each(lambda: judge(cases, methods, references=rerank is not None))
     if not (windows := [window for part in parts for window in part["windows"]]):
         raise InputError(f"No pixel of the {split.name} split has both imagery and a label. Check their nodata.")
@@ -71,7 +71,7 @@ def evaluate(split: Split, methods: Sequence[Method], rerank: Rerank | None = No
 
 def _require_same_windows(methods: Sequence[Method], options: Sequence[str]) -> None:
     def needs(method: Method) -> dict[str, Any]:
-        imagery = method.preparation or Preparation()
+        imagery = method.profile or ImageryProfile()
         return {"window": method.side} | {f"--{option}": getattr(imagery, option) for option in options}
 
     first, *others = [method for method in methods if method.side] or methods[:1]

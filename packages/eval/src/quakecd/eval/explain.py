@@ -17,7 +17,7 @@ from quakecd.data.io.dates import UnnamedBandsError
 from quakecd.data.io.files import staged
 from quakecd.data.io.names import match_dates
 from quakecd.data.io.notes import notes_on_findings, notes_on_imagery
-from quakecd.data.io.options import AS_IS, Reading
+from quakecd.data.io.options import AS_IS, ReadOptions
 from quakecd.data.io.pairs import Finding, Pair
 from quakecd.data.traces.claims import agrees
 from quakecd.data.work import Tell, Track, quietly, tell_nobody
@@ -38,7 +38,7 @@ def explain_files(
     before: Path | str,
     after: Path | str,
     page: Path,
-    options: Reading = AS_IS,
+    options: ReadOptions = AS_IS,
     track: Track = quietly,
     tell: Tell = tell_nobody,
 ) -> dict[str, Any]:
@@ -52,7 +52,7 @@ def explain_files(
 
     with staged(page) as draft:
         explain = load()
-        pairs = [Pair.find(*dates, options.for_model(explain.preparation)) for dates in names]
+        pairs = [Pair.find(*dates, options.for_model(explain.profile)) for dates in names]
         shown: list[tuple[_Window, Explanation]] = []
         symbols, at_home = [], []
         for some in itertools.batched(_windows(pairs, explain.window, track, tell), WINDOWS_AT_ONCE):

@@ -17,7 +17,7 @@ from quakecd.data.corpus.sources import SPLITS, find_labels
 from quakecd.data.errors import InputError, listing
 from quakecd.data.io.lines import numbered_lines, parse_lines
 from quakecd.data.io.names import folded, is_raster
-from quakecd.data.io.options import Preparation
+from quakecd.data.io.options import ImageryProfile
 from quakecd.data.traces.kinds import region_kinds
 from quakecd.eval.answers import Answer, trace_of
 from quakecd.eval.cases import Case
@@ -34,7 +34,7 @@ class Method:
     answer: Callable[[Sequence[Case]], Iterable[Answer]]
     side: int | None = None
     """The size of window that it needs, if any."""
-    preparation: Preparation | None = None
+    profile: ImageryProfile | None = None
     """That of the imagery that it was trained on."""
 
     @classmethod
@@ -44,10 +44,10 @@ class Method:
         predict: Predict,
         representation: Representation,
         side: int,
-        preparation: Preparation | None = None,
+        profile: ImageryProfile | None = None,
     ) -> "Method":
         answer = functools.partial(answers_of, predict)
-        return cls(path=path, representation=representation, answer=answer, side=side, preparation=preparation)
+        return cls(path=path, representation=representation, answer=answer, side=side, profile=profile)
 
     @classmethod
     def on_disk(cls, argument: str, scenes: Sequence[str]) -> "Method":

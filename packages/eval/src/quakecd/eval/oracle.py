@@ -12,7 +12,7 @@ from quakecd.data.corpus.sources import find_labels
 from quakecd.data.corpus.storage import Corpus
 from quakecd.data.errors import InputError
 from quakecd.data.io.files import require_unused, staged
-from quakecd.data.io.options import AS_IS, Reading
+from quakecd.data.io.options import AS_IS, ReadOptions
 from quakecd.data.io.windows import WINDOW, Label, cut, grid
 from quakecd.data.work import Tell, Track, quietly, tell_nobody
 from quakecd.eval import plots
@@ -28,7 +28,7 @@ def oracle_of_files(
     split: str | None = None,
     flat: bool = False,
     plot: Path | None = None,
-    options: Reading = AS_IS,
+    options: ReadOptions = AS_IS,
     track: Track = quietly,
     tell: Tell = tell_nobody,
 ) -> dict[str, Any]:
@@ -58,7 +58,9 @@ def oracle_of_files(
     return scores[Flat() if flat else dialect] | ({"fidelity": list(scores.values())} if len(scores) > 1 else {})
 
 
-def _labels(paths: Sequence[Path], split: str | None, options: Reading, track: Track, tell: Tell) -> Iterator[Label]:
+def _labels(
+    paths: Sequence[Path], split: str | None, options: ReadOptions, track: Track, tell: Tell
+) -> Iterator[Label]:
     """Files whole; a corpus, or a `split` of a data set, window by window."""
     paths = list({path.resolve(): path for path in paths}.values())
     in_windows = [path for path in paths if split or Corpus.is_at(path)]
@@ -70,7 +72,7 @@ def _labels(paths: Sequence[Path], split: str | None, options: Reading, track: T
         yield from (Label(case.window.change, case.window.known) for case in cases)
 
 
-def _whole_labels(paths: Sequence[Path], options: Reading, track: Track, tell: Tell) -> Iterator[Label]:
+def _whole_labels(paths: Sequence[Path], options: ReadOptions, track: Track, tell: Tell) -> Iterator[Label]:
     """The labels of each folder or zip file are a set, and so are the files that are named one by one."""
     from quakecd.data.io.labels import Layer, label_set  # A corpus needs none of the libraries that these do.
     from quakecd.data.io.marks import Marks

@@ -12,7 +12,7 @@ from jaxtyping import UInt8
 
 from quakecd.data.errors import InputError
 from quakecd.data.io.files import require_unused, staged_together
-from quakecd.data.io.options import AS_IS, Reading, Source
+from quakecd.data.io.options import AS_IS, ReadOptions, Source
 from quakecd.data.work import ALONE, Team, Tell, Track, quietly, tell_nobody
 from quakecd.eval.cases import find_split
 from quakecd.eval.evaluation import Evaluation, Rerank, evaluate
@@ -42,7 +42,7 @@ def evaluate_files(
     predictions: Sequence[str] = (),
     split: str | None = None,
     rerank: Rerank | None = None,
-    options: Reading = AS_IS,
+    options: ReadOptions = AS_IS,
     track: Track = quietly,
     tell: Tell = tell_nobody,
     team: Team = ALONE,

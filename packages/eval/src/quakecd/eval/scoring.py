@@ -10,7 +10,7 @@ import shapely
 from quakecd.data.io.labels import Layer, Truth, indexes_of, label_set, mask_set
 from quakecd.data.io.marks import Marks
 from quakecd.data.io.names import match_by_name
-from quakecd.data.io.options import AS_IS, Reading
+from quakecd.data.io.options import AS_IS, ReadOptions
 from quakecd.data.io.polygons import burn
 from quakecd.data.io.rasters import open_raster
 from quakecd.data.work import Tell, tell_nobody
@@ -20,7 +20,9 @@ from quakecd.maps.rasters import failed_ground
 PIXELS_AT_ONCE = 2**22
 
 
-def score_files(predictions: Path, labels: Path, options: Reading = AS_IS, tell: Tell = tell_nobody) -> dict[str, Any]:
+def score_files(
+    predictions: Path, labels: Path, options: ReadOptions = AS_IS, tell: Tell = tell_nobody
+) -> dict[str, Any]:
     """Files, or folders matched by name, compared on each prediction's grid.
 
     A failed window counts as no change. Missing imagery and unlabelled ground are left out.
@@ -29,7 +31,7 @@ def score_files(predictions: Path, labels: Path, options: Reading = AS_IS, tell:
     failures = [_failed_ground(files[0]) for files in scenes]
     predicted = mask_set([Marks.read(files[0]) for files in scenes])
 
-    def on_their_grids(column: int, options: Reading) -> list[Marks]:
+    def on_their_grids(column: int, options: ReadOptions) -> list[Marks]:
         return [
             Marks.read(files[column], layer.marks.grid, files[0], options)
             for files, layer in zip(scenes, predicted, strict=True)

@@ -13,14 +13,14 @@ from quakecd.data.io.dates import UnnamedBandsError
 from quakecd.data.io.files import PARTIAL, require_unused, staged_together
 from quakecd.data.io.names import is_folder, match_dates
 from quakecd.data.io.notes import notes_on_imagery
-from quakecd.data.io.options import AS_IS, Reading
+from quakecd.data.io.options import AS_IS, ReadOptions
 from quakecd.data.io.pairs import Bounds, Pair
 from quakecd.data.io.rasters import gdal_settings
 from quakecd.data.work import ALONE, Team, Tell, Track, quietly, tell_nobody
 from quakecd.maps.calibration import UNCALIBRATED
 from quakecd.maps.features import Features
 from quakecd.maps.outputs import Outputs
-from quakecd.maps.patches import NO_IMAGERY, Deciding, Model
+from quakecd.maps.patches import NO_IMAGERY, MaskOptions, Model
 from quakecd.maps.scenes import Products, Scene, predict_scenes, scene_key
 from quakecd.maps.summary import in_words, summarise
 
@@ -31,7 +31,7 @@ def predict_files(
     after: str | Path,
     output: Path,
     *,
-    options: Reading = AS_IS,
+    options: ReadOptions = AS_IS,
     aoi: str | Path | Bounds | None = None,
     polygons: Path | None = None,
     min_area: float = 0,
@@ -52,12 +52,12 @@ def predict_files(
     """
     outputs = Outputs(output, polygons, confidence, page, in_folders=is_folder(before) or is_folder(after))
     outputs.require_folders(before)
-    names, deciding, options = match_dates(before, after), Deciding(threshold, overlap), options.registering()
+    names, mask_options, options = match_dates(before, after), MaskOptions(threshold, overlap), options.registering()
     if simplify and not (polygons or page):
         raise InputError("--simplify changes outlines, so it needs --polygons or --page.")
     kept = [Path(str(aoi)), *model_files]
 
-    def find_pairs(options: Reading) -> list[Pair]:
+    def find_pairs(options: ReadOptions) -> list[Pair]:
         pairs = [Pair.find(*dates, options, aoi) for dates in names]
         outputs.require_inputs_kept(pairs, kept)
         _require_measurable(pairs, polygons or page, min_area)
@@ -85,14 +85,16 @@ def predict_files(
             return str(held.enter_context(_finished_scenes(drafts[output])))
 
         finished, model = Path(team.lead(claim)), load()
-        pairs = find_pairs(options.for_model(model.preparation))
+        pairs = find_pairs(options.for_model(model.profile))
         say(notes_on_imagery(pairs))
         if polygons and pairs[0].grid.resolution is None:
             say(["The imagery has no CRS on the Earth, so the polygons are in its own coordinates, and have no area."])
         if (confidence or page or threshold) and model.calibration == UNCALIBRATED:
             say(["This model is not calibrated, so its confidence ranks pixels, and is not their chance of change."])
         features = Features(pairs[0].grid.crs, simplify) if polygons or page else None
-        products = Products(deciding=deciding, confidence=bool(confidence), features=features, min_area=min_area)
+        products = Products(
+            mask_options=mask_options, confidence=bool(confidence), features=features, min_area=min_area
+        )
         maps = [outputs.map_of(pair).resolve().name for pair in pairs]
         keys = team.lead(lambda: _keys(pairs, maps, model, products))
         scenes = [Scene(pair, name, finished / key) for pair, name, key in zip(pairs, maps, keys, strict=True)]

@@ -14,7 +14,7 @@ from quakecd.codec import Status
 from quakecd.codec.alphabet import TILE
 from quakecd.data.corpus.tiling import LabelledWindow
 from quakecd.data.errors import InputError
-from quakecd.data.io.options import Preparation
+from quakecd.data.io.options import ImageryProfile
 from quakecd.data.io.pairs import Cutout, OnFinding, Pair
 from quakecd.data.traces.claims import agrees
 from quakecd.data.traces.kinds import region_kinds
@@ -39,7 +39,7 @@ class Model(Protocol):
     """The steps or ripples in the edges of its masks, in pixels."""
 
     @property
-    def preparation(self) -> Preparation:
+    def profile(self) -> ImageryProfile:
         """That of the imagery that it was trained on."""
 
     @property
@@ -53,7 +53,7 @@ class Model(Protocol):
 
 
 @dataclasses.dataclass(frozen=True)
-class Deciding:
+class MaskOptions:
     """How answers become change. With neither option, it is what each window's tokens spell."""
 
     threshold: float | None = None
@@ -92,7 +92,7 @@ class Patch(NamedTuple):
 
 
 def predict_patches(
-    model: Model, pairs: Iterable[Pair], deciding: Deciding, on_finding: OnFinding, track: Track
+    model: Model, pairs: Iterable[Pair], mask_options: MaskOptions, on_finding: OnFinding, track: Track
 ) -> Generator[tuple[int, Patch]]:
     """Each window in order, with the number of its pair. A batch may span pairs, so small ones fill the devices too.
 
@@ -103,7 +103,7 @@ def predict_patches(
         images = [images for _, item in batch if (images := _images_of(item)) is not None]
         return batch, model(np.stack(images)) if images else None
 
-    items = _read(pairs, model.window, deciding.overlap, on_finding, track)
+    items = _read(pairs, model.window, mask_options.overlap, on_finding, track)
     with contextlib.closing(items), ahead(_batches(items, model.batch)) as batches, ahead(map(answer, batches)) as done:
         blenders: dict[int, Blender] = {}
         for batch, answers in done:
@@ -116,7 +116,10 @@ def predict_patches(
                 elif answers is None or item.seen is None:
                     yield number, Patch(item.place, item.wanted, item.wanted, np.zeros(0), NO_IMAGERY, "")
                 else:
-                    yield number, _place(item, answers, next(indexes), model.calibration, deciding, blenders[number])
+                    yield (
+                        number,
+                        _place(item, answers, next(indexes), model.calibration, mask_options, blenders[number]),
+                    )
 
 
 def _read(pairs: Iterable[Pair], side: int, overlap: bool, on_finding: OnFinding, track: Track) -> Generator[_Item]:
@@ -148,17 +151,17 @@ def _batches(items: Iterable[_Item], size: int) -> Iterator[list[_Item]]:
 
 
 def _place(
-    cutout: Cutout, answers: Windows, index: int, calibration: Calibration, deciding: Deciding, blender: Blender
+    cutout: Cutout, answers: Windows, index: int, calibration: Calibration, mask_options: MaskOptions, blender: Blender
 ) -> Patch:
     assert cutout.seen is not None
     (images, valid), (rows, columns) = cutout.seen, cutout.in_window
     status, trace, mask = Status(answers.status[index]), answers.traces[index], answers.masks[index]
-    if deciding.overlap:
+    if mask_options.overlap:
         chances, built = blender.blend(cutout.corner, answers.leaves(index))
     else:
         chances, built = upsampled(answers.leaves(index)[:1], len(mask))[0], answers.built_by_pixel(index)
     confidence, has_kinds = calibration(chances), answers.built is not None
-    mask = confidence > np.float32(deciding.threshold or 0.5) if deciding.by_confidence else mask
+    mask = confidence > np.float32(mask_options.threshold or 0.5) if mask_options.by_confidence else mask
     mask = mask & valid & (status < Status.GRAMMAR_FAILURE)
 
     def on_map(plane: np.ndarray, step: int = 1) -> np.ndarray:

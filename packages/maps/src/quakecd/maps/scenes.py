@@ -23,7 +23,7 @@ from quakecd.data.io.rasters import files_read_by
 from quakecd.data.io.registration import Offset
 from quakecd.data.work import Track
 from quakecd.maps.features import Feature, Features, areas_of
-from quakecd.maps.patches import Deciding, Model, Patch, predict_patches
+from quakecd.maps.patches import MaskOptions, Model, Patch, predict_patches
 from quakecd.maps.rasters import FORMAT, open_confidence, open_map
 from quakecd.maps.regions import Region, RegionFinder
 
@@ -36,7 +36,7 @@ _FINDINGS: dict[str, type[Finding]] = {kind.__name__: kind for kind in (Fill, Of
 class Products:
     """What is made of each scene, besides its map and its traces."""
 
-    deciding: Deciding
+    mask_options: MaskOptions
     confidence: bool
     features: Features | None
     min_area: float
@@ -86,7 +86,7 @@ def scene_key(pair: Pair, name: str, settings: Any) -> str:
 
 def predict_scenes(model: Model, scenes: Sequence[Scene], products: Products, track: Track) -> None:
     pairs, findings = [scene.pair for scene in scenes], list[Finding]()
-    with contextlib.closing(predict_patches(model, pairs, products.deciding, findings.append, track)) as stream:
+    with contextlib.closing(predict_patches(model, pairs, products.mask_options, findings.append, track)) as stream:
         windows = track(stream, sum(pair.count_windows(model.window) for pair in pairs), "predicting")
         for number, patches in itertools.groupby(windows, key=lambda item: item[0]):
             scene, pair = scenes[number], pairs[number]

@@ -14,7 +14,7 @@ import numpy as np
 
 from quakecd.data.corpus import storage
 from quakecd.data.corpus.curation import Candidate, Survey, curate
-from quakecd.data.corpus.meanings import NOTHING_STATED, Meaning, Stated
+from quakecd.data.corpus.metadata import NO_SOURCE_OPTIONS, SourceMetadata, SourceOptions
 from quakecd.data.corpus.scenes import MANY_SCENES, LabelledPair, Opened, open_scenes
 from quakecd.data.corpus.sources import Found, find_scenes
 from quakecd.data.corpus.storage import Corpus, Entry, Shards, Trace
@@ -22,8 +22,8 @@ from quakecd.data.corpus.synthetic import synthetic_pairs
 from quakecd.data.corpus.tiling import KINDS, LabelledWindow
 from quakecd.data.errors import InputError, listing
 from quakecd.data.io.files import require_unused, staged
-from quakecd.data.io.notes import notes_on_findings, notes_on_imagery, preparation_of
-from quakecd.data.io.options import AS_IS, Footprints, Reading, Source
+from quakecd.data.io.notes import notes_on_findings, notes_on_imagery, profile_of
+from quakecd.data.io.options import AS_IS, Footprints, ReadOptions, Source
 from quakecd.data.io.pairs import Finding, OnFinding
 from quakecd.data.io.rasters import gdal_settings
 from quakecd.data.io.windows import WINDOW
@@ -45,8 +45,8 @@ def build_corpus(
     sources: Sequence[Source | Footprints],
     folder: Path,
     *,
-    options: Reading = AS_IS,
-    stated: Stated = NOTHING_STATED,
+    options: ReadOptions = AS_IS,
+    stated: SourceOptions = NO_SOURCE_OPTIONS,
     side: int = WINDOW,
     seed: int = 0,
     skip_bad: bool = False,
@@ -114,10 +114,10 @@ def _group(pairs: Sequence[LabelledPair], side: int) -> Iterator[list[LabelledPa
             group, windows = [], 0
 
 
-def _meanings(pairs: Sequence[LabelledPair], stated: Stated) -> dict[str, Meaning]:
-    def of(source: str) -> Meaning:
+def _meanings(pairs: Sequence[LabelledPair], stated: SourceOptions) -> dict[str, SourceMetadata]:
+    def of(source: str) -> SourceMetadata:
         own = [each for each in pairs if each.scene.source == source]
-        measured = preparation_of([each.pair for each in own]).pixel_size
+        measured = profile_of([each.pair for each in own]).pixel_size
         meaning = stated.of(source, measured, single_date=own[0].scene.single_date)
         return dataclasses.replace(meaning, reviewed=any(each.truth.is_review for each in own))
 
@@ -125,7 +125,11 @@ def _meanings(pairs: Sequence[LabelledPair], stated: Stated) -> dict[str, Meanin
 
 
 def _write_shard(
-    folder: Path, side: int, seed: int, meanings: Mapping[str, Meaning], group: tuple[int, Sequence[LabelledPair]]
+    folder: Path,
+    side: int,
+    seed: int,
+    meanings: Mapping[str, SourceMetadata],
+    group: tuple[int, Sequence[LabelledPair]],
 ) -> _Shard:
     """Every window with labelled ground is stored. The few that curation drops are left out of the index."""
     (number, pairs), shard, records = group, _Shard([], {}, []), itertools.count()
@@ -145,7 +149,7 @@ def _write_shard(
 
 
 def _windows(
-    each: LabelledPair, meaning: Meaning, side: int, seed: int, on_finding: OnFinding
+    each: LabelledPair, meaning: SourceMetadata, side: int, seed: int, on_finding: OnFinding
 ) -> Iterator[tuple[tuple[int, int], str, LabelledWindow]]:
     """Each with its corner, and a name if it is one of several that are made from the same ground."""
     labelled = ((cutout.corner, window) for cutout, window in each.windows(side, on_finding) if window.known.any())
@@ -186,7 +190,7 @@ def _template_traces(folder: Path, side: int, seed: int, entries: Sequence[Entry
 def _manifest(
     candidates: Sequence[Candidate],
     opened: Opened,
-    meanings: Mapping[str, Meaning],
+    meanings: Mapping[str, SourceMetadata],
     faults: Sequence[str],
     side: int,
     seed: int,
@@ -196,7 +200,7 @@ def _manifest(
         fingerprint.update(f"{window.id} {window.survey.checksum} {window.split} {window.dropped}\n".encode())
     fingerprint.update("".join(f"{name} {each.target}\n" for name, each in meanings.items() if each.target).encode())
     is_plain = not any(each.kind or each.reviewed for each in meanings.values())
-    imagery = preparation_of([each.pair for each in opened.pairs])
+    imagery = profile_of([each.pair for each in opened.pairs])
     if all(sizes := [meanings[each.scene.source].pixel_size or 0 for each in opened.pairs]):
         imagery = dataclasses.replace(imagery, pixel_size=statistics.median_low(sizes))
     return {

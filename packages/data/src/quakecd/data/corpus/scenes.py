@@ -13,7 +13,7 @@ from quakecd.data.errors import InputError
 from quakecd.data.io.labels import Layer, Truth, label_set, mask_set
 from quakecd.data.io.legend import Legend
 from quakecd.data.io.marks import Marks
-from quakecd.data.io.options import Reading
+from quakecd.data.io.options import ReadOptions
 from quakecd.data.io.pairs import Cutout, OnFinding, Pair
 from quakecd.data.io.rasters import gdal_settings
 from quakecd.data.io.windows import padded
@@ -56,7 +56,7 @@ class _Read(NamedTuple):
     labelled: Marks | None
 
 
-def open_scenes(scenes: Sequence[Scene], options: Reading, workers: int, track: Track, tell: Tell) -> Opened:
+def open_scenes(scenes: Sequence[Scene], options: ReadOptions, workers: int, track: Track, tell: Tell) -> Opened:
     """Reads every label, and the headers of the imagery."""
     chunks = itertools.batched(scenes, max(1, len(scenes) // CHUNKS))
     results = in_parallel(functools.partial(_read_some, options), chunks, workers, processes=len(scenes) >= MANY_SCENES)
@@ -79,7 +79,7 @@ def open_scenes(scenes: Sequence[Scene], options: Reading, workers: int, track: 
     return opened
 
 
-def _read_some(options: Reading, scenes: Sequence[Scene]) -> list[_Read | str]:
+def _read_some(options: ReadOptions, scenes: Sequence[Scene]) -> list[_Read | str]:
     """Each scene, or its fault."""
 
     def read(scene: Scene) -> _Read | str:

@@ -14,11 +14,11 @@ import pydantic
 from array_record.python.array_record_module import ArrayRecordReader, ArrayRecordWriter
 from etils import epath
 
-from quakecd.data.corpus.meanings import Meaning
+from quakecd.data.corpus.metadata import SourceMetadata
 from quakecd.data.corpus.tiling import LabelledWindow
 from quakecd.data.errors import InputError
 from quakecd.data.io.files import replacing
-from quakecd.data.io.options import Preparation
+from quakecd.data.io.options import ImageryProfile
 
 FORMAT, FORMAT_WITH_KINDS = 1, 2
 """In the second, a record may also say where its change is built or removed, and unknown ground may not be black."""
@@ -75,9 +75,9 @@ class _Manifest:
     skipped: list[str]
     dropped: list[dict[str, str]]
     leaks: list[dict[str, Any]]
-    imagery: Preparation | None = None
+    imagery: ImageryProfile | None = None
     index_checksum: int | None = None
-    sources: dict[str, Meaning] = dataclasses.field(default_factory=dict)
+    sources: dict[str, SourceMetadata] = dataclasses.field(default_factory=dict)
 
 
 class Shards:
@@ -126,9 +126,9 @@ class Corpus:
         if self.manifest.get("format") not in (FORMAT, FORMAT_WITH_KINDS):
             raise InputError(f"{folder} has format {self.manifest.get('format')}; this release reads 1 and 2. Upgrade.")
         checked = _parse(_Manifest, folder / MANIFEST, content)
-        self.side, self.preparation = checked.side, checked.imagery
+        self.side, self.profile = checked.side, checked.imagery
         self.entries = _read_lines(Entry, folder / INDEX, checked.tiles, checked.index_checksum)
-        self.meanings = {entry.source: Meaning() for entry in self.entries} | checked.sources
+        self.sources = {entry.source: SourceMetadata() for entry in self.entries} | checked.sources
         self.window = Shards(folder, self.side).read
 
     @staticmethod

@@ -21,7 +21,7 @@ from quakecd.data.io.bands import Bands, Pixels, colour_bands
 from quakecd.data.io.fill import Border, Fill, find_borders, holding, sentinels_in
 from quakecd.data.io.grids import Grid
 from quakecd.data.io.names import is_raster, is_remote, without_query
-from quakecd.data.io.options import AS_IS, Reading
+from quakecd.data.io.options import AS_IS, ReadOptions
 from quakecd.data.io.rasters import MAX_PIXELS, held_open, is_lossy, open_raster, reading
 
 BLOCK = (256, 4096)
@@ -51,7 +51,7 @@ class Date:
     grid: Grid
 
     @classmethod
-    def find(cls, name: str, options: Reading = AS_IS) -> Self:
+    def find(cls, name: str, options: ReadOptions = AS_IS) -> Self:
         """`name` is anything that GDAL opens, or a glob of one file a band. Only headers are read."""
         files = _expand(name)
         if len(files) == 1:
@@ -78,7 +78,7 @@ class Date:
         return f"band{'s' * (len(indexes) > 1)} {', '.join(map(str, indexes))}"
 
     @contextlib.contextmanager
-    def open(self, needed: Grid, options: Reading, on_fill: Callable[[Fill], object]) -> Iterator["DateReader"]:
+    def open(self, needed: Grid, options: ReadOptions, on_fill: Callable[[Fill], object]) -> Iterator["DateReader"]:
         """To read some or all of the `needed` ground. `on_fill` hears of each value that is taken for fill."""
         with contextlib.ExitStack() as files:
             rasters = [files.enter_context(held_open(source.file)) for source in self.sources]
@@ -93,7 +93,7 @@ class DateReader:
         date: Date,
         rasters: Sequence[rasterio.DatasetReader],
         needed: Grid,
-        options: Reading,
+        options: ReadOptions,
         on_fill: Callable[[Fill], object],
     ) -> None:
         self._date, self._on_fill = date, on_fill
@@ -222,7 +222,7 @@ def _file_of(band: str, files: Sequence[str], pattern: str) -> str:
     return found[0]
 
 
-def _source(file: str, options: Reading) -> Source:
+def _source(file: str, options: ReadOptions) -> Source:
     with open_raster(file) as raster:
         if not raster.count:
             raise InputError(f"{file} holds several rasters. Give one of these names:{listing(raster.subdatasets)}")
@@ -239,7 +239,7 @@ def _source(file: str, options: Reading) -> Source:
         return Source(file, indexes, Grid.of(raster), dtypes == {"uint8"}, raster.count, bands)
 
 
-def _trained_bands(options: Reading, count: int, offered: Collection[str] | None = None) -> tuple[str, ...]:
+def _trained_bands(options: ReadOptions, count: int, offered: Collection[str] | None = None) -> tuple[str, ...]:
     """The model's bands, for imagery that is laid out as its own was. Three bands are far more often plain RGB."""
     trained = options.trained
     if not trained or trained.band_count != count or count == 3:

@@ -11,7 +11,7 @@ from rasterio.windows import Window
 from quakecd.data.errors import InputError
 from quakecd.data.io.bands import palette_of
 from quakecd.data.io.blur import is_blurred, sharpened
-from quakecd.data.io.options import Reading
+from quakecd.data.io.options import ReadOptions
 from quakecd.data.io.rasters import FORMAT_TAG, is_lossy
 from quakecd.data.io.values import (
     NODATA,
@@ -31,7 +31,7 @@ _WORDS = {NODATA_KEY: NODATA, _TRANSPARENT: TRANSPARENT}
 class KeyReader:
     """Reads windows of a label as keys."""
 
-    def __init__(self, raster: rasterio.DatasetReader, path: Path | str, options: Reading) -> None:
+    def __init__(self, raster: rasterio.DatasetReader, path: Path | str, options: ReadOptions) -> None:
         self._raster, self._path, self._options = raster, path, options
         if not raster.count or raster.dtypes[0].startswith("complex"):
             raise InputError(f"{path} holds no band of real numbers. Give a label of one band, or of colours.")

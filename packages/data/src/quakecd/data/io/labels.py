@@ -11,7 +11,7 @@ from rasterio.windows import Window
 
 from quakecd.data.io.legend import Legend, decide
 from quakecd.data.io.marks import Marks
-from quakecd.data.io.options import AS_IS, Reading
+from quakecd.data.io.options import AS_IS, ReadOptions
 from quakecd.data.io.values import NODATA
 from quakecd.data.io.windows import Label
 from quakecd.data.work import Tell, tell_nobody
@@ -74,7 +74,7 @@ class LabelSet(NamedTuple):
     legend: Legend
 
 
-def label_set(marks: Sequence[Marks], name: object, options: Reading, tell: Tell) -> LabelSet:
+def label_set(marks: Sequence[Marks], name: object, options: ReadOptions, tell: Tell) -> LabelSet:
     """Decides what these labels mean, and says so."""
     legend = decide([each.census for each in marks], options)
     for note in legend.notes(str(name)):
@@ -88,7 +88,7 @@ def mask_set(marks: Sequence[Marks]) -> list[Layer]:
     return [Layer(each, legend) for each in marks]
 
 
-def read_label(path: Path, options: Reading = AS_IS, tell: Tell = tell_nobody) -> Label:
+def read_label(path: Path, options: ReadOptions = AS_IS, tell: Tell = tell_nobody) -> Label:
     """A label that belongs to no set."""
     return label_set([Marks.read(path, options=options, whole=True)], path, options, tell).layers[0].whole()
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 from quakecd.data.errors import InputError
-from quakecd.data.io.options import Reading
+from quakecd.data.io.options import ReadOptions
 from quakecd.data.io.values import NODATA, POLYGONS, TRANSPARENT, Value, in_words, name_of, names_of, values_named
 from quakecd.data.io.verdicts import ACCEPTED, DRAWN, NEVER_REVIEWED, UNREVIEWED, VERDICTS
 
@@ -74,7 +74,7 @@ class Legend:
             yield f"warning: the labels of {labels} are mostly change. If they are inverted, set --change-value."
 
 
-def decide(censuses: Sequence[Census], options: Reading | None) -> Legend:
+def decide(censuses: Sequence[Census], options: ReadOptions | None) -> Legend:
     """The meaning of labels that belong together. With no `options`, they are masks that no option applies to.
 
     Raises:
@@ -116,7 +116,7 @@ def _has_holes(census: Census, ignored: set[Value]) -> bool:
 class _Survey:
     """The censuses of a set of labels, added up."""
 
-    def __init__(self, censuses: Sequence[Census], options: Reading | None) -> None:
+    def __init__(self, censuses: Sequence[Census], options: ReadOptions | None) -> None:
         self._censuses, self._has_options = censuses, options is not None
         self.pixels: Counter[Value] = Counter()
         self.indexed: dict[int, set[Value]] = defaultdict(set)

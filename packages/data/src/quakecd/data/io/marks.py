@@ -17,7 +17,7 @@ from quakecd.data.io.grids import Grid, in_one_space
 from quakecd.data.io.keys import NODATA_KEY, KeyReader, Keys, distinct_keys, run_starts, value_of_key
 from quakecd.data.io.legend import Census
 from quakecd.data.io.names import POLYGON_SUFFIXES
-from quakecd.data.io.options import AS_IS, Reading
+from quakecd.data.io.options import AS_IS, ReadOptions
 from quakecd.data.io.polygons import read_polygons
 from quakecd.data.io.rasters import open_raster, require_readable_size
 from quakecd.data.io.values import (
@@ -48,7 +48,7 @@ class Marks:
         path: Path | str,
         grid: Grid | None = None,
         imagery: object = None,
-        options: Reading = AS_IS,
+        options: ReadOptions = AS_IS,
         *,
         whole: bool = False,
     ) -> Self:
@@ -143,7 +143,7 @@ def _on_grid(read: Callable[[Window], Keys], own: Grid, grid: Grid, names: tuple
 
 
 def _burnt(
-    path: Path | str, grid: Grid, imagery: object, options: Reading
+    path: Path | str, grid: Grid, imagery: object, options: ReadOptions
 ) -> tuple[Iterator[Keys], Callable[[float], Value]]:
     """Polygons as strips of keys, and the value of each key. Where they overlap, those that an option names win."""
     words = (*options.change_values, *options.ignore_values)

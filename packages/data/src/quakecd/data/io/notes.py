@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from quakecd.data.io.fill import Fill
 from quakecd.data.io.names import is_remote, without_query
-from quakecd.data.io.options import Preparation
+from quakecd.data.io.options import ImageryProfile
 from quakecd.data.io.pairs import Finding, Pair
 from quakecd.data.io.registration import Offset
 from quakecd.data.io.stretch import PERCENTILES
@@ -15,13 +15,13 @@ FAR = 2
 """Resolutions that differ by more than this factor are far apart."""
 
 
-def preparation_of(pairs: Sequence[Pair]) -> Preparation:
+def profile_of(pairs: Sequence[Pair]) -> ImageryProfile:
     """What a model that learns from these pairs should remember."""
     sources = [source for pair in pairs for date in (pair.before, pair.after) for source in date.sources]
     layouts = {(source.named, source.band_count) for source in sources}
     bands, count = layouts.pop() if len(layouts) == 1 else ((), None)
     sizes = [size for pair in pairs if (size := _pixel_size(pair))]
-    return Preparation(
+    return ImageryProfile(
         bands=bands,
         band_count=count,
         resolution=pairs[0].resolution,
@@ -94,7 +94,7 @@ def _pixel_size(pair: Pair) -> float | None:
     return max(filter(None, sizes), default=None)
 
 
-def _notes_on_preparation(pairs: Sequence[Pair], trained: Preparation) -> Iterator[str]:
+def _notes_on_preparation(pairs: Sequence[Pair], trained: ImageryProfile) -> Iterator[str]:
     options, flag = pairs[0].options, f"--bands {','.join(trained.bands)}"
     if trained.bands and not options.bands:
         if all(date.sources[0].named for pair in pairs for date in (pair.before, pair.after)):
@@ -107,9 +107,9 @@ def _notes_on_preparation(pairs: Sequence[Pair], trained: Preparation) -> Iterat
         yield "warning: the model was trained on imagery that was stretched to 8 bits, and this is used as it is."
 
 
-def _notes_on_pixel_size(pairs: Sequence[Pair], preparation: Preparation) -> Iterator[str]:
+def _notes_on_pixel_size(pairs: Sequence[Pair], profile: ImageryProfile) -> Iterator[str]:
     """Of the first pair that is far from the model's training imagery."""
-    trained = preparation.pixel_size
+    trained = profile.pixel_size
     for pair in pairs:
         seen, detail = pair.model_grid.resolution, _pixel_size(pair)
         if not (trained and seen and detail):
@@ -117,7 +117,7 @@ def _notes_on_pixel_size(pairs: Sequence[Pair], preparation: Preparation) -> Ite
         coarsest = max(pair.before, pair.after, key=lambda date: date.grid.resolution or 0)
         if detail > FAR * trained:
             metres, advice = detail, "Expect it to miss most change. Train on imagery like this, or use finer imagery."
-        elif seen < trained / FAR and (pair.resolution is None or pair.resolution != preparation.resolution):
+        elif seen < trained / FAR and (pair.resolution is None or pair.resolution != profile.resolution):
             metres, advice = seen, f"Add --resolution {trained:g}."
         else:
             continue

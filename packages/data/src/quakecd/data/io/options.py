@@ -37,7 +37,7 @@ type Source = Path | SinglePair
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Preparation:
+class ImageryProfile:
     """How imagery became a model's input. A corpus stores it, and so does a model that is trained on the corpus."""
 
     bands: tuple[str, ...] = ()
@@ -52,7 +52,7 @@ class Preparation:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Reading:
+class ReadOptions:
     """The options that every command shares."""
 
     bands: tuple[str, ...] = ()
@@ -67,7 +67,7 @@ class Reading:
     """Whether an offset between the dates is corrected. None leaves it to the command."""
     labels_on: Literal["before", "after"] = "before"
     """The date that stays in place when it is."""
-    trained: Preparation | None = None
+    trained: ImageryProfile | None = None
     """The model's own, which supplies the bands and the resolution that the user leaves out."""
 
     @classmethod
@@ -100,7 +100,7 @@ class Reading:
         """Unless the user said not to."""
         return dataclasses.replace(self, register=self.register is not False)
 
-    def for_model(self, trained: Preparation | None) -> Self:
+    def for_model(self, trained: ImageryProfile | None) -> Self:
         return dataclasses.replace(self, trained=trained)
 
     def notes_on_corpus(self, corpus: object) -> list[str]:
@@ -110,7 +110,7 @@ class Reading:
         return [f"warning: {corpus} is already built, so the options for imagery and labels have no effect on it."]
 
 
-AS_IS = Reading()
+AS_IS = ReadOptions()
 
 
 def _band_names(bands: BandChoice | None) -> tuple[str, ...]:

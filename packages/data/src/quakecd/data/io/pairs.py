@@ -18,7 +18,7 @@ from quakecd.data.io.dates import BLOCK, Date
 from quakecd.data.io.fill import Fill
 from quakecd.data.io.grids import Grid, in_one_space
 from quakecd.data.io.names import is_remote, without_query
-from quakecd.data.io.options import AS_IS, Reading
+from quakecd.data.io.options import AS_IS, ReadOptions
 from quakecd.data.io.polygons import burn, read_polygons
 from quakecd.data.io.rasters import require_readable_size
 from quakecd.data.io.registration import Offset, measure_offset
@@ -71,7 +71,7 @@ class Cutout(NamedTuple):
 class Pair:
     before: Date
     after: Date
-    options: Reading
+    options: ReadOptions
     overlap: Grid
     """The earlier date's grid, where the later one covers it."""
     grid: Grid
@@ -84,7 +84,7 @@ class Pair:
 
     @classmethod
     def find(
-        cls, before: str | Path, after: str | Path, options: Reading = AS_IS, aoi: str | Path | Bounds | None = None
+        cls, before: str | Path, after: str | Path, options: ReadOptions = AS_IS, aoi: str | Path | Bounds | None = None
     ) -> Self:
         """Checks the options against the files' headers. No pixel is read."""
         first, second = (Date.find(str(name), options) for name in (before, after))
@@ -216,7 +216,7 @@ def _read_area(aoi: str | Path | Bounds, grid: Grid, imagery: str) -> shapely.ST
     raise InputError(f"--aoi is {aoi}. Give a file of polygons, or XMIN,YMIN,XMAX,YMAX in the imagery's coordinates.")
 
 
-def _resolution(options: Reading, grid: Grid) -> float | None:
+def _resolution(options: ReadOptions, grid: Grid) -> float | None:
     """The user's; or else the one that the model's imagery was resampled to, if this imagery can be too."""
     trained = options.trained.resolution if options.trained else None
     if options.resolution is None and trained and grid.resolution and FINEST <= trained / grid.resolution <= COARSEST:

@@ -17,7 +17,7 @@ from jax.sharding import Mesh
 from jaxtyping import Int
 
 from quakecd.data.errors import InputError
-from quakecd.data.io.options import Preparation
+from quakecd.data.io.options import ImageryProfile
 from quakecd.data.work import tell_stderr
 from quakecd.maps.calibration import Calibration
 from quakecd.train.checkpoints import packed, run_folder, saving
@@ -54,7 +54,7 @@ class Manifest:
     dtype: str
     """What the model computed in when it was trained."""
     lora: Lora = dataclasses.field(default_factory=Lora)
-    imagery: Preparation | None = None
+    imagery: ImageryProfile | None = None
     terms: str | None = None
     """What limits its use. A model that is tuned from it inherits them."""
     calibrations: tuple[Calibration, ...] = ()
@@ -91,7 +91,7 @@ class ModelAndTokenizer:
     config: dict[str, Any]
     """`config.json`, kept whole for the programs that will read an export."""
     lora: Lora
-    imagery: Preparation = dataclasses.field(default_factory=Preparation)
+    imagery: ImageryProfile = dataclasses.field(default_factory=ImageryProfile)
     """How the imagery that it learned from was prepared."""
     terms: str | None = None
     calibrations: tuple[Calibration, ...] = ()
@@ -141,7 +141,7 @@ class ModelAndTokenizer:
             policy = packed.unpack(folder, shapes, mesh)
         else:
             policy = kind(load_model(folder, compute, mesh), tokens, manifest.policy, nnx.Rngs(0))
-        imagery = manifest.imagery or Preparation(pixel_size=manifest.policy.resolution)
+        imagery = manifest.imagery or ImageryProfile(pixel_size=manifest.policy.resolution)
         # The first release stored no terms.
         descends_from_shipped = IN_WHEEL.get(run_folder.first_base(folder) or "", folder) == IN_WHEEL[SHIPPED]
         terms = manifest.terms or (TERMS[SHIPPED] if descends_from_shipped else None)
@@ -164,13 +164,13 @@ class ModelAndTokenizer:
             tell_stderr(note)
         return loaded
 
-    def imagery_for(self, find: int) -> Preparation:
+    def imagery_for(self, find: int) -> ImageryProfile:
         """With the pixel size at which that target was taught."""
         targets = self.policy.settings.targets
         size = targets[find].pixel_size if targets else None
         return dataclasses.replace(self.imagery, pixel_size=size or self.imagery.pixel_size)
 
-    def learning_from(self, imagery: Preparation | None, stated_size: float | None) -> Self:
+    def learning_from(self, imagery: ImageryProfile | None, stated_size: float | None) -> Self:
         """Its pixel size is the imagery's; or else the one that a recipe states; or else stays as it was."""
         size = (imagery and imagery.pixel_size) or stated_size or self.imagery.pixel_size
         return dataclasses.replace(self, imagery=dataclasses.replace(imagery or self.imagery, pixel_size=size))

@@ -17,7 +17,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, UInt8, UInt32
 from quakecd.codec import Status
 from quakecd.codec.alphabet import BAR, BG, NEWLINE
 from quakecd.data.errors import InputError
-from quakecd.data.io.options import Preparation, Reading
+from quakecd.data.io.options import ImageryProfile, ReadOptions
 from quakecd.data.work import tell_stderr, with_progress
 from quakecd.maps.calibration import UNCALIBRATED, Calibration
 from quakecd.maps.windows import Detection, Windows, detect_scene
@@ -71,7 +71,9 @@ class Detector:
         if find is not None:
             return Detector(self._predictor.finding(find))(before, after, bands=bands, nodata=nodata, register=register)
         if isinstance(before, str | Path) and isinstance(after, str | Path):
-            return self._detect_in_files(before, after, Reading.parse(bands=bands, nodata=nodata, register=register))
+            return self._detect_in_files(
+                before, after, ReadOptions.parse(bands=bands, nodata=nodata, register=register)
+            )
         if nodata is not None:
             raise InputError("`nodata` applies to files. Black out what is missing in both arrays yourself.")
         if bands is not None:
@@ -114,7 +116,7 @@ class Detector:
             before,
             after,
             Path(output),
-            options=Reading.parse(bands=bands, resolution=resolution, nodata=nodata, register=register),
+            options=ReadOptions.parse(bands=bands, resolution=resolution, nodata=nodata, register=register),
             aoi=aoi,
             polygons=Path(polygons) if polygons else None,
             min_area=min_area,
@@ -128,11 +130,11 @@ class Detector:
             tell=tell_stderr,
         )
 
-    def _detect_in_files(self, before: str | Path, after: str | Path, options: Reading) -> Detection:
+    def _detect_in_files(self, before: str | Path, after: str | Path, options: ReadOptions) -> Detection:
         from quakecd.data.io.notes import notes_on_findings, notes_on_imagery
         from quakecd.data.io.pairs import Finding, Pair
 
-        never_resampled = dataclasses.replace(self._predictor.preparation, resolution=None)
+        never_resampled = dataclasses.replace(self._predictor.profile, resolution=None)
         pair, findings = Pair.find(before, after, options.for_model(never_resampled)), list[Finding]()
         images, seen = pair.read_whole(findings.append)
         warnings = (note for note in notes_on_imagery([pair]) if note.startswith("warning"))
@@ -157,7 +159,7 @@ class Predictor:
         self.grain, self._find = settings.dialect.leaf / (2 if self.refines else 1), 0
 
     @property
-    def preparation(self) -> Preparation:
+    def profile(self) -> ImageryProfile:
         return self._model.imagery_for(self._find)
 
     @property

@@ -29,5 +29,5 @@ def load_method(model: str | Path | None, samples: int = 1, find: str | None = N
         representation=Quadtree(dialect.leaf, dialect.compact, dialect.min_cover),
         answer=answer,
         side=dialect.window,
-        preparation=predictor.preparation,
+        profile=predictor.profile,
     )

@@ -28,7 +28,7 @@ class Explainer:
 
     def __init__(self, model: ModelAndTokenizer, mesh: Mesh, find: int = 0) -> None:
         self._model, self._mesh, self._find = model, mesh, find
-        self.window, self.preparation = model.policy.settings.dialect.window, model.imagery_for(find)
+        self.window, self.profile = model.policy.settings.dialect.window, model.imagery_for(find)
         if (tokens := model.policy.model.config.vision.tokens_per_side(self.window)) != self.window // TILE:
             raise InputError(
                 f"This model's {tokens} x {tokens} visual tokens do not match the tiles of {self.window} px, "

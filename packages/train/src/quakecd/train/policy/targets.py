@@ -6,7 +6,7 @@ from typing import Annotated
 
 from pydantic import AfterValidator, Field
 
-from quakecd.data.corpus.meanings import ANY, BUILDINGS, target_name
+from quakecd.data.corpus.metadata import ANY, BUILDINGS, target_name
 from quakecd.data.errors import InputError
 
 PHRASES = {BUILDINGS: "buildings that were built or removed", ANY: "any change on the ground"}

@@ -39,7 +39,7 @@ class TrainingData:
     @property
     def has_reviews(self) -> bool:
         """Other unknown ground is black, and so is taught as no change."""
-        return any(meaning.reviewed for meaning in self.corpus.meanings.values())
+        return any(meaning.reviewed for meaning in self.corpus.sources.values())
 
     def features(self, pair: UInt8[np.ndarray, "2 side side 3"]) -> ImageFeatures | None:
         """None if the step is to compute them."""

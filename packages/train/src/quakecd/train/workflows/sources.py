@@ -2,7 +2,7 @@
 
 import statistics
 
-from quakecd.data.corpus.meanings import BUILDINGS
+from quakecd.data.corpus.metadata import BUILDINGS
 from quakecd.data.corpus.storage import Corpus
 from quakecd.data.errors import InputError
 from quakecd.train.policy.targets import Target
@@ -15,11 +15,11 @@ def with_targets(recipe: Recipe, corpus: Corpus, find: str | None = None) -> tup
 
     `find` names that of the sources which have none.
     """
-    if find and all(each.target not in (None, find) for each in corpus.meanings.values()):
+    if find and all(each.target not in (None, find) for each in corpus.sources.values()):
         raise InputError(f"{corpus.folder} names its own targets, and {find!r} is not one. Leave out --find.")
     targets, named = (
         {each.name: each for each in recipe.targets},
-        {n: each.target or find for n, each in corpus.meanings.items()},
+        {n: each.target or find for n, each in corpus.sources.items()},
     )
     if not targets and not any(named.values()):
         return recipe, dict.fromkeys(named, 0)
@@ -30,7 +30,7 @@ def with_targets(recipe: Recipe, corpus: Corpus, find: str | None = None) -> tup
         )
     names = {source: target or default for source, target in named.items()}
     for name in sorted({names[entry.source] for entry in training}, key=lambda name: (name != BUILDINGS, name)):
-        meanings = [corpus.meanings[entry.source] for entry in training if names[entry.source] == name]
+        meanings = [corpus.sources[entry.source] for entry in training if names[entry.source] == name]
         sizes, old = [each.pixel_size for each in meanings if each.pixel_size], targets.get(name, Target(name=name))
         size = statistics.median_low(sizes) if sizes else recipe.resolution or old.pixel_size
         targets[name] = Target(name=name, kinds=old.kinds or any(each.kind for each in meanings), pixel_size=size)

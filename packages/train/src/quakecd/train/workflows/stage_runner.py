@@ -80,7 +80,7 @@ class StageRunner:
         return result or {}
 
     def _make_policy(self, site: StageSite, stage: PolicyTraining) -> Work:
-        model = self._latest_policy().learning_from(self.data.corpus.preparation, self.recipe.resolution)
+        model = self._latest_policy().learning_from(self.data.corpus.profile, self.recipe.resolution)
         policy, data = model.policy, self._data_for(model.policy)
         policy.settings = self.recipe.policy.with_trace(stage.writes_trace(before=policy.settings.writes_trace))
         examples = WindowExamples(

@@ -18,7 +18,7 @@ from quakecd.data.corpus.sources import SPLITS
 from quakecd.data.corpus.storage import Corpus
 from quakecd.data.errors import InputError
 from quakecd.data.io.files import replacing, require_unused
-from quakecd.data.io.options import AS_IS, Reading
+from quakecd.data.io.options import AS_IS, ReadOptions
 from quakecd.data.work import with_progress
 from quakecd.eval import plots
 from quakecd.eval.cases import ALL, find_split
@@ -55,7 +55,7 @@ def sweep(
     init: str | None = None,
     split: str = "val",
     reranker: str | None = None,
-    options: Reading = AS_IS,
+    options: ReadOptions = AS_IS,
 ) -> dict[str, Any]:
     """Every recipe is checked before any is trained. A rerun resumes, and keeps the runs that are finished."""
     if os.environ.get(hosts.COORDINATOR):

@@ -11,11 +11,11 @@ from typing import Any
 import jax
 from etils.epath import Path, PathLike
 
-from quakecd.data.corpus.meanings import target_name
+from quakecd.data.corpus.metadata import target_name
 from quakecd.data.corpus.storage import Corpus
 from quakecd.data.errors import InputError
 from quakecd.data.io.files import reporting_no_room
-from quakecd.data.io.options import Preparation, Reading, SinglePair
+from quakecd.data.io.options import ImageryProfile, ReadOptions, SinglePair
 from quakecd.data.traces import template
 from quakecd.data.work import with_progress
 from quakecd.train.checkpoints import run_folder
@@ -93,7 +93,7 @@ def train(
     folder, terms, listeners = Path(output), tuple(map(_as_term, rewards)), Callbacks(callbacks)
     is_tune, overrides = recipe == "tune", tuple(overrides)
     recipe = recipe.override(*overrides) if isinstance(recipe, Recipe) else Recipe.load(recipe, overrides)
-    options = Reading.parse(bands, resolution, nodata, change_values, ignore_values, unchanged, register, labels_on)
+    options = ReadOptions.parse(bands, resolution, nodata, change_values, ignore_values, unchanged, register, labels_on)
     find = None if find is None else target_name(find)
     source = _source(data)  # Before a download that could take an hour.
     if is_tune and init is None and not any(key.startswith("base") for key in overrides) and _is_review(source):
@@ -165,14 +165,14 @@ def _source(data: PathLike | tuple[PathLike | None, ...]) -> Path | SinglePair:
 
 def _is_review(source: Path | SinglePair) -> bool:
     if not isinstance(source, SinglePair):
-        return Corpus.is_at(source) and any(meaning.reviewed for meaning in Corpus(source).meanings.values())
+        return Corpus.is_at(source) and any(meaning.reviewed for meaning in Corpus(source).sources.values())
 
     from quakecd.data.io.polygons import is_review
 
     return is_review(source.labels)
 
 
-def _inherited_reading(base: Path | None) -> Preparation | None:
+def _inherited_reading(base: Path | None) -> ImageryProfile | None:
     """A tuned model's bands and resampling hold for its next data too. Other pixel sizes are what tuning is for."""
     tuned = Manifest.read(base) if base else None
     return dataclasses.replace(tuned.imagery, pixel_size=None, stretched=False) if tuned and tuned.imagery else None
@@ -221,7 +221,7 @@ def _python_rewards(terms: Sequence[RewardTerm | PythonReward], recipe: Recipe) 
 
 
 @contextlib.contextmanager
-def _open_corpus(data: Path | SinglePair, side: int, options: Reading, run: Path) -> Iterator[Corpus]:
+def _open_corpus(data: Path | SinglePair, side: int, options: ReadOptions, run: Path) -> Iterator[Corpus]:
     """A data set becomes a corpus for the length of the run, on the run's own disk: /tmp may be held in memory."""
     if not isinstance(data, SinglePair) and Corpus.is_at(data):
         for note in options.notes_on_corpus(data):

@@ -17,7 +17,7 @@ type BySource[T] = Mapping[str | None, T]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Meaning:
+class SourceMetadata:
     target: str | None = None
     """The name by which `--find` asks for what its labels mark."""
     pixel_size: float | None = None
@@ -29,7 +29,7 @@ class Meaning:
 
 
 @dataclasses.dataclass(frozen=True)
-class Stated:
+class SourceOptions:
     targets: BySource[str] = dataclasses.field(default_factory=dict)
     pixel_sizes: BySource[float] = dataclasses.field(default_factory=dict)
     kinds: BySource[str] = dataclasses.field(default_factory=dict)
@@ -48,19 +48,19 @@ class Stated:
             if name is not None and name not in sources:
                 raise InputError(f"No source is named {name!r}. The sources are: {', '.join(sources)}.")
 
-    def of(self, source: str, measured_size: float | None, *, single_date: bool) -> Meaning:
+    def of(self, source: str, measured_size: float | None, *, single_date: bool) -> SourceMetadata:
         """A size that is stated for all sources gives way to one that is measured. Footprints are of buildings."""
         target, kind = (
             said.get(source, None if single_date else said.get(None)) for said in (self.targets, self.kinds)
         )
-        return Meaning(
+        return SourceMetadata(
             target=target or (BUILDINGS if single_date else None),
             pixel_size=self.pixel_sizes.get(source) or measured_size or self.pixel_sizes.get(None),
             kind=BOTH if single_date else kind,
         )
 
 
-NOTHING_STATED = Stated()
+NO_SOURCE_OPTIONS = SourceOptions()
 
 
 def target_name(text: str) -> str:
