@@ -1,7 +1,7 @@
 import pytest
 
 from quakecd.data.errors import InputError
-from quakecd.data.io.names import match_by_name
+from quakecd.data.io.names import match_by_name, match_dates
 
 
 def test_names_match_across_case_and_extension_and_faults_are_listed_together(tmp_path):
@@ -21,3 +21,10 @@ def test_names_match_across_unicode_normal_forms(tmp_path):
         file.parent.mkdir()
         file.touch()
     assert match_by_name(tmp_path / "a", tmp_path / "b") == [files]
+
+
+def test_single_images_are_listed_with_no_later_date(tmp_path):
+    for name in ("b.tif", "a.png", "a.png.aux.xml"):
+        (tmp_path / name).touch()
+    assert match_dates(tmp_path, None) == [(str(tmp_path / "a.png"), None), (str(tmp_path / "b.tif"), None)]
+    assert match_dates("scene_B*.tif", None) == [("scene_B*.tif", None)]

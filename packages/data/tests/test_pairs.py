@@ -315,3 +315,15 @@ def test_a_model_supplies_the_bands_and_the_resolution_of_its_own_imagery():
     plain = Pair.find(write("rgb.tif", RGB, {}), "rgb.tif", ReadOptions(trained=trained))
     np.testing.assert_array_equal(plain.read_whole().images[0].transpose(2, 0, 1), RGB)
     assert sum(note.startswith("warning") for note in notes_on_imagery([plain])) == 2  # Its bands, and its stretch.
+
+
+@pytest.mark.parametrize("bands", [RGB, DEEP])
+def test_one_image_reads_as_either_date_of_a_pair_and_is_never_registered(bands):
+    name, findings = write("a.tif", bands, mask=~HOLE), []
+    single = Pair.find(name, None, ReadOptions(register=True))
+    images, valid = single.read_whole(findings.append)
+    assert (single.images, Pair.find(name, name).images, findings) == (1, 2, [])
+    np.testing.assert_array_equal(images, Pair.find(name, name).read_whole().images[:1])
+    np.testing.assert_array_equal(valid, ~HOLE)
+    assert {cutout.seen.images.shape for cutout in single.cutouts(32)} == {(1, 32, 32, 3)}
+    assert not any(word in note for note in notes_on_imagery([single]) for word in ("before", "after", "grids"))

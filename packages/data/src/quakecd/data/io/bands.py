@@ -22,10 +22,10 @@ def colour_bands(raster: rasterio.DatasetReader) -> tuple[int, ...] | None:
     """Red, green and blue, or the one grey band. None if there are others, and the file does not say which is which."""
     described = [(name or "").casefold() for name in raster.descriptions]
     # Descriptions first: GDAL tags the first three bands of any 8-bit TIFF as RGB unasked.
-    for names in (described, [kind.name for kind in raster.colorinterp]):
+    for names in (described, [interp.name for interp in raster.colorinterp]):
         if all(colour in names for colour in COLOURS):
             return tuple(names.index(colour) + 1 for colour in COLOURS)
-    visible = tuple(band for band, kind in enumerate(raster.colorinterp, 1) if kind != ColorInterp.alpha)
+    visible = tuple(band for band, interp in enumerate(raster.colorinterp, 1) if interp != ColorInterp.alpha)
     return visible if len(visible) in (1, 3) else None
 
 
@@ -74,8 +74,8 @@ class Bands:
     @functools.cached_property
     def _alpha(self) -> int | None:
         """GDAL tags a fourth band as alpha unasked. True alpha is mostly opaque where it shows; infrared is not."""
-        for band, kind in enumerate(self.raster.colorinterp, 1):
-            if kind == ColorInterp.alpha and band not in self._indexes:
+        for band, interp in enumerate(self.raster.colorinterp, 1):
+            if interp == ColorInterp.alpha and band not in self._indexes:
                 sample = self.raster.read(band, out_shape=(16, 16))
                 if 2 * np.isin(sample, OPAQUE).sum() >= np.count_nonzero(sample):
                     return band

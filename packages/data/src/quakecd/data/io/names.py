@@ -69,8 +69,14 @@ def match_by_name(*paths: Path) -> list[tuple[Path, ...]]:
     return [tuple(files[0] for files in sides) for sides in by_name.values()]
 
 
-def match_dates(before: Path | str, after: Path | str) -> list[tuple[str, str]]:
-    """Two dates as they are given, which may be globs; or those of two folders, paired by name."""
+def match_dates(before: Path | str, after: Path | str | None) -> list[tuple[str, str | None]]:
+    """Two dates as they are given, which may be globs; or those of two folders, paired by name.
+
+    With no `after`, single images: the one that is given, or those of its folder.
+    """
+    if after is None:
+        images = [image for (image,) in match_by_name(Path(before))] if is_folder(before) else [before]
+        return [(str(image), None) for image in images]
     if not (is_folder(before) or is_folder(after)):
         return [(str(before), str(after))]
     return [(str(first), str(second)) for first, second in match_by_name(Path(before), Path(after))]

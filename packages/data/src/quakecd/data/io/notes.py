@@ -17,7 +17,7 @@ FAR = 2
 
 def profile_of(pairs: Sequence[Pair]) -> ImageryProfile:
     """What a model that learns from these pairs should remember."""
-    sources = [source for pair in pairs for date in (pair.before, pair.after) for source in date.sources]
+    sources = [source for pair in pairs for date in pair.dates for source in date.sources]
     layouts = {(source.named, source.band_count) for source in sources}
     bands, count = layouts.pop() if len(layouts) == 1 else ((), None)
     sizes = [size for pair in pairs if (size := _pixel_size(pair))]
@@ -37,9 +37,7 @@ def notes_on_imagery(pairs: Sequence[Pair]) -> Iterator[str]:
     if not all(pair.is_8_bit for pair in pairs):
         low, high = PERCENTILES
         yield f"Imagery that is not 8-bit is stretched, band by band, from {low}% to {high}% of its values."
-        if any(
-            pair.grid != pair.overlap and is_remote(date.name) for pair in pairs for date in (pair.before, pair.after)
-        ):
+        if any(pair.grid != pair.overlap and is_remote(date.name) for pair in pairs for date in pair.dates):
             yield "To fetch less, that is measured within the bounds of --aoi alone."
     if apart := [pair for pair in pairs if not pair.before.grid.matches(pair.after.grid)]:
         first, (height, width) = apart[0], apart[0].overlap.shape
@@ -49,7 +47,7 @@ def notes_on_imagery(pairs: Sequence[Pair]) -> Iterator[str]:
             f"They are aligned on the first one's, over their overlap of {height} x {width} pixels.{others}"
         )
     if pairs and (trained := pairs[0].options.trained):
-        yield from _notes_on_preparation(pairs, trained)
+        yield from _notes_on_profile(pairs, trained)
         yield from _notes_on_pixel_size(pairs, trained)
 
 
@@ -94,10 +92,10 @@ def _pixel_size(pair: Pair) -> float | None:
     return max(filter(None, sizes), default=None)
 
 
-def _notes_on_preparation(pairs: Sequence[Pair], trained: ImageryProfile) -> Iterator[str]:
+def _notes_on_profile(pairs: Sequence[Pair], trained: ImageryProfile) -> Iterator[str]:
     options, flag = pairs[0].options, f"--bands {','.join(trained.bands)}"
     if trained.bands and not options.bands:
-        if all(date.sources[0].named for pair in pairs for date in (pair.before, pair.after)):
+        if all(date.sources[0].named for pair in pairs for date in pair.dates):
             yield f"The model was trained with {flag}, which is used here too."
         else:
             yield f"warning: the model was trained with {flag}. If this imagery is laid out as that was, add it."
@@ -114,9 +112,12 @@ def _notes_on_pixel_size(pairs: Sequence[Pair], profile: ImageryProfile) -> Iter
         seen, detail = pair.model_grid.resolution, _pixel_size(pair)
         if not (trained and seen and detail):
             continue
-        coarsest = max(pair.before, pair.after, key=lambda date: date.grid.resolution or 0)
+        coarsest = max(pair.dates, key=lambda date: date.grid.resolution or 0)
         if detail > FAR * trained:
-            metres, advice = detail, "Expect it to miss most change. Train on imagery like this, or use finer imagery."
+            metres, advice = (
+                detail,
+                "Expect it to miss most of what it looks for. Train on imagery like this, or use finer imagery.",
+            )
         elif seen < trained / FAR and (pair.resolution is None or pair.resolution != profile.resolution):
             metres, advice = seen, f"Add --resolution {trained:g}."
         else:

@@ -1,4 +1,4 @@
-"""Two dates on one grid, cut into a model's windows. Every command reads its imagery through this."""
+"""Two dates on one grid, or one image, cut into a model's windows. Every command reads its imagery through this."""
 
 import contextlib
 import dataclasses
@@ -9,7 +9,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 import shapely
-from jaxtyping import Bool, Int, UInt8
+from jaxtyping import Bool, Int, Shaped, UInt8
 from rasterio.windows import Window
 
 from quakecd.data.errors import InputError
@@ -37,13 +37,13 @@ type Finding = Fill | Offset
 """What reading the pixels shows, and the user should hear of."""
 type OnFinding = Callable[[Finding], object]
 type Read = Callable[[Grid], Seen]
-type _ReadDates = Callable[[Grid], tuple[Pixels, Pixels]]
+type _ReadDates = Callable[[Grid], list[Pixels]]
 
 
 class Seen(NamedTuple):
-    """Both dates as a model sees them. What either date lacks is black in both."""
+    """The images as a model sees them. What either date lacks is black in both."""
 
-    images: UInt8[np.ndarray, "2 height width 3"]
+    images: UInt8[np.ndarray, "images height width 3"]
     valid: Bool[np.ndarray, "height width"]
 
 
@@ -60,7 +60,7 @@ class Cutout(NamedTuple):
     place: Window
     """On the map."""
     wanted: Bool[np.ndarray, "rows columns"]
-    """Where both dates have imagery, within the area of interest."""
+    """Where every date has imagery, within the area of interest."""
     in_window: tuple[Int[np.ndarray, "rows"], Int[np.ndarray, "columns"]]
     """The window's row and column for each of the place's."""
     in_map: tuple[Int[np.ndarray, "_"], Int[np.ndarray, "_"]]
@@ -69,8 +69,8 @@ class Cutout(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Pair:
-    before: Date
-    after: Date
+    dates: tuple[Date, ...]
+    """The earlier and the later one, or a single image."""
     options: ReadOptions
     overlap: Grid
     """The earlier date's grid, where the later one covers it."""
@@ -84,12 +84,18 @@ class Pair:
 
     @classmethod
     def find(
-        cls, before: str | Path, after: str | Path, options: ReadOptions = AS_IS, aoi: str | Path | Bounds | None = None
+        cls,
+        before: str | Path,
+        after: str | Path | None,
+        options: ReadOptions = AS_IS,
+        aoi: str | Path | Bounds | None = None,
     ) -> Self:
-        """Checks the options against the files' headers. No pixel is read."""
-        first, second = (Date.find(str(name), options) for name in (before, after))
-        grids = in_one_space((first.name, second.name), first.grid, second.grid)
-        first, second = dataclasses.replace(first, grid=grids[0]), dataclasses.replace(second, grid=grids[1])
+        """Checks the options against the files' headers. No pixel is read. With no `after`, it is one image."""
+        dates = [Date.find(str(name), options) for name in (before, after) if name is not None]
+        if len(dates) == 2:
+            grids = in_one_space([date.name for date in dates], dates[0].grid, dates[1].grid)
+            dates = [dataclasses.replace(date, grid=grid) for date, grid in zip(dates, grids, strict=True)]
+        first, second = dates[0], dates[-1]
         if not (shared := first.grid.window_around(first.grid.shared_ground(second.grid))):
             raise InputError(
                 f"{first.name} and {second.name} do not overlap. Give two dates of one place, and check their CRS."
@@ -104,8 +110,7 @@ class Pair:
             grid = overlap.part(window)
         metres = _resolution(options, grid)
         return cls(
-            before=first,
-            after=second,
+            dates=tuple(dates),
             options=options,
             overlap=overlap,
             grid=grid,
@@ -115,8 +120,21 @@ class Pair:
         )
 
     @property
+    def images(self) -> int:
+        return len(self.dates)
+
+    @property
+    def before(self) -> Date:
+        return self.dates[0]
+
+    @property
+    def after(self) -> Date:
+        """A single image is both `before` and `after`."""
+        return self.dates[-1]
+
+    @property
     def is_8_bit(self) -> bool:
-        return self.before.is_8_bit and self.after.is_8_bit
+        return all(date.is_8_bit for date in self.dates)
 
     def read_whole(self, on_finding: OnFinding = lambda finding: None) -> Seen:
         require_readable_size(self.model_grid.shape, self.before.name)
@@ -156,27 +174,27 @@ class Pair:
     @contextlib.contextmanager
     def open(self, on_finding: OnFinding = lambda finding: None, track: Track = quietly) -> Iterator[Read]:
         """The files stay open from the first pass to the last, so one that fits GDAL's cache is decoded once."""
-        is_local = not (is_remote(self.before.name) or is_remote(self.after.name))
+        is_local = not any(is_remote(date.name) for date in self.dates)
         needed = self.overlap if is_local and not self.is_8_bit else self.grid
-        with (
-            self.before.open(needed, self.options, on_finding) as before,
-            self.after.open(needed, self.options, on_finding) as after,
-        ):
-            x = y = 0.0
+        with contextlib.ExitStack() as files:
+            readers = [files.enter_context(date.open(needed, self.options, on_finding)) for date in self.dates]
+            shifts = [(0.0, 0.0)] * self.images
 
-            def read_dates(grid: Grid) -> tuple[Pixels, Pixels]:
-                if self.options.labels_on == "after":
-                    return before.read(grid.moved(-x, -y)), after.read(grid)
-                return before.read(grid), after.read(grid.moved(x, y))
+            def read_dates(grid: Grid) -> list[Pixels]:
+                return [reader.read(grid.moved(*shift)) for reader, shift in zip(readers, shifts, strict=True)]
 
-            if self.options.register:
+            if self.options.register and self.images == 2:
                 x, y = self._measure_offset(read_dates, on_finding)
-            stretches = [Stretch()] * 6 if self.is_8_bit else _measure_stretches(read_dates, needed, track)
+                shifts = [(-x, -y), (0, 0)] if self.options.labels_on == "after" else [(0, 0), (x, y)]
+            if self.is_8_bit:
+                stretches = [Stretch()] * (3 * self.images)
+            else:
+                stretches = _measure_stretches(read_dates, self.images, needed, track)
 
             def read(grid: Grid) -> Seen:
-                first, second = read_dates(grid)
-                valid, images = first.valid & second.valid, np.empty((2, *grid.shape, 3), np.uint8)
-                for index, (stretch, band) in enumerate(zip(stretches, [*first.values, *second.values], strict=True)):
+                bands, valid = _bands_and_mask(read_dates(grid))
+                images = np.empty((self.images, *grid.shape, 3), np.uint8)
+                for index, (stretch, band) in enumerate(zip(stretches, bands, strict=True)):
                     images[index // 3, ..., index % 3] = stretch(band) * valid
                 return Seen(images, valid)
 
@@ -193,13 +211,19 @@ class Pair:
         return a * offset.right + b * offset.down, d * offset.right + e * offset.down
 
 
-def _measure_stretches(read: _ReadDates, grid: Grid, track: Track) -> list[Stretch]:
+def _bands_and_mask(
+    dates: Sequence[Pixels],
+) -> tuple[list[Shaped[np.ndarray, "height width"]], Bool[np.ndarray, "height width"]]:
+    """Each date's red, green and blue in turn, and where all of them have imagery."""
+    return [band for date in dates for band in date.values], np.all([date.valid for date in dates], axis=0)
+
+
+def _measure_stretches(read: _ReadDates, images: int, grid: Grid, track: Track) -> list[Stretch]:
     """For each date's red, green and blue. Both count the same pixels, or equal ground would look different."""
-    histograms, blocks = [Histogram() for _ in range(6)], list(grid.blocks(*BLOCK))
+    histograms, blocks = [Histogram() for _ in range(3 * images)], list(grid.blocks(*BLOCK))
     for block in track(blocks, len(blocks), "measuring") if len(blocks) > MANY_BLOCKS else blocks:
-        first, second = read(grid.part(block))
-        valid = first.valid & second.valid
-        for histogram, band in zip(histograms, [*first.values, *second.values], strict=True):
+        bands, valid = _bands_and_mask(read(grid.part(block)))
+        for histogram, band in zip(histograms, bands, strict=True):
             histogram.add(band[valid])
     return [histogram.stretch() for histogram in histograms]
 

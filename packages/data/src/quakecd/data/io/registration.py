@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -38,7 +38,7 @@ class Offset(NamedTuple):
 
 
 def measure_offset(
-    read: Callable[[Window], tuple[Pixels, Pixels]], shape: tuple[int, int], file: str, pixel_size: float | None
+    read: Callable[[Window], Sequence[Pixels]], shape: tuple[int, int], file: str, pixel_size: float | None
 ) -> Offset:
     """The blocks' correlations are added up, so ground that changed entirely is outvoted by ground that did not."""
     side = min(SIDE, *shape)
