@@ -57,6 +57,8 @@ class ReadOptions:
 
     bands: tuple[str, ...] = ()
     resolution: float | None = None
+    resample: bool = True
+    """Whether imagery is brought to a pixel size that the model works at. `resolution` is obeyed either way."""
     nodata: float | Literal["none"] | None = None
     """A value that marks missing imagery. With `"none"`, nothing is taken for fill unless the file tags it."""
     change_values: tuple[str, ...] = ()
@@ -105,7 +107,7 @@ class ReadOptions:
 
     def notes_on_corpus(self, corpus: object) -> list[str]:
         """A corpus holds pixels that are already read, so these options cannot apply to it."""
-        if dataclasses.replace(self, trained=None, register=self.register or None) == AS_IS:
+        if dataclasses.replace(self, trained=None, resample=True, register=self.register or None) == AS_IS:
             return []
         return [f"warning: {corpus} is already built, so the options for imagery and labels have no effect on it."]
 

@@ -242,7 +242,7 @@ def _read_area(aoi: str | Path | Bounds, grid: Grid, imagery: str) -> shapely.ST
 
 def _resolution(options: ReadOptions, grid: Grid) -> float | None:
     """The user's; or else the one that the model's imagery was resampled to, if this imagery can be too."""
-    trained = options.trained.resolution if options.trained else None
+    trained = options.trained.resolution if options.trained and options.resample else None
     if options.resolution is None and trained and grid.resolution and FINEST <= trained / grid.resolution <= COARSEST:
         return trained
     return options.resolution
