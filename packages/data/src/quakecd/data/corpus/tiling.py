@@ -13,10 +13,11 @@ KINDS = {"built": BUILT, "removed": REMOVED}
 class LabelledWindow(NamedTuple):
     """One window of a labelled pair, or a batch of them."""
 
-    pair: UInt8[np.ndarray, "*batch 2 side side 3"]
+    pair: UInt8[np.ndarray, "*batch images side side 3"]
+    """Both dates, or one image."""
     change: Bool[np.ndarray, "*batch side side"]
     known: Bool[np.ndarray, "*batch side side"]
-    """Where both dates and the label have a value."""
+    """Where every image and the label have a value."""
     kinds: Int8[np.ndarray, "*batch side side"] | None = None
     """BUILT or REMOVED where a changed pixel is known to be so, and elsewhere 0."""
 

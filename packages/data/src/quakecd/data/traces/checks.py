@@ -26,8 +26,13 @@ def unusable(trace: str) -> str | None:
     return "holds mask or control tokens" if _CONTROL.search(trace) else None
 
 
-def contradiction(trace: str, has_change: bool) -> str | None:
-    """A flag, if the trace denies a change that the mask has, or reports one that it has not."""
+def contradiction(trace: str, has_change: bool, images: int = 2) -> str | None:
+    """A flag, if the trace denies a change that the mask has, or reports one that it has not.
+
+    One image may be asked about anything, so no keyword tells what its trace means.
+    """
+    if images == 1:
+        return None
     clauses = _CLAUSES.split(trace.casefold())
     events = [clause for clause in clauses if _EVENT.search(clause)]
     reported = [clause for clause in events if not _NEGATION.search(clause)]

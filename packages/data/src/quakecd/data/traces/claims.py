@@ -7,25 +7,31 @@ from typing import Any
 from quakecd.data.corpus.tiling import LabelledWindow
 from quakecd.data.traces import brief
 from quakecd.data.traces.checks import contradiction
-from quakecd.data.traces.template import MOST_PLACES, NOTICEABLE, NUMBERS, PLACES, Facts, measure
+from quakecd.data.traces.template import DENIALS, FINDINGS, MOST_PLACES, NOTICEABLE, NUMBERS, PLACES, Facts, measure
 
 CLAIMS = ("change", "place", "regions", "area", "extent", "tone")
 BRIEF_CLAIMS = ("change", "place", "area", "kind")
 TOLERANCE = 0.25
 """By how much of the measured value a number may be off."""
 
-_DENIAL = re.compile(r", (no part needs marking|I find no region to mark)\.")
-_PLACE = re.compile(r", (?:the ground changed|I find change) (?:over much of the scene|mainly at the ([a-z ]+))\.")
+_DENIAL = re.compile(rf", ({'|'.join(DENIALS)})\.")
+_PLACE = {
+    images: re.compile(rf", (?:{'|'.join(findings)}) (?:over much of the scene|mainly at the ([a-z ]+))\.")
+    for images, findings in FINDINGS.items()
+}
 _REGIONS = re.compile(rf"(?:It forms|I count) ({'|'.join(NUMBERS)}|\d{{1,9}}) regions?\b")
 _AREA = re.compile(r"covering (?:about (\d{1,9})|under 1)% of the area")
 _EXTENT = re.compile(r"spans (\d{1,9}) pixels across and (\d{1,9}) down")
 _TONES = ("darker", "about as bright", "brighter")
 _TONE = re.compile(rf"(?:those pixels are|that ground is) ({'|'.join(_TONES)})")
-_BRIEF_PLACE = re.compile(rf"I find change, with much of it at the ({'|'.join(PLACES)})\.")
+_BRIEF_PLACE = {
+    images: re.compile(re.escape(brief.phrases(images)[0]).replace(r"\{\}", f"({'|'.join(PLACES)})"))
+    for images in (1, 2)
+}
 _BRIEF_AREA = re.compile(r"It covers (\d{1,9}) to (\d{1,9})% of the area\.")
-_BRIEF_KIND = re.compile("|".join(map(re.escape, (*brief.KINDS, *brief.TONES))))
-MUCH, SOME = 2 / 3, 1 / 5
-"""A ninth has much of the change if it has so much of what the fullest has. Some is this share of it, or more."""
+_BRIEF_KIND = re.compile("|".join(map(re.escape, (*brief.KINDS, *brief.TONES, *brief.TONES_IN_ONE))))
+SOME = 1 / 5
+"""The least share of the change that a trace may call "some"."""
 
 
 def check(trace: str, facts: Facts) -> dict[str, bool]:
@@ -33,8 +39,8 @@ def check(trace: str, facts: Facts) -> dict[str, bool]:
     if _is_brief(trace):
         return _check_brief(trace, facts)
     judges: dict[str, tuple[re.Pattern[str], Callable[[re.Match[str]], bool]]] = {
-        "change": (_PLACE, lambda _: True),
-        "place": (_PLACE, lambda said: _is_placed(said[1], facts.places)),
+        "change": (_PLACE[facts.images], lambda _: True),
+        "place": (_PLACE[facts.images], lambda said: _is_placed(said[1], facts.places)),
         "regions": (_REGIONS, lambda said: _near(_count(said[1]), facts.regions, 0)),
         "area": (_AREA, lambda said: _near(int(said[1] or 0), facts.percent, 1)),
         "extent": (_EXTENT, lambda said: all(map(_near, map(int, said.group(2, 1)), facts.largest, (8, 8)))),
@@ -70,7 +76,7 @@ def agrees(trace: str, predicted: LabelledWindow) -> bool | None:
     if not trace:
         return None
     if not (verdicts := check(trace, facts := measure(predicted))):
-        return False if contradiction(trace, facts.regions > 0) else None
+        return False if contradiction(trace, facts.regions > 0, facts.images) else None
     return all(verdicts.values()) and len(verdicts) == (len(_claims_due(trace)) if facts.regions else 1)
 
 
@@ -78,7 +84,7 @@ def check_both(trace: str, predicted: LabelledWindow, true: LabelledWindow) -> d
     """Whether each claim is true of the mask that follows the trace, and of the true one, if its label tells."""
     facts = measure(true)
     with_true = {claim: bool(holds) for claim, holds in check(trace, facts).items()}
-    if facts.regions and facts.built is None and any(kind in trace for kind in brief.KINDS):
+    if facts.regions and facts.built is None and facts.images == 2 and any(kind in trace for kind in brief.KINDS):
         del with_true["kind"]
     verdicts = check(trace, measure(predicted))
     return {claim: [bool(holds), with_true.get(claim)] for claim, holds in verdicts.items()}
@@ -100,7 +106,7 @@ def tally(checked: Sequence[dict[str, list[bool | None]]]) -> dict[str, Any]:
 
 
 def _is_brief(trace: str) -> bool:
-    return any(pattern.search(trace) for pattern in (_BRIEF_PLACE, _BRIEF_AREA, _BRIEF_KIND))
+    return any(pattern.search(trace) for pattern in (*_BRIEF_PLACE.values(), _BRIEF_AREA, _BRIEF_KIND))
 
 
 def _claims_due(trace: str) -> tuple[str, ...]:
@@ -110,12 +116,15 @@ def _claims_due(trace: str) -> tuple[str, ...]:
 def _check_brief(trace: str, facts: Facts) -> dict[str, bool]:
     """Any word outside its three sentences, such as a stutter or a denial, makes its claim of change false."""
 
+    def is_placed(said: re.Match[str]) -> bool:
+        return facts.ninths[PLACES.index(said[1])] >= brief.MUCH * max(facts.ninths)
+
     def is_covered(said: re.Match[str]) -> bool:
         low, high = map(int, said.groups())
         return (low, high) in brief.RANGES and low <= facts.share <= high
 
     judges: dict[str, tuple[re.Pattern[str], Callable[[re.Match[str]], bool]]] = {
-        "place": (_BRIEF_PLACE, lambda said: facts.ninths[PLACES.index(said[1])] >= MUCH * max(facts.ninths)),
+        "place": (_BRIEF_PLACE[facts.images], is_placed),
         "area": (_BRIEF_AREA, is_covered),
         "kind": (_BRIEF_KIND, lambda said: _is_of_kind(said[0], facts)),
     }
@@ -131,8 +140,8 @@ def _is_of_kind(sentence: str, facts: Facts) -> bool:
     if facts.built is not None:
         true = facts.built < 0.5, SOME <= facts.built <= 1 - SOME, facts.built > 0.5
         return sentence in brief.KINDS and true[brief.KINDS.index(sentence)]
-    shift = facts.brightening / NOTICEABLE
-    return sentence in brief.TONES and (shift < -0.5, abs(shift) < 1.5, shift > 0.5)[brief.TONES.index(sentence)]
+    shift, (_, tones) = facts.brightening / NOTICEABLE, brief.phrases(facts.images)
+    return sentence in tones and (shift < -0.5, abs(shift) < 1.5, shift > 0.5)[tones.index(sentence)]
 
 
 def _is_placed(said: str | None, places: tuple[int, ...]) -> bool:

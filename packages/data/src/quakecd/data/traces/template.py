@@ -5,6 +5,7 @@ Pixels cannot say what a thing is, so no object is ever named.
 
 import dataclasses
 import hashlib
+from collections.abc import Callable, Iterator
 
 import numpy as np
 from jaxtyping import Bool, Float, UInt8
@@ -18,6 +19,11 @@ PLACES = ("upper left", "top", "upper right", "left", "centre", "right", "lower 
 MOST_PLACES = 3
 """With more, a trace says "much of the scene"."""
 NUMBERS = ("no", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
+COMPARISONS = ("darker than", "about as bright as", "brighter than")
+LEADS = ("Going over the ground part by part,", "Looking closer,")
+DENIALS = ("no part needs marking", "I find no region to mark")
+FINDINGS = {1: ("what is asked for lies", "I find it"), 2: ("the ground changed", "I find change")}
+"""By the number of images."""
 HUES = ("red", "green", "blue")
 NOTICEABLE = 8
 """In grey levels of 255."""
@@ -25,8 +31,11 @@ NOTICEABLE = 8
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Facts:
+    """What a trace says of a mask. Of one image, the mask is what was asked for, and "change" below means that."""
+
+    images: int = 2
     light: int
-    """Whether the whole later image is darker (-1), much the same (0) or brighter (1)."""
+    """Whether the whole later image is darker (-1), much the same (0) or brighter (1). 0 for one image."""
     regions: int = 0
     places: tuple[int, ...] = ()
     """The fewest ninths of the image that hold two thirds of the change, fullest first."""
@@ -34,7 +43,7 @@ class Facts:
     largest: tuple[int, int] = (0, 0)
     """The height and the width of the region with most pixels."""
     tone: int = 0
-    """As `light`, for the changed pixels."""
+    """As `light`, for the changed pixels. In one image they are compared with the rest."""
     hue: int | None = None
     """The colour that the changed pixels moved toward."""
     ninths: tuple[int, ...] = dataclasses.field(default=(), compare=False)
@@ -48,18 +57,20 @@ class Facts:
 
 
 def measure(window: LabelledWindow) -> Facts:
-    light = _direction(_colour_shift(window.pair, window.known).mean())
+    images = len(window.pair)
+    light = _direction(_colour_shift(window.pair, window.known).mean()) if images == 2 else 0
     components, regions = ndimage.label(window.change, np.ones((3, 3)))
     if not regions:
-        return Facts(light=light)
+        return Facts(images=images, light=light)
     rows, columns = np.nonzero(window.change)
     ninths = np.bincount(3 * rows // len(window.change) * 3 + 3 * columns // len(window.change), minlength=9)
     fullest = np.argsort(-ninths, kind="stable")
     needed = np.searchsorted(3 * np.cumsum(ninths[fullest]), 2 * len(rows)) + 1
     box = ndimage.find_objects(components)[np.bincount(components[rows, columns]).argmax() - 1]
-    shift = _colour_shift(window.pair, window.change)
-    kinds = np.zeros(0) if window.kinds is None else window.kinds[window.change]
+    shift = _colour_shift(window.pair, window.change) if images == 2 else _contrast(window)
+    kinds = np.zeros(0) if window.kinds is None or images == 1 else window.kinds[window.change]
     return Facts(
+        images=images,
         light=light,
         regions=regions,
         places=tuple(fullest[:needed].tolist()),
@@ -80,42 +91,59 @@ def describe(facts: Facts, rng: np.random.Generator) -> str:
     def either(*wordings: str) -> str:
         return wordings[rng.integers(len(wordings))]
 
-    light = ("darker than", "about as bright as", "brighter than")[facts.light + 1]
-    steps = [
-        either(
-            f"Overall the later image is {light} the earlier one.", f"As a whole, the second date is {light} the first."
-        )
-    ]
-    lead = either("Comparing them place by place,", "Going over the ground part by part,", "Looking closer,")
-    if not facts.regions:
-        steps.append(f"{lead} {either('no part needs marking', 'I find no region to mark')}.")
-        steps.append(either("So there is no change to report.", "I conclude that no relevant change took place."))
-        return " ".join(steps)
+    return " ".join(_of_one_image(facts, either) if facts.images == 1 else _of_two_dates(facts, either))
 
+
+def _of_two_dates(facts: Facts, either: Callable[..., str]) -> Iterator[str]:
+    light = COMPARISONS[facts.light + 1]
+    yield either(
+        f"Overall the later image is {light} the earlier one.", f"As a whole, the second date is {light} the first."
+    )
+    lead = either("Comparing them place by place,", *LEADS)
+    if not facts.regions:
+        yield f"{lead} {either(*DENIALS)}."
+        yield either("So there is no change to report.", "I conclude that no relevant change took place.")
+        return
+    yield f"{lead} {either(*FINDINGS[2])} {_where(facts)}."
+    yield f"{either('It forms', 'I count')} {_how_much(facts)}."
+    tone = ("darker", "about as bright", "brighter")[facts.tone + 1]
+    hue = "" if facts.hue is None else f", with a shift toward {HUES[facts.hue]}"
+    yield either(
+        f"On average those pixels are {tone} afterwards{hue}.", f"Later, that ground is {tone} on average{hue}."
+    )
+
+
+def _of_one_image(facts: Facts, either: Callable[..., str]) -> Iterator[str]:
+    if not facts.regions:
+        yield f"{either(*LEADS)} {either(*DENIALS)}."
+        return
+    yield f"{either(*LEADS)} {either(*FINDINGS[1])} {_where(facts)}."
+    yield f"{either('It forms', 'I count')} {_how_much(facts)}."
+    yield f"On average {either('those pixels are', 'that ground is')} {COMPARISONS[facts.tone + 1]} the rest."
+
+
+def _where(facts: Facts) -> str:
     names = [f"the {PLACES[place]}" for place in facts.places]
-    where = "over much of the scene" if len(names) > MOST_PLACES else "mainly at " + " and ".join(names)
-    steps.append(f"{lead} {either('the ground changed', 'I find change')} {where}.")
+    return "over much of the scene" if len(names) > MOST_PLACES else "mainly at " + " and ".join(names)
+
+
+def _how_much(facts: Facts) -> str:
     count = NUMBERS[facts.regions] if facts.regions < len(NUMBERS) else str(facts.regions)
     share = f"about {facts.percent}%" if facts.percent else "under 1%"
     regions, which = (f"{count} regions", "the largest") if facts.regions > 1 else ("one region", "it")
     extent = f"{which} spans {facts.largest[1]} pixels across and {facts.largest[0]} down"
-    steps.append(f"{either('It forms', 'I count')} {regions}, covering {share} of the area; {extent}.")
-    tone = ("darker", "about as bright", "brighter")[facts.tone + 1]
-    hue = "" if facts.hue is None else f", with a shift toward {HUES[facts.hue]}"
-    steps.append(
-        either(f"On average those pixels are {tone} afterwards{hue}.", f"Later, that ground is {tone} on average{hue}.")
-    )
-    return " ".join(steps)
+    return f"{regions}, covering {share} of the area; {extent}"
 
 
 def contradict(facts: Facts, side: int, rng: np.random.Generator) -> Facts:
     """Plausible facts that are false of this pair: change denied, invented, or moved and miscounted."""
     if facts.regions and rng.random() < 1 / 3:
-        return Facts(light=facts.light)
+        return Facts(images=facts.images, light=facts.light)
     elsewhere = rng.permutation([place for place in range(9) if place not in facts.places])
     regions = int(rng.choice([count for count in range(1, max(9, 2 * facts.regions)) if count != facts.regions]))
     height, width = rng.integers(side // 16, side // 4, 2).tolist()
     return Facts(
+        images=facts.images,
         light=facts.light,
         regions=regions,
         places=tuple(elsewhere[: min(len(facts.places) or rng.integers(1, 4), 3, regions)].tolist()),
@@ -151,6 +179,12 @@ def _colour_shift(
 ) -> Float[np.ndarray, "3"]:
     before, after = where.ravel().astype(np.float32) @ pair.reshape(2, -1, 3).astype(np.float32)
     return (after - before) / max(np.count_nonzero(where), 1)
+
+
+def _contrast(window: LabelledWindow) -> Float[np.ndarray, "3"]:
+    """The mean colour of one image's mask, less that of its other known ground."""
+    image, rest = window.pair[0], window.known & ~window.change
+    return image[window.change].mean(0) - image[rest].mean(0) if rest.any() else np.zeros(3)
 
 
 def _direction(shift: float) -> int:
