@@ -4,7 +4,7 @@ import json
 import os
 import subprocess
 import sys
-from pathlib import Path
+import time
 
 import pytest
 import tiny
@@ -13,7 +13,6 @@ from typer.testing import CliRunner
 from quakecd.cli.main import app, compile_cache_settings
 from quakecd.train.distributed import hosts
 
-SCRIPT = [sys.executable, "-S", str(Path(__file__).parents[1] / "tools" / "launch.py")]  # With nothing installed.
 ARGUMENTS = ["train", "paper", "-o", "my run", 'instruction=it\'s $(changed); `or` "not"']
 
 
@@ -42,20 +41,22 @@ def programs(tmp_path, monkeypatch):
 )
 def test_arguments_arrive_as_typed_whether_launched_or_printed_and_pasted(where, calls, programs, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["quakecd"])
-    printed = subprocess.check_output([*SCRIPT, "--print", *where, "--", *ARGUMENTS], text=True)
-    printed += CliRunner().invoke(app, ["launch", *where, "--print", "--", *ARGUMENTS]).stdout
+    printed = CliRunner().invoke(app, ["launch", *where, "--print", "--", *ARGUMENTS]).stdout
     assert programs() == []
     subprocess.run(["/bin/sh", "-c", printed], check=True)
-    subprocess.run([*SCRIPT, *where, "--", *ARGUMENTS], check=True)
     assert CliRunner().invoke(app, ["launch", *where, "--", *ARGUMENTS]).exit_code == 0
-    assert [arguments for arguments, _ in programs()] == [ARGUMENTS] * 4 * calls
+    assert [arguments for arguments, _ in programs()] == [ARGUMENTS] * 2 * calls
     assert all(environment["QUAKECD_COORDINATOR"] for _, environment in programs())
     assert len({environment.get("QUAKECD_PROCESS_ID") for _, environment in programs()}) == calls
 
 
-def test_one_failure_ends_the_others(programs, tmp_path):
+def test_one_failure_ends_the_others(programs, tmp_path, monkeypatch):
     (tmp_path / "quakecd").write_text('#!/bin/sh\n[ "$QUAKECD_PROCESS_ID" = 1 ] && exit 2; exec sleep 600\n')
-    assert subprocess.run([*SCRIPT, "local", "2", "--", "train"], check=False, timeout=100).returncode == 2
+    monkeypatch.setattr(sys, "argv", ["quakecd"])
+    start = time.monotonic()
+    result = CliRunner().invoke(app, ["launch", "local", "2", "--", "train"])
+    assert (result.exit_code, result.stderr) == (2, "")
+    assert time.monotonic() - start < 100
 
 
 def test_json_is_one_object_and_a_missing_launcher_is_named(tmp_path, monkeypatch):

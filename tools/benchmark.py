@@ -1,4 +1,4 @@
-"""Times quakecd beside its peers and its first release: in turns, on the same weights, inputs, precision and cores.
+"""Times quakecd beside its peers: in turns, on the same weights, inputs, precision and cores.
 
     uv run tools/benchmark.py FOLDER --data LEVIR-CD [ROW ...]
     uv run tools/benchmark.py FOLDER                      # A toy, which only shows that the sides run and agree.
@@ -17,7 +17,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from speed import against_release
 
 TOOLS = Path(__file__).resolve().parent
 PEERS = {"tower": ["torch"], "sft": ["torch"], "rollouts": ["torch", "llama"], "grpo": ["torch"]}
@@ -83,15 +82,14 @@ def compare(row: str, peers: list[str], folder: Path, repeats: int, peak_flops: 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("rows", nargs="*", choices=["log_probs", *PEERS, *against_release.ROWS], help="by default, all")
+    parser.add_argument("rows", nargs="*", choices=["log_probs", *PEERS], help="by default, all")
     parser.add_argument("--data", type=Path, help="a folder of {train,val,test}/{A,B,label}")
     parser.add_argument("--repeats", type=int, default=2, help="with 0, the first turn is counted")
     arguments = parser.parse_intermixed_args()
     folder, data = arguments.folder.resolve(), arguments.data and arguments.data.resolve()
-    rows = arguments.rows or ["log_probs", *PEERS, *(against_release.ROWS if data else ())]
+    rows = arguments.rows or ["log_probs", *PEERS]
     os.environ |= {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}  # Sides share a GPU.
     os.environ |= {"TRANSFORMERS_NO_ADVISORY_WARNINGS": "1"}
-    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Start-up is timed with Python's default, which caches bytecode.
 
     subprocess.run([sys.executable, TOOLS / "speed" / "prepare.py", folder, *filter(None, [data])], check=True)
     limits = once("jax", "limits", folder)
@@ -104,9 +102,6 @@ def main() -> None:
     for row in rows:
         if row in PEERS:
             compare(row, PEERS[row] if data else ["torch"], folder, arguments.repeats, limits["flops"])
-        elif row in against_release.ROWS:
-            own, released, note = against_release.ROWS[row](*against_release.sides(folder), data)
-            print(f"| {row} | release | {released / own:.2f} | {own:.1f} | | {released:.1f} | | | {note} |", flush=True)
 
 
 if __name__ == "__main__":

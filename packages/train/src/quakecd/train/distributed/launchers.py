@@ -1,7 +1,4 @@
-"""The commands that start one program on many hosts: here, under Slurm, or on a TPU pod.
-
-Only the standard library is needed, so `tools/launch.py` works where quakecd is not installed.
-"""
+"""The commands that start one program on many hosts: here, under Slurm, or on a TPU pod."""
 
 import dataclasses
 import shlex
