@@ -10,7 +10,8 @@ import pytest
 import tiny
 from typer.testing import CliRunner
 
-from quakecd.cli.main import app, compile_cache_settings
+from quakecd.cli.compile_cache import compile_cache_settings
+from quakecd.cli.main import app
 from quakecd.train.distributed import hosts
 
 ARGUMENTS = ["train", "paper", "-o", "my run", 'instruction=it\'s $(changed); `or` "not"']

@@ -1,4 +1,7 @@
-"""Serves ranges of the working folder's files on loopback. It prints its port, and logs each reply's size."""
+"""Serves ranges of the working folder's files on loopback. It prints its port, and logs each reply's size.
+
+Under /down/ every request gets a 503, and under /failing/ all but those for a file's start.
+"""
 
 import http.server
 import re
@@ -11,6 +14,8 @@ class Ranges(http.server.BaseHTTPRequestHandler):
             return self.send_error(404)
         content, asked = file.read_bytes(), re.findall(r"\d+", self.headers.get("Range", ""))
         first, last = map(int, asked or (0, len(content)))
+        if self.path.startswith("/down/") or (self.path.startswith("/failing/") and first):
+            return self.send_error(503)
         part = content[first : last + 1]
         self.send_response(206 if asked else 200)
         self.send_header("Content-Length", len(part))

@@ -1,8 +1,4 @@
-"""Offsets between the dates, and dates that are read from a server."""
-
-import subprocess
-import sys
-from pathlib import Path
+"""Offsets between the dates."""
 
 import numpy as np
 import pytest
@@ -12,7 +8,6 @@ from hypothesis import strategies as st
 from scipy import ndimage
 
 from quakecd.data.corpus.building import build_corpus
-from quakecd.data.errors import InputError
 from quakecd.data.io.notes import notes_on_findings
 from quakecd.data.io.options import ReadOptions, SinglePair
 from quakecd.data.io.pairs import Pair
@@ -86,29 +81,3 @@ def test_a_corpus_is_registered_on_request(tmp_path, register):
     pair = SinglePair(*(write(tmp_path / f"{name}.tif", it) for name, it in zip("abl", dates, strict=True)))
     corpus = build_corpus([pair], tmp_path / "corpus", options=ReadOptions.parse(register=register))
     assert np.array_equal(*corpus.window(corpus.entries[0]).pair) == bool(register)
-
-
-@pytest.fixture
-def server(tmp_path, monkeypatch):
-    """The URL of `tmp_path`. The server has a process of its own, since GDAL holds Python's lock as it waits."""
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    command = [sys.executable, Path(__file__).with_name("range_server.py")]
-    with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, text=True) as process:
-        yield f"http://127.0.0.1:{int(process.stdout.readline())}"
-        process.kill()
-
-
-def test_only_the_area_of_interest_is_fetched_from_a_url(tmp_path, server):
-    url, scene = server, np.random.default_rng(0).integers(1, 4000, (3172, 3172), np.uint16)
-    dates = seen_from(scene), seen_from(scene, 7, 9)
-    files = [write(tmp_path / f"{name}.tif", it, "COG", blocksize=256) for name, it in zip("ab", dates, strict=True)]
-    aoi, findings = (500_520, 6_649_290, 500_720, 6_649_490), []  # Rows 1020 to 1420, and columns 1040 to 1440.
-    pair = Pair.find(f"{url}/a.tif", f"{url}/b.tif?key={'secret' * 60}", ReadOptions(register=True), aoi)
-    before, after = pair.read_whole(findings.append).images[..., 0]
-    assert (before == after).all()
-    assert np.corrcoef(before.ravel(), dates[0][1020:1420, 1040:1440].ravel())[0, 1] > 0.99
-    sent = sum(map(int, (tmp_path / "sent.log").read_text().split()))
-    assert sent < 0.05 * sum(file.stat().st_size for file in files)
-    assert findings[0][:3] == (f"{url}/b.tif", 7, 9)
-    with pytest.raises(InputError, match=r"absent\.tif cannot be read"):
-        Pair.find(f"{url}/a.tif", f"{url}/absent.tif")

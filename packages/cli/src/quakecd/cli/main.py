@@ -3,7 +3,7 @@
 import functools
 import logging
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +11,8 @@ import typer
 
 from quakecd.cli import corpus, experiments, launching, output, predicting, scoring, spelling, training
 from quakecd.cli.command import CheckedCommand
+from quakecd.cli.compile_cache import compile_cache_settings, replacing_damaged_entries
 from quakecd.data.errors import InputError
-from quakecd.train.distributed.launchers import COORDINATOR
 
 os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # Or it reports that torch is missing.
 logging.getLogger("asyncio").disabled = True  # Or Orbax prints a traceback for each array of a damaged checkpoint.
@@ -26,7 +26,8 @@ def _prepared(command: Callable[..., None]) -> Callable[..., None]:
         with output.clear_errors():
             _refuse_buckets(arguments.values())
         os.environ.update(compile_cache_settings(os.environ))
-        command(**arguments)
+        with replacing_damaged_entries():
+            command(**arguments)
 
     return run
 
@@ -41,17 +42,6 @@ def _refuse_buckets(arguments: Iterable[Any]) -> None:
                 f"gs://{given.relative_to('gs:')} is in a bucket, and this argument needs a path on a disk. "
                 "Give one, and copy it with `gcloud storage cp --recursive`."
             )
-
-
-def compile_cache_settings(environment: Mapping[str, str]) -> dict[str, str]:
-    """What to add to the environment, before JAX is imported, so that compiled programs are kept."""
-    if (folder := environment.get("JAX_COMPILATION_CACHE_DIR")) is not None:
-        # JAX would keep the GPU autotuner's cache there too, and the autotuner cannot open a bucket.
-        return {"JAX_PERSISTENT_CACHE_ENABLE_XLA_CACHES": "none"} if "://" in folder else {}
-    if environment.get(COORDINATOR):
-        return {}  # Only the first host would fill its cache. Next time the others would wait for it to compile too.
-    home = Path(environment.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
-    return {"JAX_COMPILATION_CACHE_DIR": str(home / "quakecd" / "compiled")}
 
 
 app = typer.Typer(

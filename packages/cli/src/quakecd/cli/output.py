@@ -9,6 +9,7 @@ import typer
 
 from quakecd.data.errors import InputError
 from quakecd.data.io.files import reporting_no_room
+from quakecd.data.redaction import redacted
 
 
 @contextlib.contextmanager
@@ -17,7 +18,7 @@ def clear_errors() -> Iterator[None]:
     try:
         yield
     except (InputError, OSError) as error:
-        typer.echo(f"error: {error}", err=True)
+        typer.echo(f"error: {redacted(error)}", err=True)
         raise typer.Exit(2) from error
 
 

@@ -11,6 +11,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from typing import Any, Protocol
 
+from quakecd.data.redaction import redacted
+
 WORKERS = min(os.cpu_count() or 1, 8)
 
 type Tell = Callable[[str], object]
@@ -65,7 +67,7 @@ def tell_nobody(note: str) -> None:
 
 
 def tell_stderr(note: str) -> None:
-    print(note, file=sys.stderr)
+    print(redacted(note), file=sys.stderr)
 
 
 @functools.cache

@@ -1,7 +1,6 @@
 """Regions of change as a GeoPackage or as GeoJSON."""
 
 import contextlib
-import errno
 import io
 import json
 import warnings
@@ -14,7 +13,7 @@ import numpy as np
 import pyogrio
 from rasterio.crs import CRS
 
-from quakecd.data.errors import InputError
+from quakecd.data.errors import InputError, WriteError
 from quakecd.data.io.grids import is_on_earth
 from quakecd.maps.features import FIELDS
 from quakecd.maps.rasters import FORMAT
@@ -78,7 +77,7 @@ def open_polygons(path: Path, crs: CRS | None) -> Iterator[PolygonWriter]:
         for layer in FIELDS:  # GDAL does not report every write that fails.
             is_indexed = pyogrio.read_info(draft, layer=layer)["capabilities"]["fast_spatial_filter"]
             if len(pyogrio.read_bounds(draft, layer=layer)[0]) != writer.counts[layer] or not is_indexed:
-                raise OSError(errno.ENOSPC, "part of the polygons was lost")
+                raise WriteError("part of the polygons was lost")
         if draft == path:
             _add_styles(path)
         else:
@@ -117,9 +116,8 @@ def _as_geojson(geopackage: Path, on_earth: bool) -> io.BytesIO:
 
 @contextlib.contextmanager
 def _hearing_errors() -> Iterator[None]:
-    """The file is our own and new, so only the disk can make SQLite fail."""
     try:
         with warnings.catch_warnings(action="ignore"):  # The user is told of a missing CRS in our own words.
             yield
     except (pyogrio.errors.DataSourceError, pyogrio.errors.DataLayerError) as error:
-        raise OSError(errno.ENOSPC, str(error).rpartition(": ")[2]) from error
+        raise WriteError(str(error).rpartition(": ")[2]) from error

@@ -1,7 +1,6 @@
 """Change maps and their confidence: written window by window, and read back for scoring."""
 
 import contextlib
-import errno
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -16,7 +15,7 @@ from rasterio._err import CPLE_BaseError
 from rasterio.errors import RasterioError
 from rasterio.windows import Window
 
-from quakecd.data.errors import InputError
+from quakecd.data.errors import InputError, WriteError
 from quakecd.data.io.grids import Grid
 from quakecd.data.io.rasters import FORMAT_TAG, NO_ANSWER, mask_driver, through_memory
 
@@ -83,10 +82,10 @@ def open_confidence(path: Path, grid: Grid) -> Iterator[Callable[[Window, Float[
             raster.build_overviews([4**level for level in range(1, 6) if max(grid.shape) >> 2 * level >= 512])
         with rasterio.open(path) as raster:
             unread -= sum(np.isfinite(raster.read(1, window=block)).sum() for block in grid.blocks(256, 4096))
-    except (RasterioError, CPLE_BaseError) as error:  # The file is our own and new, so only the disk can be at fault.
-        raise OSError(errno.ENOSPC, "the confidence could not be written") from error
+    except (RasterioError, CPLE_BaseError) as error:
+        raise WriteError("the confidence could not be written") from error
     if unread:
-        raise OSError(errno.ENOSPC, "part of the confidence was lost")
+        raise WriteError("part of the confidence was lost")
 
 
 def failed_ground(raster: rasterio.DatasetReader) -> shapely.STRtree | None:

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import errno
 import functools
 import json
 import zlib
@@ -16,7 +15,7 @@ from etils import epath
 
 from quakecd.data.corpus.metadata import SourceMetadata
 from quakecd.data.corpus.tiling import LabelledWindow
-from quakecd.data.errors import InputError
+from quakecd.data.errors import InputError, WriteError
 from quakecd.data.io.files import replacing
 from quakecd.data.io.options import ImageryProfile
 
@@ -98,7 +97,7 @@ class Shards:
             with contextlib.closing(ArrayRecordWriter(str(self.path(shard)), options)) as writer:
                 yield lambda window: writer.write(window.to_bytes())
         except RuntimeError as error:  # ArrayRecord gives the system's error only as text.
-            raise OSError(errno.ENOSPC, str(error).partition(";")[0]) from error
+            raise WriteError(str(error).partition(";")[0]) from error
 
     def read(self, entry: Entry) -> LabelledWindow:
         try:

@@ -20,9 +20,10 @@ from quakecd.data.errors import InputError, listing
 from quakecd.data.io.bands import Bands, Pixels, colour_bands
 from quakecd.data.io.fill import Border, Fill, find_borders, holding, sentinels_in
 from quakecd.data.io.grids import Grid
-from quakecd.data.io.names import is_raster, is_remote, without_query
+from quakecd.data.io.names import is_raster, is_remote
 from quakecd.data.io.options import AS_IS, ReadOptions
 from quakecd.data.io.rasters import MAX_PIXELS, held_open, is_lossy, open_raster, reading
+from quakecd.data.redaction import redacted
 
 BLOCK = (256, 4096)
 """The pixels that are read at once, in a pass over a whole scene."""
@@ -47,6 +48,7 @@ class Source(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class Date:
     name: str
+    """For people. Only `sources` hold what opens it."""
     sources: tuple[Source, ...]
     grid: Grid
 
@@ -63,7 +65,7 @@ class Date:
                 raise InputError(f"{stack.file} has several bands, and a glob needs one in each file. Give it alone.")
         if stray := next((source for source in sources[1:] if not source.grid.matches(sources[0].grid)), None):
             raise InputError(f"{sources[0].file} and {stray.file} lie on different grids. Choose bands that share one.")
-        return cls(name, tuple(sources), sources[0].grid)
+        return cls(redacted(name), tuple(sources), sources[0].grid)
 
     @property
     def is_8_bit(self) -> bool:
@@ -189,7 +191,7 @@ class DateReader:
     def _report(self, value: float) -> None:
         if value not in self._reported:
             self._reported.add(value)
-            self._on_fill(Fill(without_query(self._date.name), value))
+            self._on_fill(Fill(self._date.name, value))
 
 
 def _expand(name: str) -> list[str]:

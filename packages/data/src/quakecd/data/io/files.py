@@ -8,7 +8,7 @@ import shutil
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from quakecd.data.errors import InputError, OutputError
+from quakecd.data.errors import InputError, OutputError, WriteError
 
 SIDECARS = (".aux.xml", ".ovr", "-shm", "-wal")
 """What GDAL and QGIS keep beside a file. Left beside its replacement, they would show the old content."""
@@ -65,15 +65,15 @@ def staged_together(paths: Sequence[Path], *, overwrite: bool = False, wait: boo
 
 @contextlib.contextmanager
 def reporting_no_room(*outputs: object) -> Iterator[None]:
-    """Says which outputs met a full disk, a quota or a size limit. The system's own error names no file."""
+    """Says which outputs met a full disk, a quota, a size limit or a `WriteError`. None of those names a file."""
     try:
         yield
     except OSError as error:
         # An output's part may be staged by itself. The user knows only the name of the whole.
         cause = error.__cause__ if isinstance(error, OutputError) else error
-        if not isinstance(cause, OSError) or cause.errno not in _NO_ROOM:
+        if not isinstance(cause, OSError) or not (isinstance(cause, WriteError) or cause.errno in _NO_ROOM):
             raise
-        raise OutputError.of(" and ".join(map(str, outputs)), cause.strerror) from cause
+        raise OutputError.of(" and ".join(map(str, outputs)), cause) from cause
 
 
 @contextlib.contextmanager

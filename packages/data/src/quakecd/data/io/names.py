@@ -6,6 +6,7 @@ from collections import defaultdict
 from pathlib import Path, PurePosixPath
 
 from quakecd.data.errors import InputError, listing
+from quakecd.data.redaction import redacted
 
 SUFFIXES = frozenset({".bmp", ".gif", ".jp2", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp"})
 POLYGON_SUFFIXES = frozenset({".fgb", ".geojson", ".gpkg", ".json", ".kml", ".shp"})
@@ -17,8 +18,10 @@ def is_raster(name: str) -> bool:
 
 
 def is_remote(name: Path | str) -> bool:
-    """A URL, or one of GDAL's names for one."""
-    return bool(re.match(r"(https?|ftp|s3|gs|az)://|/vsi(curl|s3|gs|az)", str(name), re.IGNORECASE))
+    """A URL, or one of GDAL's names for one or for a part of one."""
+    return bool(
+        re.search(r"\b(https?|ftp|s3|gs|az)://|/vsi(curl|s3|gs|az|adls)(_streaming)?[/?]", str(name), re.IGNORECASE)
+    )
 
 
 def is_folder(name: Path | str) -> bool:
@@ -26,8 +29,7 @@ def is_folder(name: Path | str) -> bool:
 
 
 def without_query(name: str) -> str:
-    """A URL's query may hold a key, so it goes into no output."""
-    return name.partition("?")[0] if is_remote(name) else name
+    return redacted(name)
 
 
 def folded(name: str) -> str:

@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Iterator, Sequence
 
 from quakecd.data.io.fill import Fill
-from quakecd.data.io.names import is_remote, without_query
+from quakecd.data.io.names import is_remote
 from quakecd.data.io.options import ImageryProfile
 from quakecd.data.io.pairs import Finding, Pair
 from quakecd.data.io.registration import Offset
@@ -43,7 +43,7 @@ def notes_on_imagery(pairs: Sequence[Pair]) -> Iterator[str]:
         first, (height, width) = apart[0], apart[0].overlap.shape
         others = f" So are {len(apart) - 1} more pair(s)." if len(apart) > 1 else ""
         yield (
-            f"{without_query(first.before.name)} and {without_query(first.after.name)} lie on different grids. "
+            f"{first.before.name} and {first.after.name} lie on different grids. "
             f"They are aligned on the first one's, over their overlap of {height} x {width} pixels.{others}"
         )
     if pairs and (trained := pairs[0].options.trained):
@@ -123,7 +123,7 @@ def _notes_on_pixel_size(pairs: Sequence[Pair], profile: ImageryProfile) -> Iter
         else:
             continue
         yield (
-            f"warning: {without_query(coarsest.name)} is seen at {metres:.3g} m a pixel, and the model was trained on "
+            f"warning: {coarsest.name} is seen at {metres:.3g} m a pixel, and the model was trained on "
             f"{trained:g} m. {advice}"
         )
         return

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple, Self
 
 from quakecd.data.errors import InputError
+from quakecd.data.redaction import redacted
 
 type BandChoice = str | Sequence[int | str]
 """`"3,2,1"`, `(3, 2, 1)` or `"B04,B03,B02"`."""
@@ -22,7 +23,7 @@ class SinglePair(NamedTuple):
     """Where the labels are complete. Ground outside it is neither trained on nor scored."""
 
     def __str__(self) -> str:
-        return f"{self.before} and {self.after}"
+        return f"{redacted(self.before)} and {redacted(self.after)}"
 
 
 class Footprints(NamedTuple):

@@ -17,7 +17,7 @@ from quakecd.data.io.bands import Pixels
 from quakecd.data.io.dates import BLOCK, Date
 from quakecd.data.io.fill import Fill
 from quakecd.data.io.grids import Grid, in_one_space
-from quakecd.data.io.names import is_remote, without_query
+from quakecd.data.io.names import is_remote
 from quakecd.data.io.options import AS_IS, ReadOptions
 from quakecd.data.io.polygons import burn, read_polygons
 from quakecd.data.io.rasters import require_readable_size
@@ -203,9 +203,7 @@ class Pair:
     def _measure_offset(self, read: _ReadDates, on_finding: OnFinding) -> tuple[float, float]:
         """In the map's coordinates. It is whole pixels, so moving a date does not blur it."""
         grid = min(self.grid, self.model_grid, key=lambda grid: math.prod(grid.shape))
-        offset = measure_offset(
-            lambda block: read(grid.part(block)), grid.shape, without_query(self.after.name), grid.resolution
-        )
+        offset = measure_offset(lambda block: read(grid.part(block)), grid.shape, self.after.name, grid.resolution)
         on_finding(offset)
         a, b, _, d, e, _ = grid.transform[:6]
         return a * offset.right + b * offset.down, d * offset.right + e * offset.down

@@ -2,9 +2,13 @@
 
 import base64
 import contextlib
+import contextvars
 import io
+import logging
 import math
 import os
+import re
+import traceback
 import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -20,6 +24,7 @@ from rasterio.errors import NodataShadowWarning, NotGeoreferencedWarning, Raster
 
 from quakecd.data.errors import InputError
 from quakecd.data.io.names import is_remote
+from quakecd.data.redaction import redacted
 
 MASK_DRIVERS = {".png": "PNG", ".tif": "GTiff", ".tiff": "GTiff"}
 NO_ANSWER = 127
@@ -31,39 +36,75 @@ MAX_PIXELS = 2**28
 MAX_SIDE = 2**20
 """The limit of any raster."""
 
-_GDAL_OPTIONS = {
-    "GDAL_PNG_WHOLE_IMAGE_OPTIM": False,  # With this, or without the next, a cut-off file is read without complaint.
-    "GDAL_ERROR_ON_LIBJPEG_WARNING": True,
+_GDAL_CHECKS = {"GDAL_PNG_WHOLE_IMAGE_OPTIM": False, "GDAL_ERROR_ON_LIBJPEG_WARNING": True}
+"""Otherwise a cut-off file is read without complaint."""
+_GDAL_DEFAULTS = {
     "GDAL_DISABLE_READDIR_ON_OPEN": "TRUE",  # Or each of a folder's thousands of files would list all the others.
-    "GDAL_CACHEMAX": 5 * 2**25,  # It must hold a row of windows, or a file in strips would be decoded many times.
     "CPL_VSIL_CURL_CACHE_SIZE": 2**26,  # What was fetched from a URL for one pass serves the next.
     "GDAL_HTTP_TIMEOUT": 120,
     "GDAL_HTTP_MAX_RETRY": 2,
     "GDAL_HTTP_RETRY_DELAY": 1,
 }
+_BLOCK_CACHE = 5 * 2**25
+"""It must hold a row of windows, or a file in strips would be decoded many times."""
+_HTTP_STATUS = re.compile(r"(?:HTTP (?:response|error) code[^:]*: |response_code=)([45]\d\d)")
 _LOSSY_TAG = "QUAKECD_LOSSY"
+_being_read = contextvars.ContextVar("being_read", default="")
 
+
+def _redacted_message(message: object) -> str:
+    """GDAL calls a file by what follows its last slash, which may be the end of a key."""
+    source = _being_read.get()
+    short, shown = (name.rpartition("/")[2] for name in (source, redacted(source)))
+    return redacted(str(message).replace(short, shown) if len(short) > 4 else message)  # Less would match words.
+
+
+def _redact_record(record: logging.LogRecord) -> bool:
+    record.msg, record.args = _redacted_message(record.getMessage()), ()
+    return True
+
+
+for _logger in ("rasterio._base", "rasterio._env", "rasterio._err", "rasterio._io"):  # GDAL's messages go to these.
+    logging.getLogger(_logger).addFilter(_redact_record)
 warnings.filterwarnings("ignore", category=NotGeoreferencedWarning)  # Most data sets are plain pictures.
 warnings.filterwarnings("ignore", category=NodataShadowWarning)  # `Bands` heeds both nodata and alpha.
 
 
 def gdal_settings() -> contextlib.AbstractContextManager[Any]:
-    """To set them costs as much as to open a small file, so a loop over many files holds them throughout."""
-    is_set = rasterio.env.hasenv() and _GDAL_OPTIONS.items() <= rasterio.env.getenv().items()
-    return contextlib.nullcontext() if is_set else rasterio.Env(**_GDAL_OPTIONS)
+    """Ours, where the user has none. They cost as much to set as a small file to open, so a loop holds them."""
+    held = rasterio.env.getenv() if rasterio.env.hasenv() else {}
+    if _GDAL_CHECKS.items() <= held.items():
+        return contextlib.nullcontext()
+    unset = {key: value for key, value in _GDAL_DEFAULTS.items() if rasterio.env.get_gdal_config(key) is None}
+    if unset and "GDAL_CACHEMAX" not in {*held, *os.environ}:  # With none unset, another thread has seen to it.
+        unset["GDAL_CACHEMAX"] = _BLOCK_CACHE
+    return rasterio.Env(**_GDAL_CHECKS, **unset)
 
 
 @contextlib.contextmanager
 def reading(path: Path | str) -> Iterator[None]:
     """Applies our GDAL settings, and blames a failure on this file."""
+    outer = _being_read.set(str(path))
     try:
         with gdal_settings():
             yield
     except UnicodeError as error:
         raise InputError(f"{path} has a name or a tag that is not UTF-8. Rename it, or save it again.") from error
     except (RasterioError, CPLE_BaseError) as error:
-        cause = error.__cause__ or error
-        raise InputError(f"{path} cannot be read as an image ({cause}). Check the path, or replace it.") from error
+        raise InputError(_explained(path, error)) from None  # A traceback would print GDAL's own words, key and all.
+    finally:
+        _being_read.reset(outer)
+
+
+def _explained(path: Path | str, error: Exception) -> str:
+    if status := _HTTP_STATUS.search("".join(traceback.format_exception(error))):
+        is_passing = status[1] == "429" or status[1].startswith("5")
+        remedy = "Try again later." if is_passing else "Check the URL, and that its key has not expired."
+        return f"{path} cannot be read: the server answered {status[1]}. {remedy}"
+    cause = _redacted_message(error.__cause__ or error)
+    if is_remote(path):
+        return f"{path} cannot be read: the server or the network may have failed ({cause}). Try again, or download it."
+    return f"{path} cannot be read as an image ({cause}). Check the path, or replace it."
 
 
 @contextlib.contextmanager

@@ -52,14 +52,26 @@ def _download(model: PathLike, patterns: list[str]) -> Path:
         raise InputError(f"{model} is not a folder. Give a run folder, a Hugging Face folder, or a name on the Hub.")
 
     import huggingface_hub  # Slow to import.
+    from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
 
     try:
         return Path(huggingface_hub.snapshot_download(str(model), allow_patterns=patterns))
+    except GatedRepoError as error:
+        raise InputError(
+            f"{model} is gated. Accept its terms at https://huggingface.co/{model}, and then run `hf auth login`."
+        ) from error
+    except RepositoryNotFoundError as error:
+        raise InputError(
+            f"{model} is not a folder, and the Hugging Face Hub shows no such model. "
+            "Check the name; or, if it is private, run `hf auth login`."
+        ) from error
     except Exception as error:  # The client's errors share no base class.
-        cause = str(error).strip().splitlines()[0]
+        cause = str(error).strip().partition("\n")[0]
+        is_on_disk = isinstance(error, OSError) and error.errno
+        remedy = "Set HF_HOME to a folder that can hold it" if is_on_disk else "Check the name and the network"
         raise InputError(
             f"{model} is not a folder, and could not be fetched from the Hugging Face Hub ({cause}). "
-            "Check the name and the network, or download it elsewhere and give its folder."
+            f"{remedy}, or download it elsewhere and give its folder."
         ) from error
 
 

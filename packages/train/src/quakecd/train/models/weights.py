@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import errno
 import functools
 import math
 from collections.abc import Callable, Iterator
@@ -18,7 +17,7 @@ import safetensors.numpy
 from flax import nnx
 from jax.sharding import Mesh
 
-from quakecd.data.errors import InputError, listing
+from quakecd.data.errors import InputError, WriteError, listing
 from quakecd.train.distributed.folders import on_disk, read_json, write_json
 from quakecd.train.distributed.sharding import weight_shardings
 from quakecd.train.models.backbone import Backbone, ModelConfig
@@ -90,7 +89,7 @@ def save_model(model: Backbone, folder: Path, dtype: str, shard_bytes: int = SHA
         try:
             safetensors.numpy.save_file(arrays, folder / file, metadata={"format": "pt"})
         except safetensors.SafetensorError as error:  # It gives the system's error only as text.
-            raise OSError(errno.ENOSPC, str(error).rpartition(": ")[2]) from error
+            raise WriteError(str(error).rpartition(": ")[2]) from error
         weight_map |= dict.fromkeys(shard, file)
     if len(shards) > 1:
         write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": weight_map})
