@@ -46,7 +46,7 @@ def main(url: str, export: Path, corpus: Path, windows: int) -> None:
     changed = [window for window in open_corpus(corpus, "val") if window.mask.any()]
     rows = []
     for window in changed[:: max(1, len(changed) // windows)][:windows]:
-        reply = example["ask"](url, export, *map(Image.fromarray, window.pair))
+        reply = example["ask"](url, export, [*map(Image.fromarray, window.pair)], policy.settings.instructions[0])
         mask, status = codec.decode(codec.from_text(reply["content"]))
         served = np.pad(reply["tokens"], (0, length - len(reply["tokens"])), constant_values=policy.tokens.pad)
         ours, gaps, log_probs = review(policy, window.pair[None], served[None, None])
