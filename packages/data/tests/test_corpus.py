@@ -165,8 +165,8 @@ def test_a_sound_shard_of_another_corpus_is_found_out(small, tmp_path):
 
 
 def test_a_later_format_is_named(tmp_path):
-    (tmp_path / "corpus.json").write_text(json.dumps({"format": 3}))
-    with pytest.raises(InputError, match="has format 3"):
+    (tmp_path / "corpus.json").write_text(json.dumps({"format": 4}))
+    with pytest.raises(InputError, match="has format 4"):
         Corpus(tmp_path)
 
 

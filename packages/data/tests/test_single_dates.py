@@ -65,7 +65,7 @@ def test_a_corpus_of_single_dates_has_kinds_holds_out_a_whole_image_and_repeats(
         build_corpus([Footprints(tmp_path / "sites")], tmp_path / name, side=SIDE, keep_leaks=True) for name in "xy"
     )
     assert first.manifest == again.manifest
-    assert first.manifest["format"] == 2
+    assert first.manifest["format"] == 3
     assert first.sources == {"sites": SourceMetadata(target="buildings", pixel_size=0.5, kind="both")}
     assert len({entry.id for entry in first.entries}) == len(first.entries) == 36
     assert len({(entry.scene, entry.split) for entry in first.entries}) == 3
@@ -90,7 +90,7 @@ def test_a_corpus_records_what_is_stated_of_each_source(tmp_path):
     for seed, source in enumerate(sources):
         write_scenes(source, 1, seed + 4, 64)
     stated = SourceOptions.parse(["Buildings", "farms = Solar  panels"], ["2", "towns=0.5"], ["towns=removed"])
-    corpus = build_corpus(sources, tmp_path / "corpus", side=64, stated=stated)
+    corpus = build_corpus(sources, tmp_path / "corpus", side=64, source_options=stated)
     assert corpus.sources == {
         "towns": SourceMetadata(target="buildings", pixel_size=0.5, kind="removed"),
         "farms": SourceMetadata(target="solar panels", pixel_size=2),
@@ -99,9 +99,11 @@ def test_a_corpus_records_what_is_stated_of_each_source(tmp_path):
     assert (towns.kinds.sum(), farms.kinds.any()) == (REMOVED * towns.change.sum(), False)
     assert towns.change.any()
     with pytest.raises(InputError, match="built from other files or options"):
-        build_corpus(sources, tmp_path / "corpus", side=64, stated=SourceOptions.parse(["any"], [], ["towns=removed"]))
+        build_corpus(
+            sources, tmp_path / "corpus", side=64, source_options=SourceOptions.parse(["any"], [], ["towns=removed"])
+        )
     with pytest.raises(InputError, match=r"No source is named 'town'\. The sources are: towns, farms"):
-        build_corpus(sources, tmp_path / "no", side=64, stated=SourceOptions.parse(["town=any"]))
+        build_corpus(sources, tmp_path / "no", side=64, source_options=SourceOptions.parse(["town=any"]))
 
 
 @pytest.mark.parametrize(

@@ -207,7 +207,8 @@ def build_pair(labels, labelled=None, tell=lambda note: None, **options):
     for entry in corpus.entries:
         window = corpus.window(entry)
         masks[:, entry.top : entry.top + 32, entry.left : entry.left + 32] = window.change, window.known
-        np.testing.assert_array_equal(window.pair.all((0, -1)), window.known)
+        pixels = dates[:, :, entry.top : entry.top + 32, entry.left : entry.left + 32].transpose(0, 2, 3, 1)
+        np.testing.assert_array_equal(window.pair[:, : pixels.shape[1], : pixels.shape[2]], pixels)
     return corpus, *masks[:, :300, :420]
 
 
@@ -219,6 +220,7 @@ def test_one_huge_pair_with_labels_of_any_kind(kind):
         crs = "EPSG:4326" if kind == "geojson" else "EPSG:3857"
         labels = write_polygons(f"labels.{kind}", [(40, 100, 100, 160), (200, 230, 10, 50)], crs)
     corpus, change, known = build_pair(labels)
+    assert not corpus.has_unknown_ground  # The padding beyond the scene is no imagery.
     noisy = len(corpus.manifest["dropped"])
     np.testing.assert_array_equal(change, CHANGE & known)
     assert known.sum() == CHANGE.size - noisy * 32**2
@@ -228,7 +230,8 @@ def test_one_huge_pair_with_labels_of_any_kind(kind):
 
 def test_ground_outside_the_labelled_area_is_left_out():
     labels = write_raster("labels.tif", CHANGE[None].astype(np.uint8))
-    _, change, known = build_pair(labels, write_polygons("area.geojson", [(0, 150, 0, 140)], "EPSG:4326"))
+    corpus, change, known = build_pair(labels, write_polygons("area.geojson", [(0, 150, 0, 140)], "EPSG:4326"))
+    assert corpus.has_unknown_ground
     assert known[:150, :140].all()
     assert (known.sum(), change.sum()) == (150 * 140, 60 * 40)
 

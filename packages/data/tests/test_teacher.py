@@ -93,6 +93,35 @@ def test_the_teacher_sees_both_dates_and_the_outline_and_is_paid_once(server, co
     assert not [path for path in stored if KEY.encode() in path.read_bytes()]
 
 
+def test_one_image_goes_with_its_prompt_as_text_and_a_reply_may_repeat_its_words(server, tmp_path):
+    write_scenes(tmp_path, 1, seed=0, side=32)
+    rows = "".join(f"A/00000.png,label/00000.png,{prompt},test\n" for prompt in ('Outline {all} "roofs"', "Find roofs"))
+    (tmp_path / "rows.csv").write_text(f"image,label,prompt,split\n{rows}")
+    corpus = build_corpus([tmp_path / "rows.csv"], tmp_path / "corpus", side=32)
+    server.script = [completion("I am to outline the roofs.")] * 2
+    assert server.teacher.teach(corpus) == {"accepted": 1, "rejected": {"mentions the outline": 1}, "failed": 0}
+    *images, text = server.requests[0][1]["messages"][0]["content"]
+    assert len(images) == 2
+    assert json.dumps('Outline {all} "roofs"') in text["text"]
+    assert not re.search("chang|later", text["text"])
+
+
+def test_the_trace_is_what_follows_the_thinking(server, corpus):
+    musing = "Sorry, let me look at the magenta outline."
+    forms = ["{}\n</think>\n\n{}", "<think>{}</think><answer>{}</answer>", "[THINK]{}[/THINK]{}", "◁think▷{}◁/think▷{}"]
+    server.script = [completion(form.format(musing, GOOD)) for form in forms]
+    server.script += [completion([{"type": "thinking", "thinking": musing}, {"type": "text", "text": GOOD}])]
+    server.script += [completion("<thinking>Fields, then houses."), completion(f"{GOOD}</think>")]
+    assert server.teacher.teach(corpus)["rejected"] == {"never ends its thinking": 1, "empty": 1}
+    assert {trace.trace for trace in corpus.read_traces().values() if trace.origin != "template"} == {GOOD}
+
+
+def test_a_teacher_with_no_usable_reply_is_an_error(server, corpus):
+    server.script = [completion(GOOD, "length")] * REQUESTS
+    with pytest.raises(InputError, match=f"(?s)No reply of the teacher.*{REQUESTS} x cut off"):
+        server.teacher.teach(corpus)
+
+
 def test_requests_are_concurrent(server, corpus):
     together = threading.Barrier(4, timeout=30)
     server.script = [lambda: (together.wait(), completion(GOOD))[1]] * 4

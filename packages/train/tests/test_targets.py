@@ -39,7 +39,7 @@ def corpus(tmp_path_factory):
     for seed, (name, count) in enumerate({"farms": 3, "towns": 12}.items()):
         write_scenes(folder / name, count, seed, 64)
     stated = SourceOptions.parse(["farms=any"], ["farms=2"], ["towns=built"])
-    return build_corpus([folder / "farms", folder / "towns"], folder / "corpus", side=64, stated=stated)
+    return build_corpus([folder / "farms", folder / "towns"], folder / "corpus", side=64, source_options=stated)
 
 
 def test_each_row_of_a_batch_gets_its_own_targets_prompt():

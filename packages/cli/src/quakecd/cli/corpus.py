@@ -56,6 +56,9 @@ def corpus(
         list[str] | None,
         Option(metavar="[SOURCE=]KIND", help="built or removed, if nearly all of the change is. Repeatable."),
     ] = None,
+    window: Annotated[
+        int | None, Option(metavar="N", help="A window's side in pixels: a multiple of 32, up to 1024.  [default: 256]")
+    ] = None,
     bands: Bands = None,
     resolution: Resolution = None,
     nodata: Nodata = None,
@@ -79,6 +82,7 @@ def corpus(
     from quakecd.data.corpus.building import build_corpus
     from quakecd.data.corpus.metadata import NO_SOURCE_OPTIONS, SourceOptions
     from quakecd.data.corpus.storage import Corpus
+    from quakecd.data.io.windows import WINDOW
     from quakecd.data.traces import exchange
     from quakecd.eval.card import write_card
 
@@ -87,7 +91,7 @@ def corpus(
         options = ReadOptions.parse(
             bands, resolution, nodata, change_values, ignore_values, unchanged, register, labels_on
         )
-        stated = SourceOptions.parse(find or (), pixel_size or (), kind or ())
+        source_options = SourceOptions.parse(find or (), pixel_size or (), kind or ())
         single_dates = _single_dates(footprints or [], image or [])
         if (teacher or teacher_url or dry_run) and not (teacher and teacher_url):
             raise InputError("A teacher, and a dry run of one, needs both --teacher and --teacher-url.")
@@ -98,17 +102,22 @@ def corpus(
                 [*(sources or ()), *([pair] if pair else []), *single_dates],
                 folder,
                 options=options,
-                stated=stated,
+                source_options=source_options,
+                side=WINDOW if window is None else window,
                 seed=seed,
                 skip_bad=skip_bad,
                 keep_leaks=keep_leaks,
                 track=with_progress,
                 tell=tell_stderr,
             )
-        elif stated != NO_SOURCE_OPTIONS:
+        elif source_options != NO_SOURCE_OPTIONS:
             raise InputError("--find, --pixel-size and --kind describe sources. Name them, and build the corpus anew.")
         else:
             built = Corpus(folder)
+            if window not in (None, built.side):
+                raise InputError(
+                    f"{folder} has windows of {built.side} px, not {window}. Name its sources, and another output."
+                )
             for note in options.notes_on_corpus(folder):
                 tell_stderr(note)
         result: dict[str, Any] = {}
@@ -143,6 +152,8 @@ def _describe_corpus(result: dict[str, Any]) -> str:
     ]
     if targets := [f"{each['target']} in {name}" for name, each in result["sources"].items() if each["target"]]:
         lines.append(f"Targets: {', '.join(targets)}.")
+    if result["prompts"]:
+        lines.append(f"Prompts: {result['prompts']} different ones.")
     if "imported" in result:
         lines.append(f"The import changed {result['imported']} window(s).")
     if "requests" in (teacher := result.get("teacher", {})):

@@ -18,6 +18,7 @@ from quakecd.eval.representations import Flat, Quadtree, Representation
 CARD = "card.html"
 MEASURED_WINDOWS = 256
 SAMPLES = 6
+MOST_PROMPTS = 50
 REPRESENTATIONS: list[Representation] = [
     Flat(),
     *(Quadtree(leaf) for leaf in (16, 8, 4)),
@@ -33,12 +34,15 @@ def write_card(corpus: Corpus) -> dict[str, Any]:
         "card": str(corpus.folder / CARD),
         "tiles": {split: sum(entry.split == split for entry in corpus.entries) for split in ("train", "val", "test")},
         "rl": sum(entry.rl for entry in corpus.entries),
+        "window": corpus.side,
+        "images": corpus.images,
+        "prompts": len({entry.prompt for entry in corpus.entries} - {None}),
         "dropped": collections.Counter(window["reason"] for window in manifest["dropped"]),
         "leaks": len(manifest["leaks"]),
         "skipped": len(manifest["skipped"]),
         "traces": collections.Counter(trace.origin for trace in traces.values()),
         "labels": manifest.get("labels"),
-        "sources": {name: dataclasses.asdict(meaning) for name, meaning in corpus.sources.items()},
+        "sources": {name: dataclasses.asdict(metadata) for name, metadata in corpus.sources.items()},
         "flagged": sum(trace.flag is not None for trace in traces.values()),
     }
     open_entries = [entry for entry in corpus.entries if entry.split != "test"]
@@ -53,10 +57,11 @@ def write_card(corpus: Corpus) -> dict[str, Any]:
             summary=summary,
             manifest=manifest,
             splits=_splits(corpus),
+            prompts=_prompts(corpus),
             words=np.percentile([len(trace.trace.split()) for trace in traces.values()], [0, 50, 100]),
             flagged=[trace for trace in traces.values() if trace.flag],
             oracles=list(oracles(measured, REPRESENTATIONS, corpus.side).values()) if measured else [],
-            samples=[(traces[entry.id], _pictures(corpus, entry)) for entry in dict.fromkeys(samples)],
+            samples=[(entry, traces[entry.id], _pictures(corpus, entry)) for entry in dict.fromkeys(samples)],
         )
     return summary
 
@@ -66,21 +71,34 @@ def _splits(corpus: Corpus) -> list[dict[str, Any]]:
     for entry in corpus.entries:
         groups[entry.source, entry.split].append(entry)
     return [
-        {
-            "source": source,
-            "split": split,
-            "tiles": len(entries),
-            "rl": sum(entry.rl for entry in entries),
-            "with_change": np.mean([entry.changed > 0 for entry in entries]),
-            "change": np.mean([entry.changed for entry in entries]) / corpus.side**2,
-        }
+        {"source": source, "split": split} | _counts(entries, corpus.side)
         for source in dict.fromkeys(source for source, _ in groups)
         for split in ("train", "val", "test")
         if (entries := groups.get((source, split)))
     ]
 
 
+def _prompts(corpus: Corpus) -> list[dict[str, Any]]:
+    """The commonest first."""
+    groups = collections.defaultdict(list)
+    for entry in corpus.entries:
+        if entry.prompt:
+            groups[entry.prompt].append(entry)
+    commonest = sorted(groups, key=lambda prompt: -len(groups[prompt]))[:MOST_PROMPTS]
+    return [{"prompt": prompt} | _counts(groups[prompt], corpus.side) for prompt in commonest]
+
+
+def _counts(entries: list[Entry], side: int) -> dict[str, Any]:
+    return {
+        "tiles": len(entries),
+        "rl": sum(entry.rl for entry in entries),
+        "with_change": np.mean([entry.changed > 0 for entry in entries]),
+        "change": np.mean([entry.changed for entry in entries]) / side**2,
+    }
+
+
 def _pictures(corpus: Corpus, entry: Entry) -> dict[str, UInt8[np.ndarray, "side side 3"]]:
     window = corpus.window(entry)
     label = np.where(window.known, 255 * window.change, 127).astype(np.uint8)[..., None].repeat(3, axis=-1)
-    return {"before": window.pair[0], "after": window.pair[1], "label": label}
+    titles = ("image",) if corpus.images == 1 else ("before", "after")
+    return dict(zip(titles, window.pair, strict=True)) | {"label": label}

@@ -6,17 +6,17 @@ import hashlib
 import itertools
 import json
 import statistics
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from quakecd.data.corpus import storage
+from quakecd.data.corpus import leaks, storage
 from quakecd.data.corpus.curation import Candidate, Survey, curate
 from quakecd.data.corpus.metadata import NO_SOURCE_OPTIONS, SourceMetadata, SourceOptions
-from quakecd.data.corpus.scenes import MANY_SCENES, LabelledPair, Opened, open_scenes
-from quakecd.data.corpus.sources import Found, find_scenes
+from quakecd.data.corpus.scenes import MANY_SCENES, LabelledPair, Opened, open_scenes, sharing_pixels
+from quakecd.data.corpus.sources import Found, Scene, find_scenes
 from quakecd.data.corpus.storage import Corpus, Entry, Shards, Trace
 from quakecd.data.corpus.synthetic import synthetic_pairs
 from quakecd.data.corpus.tiling import KINDS, LabelledWindow
@@ -24,13 +24,14 @@ from quakecd.data.errors import InputError, listing
 from quakecd.data.io.files import require_unused, staged
 from quakecd.data.io.notes import notes_on_findings, notes_on_imagery, profile_of
 from quakecd.data.io.options import AS_IS, Footprints, ReadOptions, Source
-from quakecd.data.io.pairs import Finding, OnFinding
+from quakecd.data.io.pairs import Finding
 from quakecd.data.io.rasters import gdal_settings
 from quakecd.data.io.windows import WINDOW
-from quakecd.data.traces.template import template_trace
+from quakecd.data.traces.template import measure, template_trace
 from quakecd.data.work import WORKERS, Tell, Track, in_parallel, quietly, tell_nobody
 
 WINDOWS_PER_SHARD = 256
+TILE, LARGEST_WINDOW = 32, 1024
 
 
 class _Shard(NamedTuple):
@@ -41,12 +42,16 @@ class _Shard(NamedTuple):
     findings: list[Finding]
 
 
+type _Rows = Sequence[LabelledPair]
+"""Scenes that share their pixels. Outside a manifest, there is one."""
+
+
 def build_corpus(
     sources: Sequence[Source | Footprints],
     folder: Path,
     *,
     options: ReadOptions = AS_IS,
-    stated: SourceOptions = NO_SOURCE_OPTIONS,
+    source_options: SourceOptions = NO_SOURCE_OPTIONS,
     side: int = WINDOW,
     seed: int = 0,
     skip_bad: bool = False,
@@ -59,20 +64,24 @@ def build_corpus(
 
     If `folder` holds that very corpus already, it keeps its traces, and whatever is damaged in it is replaced.
     """
-    if not Corpus.is_at(folder):
-        require_unused(folder)
+    _require_usable(folder, side)
     found = find_scenes(sources, options.unchanged)
-    stated.require_known(dict.fromkeys(scene.source for scene in found.scenes))
+    source_options.require_known(dict.fromkeys(scene.source for scene in found.scenes))
+    images = max((scene.images for scene in found.scenes), default=2)
+    if images == 1 and source_options.kinds:
+        raise InputError("--kind says whether change was built or removed, and these rows have one image. Drop it.")
     with staged(folder, overwrite=Corpus.is_at(folder)) as draft:
+        for note in found.notes:
+            tell(note)
         opened = open_scenes(found.scenes, options, workers, track, tell)
-        for note in notes_on_imagery([each.pair for each in opened.pairs]):
+        sharing = sharing_pixels(opened.pairs)
+        for note in notes_on_imagery([rows[0].pair for rows in sharing]):
             tell(note)
         draft.mkdir()
-        run = functools.partial(in_parallel, workers=workers, processes=len(opened.pairs) >= MANY_SCENES)
-        groups = list(enumerate(_group(opened.pairs, side)))
-        meanings = _meanings(opened.pairs, stated)
-        write = functools.partial(_write_shard, draft, side, seed, meanings)
-        shards = list(track(run(write, groups), len(groups), "writing"))
+        run = functools.partial(in_parallel, workers=workers, processes=len(sharing) >= MANY_SCENES)
+        groups, metadata = list(enumerate(_by_shard(sharing, side))), _metadata(opened.pairs, source_options)
+        build = _Build(draft, side, images, seed, metadata)
+        shards = list(track(run(build.write_shard, groups), len(groups), "writing"))
         for note in notes_on_findings([finding for shard in shards for finding in shard.findings]):
             tell(note)
 
@@ -83,19 +92,13 @@ def build_corpus(
             tell(f"warning: these files are left out:{listing(faults)}")
         if not (candidates := [candidate for shard in shards for candidate in shard.candidates]):
             raise InputError(f"No labelled ground is left to build from. Check the sources.{listing(faults)}")
-        curate(
-            candidates,
-            side,
-            seed,
-            keep_leaks=keep_leaks,
-            reviewed=[name for name, it in meanings.items() if it.reviewed],
-        )
+        curate(candidates, side, seed, keep_leaks=keep_leaks, reviewed=[it for it in metadata if metadata[it].reviewed])
 
         kept = [[_entry(each) for each in shard.candidates if not each.dropped] for shard in shards]
-        traces = run(functools.partial(_template_traces, draft, side, seed), kept)
+        traces = run(build.template_traces, kept)
         storage.write_lines(draft / storage.TRACES, itertools.chain.from_iterable(track(traces, len(kept), "tracing")))
         storage.write_lines(draft / storage.INDEX, itertools.chain.from_iterable(kept))
-        manifest = _manifest(candidates, opened, meanings, faults, side, seed)
+        manifest = _manifest(build, candidates, opened, faults)
         manifest["index_checksum"] = storage.index_checksum(draft)
         (draft / storage.MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n", encoding="utf-8")
         _reconcile(draft, folder)
@@ -103,60 +106,112 @@ def build_corpus(
     return Corpus(folder)
 
 
-def _group(pairs: Sequence[LabelledPair], side: int) -> Iterator[list[LabelledPair]]:
-    """Scenes by shard. A scene stays in one, so that it is decoded once."""
+def _require_usable(folder: Path, side: int) -> None:
+    if side % TILE or not 0 < side <= LARGEST_WINDOW:
+        raise InputError(f"A window cannot be {side} px. Give a multiple of {TILE}, up to {LARGEST_WINDOW}.")
+    if not Corpus.is_at(folder):
+        require_unused(folder)
+    elif (stored := storage.stored_manifest(folder).get("side", side)) != side:
+        raise InputError(
+            f"{folder} has windows of {stored} px, not {side}. Give --window {stored}, or choose another output."
+        )
+
+
+def _by_shard(sharing: Sequence[_Rows], side: int) -> Iterator[list[_Rows]]:
+    """Imagery stays in one shard, so that it is decoded once."""
     group, windows = [], 0
-    for each in pairs:
-        group.append(each)
-        windows += each.pair.count_windows(side)
-        if windows >= WINDOWS_PER_SHARD or each is pairs[-1]:
+    for rows in sharing:
+        group.append(rows)
+        windows += rows[0].pair.count_windows(side)
+        if windows >= WINDOWS_PER_SHARD or rows is sharing[-1]:
             yield group
             group, windows = [], 0
 
 
-def _meanings(pairs: Sequence[LabelledPair], stated: SourceOptions) -> dict[str, SourceMetadata]:
+def _metadata(pairs: Sequence[LabelledPair], options: SourceOptions) -> dict[str, SourceMetadata]:
     def of(source: str) -> SourceMetadata:
         own = [each for each in pairs if each.scene.source == source]
         measured = profile_of([each.pair for each in own]).pixel_size
-        meaning = stated.of(source, measured, single_date=own[0].scene.single_date)
-        return dataclasses.replace(meaning, reviewed=any(each.truth.is_review for each in own))
+        metadata = options.of(source, measured, single_date=own[0].scene.single_date)
+        return dataclasses.replace(metadata, reviewed=any(each.truth.is_review for each in own))
 
     return {source: of(source) for source in dict.fromkeys(each.scene.source for each in pairs)}
 
 
-def _write_shard(
-    folder: Path,
-    side: int,
-    seed: int,
-    meanings: Mapping[str, SourceMetadata],
-    group: tuple[int, Sequence[LabelledPair]],
-) -> _Shard:
-    """Every window with labelled ground is stored. The few that curation drops are left out of the index."""
-    (number, pairs), shard, records = group, _Shard([], {}, []), itertools.count()
-    with gdal_settings(), Shards(folder, side).writing(number) as write:
-        for each in pairs:
-            candidates, meaning = [], meanings[each.scene.source]
-            try:
-                for corner, variant, seen in _windows(each, meaning, side, seed, shard.findings.append):
-                    write(window := seen if meaning.reviewed else seen.blacked_out())
-                    place = each.scene, *corner, number, next(records)
-                    candidates.append(Candidate(*place, Survey.of(window), each.scene.split, variant))
-            except InputError as error:
-                shard.faults[each.scene.id] = str(error)
-            else:
-                shard.candidates.extend(candidates)
-    return shard
+@dataclasses.dataclass(frozen=True)
+class _Build:
+    """What a worker needs to write a shard, or its traces."""
+
+    folder: Path
+    side: int
+    images: int
+    seed: int
+    sources: Mapping[str, SourceMetadata]
+
+    def write_shard(self, group: tuple[int, Sequence[_Rows]]) -> _Shard:
+        """Every window with labelled ground is stored. The few that curation drops are left out of the index."""
+        (number, sharing), shard = group, _Shard([], {}, [])
+        with gdal_settings(), Shards(self.folder, self.side, self.images).writing(number) as append:
+            for rows in sharing:
+                by_scene: dict[Scene, list[Candidate]] = {each.scene: [] for each in rows}
+                digest = hashlib.sha256()
+                try:
+                    for corner, variant, windows in self._windows(rows, shard.findings):
+                        digest.update(next(iter(windows.values())).pair.tobytes())
+                        for scene, stored in _store(windows, append):
+                            by_scene[scene].append(Candidate(scene, *corner, number, *stored, scene.split, variant))
+                except InputError as error:
+                    shard.faults.update({scene.id: str(error) for scene in by_scene})
+                    continue
+                for candidate in itertools.chain.from_iterable(by_scene.values()):
+                    candidate.digest = digest.hexdigest()
+                    shard.candidates.append(candidate)
+        return shard
+
+    def template_traces(self, entries: Sequence[Entry]) -> list[Trace]:
+        """Reading the windows back also proves that they were written."""
+        shards, distinct = Shards(self.folder, self.side, self.images), {entry.record: entry for entry in entries}
+        facts = {record: measure(shards.read(entry)) for record, entry in distinct.items()}
+        return [template_trace(entry, facts[entry.record], self.side, self.seed) for entry in entries]
+
+    def _windows(
+        self, rows: _Rows, findings: list[Finding]
+    ) -> Iterator[tuple[tuple[int, int], str, dict[Scene, LabelledWindow]]]:
+        """A corner, a name if several pairs are made from that ground, and the window of each row that labels it."""
+        first = rows[0]
+        cutouts = (cutout for cutout in first.pair.cutouts(self.side, findings.append) if cutout.seen)
+        if first.scene.single_date:
+            places = ((it.corner, window) for it in cutouts if (window := first.labelled(it)).known.any())
+            for corner, name, made in synthetic_pairs(
+                places, np.random.default_rng([self.seed, *first.scene.id.encode()])
+            ):
+                yield corner, name, {first.scene: made}
+            return
+        distinct = {each.truth: each for each in rows}  # Several wordings may ask for one mask.
+        for cutout in cutouts:
+            windows, by_truth = {}, {truth: each.labelled(cutout) for truth, each in distinct.items()}
+            for each in rows:
+                if (window := by_truth[each.truth]).known.any():
+                    sign = np.int8(KINDS.get(self.sources[each.scene.source].kind or "", 0))
+                    windows[each.scene] = window._replace(kinds=sign * window.change)
+            if windows:
+                yield cutout.corner, "", windows
 
 
-def _windows(
-    each: LabelledPair, meaning: SourceMetadata, side: int, seed: int, on_finding: OnFinding
-) -> Iterator[tuple[tuple[int, int], str, LabelledWindow]]:
-    """Each with its corner, and a name if it is one of several that are made from the same ground."""
-    labelled = ((cutout.corner, window) for cutout, window in each.windows(side, on_finding) if window.known.any())
-    if each.scene.single_date:
-        return synthetic_pairs(labelled, np.random.default_rng([seed, *each.scene.id.encode()]))
-    sign = np.int8(KINDS[meaning.kind] if meaning.kind else 0)
-    return ((corner, "", window._replace(kinds=sign * window.change)) for corner, window in labelled)
+def _store(
+    windows: Mapping[Scene, LabelledWindow], append: Callable[[bytes], int]
+) -> Iterator[tuple[Scene, tuple[int, int | None, Survey]]]:
+    """Writes the images once, and each distinct mask once. Gives each scene's record, image record and survey."""
+    first = next(iter(windows.values()))
+    landmarks = leaks.landmarks(first._replace(known=np.any([it.known for it in windows.values()], axis=0)))
+    image_record = append(first.to_bytes())
+    stored: dict[bytes, tuple[int, int | None, Survey]] = {
+        first.packed_masks(): (image_record, None, Survey.of(first, landmarks))
+    }
+    for scene, window in windows.items():
+        if (masks := window.packed_masks()) not in stored:
+            stored[masks] = append(masks), image_record, Survey.of(window, landmarks)
+        yield scene, stored[masks]
 
 
 def _faults(found: Found, opened: Opened, shards: Sequence[_Shard]) -> list[str]:
@@ -178,40 +233,41 @@ def _entry(window: Candidate) -> Entry:
         shard=window.shard,
         record=window.record,
         checksum=window.survey.checksum,
+        prompt=window.scene.prompt,
+        image_record=window.image_record,
     )
 
 
-def _template_traces(folder: Path, side: int, seed: int, entries: Sequence[Entry]) -> list[Trace]:
-    """Reading the windows back also proves that they were written."""
-    shards = Shards(folder, side)
-    return [template_trace(entry, shards.read(entry), seed) for entry in entries]
+def _fingerprint(build: _Build, candidates: Sequence[Candidate]) -> str:
+    """Runs and preference sets store this, so it is the same in every format.
 
-
-def _manifest(
-    candidates: Sequence[Candidate],
-    opened: Opened,
-    meanings: Mapping[str, SourceMetadata],
-    faults: Sequence[str],
-    side: int,
-    seed: int,
-) -> dict[str, Any]:
-    fingerprint = hashlib.sha256(f"{side} {seed}".encode())
+    Formats 1 and 2 blacked out unknown ground, except in a review. So a source that they could hold is hashed so.
+    """
+    digest = hashlib.sha256(f"{build.side} {build.seed}".encode())
     for window in candidates:
-        fingerprint.update(f"{window.id} {window.survey.checksum} {window.split} {window.dropped}\n".encode())
-    fingerprint.update("".join(f"{name} {each.target}\n" for name, each in meanings.items() if each.target).encode())
-    is_plain = not any(each.kind or each.reviewed for each in meanings.values())
+        is_whole = window.scene.shared or build.sources[window.scene.source].reviewed
+        checksum = window.survey.checksum if is_whole else window.survey.labelled_checksum
+        digest.update(f"{window.id} {checksum} {window.split} {window.dropped}\n{window.scene.prompt or ''}".encode())
+    digest.update("".join(f"{name} {each.target}\n" for name, each in build.sources.items() if each.target).encode())
+    return digest.hexdigest()
+
+
+def _manifest(build: _Build, candidates: Sequence[Candidate], opened: Opened, faults: Sequence[str]) -> dict[str, Any]:
     imagery = profile_of([each.pair for each in opened.pairs])
-    if all(sizes := [meanings[each.scene.source].pixel_size or 0 for each in opened.pairs]):
+    if all(sizes := [build.sources[each.scene.source].pixel_size or 0 for each in opened.pairs]):
         imagery = dataclasses.replace(imagery, pixel_size=statistics.median_low(sizes))
+    training = (window for window in candidates if window.split == "train" and not window.dropped)
     return {
-        "format": storage.FORMAT if is_plain else storage.FORMAT_WITH_KINDS,
-        "fingerprint": fingerprint.hexdigest(),
-        "side": side,
-        "seed": seed,
+        "format": storage.FORMAT,
+        "fingerprint": _fingerprint(build, candidates),
+        "side": build.side,
+        "images": build.images,
+        "seed": build.seed,
+        "unknown_ground": any(window.survey.has_unknown_ground for window in training),
         "tiles": sum(not window.dropped for window in candidates),
         "imagery": dataclasses.asdict(imagery),
         "labels": {source: legend.stored() for source, legend in opened.legends.items()},
-        "sources": {name: dataclasses.asdict(meaning) for name, meaning in meanings.items()},
+        "sources": {name: dataclasses.asdict(metadata) for name, metadata in build.sources.items()},
         "skipped": [fault.encode(errors="backslashreplace").decode() for fault in faults],  # A name may not be UTF-8.
         "dropped": [{"id": window.id, "reason": window.dropped} for window in candidates if window.dropped],
         "leaks": [
@@ -227,7 +283,7 @@ def _reconcile(draft: Path, folder: Path) -> None:
     if not (folder / storage.MANIFEST).exists():
         return
     built = Corpus(draft)
-    if storage.stored_fingerprint(folder) not in (None, built.manifest["fingerprint"]):
+    if storage.stored_manifest(folder).get("fingerprint") not in (None, built.manifest["fingerprint"]):
         raise InputError(f"{folder} was built from other files or options. Remove it, or choose another output.")
     if storage.has_whole_traces(folder, {entry.id for entry in built.entries}):
         (draft / storage.TRACES).unlink()

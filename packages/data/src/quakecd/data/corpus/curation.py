@@ -5,7 +5,7 @@ import hashlib
 import itertools
 import zlib
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Iterable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -27,15 +27,20 @@ class Survey(NamedTuple):
 
     changed: int
     noisy: bool
+    has_unknown_ground: bool
     checksum: int
+    labelled_checksum: int
+    """With unknown ground black."""
     landmarks: leaks.Landmarks
 
     @classmethod
-    def of(cls, window: LabelledWindow) -> Self:
+    def of(cls, window: LabelledWindow, landmarks: leaks.Landmarks) -> Self:
         changed = int(np.count_nonzero(window.change))
         leaves = window.change.reshape(-1, NOISE_LEAF, len(window.change)).any(1).reshape(-1, NOISE_LEAF).any(1)
         noisy = changed < LEAST_PRECISION * int(leaves.sum()) * NOISE_LEAF**2
-        return cls(changed, noisy, zlib.crc32(window.to_bytes()), leaks.landmarks(window))
+        unknown, checksum = window.has_unknown_ground, zlib.crc32(window.to_bytes())
+        labelled_checksum = zlib.crc32(window.blacked_out().to_bytes()) if unknown else checksum
+        return cls(changed, noisy, unknown, checksum, labelled_checksum, landmarks)
 
 
 @dataclasses.dataclass(slots=True)
@@ -47,17 +52,29 @@ class Candidate:
     left: int
     shard: int
     record: int
+    image_record: int | None
     survey: Survey
     split: str
     variant: str = ""
     """Tells apart the pairs that are made from one window."""
+    digest: str = ""
+    """Of all of its scene's pixels."""
     rl: bool = False
     dropped: str | None = None
     copy_of: str | None = None
 
     @property
     def id(self) -> str:
-        return f"{self.scene.id}@{self.top},{self.left}{self.variant and '#'}{self.variant}"
+        return self.scene.id + self._place
+
+    @property
+    def pixels(self) -> str:
+        """Windows that share their images have the same one."""
+        return self.scene.imagery + self._place
+
+    @property
+    def _place(self) -> str:
+        return f"@{self.top},{self.left}{self.variant and '#'}{self.variant}"
 
 
 def curate(
@@ -77,26 +94,42 @@ def curate(
 
     # Validation is audited against test too: one that was made here may hold another source's test scenes.
     for held, exposed in (("test", ("train", "val")), ("val", ("train",))):
-        index = leaks.Index([(w.scene.id, w.top, w.left, w.survey.landmarks) for w in windows if w.split == held])
-        for window in windows:
-            if window.split in exposed and not window.copy_of and (scene := index.find(window.survey.landmarks)):
-                window.copy_of, window.dropped = scene, None if keep_leaks else "leak"
+        suspects = [window for window in windows if window.split in exposed and not window.copy_of]
+        for window, scene in _leaks(suspects, [window for window in windows if window.split == held]):
+            window.copy_of, window.dropped = scene, None if keep_leaks else "leak"
 
     for window in windows:
         if window.split == "train" and window.survey.noisy and not window.dropped:
             window.dropped = "boundary noise"
     training = [window for window in windows if window.split == "train" and not window.dropped]
-    chosen = _draw((window.id for window in training), RL_SHARE, seed, "rl")
+    chosen = _draw((window.pixels for window in training), RL_SHARE, seed, "rl")
     for window in training:
-        window.rl = window.id in chosen
+        window.rl = window.pixels in chosen
+
+
+def _leaks(suspects: Sequence[Candidate], held: Sequence[Candidate]) -> Iterator[tuple[Candidate, str]]:
+    """Each suspect that shows held-out ground, with the scene that holds it."""
+    # Shared pixels are indexed once, or their landmarks would be common enough to pass for a texture.
+    distinct = {window.pixels: window for window in held}.values()
+    index = leaks.Index([(it.scene.imagery, it.top, it.left, it.survey.landmarks) for it in distinct])
+    # A manifest may list one image in two splits, however plain it is, and however small its windows.
+    copies = {(it.digest, it.top, it.left): it.scene.imagery for it in distinct}
+    matches: dict[str, str | None] = {}
+    for window in suspects:
+        if window.pixels not in matches:
+            copy = copies.get((window.digest, window.top, window.left)) if window.scene.shared else None
+            matches[window.pixels] = copy or index.find(window.survey.landmarks)
+        if scene := matches[window.pixels]:
+            yield window, scene
 
 
 def _hold_out(windows: Sequence[Candidate], side: int, seed: int) -> None:
     """Whole scenes if there are several; else the largest blocks of ground of which there are enough."""
-    units: list[Hashable] = [window.scene.name for window in windows]
+    names = [window.scene.shared or window.scene.name for window in windows]
+    units: Sequence[Hashable] = names
     if len(set(units)) < 3:
         for block in range(BLOCK * side, 0, -side):
-            units = [(window.scene.name, window.top // block, window.left // block) for window in windows]
+            units = [(name, it.top // block, it.left // block) for name, it in zip(names, windows, strict=True)]
             if len(set(units)) * VALIDATION_SHARE >= 1:
                 break
     chosen = _draw(units, VALIDATION_SHARE, seed, "val")
@@ -106,11 +139,11 @@ def _hold_out(windows: Sequence[Candidate], side: int, seed: int) -> None:
 
 def _hold_out_of_review(windows: Sequence[Candidate], seed: int) -> None:
     """A review is small. So a larger share is held out, of the windows with change and of those without."""
-    chosen = set[str]()
-    for has_change in (True, False):
-        chosen |= _draw((it.id for it in windows if bool(it.survey.changed) == has_change), REVIEW_SHARE, seed, "val")
+    changed = {window.pixels for window in windows if window.survey.changed}
+    unchanged = {window.pixels for window in windows} - changed
+    chosen = _draw(changed, REVIEW_SHARE, seed, "val") | _draw(unchanged, REVIEW_SHARE, seed, "val")
     for window in windows:
-        window.split = "val" if window.id in chosen else window.split
+        window.split = "val" if window.pixels in chosen else window.split
 
 
 def _draw[T: Hashable](items: Iterable[T], share: float, seed: int, purpose: str) -> set[T]:

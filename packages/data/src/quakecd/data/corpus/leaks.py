@@ -32,7 +32,7 @@ _POINTS = np.einsum("tij,jp->tip", _TURNS, np.mgrid[-15:16:6, -15:16:6].reshape(
 
 
 def landmarks(window: LabelledWindow) -> Landmarks:
-    """Those of both dates."""
+    """Those of every image."""
     # Every edge of missing ground looks the same.
     clear = window.known if window.known.all() else ndimage.minimum_filter(window.known, 2 * MARGIN + 1)
     return np.concatenate([_describe(_blobs(image), clear) for image in window.pair])

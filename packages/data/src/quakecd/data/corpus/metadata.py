@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import re
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, Self
 
@@ -10,7 +11,7 @@ from quakecd.data.errors import InputError
 
 BUILDINGS, ANY = "buildings", "any"
 BOTH = "both"
-LONGEST_TARGET = 60
+LONGEST_TARGET, LONGEST_PROMPT = 60, 2000
 
 type BySource[T] = Mapping[str | None, T]
 """What holds for all the other sources is under None."""
@@ -25,7 +26,7 @@ class SourceMetadata:
     kind: str | None = None
     """`built` or `removed`, if nearly all of its change is; `both`, if each pixel says which."""
     reviewed: bool = False
-    """Its labels are verdicts on a few polygons. The ground between them is unknown, and is stored as it is."""
+    """Its labels are verdicts on a few polygons. The ground between them is unknown."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,7 +41,7 @@ class SourceOptions:
         return cls(
             _by_source("--find", find, target_name),
             _by_source("--pixel-size", pixel_size, _metres),
-            _by_source("--kind", kind, _kind),
+            _by_source("--kind", kind, _change_type),
         )
 
     def require_known(self, sources: Collection[str]) -> None:
@@ -51,7 +52,7 @@ class SourceOptions:
     def of(self, source: str, measured_size: float | None, *, single_date: bool) -> SourceMetadata:
         """A size that is stated for all sources gives way to one that is measured. Footprints are of buildings."""
         target, kind = (
-            said.get(source, None if single_date else said.get(None)) for said in (self.targets, self.kinds)
+            given.get(source, None if single_date else given.get(None)) for given in (self.targets, self.kinds)
         )
         return SourceMetadata(
             target=target or (BUILDINGS if single_date else None),
@@ -75,13 +76,28 @@ def target_name(text: str) -> str:
     return name
 
 
+def checked_prompt(text: str) -> str:
+    """A prompt as it is stored and asked: without the space around it, and with plain newlines.
+
+    >>> checked_prompt(" Find the roads.\\r\\nNot the tracks. ")
+    'Find the roads.\\nNot the tracks.'
+    """
+    if not (prompt := re.sub("\r\n?", "\n", text).strip()):
+        raise InputError("The prompt is empty. Say what to find.")
+    if len(prompt) > LONGEST_PROMPT:
+        raise InputError(f"The prompt has {len(prompt):,} characters. Shorten it to {LONGEST_PROMPT:,}.")
+    if re.search("[\ud800-\udfff]", prompt):
+        raise InputError("The prompt is not valid Unicode. Type it again, in UTF-8.")
+    return prompt
+
+
 def _by_source(flag: str, arguments: Iterable[str], read: Callable[[str], Any]) -> BySource[Any]:
-    stated: dict[str | None, Any] = {}
+    values: dict[str | None, Any] = {}
     for argument in arguments:
         source, _, text = (part.strip() for part in argument.rpartition("="))
-        if stated.setdefault(source or None, value := read(text)) != value:
+        if values.setdefault(source or None, value := read(text)) != value:
             raise InputError(f"{flag} is given twice for {source or 'all sources'}. Give each as SOURCE=VALUE, once.")
-    return stated
+    return values
 
 
 def _metres(text: str) -> float:
@@ -93,7 +109,7 @@ def _metres(text: str) -> float:
     raise InputError(f"--pixel-size is {text!r}. Give metres, as in 0.5.")
 
 
-def _kind(text: str) -> str:
+def _change_type(text: str) -> str:
     if text.casefold() not in KINDS:
         raise InputError(f"--kind is {text!r}. Give {' or '.join(KINDS)}.")
     return text.casefold()

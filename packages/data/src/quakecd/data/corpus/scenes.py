@@ -1,18 +1,20 @@
-"""Scenes opened: both dates aligned, and their labels on the same grid with one meaning for each source."""
+"""Scenes opened: their images aligned, and their labels on the same grid, read by the legend of their source."""
 
 import dataclasses
 import functools
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 from quakecd.data.corpus.sources import Scene
 from quakecd.data.corpus.tiling import LabelledWindow
 from quakecd.data.errors import InputError
-from quakecd.data.io.labels import Layer, Truth, label_set, mask_set
-from quakecd.data.io.legend import Legend
+from quakecd.data.io.labels import Layer, Truth, mask_set
+from quakecd.data.io.legend import Census, Legend, decide
 from quakecd.data.io.marks import Marks
+from quakecd.data.io.names import POLYGON_SUFFIXES
 from quakecd.data.io.options import ReadOptions
 from quakecd.data.io.pairs import Cutout, OnFinding, Pair
 from quakecd.data.io.rasters import gdal_settings
@@ -35,9 +37,14 @@ class LabelledPair(NamedTuple):
         """Those with any imagery, as a model sees them, with the labels at its resolution."""
         for cutout in self.pair.cutouts(side, on_finding, track):
             if cutout.seen:
-                change, labelled = (padded(part, side) for part in self.truth.at(*cutout.in_map))
-                known = labelled & cutout.seen.valid
-                yield cutout, LabelledWindow(cutout.seen.images, change & known, known)
+                yield cutout, self.labelled(cutout)
+
+    def labelled(self, cutout: Cutout) -> LabelledWindow:
+        """A cutout that has imagery, with this scene's labels. It may be that of another scene with the same pair."""
+        assert cutout.seen
+        change, labelled = (padded(part, len(cutout.seen.valid)) for part in self.truth.at(*cutout.in_map))
+        known = labelled & cutout.seen.valid
+        return LabelledWindow(cutout.seen.images, change & known, known)
 
 
 class Opened(NamedTuple):
@@ -45,7 +52,7 @@ class Opened(NamedTuple):
     faults: dict[str, str]
     """Why a scene could not be opened, by its id."""
     legends: dict[str, Legend]
-    """By source."""
+    """By source; or by source and value, as in `dubai, value 2`, where rows pick their own class."""
 
 
 class _Read(NamedTuple):
@@ -57,21 +64,26 @@ class _Read(NamedTuple):
 
 
 def open_scenes(scenes: Sequence[Scene], options: ReadOptions, workers: int, track: Track, tell: Tell) -> Opened:
-    """Reads every label, and the headers of the imagery."""
-    chunks = itertools.batched(scenes, max(1, len(scenes) // CHUNKS))
-    results = in_parallel(functools.partial(_read_some, options), chunks, workers, processes=len(scenes) >= MANY_SCENES)
+    """Reads every label, and the headers of the imagery. A file that several rows name together is read once."""
+    groups, values = defaultdict(list), defaultdict(set)
+    for scene in scenes:
+        groups[scene.imagery].append(scene)
+        values[scene.source].update([scene.value] if scene.value else options.change_values)
+    chunks = itertools.batched(groups.values(), max(1, len(groups) // CHUNKS))
+    read = functools.partial(_read_some, options, {source: tuple(sorted(words)) for source, words in values.items()})
+    results = in_parallel(read, chunks, workers, processes=len(groups) >= MANY_SCENES)
     opened, by_source = Opened([], {}, {}), defaultdict(list)
-    for scene, result in zip(
-        scenes, track(itertools.chain.from_iterable(results), len(scenes), "checking"), strict=True
-    ):
+    for scene, result in track(itertools.chain.from_iterable(results), len(scenes), "checking"):
         if isinstance(result, str):
             opened.faults[scene.id] = result
         else:
             by_source[scene.source].append(result)
     for source, members in by_source.items():
-        _, pairs, labels, unchanged, labelled = zip(*members, strict=True)
-        name = members[0].scene.label if len(members) == 1 else source
-        layers, opened.legends[source] = label_set(labels, name, options, tell)
+        legends = _legends(source, members, options, tell)
+        opened.legends.update({_title(source, value): legend for value, legend in legends.items()})
+        _, pairs, _, unchanged, labelled = zip(*members, strict=True)
+        distinct = {(id(it.labels), it.scene.value): Layer(it.labels, legends[it.scene.value]) for it in members}
+        layers = (distinct[id(member.labels), member.scene.value] for member in members)
         truths = map(Truth, layers, _masks(unchanged), _masks(labelled))
         opened.pairs.extend(map(LabelledPair, (member.scene for member in members), pairs, truths))
     order = {scene: number for number, scene in enumerate(scenes)}
@@ -79,25 +91,69 @@ def open_scenes(scenes: Sequence[Scene], options: ReadOptions, workers: int, tra
     return opened
 
 
-def _read_some(options: ReadOptions, scenes: Sequence[Scene]) -> list[_Read | str]:
-    """Each scene, or its fault."""
+def sharing_pixels(pairs: Iterable[LabelledPair]) -> list[list[LabelledPair]]:
+    """Groups that one pass over the first one's `pair` serves."""
+    groups = defaultdict(list)
+    for each in pairs:
+        groups[each.scene.imagery, each.truth.is_review].append(each)
+    return list(groups.values())
 
-    def read(scene: Scene) -> _Read | str:
+
+def _read_some(
+    options: ReadOptions, values: Mapping[str, tuple[str, ...]], groups: Sequence[Sequence[Scene]]
+) -> list[tuple[Scene, _Read | str]]:
+    with gdal_settings():
+        return [result for group in groups for result in _read_group(options, values, group)]
+
+
+def _read_group(
+    options: ReadOptions, values: Mapping[str, tuple[str, ...]], scenes: Sequence[Scene]
+) -> Iterator[tuple[Scene, _Read | str]]:
+    """Each of the scenes that share some imagery, or its fault. `values` has all that each source picks."""
+    imagery = scenes[0].before
+    find_pair = functools.cache(lambda: Pair.find(imagery, scenes[0].after, options))
+
+    @functools.cache
+    def read_labels(file: str, words: tuple[str, ...]) -> Marks:
+        return Marks.read(file, find_pair().grid, imagery, dataclasses.replace(options, change_values=words))
+
+    for scene in scenes:
         try:
-            pair = Pair.find(scene.before, scene.after, options)
-            labels = Marks.read(scene.label, pair.grid, scene.before, options)
+            pair, words = find_pair(), values[scene.source]
+            if Path(scene.label).suffix.lower() in POLYGON_SUFFIXES:  # They overlap, and those that are named win.
+                words = (scene.value,) if scene.value else options.change_values
+            labels = read_labels(scene.label, words)
             if labels.census.is_review:  # Its polygons were drawn on dates that `predict` had registered.
                 pair = dataclasses.replace(pair, options=options.registering())
             unchanged, labelled = (
-                Marks.read(file, pair.grid, scene.before) if file else None
-                for file in (scene.unchanged, scene.labelled)
+                Marks.read(file, pair.grid, imagery) if file else None for file in (scene.unchanged, scene.labelled)
             )
-            return _Read(scene, pair, labels, unchanged, labelled)
+            yield scene, _Read(scene, pair, labels, unchanged, labelled)
         except InputError as error:
-            return str(error)
+            yield scene, str(error)
 
-    with gdal_settings():
-        return [read(scene) for scene in scenes]
+
+def _legends(source: str, members: Sequence[_Read], options: ReadOptions, tell: Tell) -> dict[str | None, Legend]:
+    """For each value that the source's rows pick. One that any of its labels holds may be absent from the others."""
+
+    def censuses(some: Iterable[_Read]) -> list[Census]:
+        return list({id(member.labels): member.labels.census for member in some}.values())
+
+    legends: dict[str | None, Legend] = {}
+    every, name = censuses(members), members[0].scene.label if len(members) == 1 else source
+    for value in dict.fromkeys(member.scene.value for member in members):
+        if value:
+            legends[value] = decide(every, dataclasses.replace(options, change_values=(value,)), f"{source}'s value")
+        else:
+            legends[value] = decide(censuses(member for member in members if not member.scene.value), options)
+    for value, legend in legends.items():
+        for note in legend.notes(_title(name, value)):
+            tell(note)
+    return legends
+
+
+def _title(source: str, value: str | None) -> str:
+    return f"{source}, value {value}" if value else source
 
 
 def _masks(marks: Sequence[Marks | None]) -> Sequence[Layer | None]:

@@ -2,13 +2,18 @@
 
 import dataclasses
 import glob
+import hashlib
+import os
 import posixpath
+import re
 import zipfile
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path, PurePosixPath
 
-from quakecd.data.corpus.manifests import ROLES, file_named, read_rows
+from quakecd.data.corpus.manifests import file_named, read_manifest
+from quakecd.data.corpus.metadata import checked_prompt
+from quakecd.data.corpus.splits import SPLITS
 from quakecd.data.errors import InputError
 from quakecd.data.io.lines import read_text
 from quakecd.data.io.names import POLYGON_SUFFIXES, find_rasters, folded, is_raster, without_query
@@ -19,29 +24,42 @@ FOLDERS = {
     "after": ("b", "time2", "t2", "image2", "im2", "after"),
     "label": ("label", "labels", "out"),
 }
-SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
-SPLITS |= dict.fromkeys(("val", "valid", "validation"), "val")
 MANIFEST_SUFFIXES = (".csv", ".tsv")
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class Scene:
-    """The files of a labelled pair."""
+    """The files of a labelled pair or image, and what is asked of it."""
 
     source: str
     name: str
     split: str
     before: str
-    after: str
+    after: str | None
+    """None if `before` is the only image."""
     label: str
     labelled: str | None = None
     unchanged: str | None = None
     single_date: bool = dataclasses.field(default=False, kw_only=True)
     """Both dates are one file, and the label is the footprints of its buildings."""
+    prompt: str | None = dataclasses.field(default=None, kw_only=True)
+    value: str | None = dataclasses.field(default=None, kw_only=True)
+    """Picks this scene's class from its label, as `--change-value` does."""
+    shared: str | None = dataclasses.field(default=None, kw_only=True)
+    """Names the imagery of a manifest's row. Rows that ask different things of the same files have one such name."""
 
     @property
     def id(self) -> str:
         return f"{self.source}/{self.name}"
+
+    @property
+    def images(self) -> int:
+        return 1 if self.after is None else 2
+
+    @property
+    def imagery(self) -> str:
+        """Scenes with the same pixels have the same one, and are read, stored and held out together."""
+        return self.shared or self.id
 
 
 @dataclasses.dataclass
@@ -49,10 +67,8 @@ class Found:
     scenes: list[Scene] = dataclasses.field(default_factory=list)
     faults: list[str] = dataclasses.field(default_factory=list)
     """Files that make no whole scene."""
-
-
-type _Listed = tuple[str, str, Sequence[str]]
-"""A scene's name, its split and its three files."""
+    notes: list[str] = dataclasses.field(default_factory=list)
+    """What the user should know of how the sources were read."""
 
 
 def find_scenes(sources: Sequence[Source | Footprints], unchanged: Path | None = None) -> Found:
@@ -68,8 +84,10 @@ def find_scenes(sources: Sequence[Source | Footprints], unchanged: Path | None =
         source = names.setdefault(home, f"{name}-{len(names) + 1}" if name in names.values() else name)
         read = _read_manifest if path.suffix.lower() in MANIFEST_SUFFIXES else _read_layout
         prefix = f"{path.resolve().stem}/" if part else ""
-        listed = read(path, part or "train", found.faults)
-        found.scenes += [Scene(source, prefix + name, split, *files) for name, split, files in listed]
+        found.scenes += [
+            dataclasses.replace(scene, name=prefix + scene.name) for scene in read(path, source, part, found)
+        ]
+    found.scenes = _with_shared_imagery(found.scenes)
     for pair in (source for source in sources if isinstance(source, SinglePair)):
         files = (str(file) for file in pair if file is not None)
         found.scenes.append(Scene(_short_name(pair.before), _short_name(pair.after), "train", *files))
@@ -77,6 +95,11 @@ def find_scenes(sources: Sequence[Source | Footprints], unchanged: Path | None =
         found.scenes = list(_with_unchanged(found.scenes, unchanged, found.faults))
     for footprints in dict.fromkeys(source for source in sources if isinstance(source, Footprints)):
         found.scenes += _single_dates(footprints, {scene.source for scene in found.scenes}, found.faults)
+    if len(example := {scene.images: scene.id for scene in reversed(found.scenes)}) > 1:
+        raise InputError(
+            f"{example[1]} has one image, and {example[2]} has two. A corpus, like a model, has one count "
+            "throughout: give them separately."
+        )
     return found
 
 
@@ -190,9 +213,9 @@ def _role(inner: str) -> tuple[str | None, str]:
     return None, inner
 
 
-def _read_layout(path: Path, default_split: str, faults: list[str]) -> Iterator[_Listed]:
-    tree = _Tree(path)
-    scenes: dict[str, dict[str, list[str]]] = defaultdict(lambda: {role: [] for role in ROLES})
+def _read_layout(path: Path, source: str, part: str | None, found: Found) -> Iterator[Scene]:
+    tree, faults, default_split = _Tree(path), found.faults, part or "train"
+    scenes: dict[str, dict[str, list[str]]] = defaultdict(lambda: {role: [] for role in FOLDERS})
     for inner, file in tree.files.items():
         role, name = _role(inner)
         if role is not None and is_raster(inner):
@@ -216,21 +239,66 @@ def _read_layout(path: Path, default_split: str, faults: list[str]) -> Iterator[
         elif len(splits) != 1:
             faults.append(f"{first}: it is in {len(splits)} of the train, val and test lists, not one")
         else:
-            yield name, min(splits), [files[0] for files in roles.values()]
+            yield Scene(source, name, min(splits), *(files[0] for files in roles.values()))
     faults += [f"{path / folder / 'list'} names {name}, which has no files" for folder, name in listed]
 
 
-def _read_manifest(path: Path, default_split: str, faults: list[str]) -> Iterator[_Listed]:
-    """Columns `before`, `after`, `label` and, if wanted, `split`."""
-    names: set[str] = set()
-    for number, row in read_rows(path):
-        files = [row[role].replace("\\", "/") for role in ROLES]
-        split = SPLITS.get(row["split"].casefold()) if "split" in row else default_split
-        if not all(files):
-            faults.append(f"{path}, line {number}: a path is missing")
-        elif split is None:
-            faults.append(f"{path}, line {number}: the split is {row['split']!r}, not train, val or test")
-        else:
-            name = f"{files[2]}#{len(names) + 1}" if files[2] in names else files[2]  # Pairs may share a label.
-            names.add(name)
-            yield name, split, [file_named(path, file) for file in files]
+def _read_manifest(path: Path, source: str, part: str | None, found: Found) -> Iterator[Scene]:
+    rows, has_splits, unused = read_manifest(path)
+    if unused:
+        found.notes.append(f"These columns of {path} are not used: {', '.join(unused)}.")
+    one = next((number for number, row in rows.items() if row["image"]), None)
+    two = next((number for number, row in rows.items() if row["before"] or row["after"]), None)
+    if one and two:
+        raise InputError(
+            f"{path} has one image on line {one}, and two dates on line {two}. A corpus, like a model, has one count "
+            "throughout: fill in either image, or before and after."
+        )
+    # A plain list of pairs asks one thing of each, and names it by its label, which pairs may share.
+    is_plain, taken = not any(row["image"] or row["prompt"] or row["value"] for row in rows.values()), Counter[str]()
+    for number, row in rows.items():
+        *images, label = (
+            row[name].replace("\\", "/") for name in (*(["image"] if one else ["before", "after"]), "label")
+        )
+        split = SPLITS.get(row["split"].casefold()) if has_splits else part or "train"
+        try:
+            if not (all(images) and label):
+                raise InputError("a path is missing")
+            if split is None:
+                raise InputError(f"the split is {row['split']!r}, not train, val or test")
+            prompt, value = checked_prompt(row["prompt"]) if row["prompt"] else None, row["value"] or None
+        except InputError as error:
+            found.faults.append(f"{path}, line {number}: {error}")
+            continue
+        name = label if is_plain else _row_name(images, label, prompt, value)
+        taken[name] += 1
+        if taken[name] > 1:
+            name += f"#{taken.total() if is_plain else taken[name]}"
+        before, after, *_ = *(file_named(path, image) for image in images), None
+        shared = None if is_plain else f"{source}/{part + '/' if part else ''}{'+'.join(images)}"
+        yield Scene(
+            source, name, split, before, after, file_named(path, label), prompt=prompt, value=value, shared=shared
+        )
+
+
+def _row_name(images: Sequence[str], label: str, prompt: str | None, value: str | None) -> str:
+    """It depends on no other row, so it outlasts edits to the manifest.
+
+    >>> _row_name(["images/1.png"], "masks/1.png", "Where is the water?", "blue")
+    'images/1.png#where-is-the-water-0fa4c3'
+    """
+    if not (asked := prompt or value):
+        return images[-1]
+    digest = hashlib.sha256(repr((*images, label, prompt, value)).encode()).hexdigest()[:6]
+    words = "-".join(re.findall(r"\w+", asked.casefold()))[:32].rstrip("-")
+    return f"{images[-1]}#{words}{words and '-'}{digest}"
+
+
+def _with_shared_imagery(scenes: Sequence[Scene]) -> list[Scene]:
+    """The same files get the same name, however each row and each manifest spells their paths."""
+    names: dict[tuple[str, ...], str] = {}
+
+    def name_of(scene: Scene, own: str) -> str:
+        return names.setdefault(tuple(os.path.realpath(file) for file in (scene.before, scene.after) if file), own)
+
+    return [dataclasses.replace(it, shared=name_of(it, it.shared)) if it.shared else it for it in scenes]

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import itertools
 import json
 import zlib
 from collections.abc import Callable, Iterable, Iterator
@@ -19,11 +20,11 @@ from quakecd.data.errors import InputError, WriteError
 from quakecd.data.io.files import replacing
 from quakecd.data.io.options import ImageryProfile
 
-FORMAT, FORMAT_WITH_KINDS = 1, 2
-"""In the second, a record may also say where its change is built or removed, and unknown ground may not be black."""
+FORMAT = 3
+"""2 added change types and reviews. 3 added prompts, single images, shared pixels, and imagery on unknown ground."""
 MANIFEST, INDEX, TRACES = "corpus.json", "tiles.jsonl", "traces.jsonl"
 UNFINISHED = "unfinished"
-"""The first release built in place, and left this file until it was done."""
+"""Marks a corpus of format 1 whose build was stopped."""
 OPEN_SHARDS = 200
 _REBUILD = "Run the `quakecd corpus` command that built it again, which replaces what is damaged."
 
@@ -46,7 +47,11 @@ class Entry:
     shard: int
     record: int
     checksum: int | None = None
-    """The CRC-32 of the record. The first release stored none."""
+    """The CRC-32 of the window's images and masks. An old index may have none."""
+    prompt: str | None = None
+    """What a manifest's row asks. `changed` and the window's mask are its answer."""
+    image_record: int | None = None
+    """If `record` holds only masks: the record in the same shard that begins with the images."""
 
 
 @dataclasses.dataclass(frozen=True, slots=True, kw_only=True)
@@ -74,6 +79,8 @@ class _Manifest:
     skipped: list[str]
     dropped: list[dict[str, str]]
     leaks: list[dict[str, Any]]
+    images: Literal[1, 2] = 2
+    unknown_ground: bool | None = None
     imagery: ImageryProfile | None = None
     index_checksum: int | None = None
     sources: dict[str, SourceMetadata] = dataclasses.field(default_factory=dict)
@@ -82,31 +89,40 @@ class _Manifest:
 class Shards:
     """Random access to windows."""
 
-    def __init__(self, folder: epath.PathLike, side: int) -> None:
-        self.folder, self.side = epath.Path(folder), side
+    def __init__(self, folder: epath.PathLike, side: int, images: int) -> None:
+        self.folder, self.side, self.images = epath.Path(folder), side, images
         self._reader = functools.lru_cache(OPEN_SHARDS)(self._open)
 
     def path(self, shard: int) -> epath.Path:
         return self.folder / f"tiles-{shard:05}.arrayrecord"
 
     @contextlib.contextmanager
-    def writing(self, shard: int) -> Iterator[Callable[[LabelledWindow], None]]:
-        """Yields a function that appends a window."""
+    def writing(self, shard: int) -> Iterator[Callable[[bytes], int]]:
+        """Yields a function that appends a record, and gives its number."""
+        numbers = itertools.count()
+
+        def append(record: bytes) -> int:
+            writer.write(record)
+            return next(numbers)
+
         try:
             options = "group_size:1,uncompressed,max_parallelism:1"
             with contextlib.closing(ArrayRecordWriter(str(self.path(shard)), options)) as writer:
-                yield lambda window: writer.write(window.to_bytes())
+                yield append
         except RuntimeError as error:  # ArrayRecord gives the system's error only as text.
             raise WriteError(str(error).partition(";")[0]) from error
 
     def read(self, entry: Entry) -> LabelledWindow:
         try:
             (content,) = self._reader(entry.shard).read([entry.record])
+            if entry.image_record is not None:
+                (first,) = self._reader(entry.shard).read([entry.image_record])
+                content = first[: 3 * self.images * self.side**2] + content
         except (RuntimeError, IndexError) as error:
             raise _damaged(self.path(entry.shard), str(error).partition(";")[0]) from error
         if entry.checksum not in (None, zlib.crc32(content)):
             raise _damaged(self.path(entry.shard), f"{entry.id} does not match its checksum")
-        return LabelledWindow.from_bytes(content, self.side)
+        return LabelledWindow.from_bytes(content, self.side, self.images)
 
     def _open(self, shard: int) -> ArrayRecordReader:
         return ArrayRecordReader(str(self.path(shard)), "readahead_buffer_size:0,max_parallelism:0")
@@ -122,13 +138,24 @@ class Corpus:
             raise InputError(f"{folder} {cause}. Run `quakecd corpus SOURCE... -o {folder}` to its end.")
         self.folder, content = folder, (folder / MANIFEST).read_bytes()
         self.manifest: dict[str, Any] = _parse(dict, folder / MANIFEST, content)
-        if self.manifest.get("format") not in (FORMAT, FORMAT_WITH_KINDS):
-            raise InputError(f"{folder} has format {self.manifest.get('format')}; this release reads 1 and 2. Upgrade.")
+        if self.manifest.get("format") not in range(1, FORMAT + 1):
+            raise InputError(
+                f"{folder} has format {self.manifest.get('format')}; this release reads 1 to {FORMAT}. Upgrade."
+            )
         checked = _parse(_Manifest, folder / MANIFEST, content)
-        self.side, self.profile = checked.side, checked.imagery
+        self.side, self.profile, self._unknown_ground = checked.side, checked.imagery, checked.unknown_ground
+        self.images: int = checked.images
         self.entries = _read_lines(Entry, folder / INDEX, checked.tiles, checked.index_checksum)
         self.sources = {entry.source: SourceMetadata() for entry in self.entries} | checked.sources
-        self.window = Shards(folder, self.side).read
+        self.window = Shards(folder, self.side, self.images).read
+
+    @functools.cached_property
+    def has_unknown_ground(self) -> bool:
+        """Whether some training window has imagery that is unlabelled. Before format 3, only a review's could."""
+        if self._unknown_ground is not None:
+            return self._unknown_ground
+        reviewed = (entry for entry in self.training("all") if self.sources[entry.source].reviewed)
+        return any(self.window(entry).has_unknown_ground for entry in reviewed)
 
     @staticmethod
     def is_at(folder: epath.PathLike) -> bool:
@@ -156,11 +183,11 @@ def index_checksum(folder: Path) -> int:
     return zlib.crc32((folder / INDEX).read_bytes())
 
 
-def stored_fingerprint(folder: Path) -> str | None:
-    """None if the manifest is damaged."""
-    with contextlib.suppress(InputError):
-        return str(_parse(dict, folder / MANIFEST, (folder / MANIFEST).read_bytes()).get("fingerprint"))
-    return None
+def stored_manifest(folder: Path) -> dict[str, Any]:
+    """Empty if it is missing or damaged."""
+    with contextlib.suppress(InputError, FileNotFoundError):
+        return _parse(dict, folder / MANIFEST, (folder / MANIFEST).read_bytes())
+    return {}
 
 
 def has_whole_traces(folder: Path, ids: set[str]) -> bool:
@@ -175,12 +202,12 @@ def remove_strays(folder: Path, shards: int) -> None:
         path.unlink(missing_ok=True)
 
 
-def _read_lines[T](kind: type[T], path: epath.PathLike, count: int, checksum: int | None = None) -> list[T]:
+def _read_lines[T](schema: type[T], path: epath.PathLike, count: int, checksum: int | None = None) -> list[T]:
     try:
         content = epath.Path(path).read_bytes()
     except FileNotFoundError as error:
         raise _damaged(path, "it is missing") from error
-    records = [_parse(kind, path, line) for line in content.splitlines()]
+    records = [_parse(schema, path, line) for line in content.splitlines()]
     if len(records) != count or checksum not in (None, zlib.crc32(content)):
         raise InputError(f"{path} is cut off or was edited. {_REBUILD}")
     return records
@@ -189,9 +216,9 @@ def _read_lines[T](kind: type[T], path: epath.PathLike, count: int, checksum: in
 _adapter = functools.cache(pydantic.TypeAdapter)
 
 
-def _parse[T](kind: type[T], path: epath.PathLike, content: bytes) -> T:
+def _parse[T](schema: type[T], path: epath.PathLike, content: bytes) -> T:
     try:
-        return _adapter(kind).validate_json(content)  # type: ignore[arg-type]
+        return _adapter(schema).validate_json(content)  # type: ignore[arg-type]
     except pydantic.ValidationError as error:
         first = error.errors()[0]
         raise _damaged(path, " ".join(map(str, (*first["loc"], first["msg"])))) from error

@@ -109,10 +109,12 @@ def synthetic_pairs[T](
 
 
 def _captured(rng: np.random.Generator, edited: Edited) -> LabelledWindow:
+    missing = ~edited.known & ~edited.images.any(-1).all(0)
     for decoy in CAPTURE:
         date = rng.integers(2)
         if decoy == "colour" or rng.random() < 0.5:
             edited.images[date] = with_decoy(decoy, rng, edited.images[date])
+    edited.images[:, missing] = 0  # What either date lacks is black in both.
     before, after = edited.buildings & edited.known
     kinds = np.select([after & ~before, before & ~after], [BUILT, REMOVED]).astype(np.int8)
     return LabelledWindow(edited.images, kinds != 0, edited.known, kinds)

@@ -22,19 +22,27 @@ class LabelledWindow(NamedTuple):
     """BUILT or REMOVED where a changed pixel is known to be so, and elsewhere 0."""
 
     def blacked_out(self) -> Self:
-        """With unlabelled ground black in both dates, so that "no change" is the right answer there."""
+        """With unlabelled ground black in every image."""
         return self if self.known.all() else self._replace(pair=self.pair * self.known[None, ..., None])
 
+    @property
+    def has_unknown_ground(self) -> bool:
+        """Whether some imagery is unlabelled. Black is no imagery, and "nothing" is the right answer there."""
+        return not self.known.all() and bool((self.pair.any((-4, -1)) & ~self.known).any())
+
     def to_bytes(self) -> bytes:
+        return self.pair.tobytes() + self.packed_masks()
+
+    def packed_masks(self) -> bytes:
         kinds = [self.kinds == BUILT, self.kinds == REMOVED] if self.kinds is not None and self.kinds.any() else []
-        return self.pair.tobytes() + np.packbits([self.change, self.known, *kinds]).tobytes()
+        return np.packbits([self.change, self.known, *kinds]).tobytes()
 
     @classmethod
-    def from_bytes(cls, content: bytes, side: int) -> Self:
-        pixels, bits = np.split(np.frombuffer(content, np.uint8), [6 * side**2])
+    def from_bytes(cls, content: bytes, side: int, images: int = 2) -> Self:
+        pixels, bits = np.split(np.frombuffer(content, np.uint8), [3 * images * side**2])
         change, known, *kinds = np.unpackbits(bits).view(bool).reshape(-1, side, side)
         signs = np.subtract(*kinds, dtype=np.int8) if kinds else np.zeros((side, side), np.int8)
-        return cls(pixels.reshape(2, side, side, 3), change, known, signs)
+        return cls(pixels.reshape(images, side, side, 3), change, known, signs)
 
 
 def spread[T](items: Sequence[T], most: int) -> list[T]:

@@ -39,6 +39,8 @@ class Legend:
     pixels: Counter[Value]
     unmatched: tuple[str, ...] = ()
     """The options that named no value."""
+    is_named: bool = False
+    """Whether the user said what means change."""
 
     @property
     def unchanged(self) -> set[Value]:
@@ -70,12 +72,14 @@ class Legend:
                 f"warning: the labels of {labels} are all empty. If one of their values, or their nodata value, means "
                 "change, name it with --change-value."
             )
-        elif self.changed_share > 0.5 and not self.change <= {ACCEPTED, DRAWN}:
+        elif self.changed_share > 0.5 and not self.is_named and not self.change <= {ACCEPTED, DRAWN}:
             yield f"warning: the labels of {labels} are mostly change. If they are inverted, set --change-value."
 
 
-def decide(censuses: Sequence[Census], options: ReadOptions | None) -> Legend:
+def decide(censuses: Sequence[Census], options: ReadOptions | None, named_by: str = "--change-value") -> Legend:
     """The meaning of labels that belong together. With no `options`, they are masks that no option applies to.
+
+    `named_by` is where the user gave the options' change values.
 
     Raises:
         InputError: If the values leave it unclear, or if `--change-value` names none of them.
@@ -88,23 +92,31 @@ def decide(censuses: Sequence[Census], options: ReadOptions | None) -> Legend:
         return Legend(change=frozenset(change), ignored=frozenset(ignored), pixels=survey.pixels)
 
     def named(option: str, words: Sequence[str]) -> set[Value]:
-        found = {word: values_named(word, survey.pixels, survey.indexed) for word in words}
+        try:
+            found = {word: values_named(word, survey.pixels, survey.indexed) for word in words}
+        except InputError as error:
+            raise InputError(f"{option}: {error}") from error
         unmatched.extend(f"{option} {word}" for word, values in found.items() if not values)
         return set().union(*found.values())
 
-    change = named("--change-value", options.change_values if options else ())
+    change = named(named_by, options.change_values if options else ())
     if options and options.change_values and not change:
         raise InputError(
             f"{' and '.join(unmatched)} matches nothing: {survey.holdings()}. Name one of those; or, for polygons, an "
-            "attribute, as in --change-value kind=new."
+            "attribute, as in kind=new."
         )
     ignored = named("--ignore-value", options.ignore_values if options else ()) | ({NODATA} & set(survey.pixels))
     if both := change & ignored:
-        raise InputError(f"{in_words(both)} cannot be both change and ignored. Drop one of the two options.")
+        raise InputError(f"{in_words(both)} cannot be both change and ignored. Drop {named_by} or --ignore-value.")
     if TRANSPARENT not in change and any(_has_holes(census, ignored) for census in censuses):
         ignored.add(TRANSPARENT)
-    change = change or survey.find_change(set(survey.pixels) - ignored)
-    return Legend(change=frozenset(change), ignored=frozenset(ignored), pixels=survey.pixels, unmatched=(*unmatched,))
+    return Legend(
+        change=frozenset(change or survey.find_change(set(survey.pixels) - ignored)),
+        ignored=frozenset(ignored),
+        pixels=survey.pixels,
+        unmatched=tuple(unmatched),
+        is_named=bool(change),
+    )
 
 
 def _has_holes(census: Census, ignored: set[Value]) -> bool:

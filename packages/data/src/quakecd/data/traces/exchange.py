@@ -32,9 +32,9 @@ def import_traces(corpus: Corpus, path: Path) -> int:
     for line in lines:
         old = new = traces[line.id]
         if (text := line.trace.strip()) != old.trace:
-            new = dataclasses.replace(
-                new, trace=text, origin=ORIGIN, flag=contradiction(text, entries[line.id].changed > 0)
-            )
+            entry = entries[line.id]
+            flag = None if entry.prompt else contradiction(text, entry.changed > 0, corpus.images)
+            new = dataclasses.replace(new, trace=text, origin=ORIGIN, flag=flag)
         if line.negative is not None and line.negative.strip() != old.negative:
             new = dataclasses.replace(new, negative=line.negative.strip(), negative_origin=ORIGIN)
         traces[line.id] = new

@@ -2,27 +2,22 @@
 
 import collections
 import dataclasses
-import hashlib
 import json
 import logging
 import os
-import re
 import textwrap
 import time
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import openai
-from scipy import ndimage
 
 from quakecd.data.corpus.storage import TRACES, Corpus, Entry, Trace, write_lines
-from quakecd.data.corpus.tiling import LabelledWindow
 from quakecd.data.errors import InputError, listing
 from quakecd.data.io.files import cache_folder, replacing
-from quakecd.data.io.rasters import png_url
 from quakecd.data.traces import exchange
-from quakecd.data.traces.checks import contradiction, unusable
+from quakecd.data.traces.checks import contradiction
+from quakecd.data.traces.requests import Purpose, Request, rejection, without_thinking
 from quakecd.data.work import Track, in_parallel, quietly
 
 KEY_VARIABLE = "OPENAI_API_KEY"
@@ -30,24 +25,6 @@ MOST_FAILURES_IN_A_ROW = 20
 _BLOCKED = {"text": "", "finish": "content_filter", "refused": True}
 _BLOCKING_CODES = ("content_filter", "content_policy_violation")
 _log = logging.getLogger(__name__)
-
-_SETTING = (
-    "The first two images show one place from above, earlier and then later. The third is the later one with all real "
-    "change outlined in magenta; if nothing is outlined, nothing that matters changed. Your reader sees only the first "
-    "two, so never mention the third, an outline or a mask. Reply with one paragraph of about 60 words. "
-)
-PROMPTS = {
-    "trace": _SETTING
-    + "Reason in steps: describe the earlier scene, then the later one, then say what changed and where, or that "
-    "nothing did.",
-    "negative": _SETTING
-    + "Write a confident step-by-step comparison that is wrong: deny the real change, invent one, or put it in another "
-    "place. Do not hint that it is wrong.",
-}
-_GIVEAWAY = re.compile(r"\b(outlin\w+|magenta|highlight\w+|annotat\w+|overlay\w*|masks?|third (image|picture))\b", re.I)
-_REFUSAL = re.compile(
-    r"\W*(sorry|i['\u2019]m (sorry|unable)|i am (sorry|unable)|i (cannot|can['\u2019]t)|as an ai)\b", re.I
-)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -63,7 +40,7 @@ class Teacher:
 
     def count_requests(self, corpus: Corpus) -> dict[str, int]:
         """How many requests `teach` would send, and how many replies it already has."""
-        files = [self._cache_file(corpus.window(entry), kind) for entry, kind in _wanted(corpus, corpus.read_traces())]
+        files = [self._cache_file(_request(corpus, *job)) for job in _wanted(corpus, corpus.read_traces())]
         return {"requests": len({file for file in files if not file.exists()}), "cached": sum(map(Path.exists, files))}
 
     def teach(self, corpus: Corpus, track: Track = quietly) -> dict[str, Any]:
@@ -75,12 +52,10 @@ class Teacher:
         accepted = in_a_row = 0
         key = os.environ.get(KEY_VARIABLE) or "none"  # A local server needs no key, but the client does.
         with openai.OpenAI(base_url=self.url, api_key=key, max_retries=self.retries, timeout=self.timeout) as client:
-            replies = in_parallel(
-                lambda job: self._ask(client, corpus.window(job[0]), job[1]), wanted, self.concurrency
-            )
-            for (entry, kind), reply in zip(wanted, track(replies, len(wanted), "asking"), strict=True):
+            replies = in_parallel(lambda job: self._ask(client, _request(corpus, *job)), wanted, self.concurrency)
+            for (entry, purpose), reply in zip(wanted, track(replies, len(wanted), "asking"), strict=True):
                 if reply.get("rate_limited"):
-                    reply = self._ask_patiently(client, corpus.window(entry), kind)
+                    reply = self._ask_patiently(client, _request(corpus, entry, purpose))
                 in_a_row = in_a_row + 1 if "error" in reply else 0
                 if in_a_row >= min(MOST_FAILURES_IN_A_ROW, len(wanted)) or reply.get("rate_limited"):
                     raise InputError(
@@ -89,44 +64,48 @@ class Teacher:
                     )
                 if "error" in reply:
                     errors[reply["error"]] += 1
-                elif reason := _rejection(reply):
+                elif reason := rejection(reply, _asked(corpus, entry), corpus.images):
                     rejected[reason] += 1
                 else:
                     accepted += 1
-                    traces[entry.id] = _with_reply(traces[entry.id], entry, kind, reply["text"].strip(), origin)
+                    text = without_thinking(reply["text"])
+                    flag = None if entry.prompt else contradiction(text, entry.changed > 0, corpus.images)
+                    traces[entry.id] = _with_reply(traces[entry.id], purpose, text, origin, flag)
+        if rejected and not accepted:
+            reasons = listing(f"{count} x {reason}" for reason, count in rejected.items())
+            raise InputError(
+                f"No reply of the teacher {self.model!r} can be used, so the traces are as they were. Choose another "
+                f"model, or read its replies in {cache_folder('teacher')}:{reasons}"
+            )
         write_lines(corpus.folder / TRACES, traces.values())
         if errors:
             _log.warning("Requests to the teacher failed:%s", listing(f"{n} x {error}" for error, n in errors.items()))
         return {"accepted": accepted, "rejected": dict(rejected), "failed": errors.total()}
 
-    def _ask_patiently(self, client: openai.OpenAI, tile: LabelledWindow, kind: str) -> dict[str, Any]:
+    def _ask_patiently(self, client: openai.OpenAI, request: Request) -> dict[str, Any]:
         """Waits out a rate limit. The workers are only a few requests ahead of this thread, so they wait too."""
         for pause in self.pauses:
             if pause:
                 _log.warning("The teacher's rate limit is reached. Waiting %.0f s.", pause)
             time.sleep(pause)
-            if not (reply := self._ask(client, tile, kind)).get("rate_limited"):
+            if not (reply := self._ask(client, request)).get("rate_limited"):
                 break
         return reply
 
-    def _cache_file(self, tile: LabelledWindow, kind: str) -> Path:
-        """Named by what is asked, so that a reply serves any corpus that holds the tile."""
-        digest = hashlib.sha256(f"{self.model}\n{PROMPTS[kind]}\n".encode() + tile.to_bytes()).hexdigest()
+    def _cache_file(self, request: Request) -> Path:
+        digest = request.digest(self.model)
         return cache_folder("teacher") / digest[:2] / f"{digest}.json"
 
-    def _ask(self, client: openai.OpenAI, tile: LabelledWindow, kind: str) -> dict[str, Any]:
+    def _ask(self, client: openai.OpenAI, request: Request) -> dict[str, Any]:
         """A reply is cached even if it will be rejected, since it was paid for. A failure is not."""
-        file = self._cache_file(tile, kind)
+        file = self._cache_file(request)
         if file.exists():
             return json.loads(file.read_bytes())
-        outline = ndimage.binary_dilation(tile.change, iterations=2) & ~tile.change
-        outline |= tile.change & ~ndimage.binary_erosion(tile.change)
-        images = [*tile.pair, np.where(outline[..., None], np.array([255, 0, 255], np.uint8), tile.pair[1])]
-        content: Any = [{"type": "image_url", "image_url": {"url": png_url(image)}} for image in images]
-        content.append({"type": "text", "text": PROMPTS[kind]})
         try:
             reply = _reply(
-                client.chat.completions.create(model=self.model, messages=[{"role": "user", "content": content}])
+                client.chat.completions.create(
+                    model=self.model, messages=[{"role": "user", "content": request.content()}]
+                )
             )
         except (openai.AuthenticationError, openai.PermissionDeniedError, openai.NotFoundError) as error:
             raise InputError(
@@ -150,6 +129,8 @@ def _reply(completion: Any) -> dict[str, Any]:
     if (not completion.choices and completion.usage) or not (choice := completion.choices[0]).message:
         return _BLOCKED
     text, refusal = choice.message.content, choice.message.refusal
+    if isinstance(text, list):  # Some servers give the thinking and the answer as parts.
+        text = "".join(part["text"] for part in text if part["type"] == "text")
     return {"text": str(text or ""), "finish": choice.finish_reason, "refused": bool(refusal)}
 
 
@@ -163,21 +144,25 @@ def _failure(error: openai.APIError) -> dict[str, Any]:
     }
 
 
-def _wanted(corpus: Corpus, traces: dict[str, Trace]) -> list[tuple[Entry, str]]:
-    jobs = [(entry, "trace") for entry in corpus.entries if traces[entry.id].origin != exchange.ORIGIN]
+def _wanted(corpus: Corpus, traces: dict[str, Trace]) -> list[tuple[Entry, Purpose]]:
+    jobs: list[tuple[Entry, Purpose]] = [
+        (it, "trace") for it in corpus.entries if traces[it.id].origin != exchange.ORIGIN
+    ]
     rl = [entry for entry in corpus.entries if entry.rl]
     return jobs + [(entry, "negative") for entry in rl if traces[entry.id].negative_origin != exchange.ORIGIN]
 
 
-def _rejection(reply: dict[str, Any]) -> str | None:
-    if reply["refused"] or reply["finish"] == "content_filter" or _REFUSAL.match(reply["text"]):
-        return "refused"
-    if reply["finish"] != "stop":
-        return "cut off" if reply["finish"] == "length" else f"ended by {reply['finish']}"
-    return unusable(reply["text"]) or ("mentions the outline" if _GIVEAWAY.search(reply["text"]) else None)
+def _asked(corpus: Corpus, entry: Entry) -> str | None:
+    if entry.prompt or corpus.images == 2:
+        return entry.prompt
+    return f"Find {corpus.sources[entry.source].target or 'the objects of interest'}."
 
 
-def _with_reply(trace: Trace, entry: Entry, kind: str, text: str, origin: str) -> Trace:
-    if kind == "negative":
+def _request(corpus: Corpus, entry: Entry, purpose: Purpose) -> Request:
+    return Request(corpus.window(entry), purpose, _asked(corpus, entry))
+
+
+def _with_reply(trace: Trace, purpose: Purpose, text: str, origin: str, flag: str | None) -> Trace:
+    if purpose == "negative":
         return dataclasses.replace(trace, negative=text, negative_origin=origin)
-    return dataclasses.replace(trace, trace=text, origin=origin, flag=contradiction(text, entry.changed > 0))
+    return dataclasses.replace(trace, trace=text, origin=origin, flag=flag)

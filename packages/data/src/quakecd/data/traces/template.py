@@ -154,13 +154,13 @@ def contradict(facts: Facts, side: int, rng: np.random.Generator) -> Facts:
     )
 
 
-def template_trace(entry: Entry, window: LabelledWindow, seed: int) -> Trace:
+def template_trace(entry: Entry, facts: Facts, side: int, seed: int) -> Trace:
     """A window's trace, and its hard negative if it is in the RL subset."""
-    rng, facts = _generator(entry, seed), measure(window)
+    rng = _generator(entry, seed)
     trace = Trace(id=entry.id, trace=describe(facts, rng), origin=ORIGIN)
     if not entry.rl:
         return trace
-    negative = describe(contradict(facts, len(window.change), rng), rng)
+    negative = describe(contradict(facts, side, rng), rng)
     return dataclasses.replace(trace, negative=negative, negative_origin=ORIGIN)
 
 
