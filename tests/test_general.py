@@ -92,17 +92,14 @@ def test_tuning_adds_a_target_and_inherits_the_rest(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_second_prediction_reuses_its_program_and_imports_no_slow_library(tmp_path):
+def test_a_prediction_imports_no_slow_library(tmp_path):
     write_scenes(tmp_path, 1, 0)
     program = (
-        "import sys; from quakecd.train.inference import detector\n"
-        "if sys.argv[1] == 'second': detector.generate_after = None\n"
-        "detector.Detector.load().predict('A/00000.png', 'B/00000.png', sys.argv[1] + '.png')\n"
+        "import sys; from quakecd.train import Detector\n"
+        "Detector.load().predict('A/00000.png', 'B/00000.png', 'map.png')\n"
         "assert not {'transformers', 'orbax.checkpoint'} & set(sys.modules)"
     )
-    for name in ("first", "second"):
-        subprocess.run([sys.executable, "-c", program, name], cwd=tmp_path, check=True)
-    assert (tmp_path / "first.png").read_bytes() == (tmp_path / "second.png").read_bytes()
+    subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True)
 
 
 @pytest.mark.slow

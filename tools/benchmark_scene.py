@@ -29,7 +29,7 @@ from quakecd.data.io.options import ImageryProfile
 from quakecd.data.io.rasters import gdal_settings
 from quakecd.maps.calibration import UNCALIBRATED
 from quakecd.maps.folders import predict_files
-from quakecd.maps.windows import Windows
+from quakecd.maps.prediction import Prediction
 
 DATES = ("before.tif", "after.tif")
 PLACE = {"crs": "EPSG:2193", "transform": rasterio.Affine(0.5, 0, 1_560_000, 0, -0.5, 5_180_000)}
@@ -41,12 +41,12 @@ class Threshold:
     window, batch, profile = 256, 128, ImageryProfile(pixel_size=0.5)
     grain, calibration = 8, UNCALIBRATED
 
-    def __call__(self, pairs: UInt8[np.ndarray, "windows 2 side side 3"]) -> Windows:
+    def __call__(self, pairs: UInt8[np.ndarray, "windows 2 side side 3"], prompts: object) -> Prediction:
         brighter = np.diff(pairs[:, :, ::8, ::8].sum(-1, dtype=int), axis=1)[:, 0]
         leaves = np.abs(brighter - np.median(brighter, axis=(1, 2), keepdims=True)) > 100
         traces = ["A trace of the usual length. " * 14] * len(pairs)
         masks, status = leaves.repeat(8, 1).repeat(8, 2), np.zeros(len(pairs), int)
-        return Windows(masks, status, traces, np.ones((len(pairs), 8, 8)), confidence=leaves.astype(np.float32))
+        return Prediction(masks, status, traces, confidence=leaves.astype(np.float32))
 
 
 def write_pair(folder: Path, height: int, width: int, deep: bool, tiled: bool) -> None:

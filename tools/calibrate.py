@@ -20,7 +20,7 @@ from quakecd.data.errors import InputError
 from quakecd.data.io.options import AS_IS
 from quakecd.eval.cases import find_split
 from quakecd.maps.calibration import STEPS, UNCALIBRATED, Calibration, Tally, tally
-from quakecd.maps.windows import upsampled
+from quakecd.maps.prediction import upsampled
 from quakecd.train.checkpoints import run_folder
 from quakecd.train.checkpoints.model_folder import Manifest
 from quakecd.train.inference.detector import Predictor
@@ -37,7 +37,7 @@ def halves(predictor: Predictor, data: Path) -> np.ndarray:
     counts = np.zeros((2, 2, STEPS + 1))
     for cases in itertools.batched(split.open(predictor.window, None, split.scenes).each, 64):
         answers = predictor(np.stack([case.window.pair for case in cases]))
-        for case, said in zip(cases, upsampled(answers.confidence, predictor.window), strict=True):
+        for case, said in zip(cases, (upsampled(it, predictor.window) for it in answers.confidence), strict=True):
             known = case.window.known
             counts[zlib.crc32(case.scene.encode()) % 2] += tally(said[known], case.window.change[known])
     return counts

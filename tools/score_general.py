@@ -25,10 +25,10 @@ from quakecd.data.io.pairs import Pair
 from quakecd.data.io.windows import WINDOW
 from quakecd.data.traces import brief, claims
 from quakecd.data.traces.template import PLACES, measure
-from quakecd.eval.answers import Answer
-from quakecd.eval.cases import Case, find_split
+from quakecd.eval.cases import Case, find_split, scored
 from quakecd.eval.methods import answers_of
 from quakecd.eval.metrics import Counts, summarise
+from quakecd.maps.prediction import Prediction
 from quakecd.train.inference.detector import Predictor
 from quakecd.train.inference.loading import load_for_inference
 from quakecd.train.models.hub import SHIPPED
@@ -41,7 +41,7 @@ CORPUS_SEED, LEAF = 2, 8
 
 def cases_of(data: Path, split: str = "all") -> list[Case]:
     found = find_split(data, split)
-    return list(found.open(WINDOW, None, found.scenes).each)
+    return list(scored(found.open(WINDOW, None, found.scenes).each))
 
 
 def f1(cases: Sequence[Case], masks: Sequence[np.ndarray]) -> str:
@@ -56,14 +56,16 @@ def unrefined(mask: np.ndarray) -> np.ndarray:
     return mask[LEAF // 2 :: LEAF, LEAF // 2 :: LEAF].repeat(LEAF, 0).repeat(LEAF, 1)
 
 
-def kinds_against(answer: Answer, other: np.ndarray) -> Iterator[int]:
+def kinds_against(answer: Prediction, other: np.ndarray) -> Iterator[int]:
     """For each region, 1 if `other` is mostly of its kind there, -1 if of the opposite, and 0 if it has no change."""
     labels, count = ndimage.label(answer.mask)
-    yield from np.sign(ndimage.sum_labels(answer.kinds * other, labels, range(1, count + 1))).astype(int).tolist()
+    yield from (
+        np.sign(ndimage.sum_labels(answer.change_types * other, labels, range(1, count + 1))).astype(int).tolist()
+    )
 
 
-def report_traces(name: str, answered: Sequence[tuple[Case, Answer]]) -> None:
-    windows = [case.window._replace(change=it.mask & case.window.known, kinds=it.kinds) for case, it in answered]
+def report_traces(name: str, answered: Sequence[tuple[Case, Prediction]]) -> None:
+    windows = [case.window._replace(change=it.mask & case.window.known, kinds=it.change_types) for case, it in answered]
     true = np.array([bool(claims.agrees(it.trace, own)) for (_, it), own in zip(answered, windows, strict=True)])
     labelled, marked = np.array([case.window.change.any() for case, _ in answered]), [it.change.any() for it in windows]
     verdicts = [claims.check(it.trace, measure(own)) for (_, it), own in zip(answered, windows, strict=True)]
@@ -83,13 +85,13 @@ def report_traces(name: str, answered: Sequence[tuple[Case, Answer]]) -> None:
     )
 
 
-def report_swap(predictor: Predictor, answered: Sequence[tuple[Case, Answer]]) -> None:
+def report_swap(predictor: Predictor, answered: Sequence[tuple[Case, Prediction]]) -> None:
     cases = [case._replace(window=case.window._replace(pair=case.window.pair[::-1])) for case, _ in answered]
     both = [(first, second) for (_, first), second in zip(answered, answers_of(predictor, cases), strict=True)]
     iou = sum((one.mask & other.mask).sum() for one, other in both) / sum(
         (one.mask | other.mask).sum() for one, other in both
     )
-    kinds = np.array([kind for one, other in both for kind in kinds_against(one, other.kinds)])
+    kinds = np.array([kind for one, other in both for kind in kinds_against(one, other.change_types)])
     print(f"  with the dates swapped: IoU {iou:.3f}; {np.mean(kinds < 0):.1%} of {len(kinds)} regions swap their kind")
 
 
@@ -110,7 +112,7 @@ def report_kinds(predictor: Predictor, footprints: Path) -> None:
 def report_storms(predictor: Predictor, storms: Path) -> None:
     pairs = (Pair.find(*dates) for dates in match_dates(storms / "A", storms / "B"))
     seen = [cutout.seen for pair in pairs for cutout in pair.cutouts(WINDOW) if cutout.seen]
-    masks, valid = predictor(np.stack([each.images for each in seen])).masks, np.stack([each.valid for each in seen])
+    masks, valid = predictor(np.stack([each.images for each in seen])).mask, np.stack([each.valid for each in seen])
     print(f"storms: {masks[valid].mean():.2%} marked; {np.stack([*map(unrefined, masks)])[valid].mean():.2%} unrefined")
 
 
@@ -130,7 +132,7 @@ def report_speed(predictor: Predictor, cases: Sequence[Case]) -> None:
 def main(data: Path, model: str | None, final: bool) -> None:
     loaded, mesh = load_for_inference(model)
     default, targets = Predictor(loaded, mesh), loaded.policy.settings.targets
-    validation: dict[str, list[tuple[Case, Answer]]] = collections.defaultdict(list)
+    validation: dict[str, list[tuple[Case, Prediction]]] = collections.defaultdict(list)
     for name, target in (VALIDATION | (ONCE if final else {})).items():
         cases = cases_of(data / name)
         answers = list(answers_of(default.finding(target) if targets else default, cases))

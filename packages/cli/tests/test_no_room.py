@@ -14,7 +14,7 @@ from quakecd.data.errors import OutputError
 from quakecd.data.io.options import ImageryProfile
 from quakecd.maps.calibration import UNCALIBRATED
 from quakecd.maps.folders import predict_files
-from quakecd.maps.windows import Windows
+from quakecd.maps.prediction import Prediction
 
 
 def run(command):
@@ -65,8 +65,8 @@ class Specks:
     window, batch, profile = 64, 1, ImageryProfile()
     grain, calibration = 1, UNCALIBRATED
 
-    def __call__(self, pairs):
-        return Windows(pairs[:, 0, ..., 0] % 8 == 0, np.zeros(len(pairs), int), [""] * len(pairs))
+    def __call__(self, pairs, prompts):
+        return Prediction(pairs[:, 0, ..., 0] % 8 == 0, np.zeros(len(pairs), int), [""] * len(pairs))
 
 
 @pytest.mark.parametrize("name", ["map.tif", "map.png", "change.gpkg", "change.geojson"])

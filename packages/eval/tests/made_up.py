@@ -4,10 +4,12 @@ import json
 
 import numpy as np
 
+from quakecd.data.io.options import ImageryProfile
 from quakecd.data.io.rasters import write_image, write_mask
 from quakecd.eval.methods import Method
 from quakecd.eval.representations import Pixels
-from quakecd.maps.windows import Windows
+from quakecd.maps.calibration import UNCALIBRATED
+from quakecd.maps.prediction import Prediction
 
 SIDE = 64
 
@@ -35,8 +37,20 @@ def write_answers(path, answers):
 
 
 def whiteness(pairs, trace=""):
-    return Windows(masks=(pairs[:, 1] == 255).all(-1), status=np.zeros(len(pairs), int), traces=[trace] * len(pairs))
+    return Prediction(mask=(pairs[:, 1] == 255).all(-1), status=np.zeros(len(pairs), int), trace=[trace] * len(pairs))
+
+
+class StandIn:
+    """A model that answers by a function of its images."""
+
+    batch, profile, calibration = 8, ImageryProfile(), UNCALIBRATED
+
+    def __init__(self, predict, window=SIDE):
+        self.predict, self.window = predict, window
+
+    def __call__(self, pairs, prompts):
+        return self.predict(pairs)
 
 
 def loader(predict=whiteness, representation=Pixels(), name="model"):  # noqa: B008
-    return lambda: Method.of_predictor(name, predict, representation, SIDE)
+    return lambda: Method.of_model(name, StandIn(predict), representation)

@@ -19,7 +19,7 @@ SHAPE = (SIDE, SIDE)
 
 def top_half(pairs):
     found = whiteness(pairs)
-    return found._replace(masks=found.masks & boxes(SHAPE, (0, 0, 16, SIDE)))
+    return found._replace(mask=found.mask & boxes(SHAPE, (0, 0, 16, SIDE)))
 
 
 def write(count):
@@ -88,8 +88,8 @@ def test_the_interval_is_scipys_paired_bootstrap_over_scenes():
 def test_agreement_is_reported_and_compared():
     def truthful(pairs):
         found, rng = whiteness(pairs), np.random.default_rng(0)
-        windows = (LabelledWindow(*both, np.ones(SHAPE, bool)) for both in zip(pairs, found.masks, strict=True))
-        return found._replace(traces=[describe(measure(window), rng) for window in windows])
+        windows = (LabelledWindow(*both, np.ones(SHAPE, bool)) for both in zip(pairs, found.mask, strict=True))
+        return found._replace(trace=[describe(measure(window), rng) for window in windows])
 
     write(3)
     write_scene(Path("set"), "empty", boxes(SHAPE), boxes(SHAPE))

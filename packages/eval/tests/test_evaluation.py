@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from scipy import ndimage
 
-from made_up import SIDE, boxes, loader, whiteness, write_answers, write_scene
+from made_up import SIDE, StandIn, boxes, loader, whiteness, write_answers, write_scene
 from quakecd.codec import Status
 from quakecd.data.corpus.building import build_corpus
 from quakecd.data.errors import InputError
@@ -18,7 +18,8 @@ from quakecd.eval.oracle import oracle_of_files
 from quakecd.eval.report import evaluate_files
 from quakecd.eval.representations import Flat, Quadtree
 from quakecd.eval.scoring import score_files
-from quakecd.maps.windows import Windows, detect_scene
+from quakecd.maps.detection import detect
+from quakecd.maps.prediction import Prediction
 
 WIDE, SMALL = (64, 150), (40, 40)
 
@@ -57,14 +58,14 @@ def test_it_equals_predicting_then_scoring_though_windows_fail_and_labels_have_h
     def by_brightness(pairs):
         """It reads unlabelled ground too, so it would answer otherwise if that were blacked out."""
         fails = (pairs[:, 1, 55, 15] == 255).all(-1)
-        masks = whiteness(pairs).masks & (pairs[:, :1, 0, 0, :1] > 0) & ~fails[:, None, None]
-        return Windows(masks=masks, status=np.where(fails, Status.TRUNCATED, 0), traces=[""] * len(pairs))
+        masks = whiteness(pairs).mask & (pairs[:, :1, 0, 0, :1] > 0) & ~fails[:, None, None]
+        return Prediction(mask=masks, status=np.where(fails, Status.TRUNCATED, 0), trace=[""] * len(pairs))
 
     holed = boxes(SMALL, (10, 10, 30, 30))
     write_scene(Path("set/test"), "holed", holed, np.roll(holed, 5, 0), known=~boxes(SMALL, (0, 0, 12, 12)))
     Path("masks").mkdir()
     for path in Path("set/test/A").iterdir():
-        found = detect_scene(by_brightness, *Pair.find(path, Path("set/test/B", path.name)).read_whole().images, SIDE)
+        found = detect(StandIn(by_brightness), Pair.find(path, Path("set/test/B", path.name)).cutouts(SIDE))
         write_mask(Path("masks", path.name), found.change, found.answered)
     scores = score_files(Path("masks"), Path("set/test/label"))
     result = evaluate(load=loader(by_brightness), predictions=["masks"])
@@ -111,7 +112,7 @@ def test_the_reranker_gets_each_windows_own_reference_and_then_anothers():
         )
 
     def predict(pairs):
-        return whiteness(pairs)._replace(traces=["one" if white.any() else "" for white in whiteness(pairs).masks])
+        return whiteness(pairs)._replace(trace=["one" if white.any() else "" for white in whiteness(pairs).mask])
 
     rerank.name = "fake"
     write_scene(Path("set/val"), "small", *[boxes(SMALL, (0, 0, 8, 8))] * 2)

@@ -16,11 +16,12 @@ from quakecd.codec import Codec, Status
 from quakecd.data.corpus.building import build_corpus
 from quakecd.data.io.options import ImageryProfile
 from quakecd.data.traces.exchange import import_traces
-from quakecd.eval.answers import Answer, Explanation
 from quakecd.eval.card import write_card
 from quakecd.eval.explain import explain_files
 from quakecd.eval.report import COLOURS, evaluate_files
 from quakecd.eval.representations import Flat
+from quakecd.maps.calibration import UNCALIBRATED
+from quakecd.maps.prediction import Attention, Prediction
 
 NAME = "<script>window.ran=1<\"'&amp;"
 TRACE = "</blockquote><script>window.ran = 1</script><img src=x onerror='window.ran = 1'> {{ 1 + 1 }}"
@@ -79,14 +80,16 @@ def test_the_report(visit):
 class Looker:
     """Its first three nodes look at their own tile of the later date, and the last at the first tile of the earlier."""
 
-    window, profile = SIDE, ImageryProfile()
+    window, batch, profile, calibration = SIDE, 1, ImageryProfile(), UNCALIBRATED
 
-    def __call__(self, pairs):
+    def __call__(self, pairs, prompts):
         symbols = Codec(SIDE, SIDE).from_text("<seg><FG>|<BG>\n<BG>|<FG></seg>")[1:]
         attention = np.full((8, 2, 4), 0.01)
         attention[[0, 2, 4, 6], [1, 1, 1, 0], [0, 1, 2, 0]] = 0.43
-        answer = Answer(np.eye(2, dtype=bool).repeat(32, 0).repeat(32, 1), Status.VALID, TRACE)
-        return [Explanation(answer, symbols, np.arange(4).repeat(2), attention)] * len(pairs)
+        looks = Attention(symbols[None], np.arange(4).repeat(2)[None], attention[None])
+        return Prediction(
+            np.eye(2, dtype=bool).repeat(32, 0).repeat(32, 1)[None], [Status.VALID], [TRACE], attention=looks
+        )
 
 
 def test_pointing_at_a_token_shows_its_attention_and_boxes_its_tile(visit):

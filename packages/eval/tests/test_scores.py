@@ -1,17 +1,15 @@
 import numpy as np
 import pytest
 
+from made_up import StandIn
 from quakecd.eval.metrics import Counts, summarise
 from quakecd.eval.scoring import score_files
-from quakecd.maps.windows import Windows, detect_scene
+from quakecd.maps.detection import cut_arrays, detect
+from quakecd.maps.prediction import Prediction
 
 
 def differences(pairs):
-    return Windows((pairs[:, 0] != pairs[:, 1]).any(-1), np.zeros(len(pairs), int), [""] * len(pairs))
-
-
-def detect(before, after):
-    return detect_scene(differences, before, after, 256)
+    return Prediction((pairs[:, 0] != pairs[:, 1]).any(-1), np.zeros(len(pairs), int), [""] * len(pairs))
 
 
 def test_scores_by_hand():
@@ -30,7 +28,7 @@ def test_counts_do_not_overflow_and_nothing_over_nothing_is_zero():
 @pytest.mark.parametrize("shape", [(1, 1), (255, 257), (256, 256), (600, 1), (257, 600)])
 def test_every_pixel_of_any_size_is_predicted_in_its_place(shape):
     after = np.random.default_rng(0).integers(0, 2, (*shape, 3), np.uint8)
-    detection = detect(np.zeros_like(after), after)
+    detection = detect(StandIn(differences, 256), cut_arrays([np.zeros_like(after), after], 256))
     np.testing.assert_array_equal(detection.change, after.any(-1))
     assert detection.answered.all()
     assert detection.status.shape == (-(-shape[0] // 256), -(-shape[1] // 256))

@@ -21,7 +21,7 @@ from quakecd.eval.representations import Pixels
 from quakecd.eval.scoring import score_files
 from quakecd.maps.calibration import UNCALIBRATED
 from quakecd.maps.folders import predict_files
-from quakecd.maps.windows import Windows
+from quakecd.maps.prediction import Prediction
 
 SHAPE = (64, 96)
 TRANSFORM = Affine(1, 0, 500_000, 0, -1, 5_000_000)
@@ -35,9 +35,9 @@ class Reddening:
     window, batch, profile = 32, 4, ImageryProfile()
     grain, calibration = 1, UNCALIBRATED
 
-    def __call__(self, pairs):
+    def __call__(self, pairs, prompts):
         masks = pairs[:, 1, ..., 0].astype(int) - pairs[:, 0, ..., 0] > 60
-        return Windows(masks, np.zeros(len(pairs), int), [""] * len(pairs))
+        return Prediction(masks, np.zeros(len(pairs), int), [""] * len(pairs))
 
 
 def clean_dates():
@@ -86,7 +86,7 @@ def write(path, bands, grid="as it is", **profile):
 
 def evaluate(data, folder, options, **others):
     def load():
-        return Method.of_predictor("model", Reddening(), Pixels(), Reddening.window)
+        return Method.of_model("model", Reddening(), Pixels())
 
     return evaluate_files(data, folder, load=load, options=options, **others)
 

@@ -11,7 +11,7 @@ from quakecd.data.io.options import ImageryProfile, ReadOptions
 from quakecd.data.traces import brief
 from quakecd.maps.calibration import UNCALIBRATED
 from quakecd.maps.folders import predict_files
-from quakecd.maps.windows import Windows
+from quakecd.maps.prediction import Prediction
 
 UTM = {"crs": "EPSG:32633", "transform": rasterio.Affine(0.5, 0, 500_000, 0, -0.5, 6_650_000)}
 GREY = 125
@@ -25,12 +25,12 @@ class Brightening:
     def __init__(self, margin=0, calibration=UNCALIBRATED, trace=brief.DENIAL):
         self.margin, self.calibration, self.trace, self.fingerprint = margin, calibration, trace, ""
 
-    def __call__(self, pairs):
+    def __call__(self, pairs, prompts):
         leaves = pairs[..., 0].astype(np.float32).reshape(-1, 2, 16, 4, 16, 4).mean((3, 5))
         built = (leaves[:, 1] - leaves[:, 0]) / 100
         confidence = np.abs(built) * np.pad(np.ones((16 - 2 * self.margin,) * 2, np.float32), self.margin)
         masks = (confidence > 0.5).repeat(4, 1).repeat(4, 2)
-        return Windows(masks, np.zeros(len(pairs), int), [self.trace] * len(pairs), None, built, confidence)
+        return Prediction(masks, np.zeros(len(pairs), int), [self.trace] * len(pairs), confidence, built)
 
 
 def write_dates(difference, place=UTM, names=("before.tif", "after.tif")):

@@ -26,10 +26,10 @@ from quakecd.eval.metrics import Counts, summarise
 from quakecd.eval.scoring import score_files
 from quakecd.maps import polygons
 from quakecd.maps.calibration import UNCALIBRATED
+from quakecd.maps.detection import cut_arrays, detect
 from quakecd.maps.folders import predict_files
-from quakecd.maps.patches import Patch
+from quakecd.maps.prediction import Prediction
 from quakecd.maps.regions import RegionFinder
-from quakecd.maps.windows import Windows, detect_scene
 
 UTM = {"crs": "EPSG:32633", "transform": Affine(0.5, 0, 500_000, 0, -0.5, 6_650_000)}
 CHANGE = np.zeros((100, 150), bool)
@@ -38,7 +38,7 @@ CHANGE[40:44, 70:74] = False
 
 
 class Differences:
-    """Its windows are numbered as they come: in their trace, and as a hundredth in their probability."""
+    """Its windows are numbered as they come, in their trace."""
 
     window, batch, profile = 32, 8, ImageryProfile(pixel_size=0.5)
     fingerprint, grain, calibration = "one model", 1, UNCALIBRATED
@@ -46,14 +46,13 @@ class Differences:
     def __init__(self, fails=()):
         self.fails, self.batches = fails, []
 
-    def __call__(self, pairs):
+    def __call__(self, pairs, prompts):
         numbers = sum(self.batches) + np.arange(len(pairs))
         self.batches.append(len(pairs))
         failed = np.isin(numbers, self.fails)
         masks = (np.abs(pairs[:, 0].astype(int) - pairs[:, 1]) > 60).any(-1) & ~failed[:, None, None]
         traces = [f'<b>"{number}"\n\u00e9' for number in numbers]
-        probabilities = np.broadcast_to(numbers[:, None, None] / 100, masks[:, ::32, ::32].shape)
-        return Windows(masks, failed * Status.TRUNCATED, traces, probabilities)
+        return Prediction(masks, failed * Status.TRUNCATED, traces)
 
 
 @pytest.fixture(autouse=True)
@@ -160,7 +159,7 @@ def test_no_answer_is_nodata_and_a_score_counts_failures_but_not_missing_imagery
     assert windows[9] == place_of_ninth | {"status": "TRUNCATED", "trace": '<b>"9"\n\u00e9', "trace_agrees": None}
 
     dates = [np.uint8(values * seen)[..., None].repeat(3, -1) for values in (50, 50 + 150 * CHANGE)]
-    direct = detect_scene(Differences(fails=range(6, 12)), *dates, 32)
+    direct = detect(Differences(fails=range(6, 12)), cut_arrays(dates, 32))
     np.testing.assert_array_equal(read(name)[0].mask, ~(direct.answered & seen))
     expected = summarise([Counts.of(direct.change, CHANGE, seen)])
     assert 0 < expected["accumulated"]["recall"] < 0.5
@@ -264,8 +263,6 @@ def test_polygons_are_whole_and_lie_on_the_map_with_square_metres(name, crs, tra
     np.testing.assert_array_equal(burnt, CHANGE)
     assert shapely.get_num_coordinates(shapes).tolist() == [10, 5]
     np.testing.assert_allclose(fields["area_m2"], np.array([2484, 16]) * pixel_area, rtol=0.01)
-    numbers = np.arange(20).reshape(4, 5).repeat(32, 0).repeat(32, 1)[:100, :150]
-    np.testing.assert_allclose(fields["probability"], [numbers[:80][CHANGE[:80]].mean() / 100, 0.1])
     assert fields["trace"].tolist() == ['<b>"7"\n\u00e9', '<b>"10"\n\u00e9']
 
 
@@ -281,18 +278,6 @@ def test_small_polygons_are_left_out_and_every_window_is_kept(min_area, kept, mo
     assert shapely.area(shapes).sum() == CHANGE.size / 4
 
 
-def test_a_polygon_weighs_each_tiles_probability_by_its_pixels():
-    class Tiles(Differences):
-        window = 64
-
-        def __call__(self, pairs):
-            return super().__call__(pairs)._replace(probabilities=np.array([[[0.1, 0.2], [0.4, 0.8]]]))
-
-    write_dates(np.pad(np.ones((4, 30), bool), [(40, 20), (22, 12)]))
-    predict(model=Tiles(), polygons=Path("change.gpkg"))
-    assert read_features("change.gpkg")[1]["probability"] == pytest.approx([(10 * 0.4 + 20 * 0.8) / 30])
-
-
 def test_no_change_is_an_empty_collection():
     write_dates(CHANGE & False)
     predict(polygons=Path("change.geojson"))
@@ -306,14 +291,14 @@ def test_regions_are_those_of_the_whole_map_however_it_is_cut(seed, height, widt
     for top, left in np.ndindex(-(-height // side), -(-width // side)):
         part = change[top * side :, left * side :][:side, :side]
         place = Window(left * side, top * side, *part.shape[::-1])
-        regions += finder.add(Patch(place, part, part, np.ones(part.sum()), "VALID", ""))
+        regions += finder.add(place, Prediction(part))
     labels, count = ndimage.label(change)
     assert len(regions) == count
     for region in regions:
         assert region.outline().is_valid
         inside = features.rasterize([region.outline()], change.shape) > 0
         np.testing.assert_array_equal(inside, labels == labels[inside][0])
-        assert (region.pixels, region.means.probability) == (inside.sum(), 1)
+        assert (region.pixels, region.means.confidence) == (inside.sum(), 1)
         assert (region.means.column, region.means.row) == pytest.approx(region.outline().centroid.coords[0])
 
 

@@ -14,7 +14,7 @@ from quakecd.data.io.rasters import write_image
 from quakecd.data.work import Team
 from quakecd.maps.calibration import UNCALIBRATED
 from quakecd.maps.folders import predict_files
-from quakecd.maps.windows import Windows
+from quakecd.maps.prediction import Prediction
 
 SCENES = 5
 
@@ -28,11 +28,11 @@ class Marker:
     def __init__(self, stop_at=None, fingerprint="one"):
         self.stop_at, self.fingerprint, self.scenes = stop_at, fingerprint, set()
 
-    def __call__(self, pairs):
+    def __call__(self, pairs, prompts):
         if (scene := int(pairs[0, 0, 0, 0, 0]) - 10) == self.stop_at and scene in self.scenes:
             raise KeyboardInterrupt
         self.scenes.add(scene)
-        return Windows((pairs[:, 0] != pairs[:, 1]).any(-1), np.zeros(1, int), [f"scene {scene}"])
+        return Prediction((pairs[:, 0] != pairs[:, 1]).any(-1), np.zeros(1, int), [f"scene {scene}"])
 
 
 @pytest.fixture(autouse=True)

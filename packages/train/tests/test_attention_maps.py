@@ -26,7 +26,8 @@ def test_the_weights_are_those_that_attention_mixes_values_with():
 
 def test_a_tokens_map_is_what_the_sampler_attended_to_as_it_chose_that_token(monkeypatch):
     policy, pairs = toys.policy(Decoding(trace_budget=3, mask_budget=24)), toys.batch(1).pairs
-    (explanation,) = Explainer(ModelAndTokenizer(policy, toys.tokenizer(), {}, Lora()), MeshShape().build())(pairs)
+    answer = Explainer(ModelAndTokenizer(policy, toys.tokenizer(), {}, Lora()), MeshShape().build())(pairs).at(0)
+    symbols, tiles, weights = (field[answer.attention.tiles >= 0] for field in answer.attention)
 
     visual, steps = np.flatnonzero(policy.tokens.prompt(4) == policy.tokens.image), {}
 
@@ -44,11 +45,9 @@ def test_a_tokens_map_is_what_the_sampler_attended_to_as_it_chose_that_token(mon
     jax.effects_barrier()
     opened, closed = (ids.tolist().index(token) for token in policy.tokens.new[:2])
     expected = [np.mean(steps[step], 0)[:8].reshape(2, 4) for step in range(opened + 1, closed + 1)]
-    np.testing.assert_allclose(explanation.attention, expected, atol=1e-6)
+    np.testing.assert_allclose(weights, expected, atol=1e-6)
 
-    assert explanation.answer.status == Status.VALID
-    assert explanation.answer.trace == toys.tokenizer().decode(ids[1 : opened - 1].tolist()).strip()
-    assert [policy.tokens.vocabulary.ids[symbol] for symbol in explanation.symbols] == ids[
-        opened + 1 : closed + 1
-    ].tolist()
-    assert (explanation.tiles[0], *np.unique(np.sign(np.diff(explanation.tiles)))) == (0, 0, 1)
+    assert answer.status == Status.VALID
+    assert answer.trace == toys.tokenizer().decode(ids[1 : opened - 1].tolist()).strip()
+    assert [policy.tokens.vocabulary.ids[symbol] for symbol in symbols] == ids[opened + 1 : closed + 1].tolist()
+    assert (tiles[0], *np.unique(np.sign(np.diff(tiles)))) == (0, 0, 1)

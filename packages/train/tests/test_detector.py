@@ -1,40 +1,21 @@
-import dataclasses
-import functools
-
-import jax
 import numpy as np
 import pytest
 
-import toys
-from quakecd.codec import Codec, Status
 from quakecd.data.errors import InputError
 from quakecd.data.io.labels import read_label
 from quakecd.data.io.options import ImageryProfile
 from quakecd.data.io.rasters import write_mask
 from quakecd.maps.calibration import UNCALIBRATED
-from quakecd.maps.windows import Windows
-from quakecd.train.inference.detector import Detector, tile_probabilities
-
-
-def test_a_tiles_probability_is_the_mean_of_its_own_tokens():
-    tokens, codec = toys.policy().tokens, Codec(64, 96)
-    grammar = dataclasses.replace(toys.policy().grammar(64), codec=codec)
-    text = "<seg><Q1000><FG>|<BG>*2\n<FG>*3</seg>"
-    probabilities = np.array([[0.01, 0.2, 0.4, 0.01, 0.5, 0.6, 0.7, 0.01, 0.7, 0.8, 0.9, 0.01]] * 2)
-    # The second answer's first row is too short.
-    ids = np.array(tokens.vocabulary.ids)[codec.from_text([text, text.replace("|", "\n")])][:, :12]
-    status = np.array([Status.VALID, Status.DIMENSION_MISMATCH])
-    found = jax.jit(functools.partial(tile_probabilities, grammar))(ids, np.log(probabilities), status)
-    expected = [[[0.3, 0.6, 0.6], [0.8, 0.8, 0.8]], [[0.3, np.nan, np.nan], [np.nan] * 3]]
-    np.testing.assert_allclose(found, expected, rtol=1e-6)
+from quakecd.maps.prediction import Prediction
+from quakecd.train.inference.detector import Detector
 
 
 class Differences:
     window, batch, profile = 32, 4, ImageryProfile()
     grain, calibration = 1, UNCALIBRATED
 
-    def __call__(self, pairs):
-        return Windows((pairs[:, 0] != pairs[:, 1]).any(-1), np.zeros(len(pairs), int), [""] * len(pairs))
+    def __call__(self, pairs, prompts):
+        return Prediction((pairs[:, 0] != pairs[:, 1]).any(-1), np.zeros(len(pairs), int), [""] * len(pairs))
 
 
 def test_paths_give_the_same_answer_in_memory_and_on_disk(tmp_path, capsys):

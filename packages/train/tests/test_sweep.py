@@ -41,7 +41,7 @@ def trained(tmp_path, monkeypatch):
     def load_method(run):
         rows = recipes[run].seed
         mask = boxes((SIDE, SIDE), (0, 0, rows, SIDE))
-        return loader(lambda pairs: whiteness(pairs, "x" * rows)._replace(masks=[mask] * len(pairs)))()
+        return loader(lambda pairs: whiteness(pairs, "x" * rows)._replace(mask=[mask] * len(pairs)))()
 
     for name, stand_in in {"train": train, "load_method": load_method, "Reranker": ByLength}.items():
         monkeypatch.setattr(module, name, stand_in)

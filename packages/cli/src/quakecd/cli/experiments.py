@@ -29,6 +29,7 @@ from quakecd.cli.options import (
     one_of,
     single_pair,
 )
+from quakecd.cli.predicting import Overlap, Threshold
 from quakecd.cli.tables import percent, table
 from quakecd.data.errors import InputError
 from quakecd.data.io.options import ReadOptions
@@ -50,6 +51,8 @@ def evaluate(
     ] = None,
     find: Find = None,
     no_refine: NoRefine = False,
+    threshold: Threshold = None,
+    overlap: Overlap = False,
     samples: Annotated[
         int, Option(min=1, max=64, help="Sample so many answers, and keep the mask that overlaps most with the rest.")
     ] = 1,
@@ -83,12 +86,13 @@ def evaluate(
     from quakecd.eval.methods import Method
     from quakecd.eval.report import evaluate_files
     from quakecd.eval.reranker import Reranker
+    from quakecd.maps.windows import MaskOptions
     from quakecd.train.distributed import hosts
 
     def load(name: str | None) -> Method:
         from quakecd.train.inference.evaluation import load_method
 
-        return load_method(name, samples, find, refine=not no_refine)
+        return load_method(name, samples, find, refine=not no_refine, options=MaskOptions(threshold, overlap))
 
     names: list[str | None] = [*model] if model else [] if predictions else [None]
     loaders = [functools.partial(load, name) for name in names]
@@ -128,19 +132,26 @@ def explain(
     page: Annotated[Path, Option("--output", "-o", help="The page to write (.html).")],
     model: Model = None,
     find: Find = None,
+    no_refine: NoRefine = False,
+    threshold: Threshold = None,
+    overlap: Overlap = False,
     bands: Bands = None,
     resolution: Resolution = None,
     nodata: Nodata = None,
+    no_register: NoRegister = False,
     as_json: AsJson = False,
 ) -> None:
     """Show where a model looks as it writes each token of a mask."""
     from quakecd.eval.explain import explain_files
+    from quakecd.maps.windows import MaskOptions
     from quakecd.train.inference.explainer import Explainer
 
     with output.clear_errors():
-        options = ReadOptions.parse(bands=bands, resolution=resolution, nodata=nodata)
-        load = functools.partial(Explainer.load, model, find)
-        result = explain_files(load, before, after, page, options, with_progress, tell_stderr)
+        options = ReadOptions.parse(bands=bands, resolution=resolution, nodata=nodata, register=not no_register)
+        load = functools.partial(Explainer.load, model, find, refine=not no_refine)
+        result = explain_files(
+            load, before, after, page, options, with_progress, tell_stderr, MaskOptions(threshold, overlap)
+        )
     output.show(result, as_json, _describe_attention)
 
 

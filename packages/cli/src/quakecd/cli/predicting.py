@@ -19,6 +19,13 @@ from quakecd.cli.options import (
 from quakecd.data.io.options import ReadOptions
 from quakecd.data.work import tell_nobody, tell_stderr, with_progress
 
+Threshold = Annotated[
+    float | None, Option(metavar="P", help="Mark what has more confidence than this. A lower one finds more.")
+]
+Overlap = Annotated[
+    bool, Option("--overlap", help="Blend overlapping windows: no seams, in six to nine times as long.")
+]
+
 
 def predict(
     before: Annotated[
@@ -45,12 +52,8 @@ def predict(
     confidence: Annotated[
         Path | None, Option(help="Also write each pixel's chance of change (.tif), or a folder of such rasters.")
     ] = None,
-    threshold: Annotated[
-        float | None, Option(metavar="P", help="Mark what has more confidence than this. A lower one finds more.")
-    ] = None,
-    overlap: Annotated[
-        bool, Option("--overlap", help="Blend overlapping windows: no seams, in six to nine times as long.")
-    ] = False,
+    threshold: Threshold = None,
+    overlap: Overlap = False,
     page: Annotated[Path | None, Option(help="Also write a page on which to review the regions (.html).")] = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace outputs that exist.")] = False,
     as_json: AsJson = False,

@@ -2,11 +2,11 @@
 
 import collections
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Int
+from jaxtyping import Bool
 
 from quakecd.data.corpus.sources import SPLITS, find_scenes
 from quakecd.data.corpus.storage import Corpus
@@ -15,15 +15,13 @@ from quakecd.data.errors import InputError, listing
 from quakecd.data.io.options import AS_IS, ImageryProfile, ReadOptions, SinglePair, Source
 from quakecd.data.io.windows import Label
 from quakecd.data.work import WORKERS, Tell, Track, quietly, tell_nobody
+from quakecd.maps.prediction import Corner, Images, Indexes
 
 if TYPE_CHECKING:  # A corpus is scored without the libraries that these need.
     from quakecd.data.corpus.scenes import LabelledPair
     from quakecd.data.io.grids import Grid
 
 ALL = "all"
-
-type Indexes = tuple[Int[np.ndarray, "_"], Int[np.ndarray, "_"]]
-"""Some rows, and some columns."""
 
 
 class Footprint(NamedTuple):
@@ -43,12 +41,16 @@ class Footprint(NamedTuple):
 
 
 class Case(NamedTuple):
+    """A window with its label. One with no labelled pixel is not scored, but a model may need its imagery."""
+
     source: str
     scene: str
     """With its source, as in `levir/test/test_1`."""
     top: int
     left: int
     window: LabelledWindow
+    valid: Bool[np.ndarray, "side side"]
+    """Where it has imagery."""
     footprint: Footprint
     """What scores are counted on."""
     shape: tuple[int, ...]
@@ -64,6 +66,22 @@ class Case(NamedTuple):
     @property
     def id(self) -> str:
         return f"{self.scene}@{self.top},{self.left}"
+
+    @property
+    def corner(self) -> Corner:
+        return self.top, self.left
+
+    @property
+    def seen(self) -> tuple[Images, Bool[np.ndarray, "side side"]]:
+        return self.window.pair, self.valid
+
+    @property
+    def wanted(self) -> Bool[np.ndarray, "rows columns"]:
+        return self.footprint.label.known
+
+
+def scored(cases: Iterable[Case]) -> Iterator[Case]:
+    return (case for case in cases if case.wanted.any())
 
 
 class Cases(NamedTuple):
@@ -118,7 +136,8 @@ def _of_corpus(corpus: Corpus, name: str | None, track: Track) -> Split:
             place = entry.source, f"{entry.source}/{entry.scene}", entry.top, entry.left
             shape, trace = shapes[entry.source, entry.scene], traces[entry.id].trace
             target = corpus.sources[entry.source].target
-            yield Case(*place, window, footprint, shape, slack=corpus.side - 1, trace=trace, target=target)
+            valid = window.known | window.pair.any((0, -1))
+            yield Case(*place, window, valid, footprint, shape, slack=corpus.side - 1, trace=trace, target=target)
 
     def open_cases(side: int, trained: ImageryProfile | None, wanted: Sequence[str]) -> Cases:
         if side != corpus.side:
@@ -167,14 +186,15 @@ def _of_data_set(data: Source, name: str | None, options: ReadOptions, track: Tr
 
 
 def _cases_of(scene: "LabelledPair", side: int, on_finding: Callable[..., object], track: Track) -> Iterator[Case]:
-    """Unlike training, this does not black out unlabelled ground, which would tell the model of the label."""
     grid = scene.pair.grid
     for cutout, window in scene.windows(side, on_finding, track):
         rows, columns = (np.arange(*span) for span in cutout.place.toranges())
         change, known = scene.truth.at(rows, columns)
-        if (known := known & cutout.wanted).any():
-            footprint = Footprint(Label(change & known, known), (rows, columns), cutout.in_window, cutout.in_map)
-            yield Case(scene.scene.source, scene.scene.id, *cutout.corner, window, footprint, grid.shape, grid=grid)
+        label = Label(change & known & cutout.wanted, known & cutout.wanted)
+        footprint = Footprint(label, (rows, columns), cutout.in_window, cutout.in_map)
+        place = scene.scene.source, scene.scene.id, *cutout.corner
+        assert cutout.seen is not None
+        yield Case(*place, window, cutout.seen.valid, footprint, grid.shape, grid=grid)
 
 
 def _choose(data: object, name: str | None, present: set[str]) -> str:

@@ -9,17 +9,15 @@ from typing import TypedDict
 import numpy as np
 from jaxtyping import Bool, Int, UInt8
 
-from quakecd.codec import Status
 from quakecd.data.traces.claims import agreement_of, agrees, check_both
 from quakecd.data.traces.template import describe, measure
-from quakecd.eval.answers import Answer
-from quakecd.eval.cases import Case
+from quakecd.eval.cases import Case, scored
 from quakecd.eval.methods import Method
 from quakecd.eval.metrics import Counts
 from quakecd.eval.objects import Objects
 from quakecd.eval.representations import Pixels, Representation
+from quakecd.maps.prediction import Prediction
 
-CASES_AT_ONCE = 128
 CASES_SHOWN = 4
 
 
@@ -49,7 +47,7 @@ class Judged(TypedDict):
 class Shown(Judged):
     """With the pixels that a page draws."""
 
-    pair: UInt8[np.ndarray, "2 side side 3"]
+    pair: UInt8[np.ndarray, "images side side 3"]
     change: Bool[np.ndarray, "side side"]
     known: Bool[np.ndarray, "side side"]
     masks: list[Bool[np.ndarray, "side side"]]
@@ -64,16 +62,17 @@ class Findings(TypedDict):
 def judge(cases: Iterable[Case], methods: Sequence[Method], *, references: bool) -> Findings:
     found = Findings(windows=[], objects=None, galleries={name: [] for name in _GALLERIES})
     objects, scenes = Objects(), dict[str, int]()
-    for batch in itertools.batched(cases, CASES_AT_ONCE):
-        for case, *answers in zip(batch, *(method.answer(batch) for method in methods), strict=True):
-            window, masks = case.window, [answer.mask for answer in answers]
-            objects.add((scenes.setdefault(case.scene, len(scenes)), case.top, case.left), window.change, masks)
-            verdicts = [_verdict(case, it, method.representation) for method, it in zip(methods, answers, strict=True)]
-            reference = _reference(case) if references else ""
-            judged = Judged(id=case.id, scene=case.scene, source=case.source, reference=reference, verdicts=verdicts)
-            found["windows"].append(judged)
-            shown = Shown(**judged, pair=window.pair, change=window.change, known=window.known, masks=masks)
-            found["galleries"] = galleries({name: [*kept, shown] for name, kept in found["galleries"].items()})
+    own, *copies = itertools.tee(cases, 1 + len(methods))
+    by_method = (method.answer(copy) for method, copy in zip(methods, copies, strict=True))
+    for case, *answers in zip(scored(own), *by_method, strict=True):
+        window, masks = case.window, [answer.mask for answer in answers]
+        objects.add((scenes.setdefault(case.scene, len(scenes)), case.top, case.left), window.change, masks)
+        verdicts = [_verdict(case, it, method.representation) for method, it in zip(methods, answers, strict=True)]
+        reference = _reference(case) if references else ""
+        judged = Judged(id=case.id, scene=case.scene, source=case.source, reference=reference, verdicts=verdicts)
+        found["windows"].append(judged)
+        shown = Shown(**judged, pair=window.pair, change=window.change, known=window.known, masks=masks)
+        found["galleries"] = galleries({name: [*kept, shown] for name, kept in found["galleries"].items()})
     found["objects"] = objects.joined() if scenes else None
     return found
 
@@ -114,7 +113,7 @@ _GALLERIES = {
 }
 
 
-def _verdict(case: Case, answer: Answer, representation: Representation) -> Verdict:
+def _verdict(case: Case, answer: Prediction, representation: Representation) -> Verdict:
     """The answer and its oracle are counted on the scene's own pixels, as `score` would count them on a map."""
     footprint, window = case.footprint, case.window
     predicted = footprint.of(answer.mask) if answer.in_scene is None else answer.in_scene
@@ -122,8 +121,8 @@ def _verdict(case: Case, answer: Answer, representation: Representation) -> Verd
         oracle = footprint.label.change
     else:
         oracle = footprint.of(representation.round_trip(window.change)[0])
-    answered = window._replace(change=answer.mask & window.known, kinds=answer.kinds)
-    has_trace_and_mask = bool(answer.trace) and (answer.status or Status.VALID) < Status.GRAMMAR_FAILURE
+    answered = window._replace(change=answer.mask & window.known, kinds=answer.change_types)
+    has_trace_and_mask = bool(answer.trace) and not answer.failed
     return Verdict(
         counts=[*Counts.of(predicted, *footprint.label)],
         oracle=[*Counts.of(oracle, *footprint.label)],

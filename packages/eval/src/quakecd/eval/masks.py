@@ -12,8 +12,8 @@ from quakecd.data.io.labels import Layer
 from quakecd.data.io.legend import decide
 from quakecd.data.io.marks import Marks
 from quakecd.data.io.windows import padded
-from quakecd.eval.answers import Answer
-from quakecd.eval.cases import Case, Indexes
+from quakecd.eval.cases import Case
+from quakecd.maps.prediction import Indexes, Prediction
 
 
 class SceneMasks:
@@ -23,7 +23,7 @@ class SceneMasks:
         self._legend = decide([marks.census for marks in self._marks.values()], None)
         self._layer = functools.lru_cache(1)(self._on_grid)
 
-    def answer(self, case: Case) -> Answer:
+    def answer(self, case: Case) -> Prediction:
         layer = self._layer(case.scene, case.grid)
         shape = layer.marks.grid.shape
         _require_size(case, layer.marks.census.file, shape)
@@ -33,7 +33,7 @@ class SceneMasks:
             return layer.at(*(along.clip(max=size - 1) for along, size in zip(indexes, shape, strict=True))).change
 
         mask = padded(change_at(case.footprint.under_window), len(case.window.known))
-        return Answer(mask & case.window.known, in_scene=change_at(case.footprint.in_scene))
+        return Prediction(mask & case.window.known, in_scene=change_at(case.footprint.in_scene))
 
     def _on_grid(self, scene: str, grid: Grid | None) -> Layer:
         marks = self._marks[scene]

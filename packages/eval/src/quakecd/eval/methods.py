@@ -1,28 +1,25 @@
-"""What gives the answers: a predictor, or another method's masks or raw answers on disk."""
+"""What gives the answers: a model, or another method's masks or raw answers on disk."""
 
 import collections
 import dataclasses
 import functools
 import itertools
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Annotated
 
-import numpy as np
 import pydantic
 
-from quakecd.codec import Status
 from quakecd.data.corpus.sources import SPLITS, find_labels
 from quakecd.data.errors import InputError, listing
 from quakecd.data.io.lines import numbered_lines, parse_lines
 from quakecd.data.io.names import folded, is_raster
 from quakecd.data.io.options import ImageryProfile
-from quakecd.data.traces.kinds import region_kinds
-from quakecd.eval.answers import Answer, trace_of
-from quakecd.eval.cases import Case
+from quakecd.eval.cases import Case, scored
 from quakecd.eval.representations import Pixels, Representation, representation_named
-from quakecd.maps.windows import Predict
+from quakecd.maps.prediction import Prediction, SceneWindow
+from quakecd.maps.windows import DEFAULT_MASKS, MaskOptions, Model, predict_windows
 
 MOST_CHARACTERS = 1_000_000
 
@@ -31,23 +28,19 @@ MOST_CHARACTERS = 1_000_000
 class Method:
     path: str
     representation: Representation
-    answer: Callable[[Sequence[Case]], Iterable[Answer]]
+    answer: Callable[[Iterable[Case]], Iterable[Prediction]]
+    """Takes all the windows of some scenes, and answers those that are scored."""
     side: int | None = None
     """The size of window that it needs, if any."""
     profile: ImageryProfile | None = None
     """That of the imagery that it was trained on."""
 
     @classmethod
-    def of_predictor(
-        cls,
-        path: str,
-        predict: Predict,
-        representation: Representation,
-        side: int,
-        profile: ImageryProfile | None = None,
+    def of_model(
+        cls, path: str, model: Model, representation: Representation, options: MaskOptions = DEFAULT_MASKS
     ) -> "Method":
-        answer = functools.partial(answers_of, predict)
-        return cls(path=path, representation=representation, answer=answer, side=side, profile=profile)
+        answer = functools.partial(answers_of, model, options=options)
+        return cls(path=path, representation=representation, answer=answer, side=model.window, profile=model.profile)
 
     @classmethod
     def on_disk(cls, argument: str, scenes: Sequence[str]) -> "Method":
@@ -58,14 +51,22 @@ class Method:
         path, representation = Path(name), representation_named(named)
         is_text = path.is_file() and not is_raster(path.name) and path.suffix.lower() != ".zip"
         answer = _raw_answers(path, scenes, representation) if is_text else _masks(path, scenes)
-        return cls(path=name, representation=representation, answer=functools.partial(map, answer))
+        return cls(path=name, representation=representation, answer=lambda cases: map(answer, scored(cases)))
 
 
-def answers_of(predict: Predict, cases: Sequence[Case]) -> Iterable[Answer]:
-    windows = predict(np.stack([case.window.pair for case in cases]))
-    for index, (mask, status, trace) in enumerate(zip(*windows[:3], strict=True)):
-        kinds = region_kinds(mask, None if windows.built is None else windows.built[index])
-        yield Answer(mask, Status(int(status)), trace, kinds=kinds)
+def answers_of(model: Model, cases: Iterable[Case], options: MaskOptions = DEFAULT_MASKS) -> Iterator[Prediction]:
+    """For the cases that are scored, just what `predict` would map."""
+    windows = (SceneWindow(case.scene, case) for case in cases)
+    return (each.answer for each in predict_windows(model, windows, options) if each.answer)
+
+
+def trace_of(answer: str) -> str:
+    """The text before the mask, without its tags.
+
+    >>> trace_of("<think> A new roof. </think><seg><FG></seg>")
+    'A new roof.'
+    """
+    return answer.partition("<seg>")[0].partition("</think>")[0].replace("<think>", "").strip()
 
 
 def short_names(methods: Sequence[Method]) -> list[str]:
@@ -75,7 +76,7 @@ def short_names(methods: Sequence[Method]) -> list[str]:
     return [str(Path(*parts[-depth:])) for parts in paths]
 
 
-def _masks(path: Path, scenes: Sequence[str]) -> Callable[[Case], Answer]:
+def _masks(path: Path, scenes: Sequence[str]) -> Callable[[Case], Prediction]:
     """A mask for each whole scene. Its nodata counts as no change."""
     from quakecd.eval.masks import SceneMasks
 
@@ -89,7 +90,7 @@ class _Line(pydantic.BaseModel, coerce_numbers_to_str=True):
     answer: Annotated[str, pydantic.Field(max_length=MOST_CHARACTERS)]
 
 
-def _raw_answers(path: Path, scenes: Sequence[str], representation: Representation) -> Callable[[Case], Answer]:
+def _raw_answers(path: Path, scenes: Sequence[str], representation: Representation) -> Callable[[Case], Prediction]:
     """A text for each window."""
     if isinstance(representation, Pixels):
         raise InputError(
@@ -98,11 +99,11 @@ def _raw_answers(path: Path, scenes: Sequence[str], representation: Representati
     texts = _read_answers(path)
     matched = _match(scenes, texts, path)
 
-    def answer(case: Case) -> Answer:
+    def answer(case: Case) -> Prediction:
         name = matched[case.scene]
         if (text := texts[name].get((case.top, case.left))) is None:
             raise InputError(f'{path} has no answer for "{name}@{case.top},{case.left}". Add one for each window.')
-        return Answer(*representation.read(text, len(case.window.known)), trace_of(text))
+        return Prediction(*representation.read(text, len(case.window.known)), trace_of(text))
 
     return answer
 

@@ -1,76 +1,114 @@
-"""Overlapping windows, blended so that a map does not depend on where its grid of windows lies."""
+"""Overlapping windows, blended so that a map does not depend on where its grid of windows lies.
+
+They are cut from two rows of the grid's own windows, so files, arrays and a corpus are blended alike.
+"""
 
 import functools
-from collections.abc import Iterator
-from typing import NamedTuple
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Float, UInt8
-from rasterio.windows import Window
+from jaxtyping import Bool, Float
 
-from quakecd.data.io.grids import Grid
-from quakecd.data.io.pairs import Read
-from quakecd.data.io.windows import padded
-from quakecd.maps.windows import upsampled
+from quakecd.data.io.windows import Slices
+from quakecd.maps.prediction import Corner, Images, Prediction, SceneWindow, upsampled
 
 SHIFTS = ((43, 107), (85, 214), (126, 45), (172, 153), (215, 84))
 """Of five more grids, in 256ths of a window. Each also cuts the tiles and the leaves in other places."""
 
-type Corner = tuple[int, int]
-type Leaves = Float[np.ndarray, "2 leaves leaves"]
-"""A window's confidence, and its logits for built against removed."""
 
-
-class Extra(NamedTuple):
-    """A window that only lends its answer to those of the map."""
+class _Shifted(NamedTuple):
+    """A window that only lends its answer to those of the grid."""
 
     corner: Corner
-    images: UInt8[np.ndarray, "2 side side 3"]
+    seen: tuple[Images, Bool[np.ndarray, "side side"]]
+    wanted: Bool[np.ndarray, "side side"]
 
 
-def extra_windows(read: Read, grid: Grid, side: int, top: int) -> Iterator[Extra]:
-    """Those that begin in the row of windows at `top`. One that would pass the scene's edge is pushed back inside."""
+def with_shifted_windows(answered: Iterable[SceneWindow[Any]], side: int) -> Iterator[SceneWindow[Any]]:
+    """Before each row of a scene's windows, the shifted ones that begin in it."""
+    for _, scene in itertools.groupby(answered, lambda each: each.scene):
+        rows = (list(row) for _, row in itertools.groupby(scene, lambda each: each.window.corner[0]))
+        for row, below in itertools.pairwise(itertools.chain(rows, [[]])):
+            yield from _shifted_windows([*row, *below], side)
+            yield from row
+
+
+def blended(answered: Iterable[SceneWindow[Any]], side: int) -> Iterator[SceneWindow[Any]]:
+    """The grid's windows, each with the weighted mean of the answers that reach it."""
+    for _, scene in itertools.groupby(answered, lambda each: each.scene):
+        shifted = dict[Corner, Prediction]()
+        for each in scene:
+            corner, answer = each.window.corner, each.answer
+            if isinstance(each.window, _Shifted):
+                shifted |= {corner: answer} if answer and not answer.failed else {}
+            else:
+                shifted = {at: other for at, other in shifted.items() if at[0] + side > corner[0]}
+                yield each._replace(answer=_blend(corner, answer, shifted, side)) if answer else each
+
+
+def _shifted_windows(band: Sequence[SceneWindow[Any]], side: int) -> Iterator[SceneWindow[Any]]:
+    """Those that begin in the first of two rows. One that would pass the imagery's edge is pushed back inside."""
 
     def starts(shift: int, length: int) -> list[int]:
-        unclipped = np.arange(shift * side // 256 - side, length, side)
-        return np.unique(unclipped.clip(0, max(length - side, 0))).tolist()
+        return np.arange(shift * side // 256 - side, length, side).clip(0, max(length - side, 0)).tolist()
 
-    height, width = grid.shape
+    first, grid = band[0], {each.window.corner: each for each in band if each.window.seen}
+    top = first.window.corner[0]
+    height, width = np.max([(0, 0), *(np.add(at, _extent(each.window.seen[1])) for at, each in grid.items())], axis=0)
     corners = {
-        (row, column) for down, right in SHIFTS for row in starts(down, height) for column in starts(right, width)
+        (row, column)
+        for down, right in SHIFTS
+        for row in starts(down, height)
+        if top <= row < top + side
+        for column in starts(right, width)
+        if row % side or column % side
     }
-    for row, column in sorted(corners):
-        if top <= row < top + side and (row % side or column % side):
-            images, valid = read(grid.part(Window(column, row, min(side, width), min(side, height))))
-            if valid.any():
-                yield Extra((row, column), np.stack([padded(image, side) for image in images]))
+    for corner in sorted(corners):
+        spans = (range(start // side * side, start + side, side) for start in corner)
+        under = [grid[at] for at in itertools.product(*spans) if at in grid]
+        if any(each.answer and each.answer.confidence is not None for each in under):
+            images, valid = map(np.zeros_like, under[0].window.seen)
+            for window in (each.window for each in under):
+                here, there = _shared(corner, window.corner, side)
+                images[:, *here], valid[here] = window.seen[0][:, *there], window.seen[1][there]
+            yield SceneWindow(first.scene, _Shifted(corner, (images, valid), valid), first.prompt)
 
 
-class Blender:
-    """Holds the leaves of the extra windows that reach the current row."""
+def _blend(corner: Corner, own: Prediction, shifted: dict[Corner, Prediction], side: int) -> Prediction:
+    """Each answer counts most at its own window's centre."""
+    near = {at: each for at, each in shifted.items() if max(abs(at[0] - corner[0]), abs(at[1] - corner[1])) < side}
 
-    def __init__(self, side: int) -> None:
-        self._side = side
-        self._extras: dict[Corner, Leaves] = {}
-
-    def add(self, corner: Corner, leaves: Leaves) -> None:
-        self._extras[corner] = leaves
-
-    def blend(self, corner: Corner, leaves: Leaves) -> Float[np.ndarray, "2 side side"]:
-        """For a window of the map, in raster order. Each answer counts most at its own window's centre."""
-        side, (top, left) = self._side, corner
-        self._extras = {at: each for at, each in self._extras.items() if at[0] + side > top}
-        total, weights = np.zeros((2, side, side), np.float32), np.zeros((1, side, side), np.float32)
-        for (row, column), each in [(corner, leaves), *self._extras.items()]:
-            if abs(row - top) < side and abs(column - left) < side:
-                here = slice(None), *(slice(max(it, 0), side + min(it, 0)) for it in (row - top, column - left))
-                there = slice(None), *(slice(max(it, 0), side + min(it, 0)) for it in (top - row, left - column))
-                total[here] += upsampled(each, side)[there] * _taper(side)[there]
-                weights[here] += _taper(side)[there]
+    def mean(field: str) -> Float[np.ndarray, "side side"] | None:
+        if getattr(own, field) is None:
+            return None
+        total, weights = np.zeros((2, side, side), np.float32)
+        for at, each in ({corner: own} | near).items():
+            here, there = _shared(corner, at, side)
+            total[here] += upsampled(getattr(each, field), side)[there] * _taper(side)[there]
+            weights[here] += _taper(side)[there]
         return total / weights
+
+    return own._replace(confidence=mean("confidence"), built=mean("built"))
+
+
+def _extent(valid: Bool[np.ndarray, "side side"]) -> list[int]:
+    """The height and the width that hold all of its imagery."""
+    return [len(np.trim_zeros(valid.any(axis), "b")) for axis in (1, 0)]
+
+
+def _shared(corner: Corner, other: Corner, side: int) -> tuple[Slices, Slices]:
+    """The ground that two windows share, in the pixels of each."""
+
+    def span(offset: int) -> slice:
+        return slice(max(offset, 0), side + min(offset, 0))
+
+    down, right = other[0] - corner[0], other[1] - corner[1]
+    return (span(down), span(right)), (span(-down), span(-right))
 
 
 @functools.cache
-def _taper(side: int) -> Float[np.ndarray, "1 side side"]:
+def _taper(side: int) -> Float[np.ndarray, "side side"]:
     ramp = np.minimum(np.minimum(np.arange(side), np.arange(side)[::-1]) + 1, side / 4).astype(np.float32)
-    return np.outer(ramp, ramp)[None]
+    return np.outer(ramp, ramp)

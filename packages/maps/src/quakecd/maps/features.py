@@ -11,7 +11,6 @@ from rasterio.crs import CRS
 
 from quakecd.data.io.grids import Grid, is_on_earth, transformer
 from quakecd.data.traces.template import PLACES
-from quakecd.maps.patches import Patch
 from quakecd.maps.regions import Region
 
 FIELDS: dict[str, dict[str, type]] = {
@@ -19,7 +18,6 @@ FIELDS: dict[str, dict[str, type]] = {
         "image": object,
         "pixels": np.int64,
         "area_m2": float,
-        "probability": float,
         "trace": object,
         "kind": object,
         "confidence": float,
@@ -43,9 +41,9 @@ class Features:
     crs: CRS | None
     simplify: bool = False
 
-    def of_window(self, image: str, grid: Grid, patch: Patch) -> Feature:
-        outline = self._stored(grid.part(patch.place).outline, grid)
-        return "windows", outline, image, patch.status, patch.trace, patch.trace_agrees
+    def of_window(self, image: str, grid: Grid, status: str, trace: str, trace_agrees: bool | None) -> Feature:
+        """`grid` is the window's own."""
+        return "windows", self._stored(grid.outline, grid), image, status, trace, trace_agrees
 
     def of_regions(self, image: str, grid: Grid, regions: Sequence[Region], grain: float) -> Iterator[Feature]:
         """`grain` is the size of the steps in their edges, in the map's pixels."""
@@ -53,9 +51,8 @@ class Features:
         descriptions = _describe(shapes, regions, areas, grid)
         shapes = simplified(shapes, grain) if self.simplify else shapes
         for region, shape, area, description in zip(regions, grid.place(shapes), areas, descriptions, strict=True):
-            (trace, agrees), means = region.trace, region.means
-            measures = region.pixels, float(area), means.probability
-            fields = image, *measures, trace, region.kind, round(means.confidence, 4), description, agrees, ""
+            (trace, agrees), confidence = region.trace, round(region.means.confidence, 4)
+            fields = image, region.pixels, float(area), trace, region.change_type, confidence, description, agrees, ""
             yield "change", self._stored(shape, grid), *fields
 
     def _stored(self, shape: shapely.Polygon, grid: Grid) -> str:

@@ -20,9 +20,9 @@ from quakecd.data.work import ALONE, Team, Tell, Track, quietly, tell_nobody
 from quakecd.maps.calibration import UNCALIBRATED
 from quakecd.maps.features import Features
 from quakecd.maps.outputs import Outputs
-from quakecd.maps.patches import NO_IMAGERY, MaskOptions, Model
-from quakecd.maps.scenes import Products, Scene, predict_scenes, scene_key
+from quakecd.maps.scenes import NO_IMAGERY, Products, Scene, predict_scenes, scene_key
 from quakecd.maps.summary import in_words, summarise
+from quakecd.maps.windows import MaskOptions, Model
 
 
 def predict_files(

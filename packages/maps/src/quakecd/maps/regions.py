@@ -9,9 +9,10 @@ from typing import NamedTuple
 import numpy as np
 import shapely
 from jaxtyping import Float, Int
+from rasterio.windows import Window
 from scipy import ndimage, sparse
 
-from quakecd.maps.patches import Patch
+from quakecd.maps.prediction import Prediction
 from quakecd.maps.rasters import outlines
 
 NONE = -1
@@ -20,7 +21,6 @@ NONE = -1
 class Means(NamedTuple):
     """Over the pixels of a region."""
 
-    probability: float
     built: float
     confidence: float
     row: float
@@ -42,7 +42,7 @@ class Region:
         return Means(*(self.sums / self.pixels).tolist())
 
     @property
-    def kind(self) -> str:
+    def change_type(self) -> str:
         built = self.means.built
         return "other" if not built else "built" if built > 0 else "removed"
 
@@ -74,10 +74,10 @@ class RegionFinder:
         self._above = np.full(shape[1], NONE)  # The region of the last pixel seen in each column, and in each row.
         self._beside = np.zeros(0, int)
 
-    def add(self, patch: Patch) -> list[Region]:
-        """Returns the regions that are now whole."""
-        rows, columns = patch.place.toslices()
-        numbers = self._begin_regions(patch)
+    def add(self, place: Window, answer: Prediction, trace_agrees: bool | None = None) -> list[Region]:
+        """`answer` is on the map's grid. Returns the regions that are now whole."""
+        rows, columns = place.toslices()
+        numbers = self._begin_regions(place, answer, trace_agrees)
         self._touching.append(np.stack([self._above[columns], numbers[0]]))
         if columns.start:
             self._touching.append(np.stack([self._beside, numbers[:, 0]]))
@@ -88,23 +88,25 @@ class RegionFinder:
             self._above[:] = NONE
         return self._end_row()
 
-    def _begin_regions(self, patch: Patch) -> Int[np.ndarray, "rows columns"]:
+    def _begin_regions(
+        self, place: Window, answer: Prediction, trace_agrees: bool | None
+    ) -> Int[np.ndarray, "rows columns"]:
         """One for each piece in the window. Returns the number of each pixel's."""
-        if not patch.change.any():
-            return np.full(patch.change.shape, NONE)
-        (labels, count), (left, top, *_) = ndimage.label(patch.change), patch.place.flatten()
-        first, changed, (rows, columns) = len(self._regions), labels[patch.change], patch.change.nonzero()
-        built = np.zeros(len(changed)) if patch.built is None else patch.built
-        confidence = np.ones(len(changed)) if patch.confidence is None else patch.confidence[patch.change]
-        values = patch.probabilities, built, confidence, rows + top + 0.5, columns + left + 0.5
+        if not (mask := answer.mask).any():
+            return np.full(mask.shape, NONE)
+        (labels, count), (left, top, *_) = ndimage.label(mask), place.flatten()
+        first, changed, (rows, columns) = len(self._regions), labels[mask], mask.nonzero()
+        built = np.zeros(len(changed)) if answer.built is None else answer.built[mask]
+        confidence = np.ones(len(changed)) if answer.confidence is None else answer.confidence[mask]
+        values = built, confidence, rows + top + 0.5, columns + left + 0.5
         sizes, sums = np.bincount(changed), np.stack([np.bincount(changed, each) for each in values], axis=1)
-        pieces = {label: [piece] for piece, label in outlines(labels, patch.place)} if self._outlined else {}
-        window = top, left, patch.trace, patch.trace_agrees
+        pieces = {label: [piece] for piece, label in outlines(labels, place)} if self._outlined else {}
+        window = top, left, answer.trace, trace_agrees
         self._regions += [
             Region(pieces.get(label, []), sums[label], Counter({window: int(sizes[label])}))
             for label in range(1, count + 1)
         ]
-        return np.where(patch.change, labels + (first - 1), NONE)
+        return np.where(mask, labels + (first - 1), NONE)
 
     def _end_row(self) -> list[Region]:
         touching = np.concatenate(self._touching, axis=1)

@@ -14,19 +14,23 @@ from typing import Any
 
 import numpy as np
 
+from quakecd.codec import Status
 from quakecd.data.io.files import staged
 from quakecd.data.io.fill import Fill
 from quakecd.data.io.grids import Grid
 from quakecd.data.io.names import without_query
-from quakecd.data.io.pairs import Finding, Pair
+from quakecd.data.io.pairs import Cutout, Finding, Pair
 from quakecd.data.io.rasters import files_read_by
 from quakecd.data.io.registration import Offset
-from quakecd.data.work import Track
+from quakecd.data.work import Track, ahead
 from quakecd.maps.features import Feature, Features, areas_of
-from quakecd.maps.patches import MaskOptions, Model, Patch, predict_patches
+from quakecd.maps.prediction import Prediction, SceneWindow
 from quakecd.maps.rasters import FORMAT, open_confidence, open_map
 from quakecd.maps.regions import Region, RegionFinder
+from quakecd.maps.windows import MaskOptions, Model, predict_windows
 
+NO_IMAGERY = "NO_IMAGERY"
+STATUSES = (*(status.name for status in Status), NO_IMAGERY)
 _MAP, _TRACES, _FEATURES, _SUMMARY = "map", "traces.jsonl", "features.jsonl", "summary.json"
 _CONFIDENCE = "confidence.tif"
 _FINDINGS: dict[str, type[Finding]] = {kind.__name__: kind for kind in (Fill, Offset)}
@@ -59,7 +63,7 @@ class Scene:
         return self.folder / _CONFIDENCE
 
     def summary(self) -> tuple[Counter[str], list[Finding]]:
-        """Counts of its windows by status, of its pixels and of its regions by kind; and what reading it showed."""
+        """Counts of its windows, pixels and regions; and what reading it showed."""
         tally, findings = json.loads((self.folder / _SUMMARY).read_bytes())
         return Counter(tally), [_FINDINGS[kind](*values) for kind, *values in findings]
 
@@ -85,20 +89,30 @@ def scene_key(pair: Pair, name: str, settings: Any) -> str:
 
 
 def predict_scenes(model: Model, scenes: Sequence[Scene], products: Products, track: Track) -> None:
-    pairs, findings = [scene.pair for scene in scenes], list[Finding]()
-    with contextlib.closing(predict_patches(model, pairs, products.mask_options, findings.append, track)) as stream:
-        windows = track(stream, sum(pair.count_windows(model.window) for pair in pairs), "predicting")
-        for number, patches in itertools.groupby(windows, key=lambda item: item[0]):
+    """One batch is read while the model answers the one before it, and the one before that is written."""
+    pairs, findings, flat = [scene.pair for scene in scenes], list[Finding](), itertools.chain.from_iterable
+    cutouts = (
+        SceneWindow(number, cutout)
+        for number, pair in enumerate(pairs)
+        for cutout in pair.cutouts(model.window, findings.append, track)
+    )
+    with (
+        contextlib.closing(cutouts),
+        ahead(itertools.batched(cutouts, model.batch)) as read,
+        ahead(itertools.batched(predict_windows(model, flat(read), products.mask_options), model.batch)) as answered,
+    ):
+        counted = track(flat(answered), sum(pair.count_windows(model.window) for pair in pairs), "predicting")
+        for number, windows in itertools.groupby(counted, key=lambda each: int(each.scene)):
             scene, pair = scenes[number], pairs[number]
             grain = model.grain * pair.grid.shape[1] / pair.model_grid.shape[1]
             names = without_query(pair.before.name), without_query(pair.after.name)
             with staged(scene.folder) as draft:
-                tally = _write(dataclasses.replace(scene, folder=draft), (it for _, it in patches), products, grain)
+                tally = _write(dataclasses.replace(scene, folder=draft), windows, products, grain)
                 own = [(type(it).__name__, *it) for it in [*findings] if it.file in names]
                 (draft / _SUMMARY).write_text(json.dumps([tally, own], default=float))
 
 
-def _write(scene: Scene, patches: Iterable[Patch], products: Products, grain: float) -> Counter[str]:
+def _write(scene: Scene, windows: Iterable[SceneWindow[Cutout]], products: Products, grain: float) -> Counter[str]:
     tally, grid, features, image = Counter[str](), scene.pair.grid, products.features, scene.map.stem
     finder = RegionFinder(grid.shape, outlined=features is not None)
     scene.map.parent.mkdir(parents=True)
@@ -110,23 +124,29 @@ def _write(scene: Scene, patches: Iterable[Patch], products: Products, grain: fl
         (scene.folder / _TRACES).open("w", encoding="utf-8") as traces,
         (scene.folder / _FEATURES).open("w", encoding="utf-8") as rows,
     ):
-        for patch in patches:
-            if patch.failed:
-                raster.write_failure(patch.place, patch.wanted)
+        for _, cutout, _, answer in windows:
+            seen, place, wanted = cutout.seen, cutout.place, cutout.wanted
+            status, agrees = (
+                (answer.status.name, answer.trace_agrees(seen.images)) if answer and seen else (NO_IMAGERY, None)
+            )
+            answer = answer.on_map(cutout.in_window, wanted) if answer else Prediction(wanted)
+            if answer.failed:
+                raster.write_failure(place, wanted)
             else:
-                raster.write(patch.place, patch.change, patch.wanted)
-                tally.update(changed=int(np.count_nonzero(patch.change)), answered=int(np.count_nonzero(patch.wanted)))
-                if write_confidence and patch.confidence is not None:
-                    write_confidence(patch.place, np.where(patch.wanted, patch.confidence, np.nan))
-            tally.update({patch.status: 1, "tokens": patch.work[0], "positions": patch.work[1]})
-            left, top, width, height = patch.place.flatten()
-            place = {"format": FORMAT, "top": top, "left": left, "height": height, "width": width}
-            said = {"status": patch.status, "trace": patch.trace, "trace_agrees": patch.trace_agrees}
-            traces.write(json.dumps(place | said) + "\n")
-            regions = _counted(finder.add(patch), grid, products.min_area, tally)
+                raster.write(place, answer.mask, wanted)
+                tally.update(changed=int(np.count_nonzero(answer.mask)), answered=int(np.count_nonzero(wanted)))
+                if write_confidence and answer.confidence is not None:
+                    write_confidence(place, np.where(wanted, answer.confidence, np.nan))
+            tokens, positions = (0, 0) if answer.work is None else answer.work.tolist()
+            tally.update({status: 1, "tokens": tokens, "positions": positions})
+            left, top, width, height = place.flatten()
+            line = {"format": FORMAT, "top": top, "left": left, "height": height, "width": width}
+            traces.write(json.dumps(line | {"status": status, "trace": answer.trace, "trace_agrees": agrees}) + "\n")
+            regions = _counted(finder.add(place, answer, agrees), grid, products.min_area, tally)
             if features:
+                own = features.of_window(image, grid.part(place), status, answer.trace, agrees)
                 made = features.of_regions(image, grid, regions, grain) if regions else ()
-                rows.writelines(json.dumps(row) + "\n" for row in (features.of_window(image, grid, patch), *made))
+                rows.writelines(json.dumps(row) + "\n" for row in (own, *made))
     return tally
 
 
@@ -135,5 +155,6 @@ def _counted(regions: Sequence[Region], grid: Grid, min_area: float, tally: Coun
     sized = zip(regions, areas_of(regions, grid).tolist() if regions else (), strict=True)
     kept = [(region, area) for region, area in sized if not area < min_area]
     for region, area in kept:
-        tally.update({"regions": 1, region.kind: 1, f"{region.kind} pixels": region.pixels, f"{region.kind} m2": area})
+        name = region.change_type
+        tally.update({"regions": 1, name: 1, f"{name} pixels": region.pixels, f"{name} m2": area})
     return [region for region, _ in kept]

@@ -8,8 +8,7 @@ from typing import Any
 from quakecd.data.io.notes import notes_on_findings
 from quakecd.data.io.pairs import Finding
 from quakecd.data.io.registration import Offset
-from quakecd.maps.patches import STATUSES
-from quakecd.maps.scenes import Scene
+from quakecd.maps.scenes import STATUSES, Scene
 
 KINDS = {"built": "built", "removed": "removed", "other": "changed"}
 TOO_MUCH = 0.25

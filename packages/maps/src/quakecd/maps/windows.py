@@ -1,105 +1,110 @@
-"""Scenes of any size, predicted as non-overlapping windows at their own resolution."""
+"""The one walk of scenes through a model. This imports no raster library."""
 
 import dataclasses
-import functools
-import itertools
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, Protocol
 
 import numpy as np
-from jaxtyping import Bool, Float, Int, Int8, UInt8
+from jaxtyping import UInt8
 
 from quakecd.codec import Status
-from quakecd.data.io.windows import cut, grid
-from quakecd.data.traces.kinds import region_kinds
+from quakecd.data.errors import InputError
+from quakecd.data.io.options import ImageryProfile
+from quakecd.maps.blending import blended, with_shifted_windows
+from quakecd.maps.calibration import Calibration
+from quakecd.maps.prediction import Prediction, SceneWindow, Window, upsampled
 
-WINDOWS_AT_ONCE = 256
-
-
-class Windows(NamedTuple):
-    masks: Bool[np.ndarray, "windows side side"]
-    status: Int[np.ndarray, "windows"]
-    traces: Sequence[str]
-    probabilities: Float[np.ndarray, "windows rows columns"] | None = None
-    """For each tile of 32 pixels, the mean probability of the tokens that wrote it."""
-    built: Float[np.ndarray, "windows leaves leaves"] | None = None
-    """For each leaf, the logit that change there is built and not removed. It is 0 if the model cannot tell."""
-    confidence: Float[np.ndarray, "windows leaves leaves"] | None = None
-    """For each leaf, the model's own probability that it changed."""
-    work: Int[np.ndarray, "windows 2"] | None = None
-    """The tokens of each answer, and the positions that the decoder ran for it."""
-
-    def leaves(self, index: int) -> Float[np.ndarray, "2 leaves leaves"]:
-        """A window's `confidence` and `built`. A model that gives no confidence is sure of each pixel."""
-        if self.confidence is None:
-            return np.stack([self.masks[index], self.built_by_pixel(index)], dtype=np.float32)
-        return np.stack(
-            [self.confidence[index], 0 * self.confidence[index] if self.built is None else self.built[index]]
-        )
-
-    def built_by_pixel(self, index: int) -> Float[np.ndarray, "side side"]:
-        if self.built is None:
-            return np.zeros(self.masks.shape[1:], np.float32)
-        leaf = self.masks.shape[1] // self.built.shape[1]
-        return self.built[index].repeat(leaf, 0).repeat(leaf, 1)
+MOST_WAITING = 4
+"""In batches. Windows that need no answer wait behind those that do, and would fill the memory."""
 
 
-def upsampled(
-    leaves: Float[np.ndarray, "planes leaves leaves"], side: int
-) -> Float[np.ndarray, "planes {side} {side}"]:
-    """Bilinear, between the centres of the leaves."""
-    weights = _interpolation(leaves.shape[1], side)
-    return leaves if leaves.shape[1] == side else weights @ leaves @ weights.T
-
-
-@functools.cache
-def _interpolation(leaves: int, side: int) -> Float[np.ndarray, "{side} {leaves}"]:
-    places = ((np.arange(side) + 0.5) * leaves / side - 0.5).clip(0, leaves - 1)
-    return (1 - np.abs(places[:, None] - np.arange(leaves)[None])).clip(0).astype(np.float32)
-
-
-type Predict = Callable[[UInt8[np.ndarray, "windows 2 side side 3"]], Windows]
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Detection:
-    change: Bool[np.ndarray, "height width"]
-    answered: Bool[np.ndarray, "height width"]
-    """False in a window whose answer could not be parsed. `change` is false there too."""
-    status: Int[np.ndarray, "rows columns"]
-    """The `Status` of each window's answer."""
-    traces: list[list[str]]
-    """Each window's reasoning, by row and column. Empty if the model writes none."""
+class Model(Protocol):
     window: int
-    """The side of a window in pixels."""
-    kinds: Int8[np.ndarray, "height width"] | None = None
-    """1 in a region that was built, and -1 in one that was removed. It is 0 elsewhere, and if the model cannot tell."""
+    """The side of its windows in pixels."""
+    batch: int
+    """How many windows keep all of its devices busy."""
+    grain: float
+    """The steps or ripples in the edges of its masks, in pixels."""
+
+    @property
+    def profile(self) -> ImageryProfile:
+        """That of the imagery that it was trained on."""
+
+    @property
+    def calibration(self) -> Calibration: ...
+
+    @property
+    def fingerprint(self) -> str:
+        """Differs between models that may answer differently."""
+
+    def __call__(
+        self, pairs: UInt8[np.ndarray, "windows images side side 3"], prompts: Sequence[str | None]
+    ) -> Prediction: ...
 
 
-def detect_scene(
-    predict: Predict, before: UInt8[np.ndarray, "height width 3"], after: UInt8[np.ndarray, "height width 3"], side: int
-) -> Detection:
-    """Windows that cross the right or bottom edge are padded with black, and their answers cropped."""
-    shape = before.shape[:2]
-    change, answered, statuses, traces = np.zeros(shape, bool), np.zeros(shape, bool), [], []
-    built = np.zeros(shape, np.float16)  # Its pages take no memory until they are written.
-    for windows in itertools.batched(grid(shape, side), WINDOWS_AT_ONCE):
-        pairs = np.array([[cut(date, window) for date in (before, after)] for window in windows])
-        answers = predict(pairs)
-        for index, (window, mask, status, trace) in enumerate(zip(windows, *answers[:3], strict=True)):
-            height, width = change[window].shape
-            change[window], answered[window] = mask[:height, :width], status < Status.GRAMMAR_FAILURE
-            if answers.built is not None:
-                built[window] = answers.built_by_pixel(index)[:height, :width]
-            statuses.append(status)
-            traces.append(trace)
-    columns = -(-shape[1] // side)
-    by_row = [list(row) for row in itertools.batched(traces, columns)]
-    return Detection(
-        change=change,
-        answered=answered,
-        status=np.reshape(statuses, (-1, columns)),
-        traces=by_row,
-        window=side,
-        kinds=region_kinds(change, built),
+@dataclasses.dataclass(frozen=True)
+class MaskOptions:
+    """How answers become a mask. With neither option, it is what each window's tokens spell."""
+
+    threshold: float | None = None
+    overlap: bool = False
+
+    def __post_init__(self) -> None:
+        if self.threshold is not None and not 0 < self.threshold < 1:
+            raise InputError(f"--threshold is {self.threshold:g}. Give a confidence between 0 and 1, such as 0.3.")
+
+
+DEFAULT_MASKS = MaskOptions()
+
+
+def predict_windows[W: Window](
+    model: Model, windows: Iterable[SceneWindow[W]], options: MaskOptions = DEFAULT_MASKS
+) -> Iterator[SceneWindow[W]]:
+    """The same windows in the same order, each that is wanted with its answer.
+
+    They come scene after scene, in raster order. A batch may span scenes, so small ones fill the devices too.
+    """
+    answered = _answered(model, windows)
+    if options.overlap:
+        answered = blended(_answered(model, with_shifted_windows(answered, model.window)), model.window)
+    for each in answered:
+        yield each._replace(answer=_finished(each.answer, each.window, model, options)) if each.answer else each
+
+
+def _answered(model: Model, windows: Iterable[SceneWindow[Any]]) -> Iterator[SceneWindow[Any]]:
+    """Asks the model about those that are wanted and have no answer yet."""
+    waiting, asked = list[SceneWindow[Any]](), list[int]()
+
+    def flush() -> Iterator[SceneWindow[Any]]:
+        if asked:
+            answers = model(
+                np.stack([waiting[at].window.seen[0] for at in asked]), [waiting[at].prompt for at in asked]
+            )
+            for index, at in enumerate(asked):
+                waiting[at] = waiting[at]._replace(answer=answers.at(index))
+        yield from waiting
+
+    for each in windows:
+        if each.answer is None and each.window.wanted.any():
+            asked.append(len(waiting))
+        waiting.append(each)
+        if len(asked) in (0, model.batch) or len(waiting) == MOST_WAITING * model.batch:
+            yield from flush()
+            waiting, asked = [], []
+    yield from flush()
+
+
+def _finished(answer: Prediction, window: Window, model: Model, options: MaskOptions) -> Prediction:
+    """For each pixel, with calibrated confidence. A model that gives none is sure of its mask."""
+    assert window.seen is not None
+    side, mask, built = model.window, answer.mask, answer.built
+    own = mask.astype(np.float32) if answer.confidence is None else upsampled(answer.confidence, side)
+    confidence = model.calibration(own)
+    if options.overlap or options.threshold:
+        mask = confidence > np.float32(options.threshold or 0.5)
+    return answer._replace(
+        mask=mask & window.seen[1] & (not answer.failed),
+        status=Status(answer.status),
+        confidence=confidence,
+        built=None if built is None else built.repeat(side // len(built), 0).repeat(side // len(built), 1),
     )

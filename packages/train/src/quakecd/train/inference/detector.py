@@ -6,28 +6,26 @@ import functools
 import operator
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
-from jaxtyping import Array, ArrayLike, Bool, Float, Int, UInt8, UInt32
+from jaxtyping import Array, ArrayLike, Bool, Int, UInt8, UInt32
 
-from quakecd.codec import Status
-from quakecd.codec.alphabet import BAR, BG, NEWLINE
 from quakecd.data.errors import InputError
 from quakecd.data.io.options import ImageryProfile, ReadOptions
 from quakecd.data.work import tell_stderr, with_progress
 from quakecd.maps.calibration import UNCALIBRATED, Calibration
-from quakecd.maps.windows import Detection, Windows, detect_scene
+from quakecd.maps.detection import Detection, cut_arrays, detect
+from quakecd.maps.prediction import Attention, Prediction
 from quakecd.train.checkpoints.model_folder import ModelAndTokenizer
 from quakecd.train.distributed.batching import WINDOWS_PER_DEVICE, in_batches
 from quakecd.train.distributed.sharding import shards
 from quakecd.train.inference.loading import load_for_inference
-from quakecd.train.inference.programs import run_cached
 from quakecd.train.policy.confidence import leaf_confidence, refine_edges
-from quakecd.train.policy.grammar import AnswerGrammar
+from quakecd.train.policy.image_attention import image_attention
 from quakecd.train.policy.policy import Pairs, Policy
 from quakecd.train.policy.sampler import generate_after
 from quakecd.train.policy.targets import target_index
@@ -85,7 +83,7 @@ class Detector:
                 "Both images must be uint8[height, width, 3] of one size, "
                 f"not {before.dtype}{list(before.shape)} and {after.dtype}{list(after.shape)}."
             )
-        return detect_scene(self._predictor, before, after, self._predictor.window)
+        return detect(self._predictor, cut_arrays([before, after], self._predictor.window))
 
     def predict(
         self,
@@ -133,24 +131,22 @@ class Detector:
     def _detect_in_files(self, before: str | Path, after: str | Path, options: ReadOptions) -> Detection:
         from quakecd.data.io.notes import notes_on_findings, notes_on_imagery
         from quakecd.data.io.pairs import Finding, Pair
+        from quakecd.data.io.rasters import require_readable_size
 
         never_resampled = dataclasses.replace(self._predictor.profile, resolution=None)
         pair, findings = Pair.find(before, after, options.for_model(never_resampled)), list[Finding]()
-        images, seen = pair.read_whole(findings.append)
+        require_readable_size(pair.grid.shape, pair.before.name)
+        found = detect(self._predictor, pair.cutouts(self._predictor.window, findings.append))
         warnings = (note for note in notes_on_imagery([pair]) if note.startswith("warning"))
         for note in (*warnings, *notes_on_findings(findings)):
             tell_stderr(note)
-        found = self(*images)
-        return dataclasses.replace(
-            found,
-            change=found.change & seen,
-            answered=found.answered & seen,
-            kinds=None if found.kinds is None else found.kinds * seen,
-        )
+        return found
 
 
 class Predictor:
     """A policy's answer for each window: the greedy one, or the consensus of several `samples`."""
+
+    with_attention = False
 
     def __init__(self, model: ModelAndTokenizer, mesh: Mesh, samples: int = 1, *, refine: bool = True) -> None:
         self._model, self._mesh, self._samples, settings = model, mesh, samples, model.policy.settings
@@ -190,30 +186,14 @@ class Predictor:
             )
         )
 
-    def __call__(self, pairs: UInt8[np.ndarray, "windows 2 side side 3"]) -> Windows:
+    def __call__(
+        self, pairs: UInt8[np.ndarray, "windows images side side 3"], prompts: Sequence[str | None] = ()
+    ) -> Prediction:
+        options = {"samples": self._samples, "refine": self.refines, "with_attention": self.with_attention}
+        predict = functools.partial(_predict, self._model.policy, np.int32(self._find), **options)
         per_device = max(WINDOWS_PER_DEVICE // self._samples, 1)  # The cache stays as large as was planned for.
-        masks, status, traces, *rest = in_batches(self._detect, pairs, self._mesh, per_device)
-        return Windows(masks, status, [self._model.detokenize(trace).strip() for trace in traces], *rest)
-
-    def _detect(self, pairs: Pairs) -> tuple[Any, ...]:
-        policy, find = self._model.policy, np.int32(self._find)
-        detect = functools.partial(_detect, samples=self._samples, refine=self.refines)
-        if self._mesh.size > 1 or not policy.settings.tower:  # A large model's time is not in its tracing.
-            return detect(policy, find, pairs)
-        settings = policy.settings, policy.tokens, policy.model.config, policy.model.compute, self._model.lora
-        return run_cached(lambda *given: tuple(detect(*given)), repr((settings, detect.keywords)), policy, find, pairs)
-
-
-class _Detected(NamedTuple):
-    """`Windows`, with the traces as tokens."""
-
-    masks: Bool[ArrayLike, "batch side side"]
-    status: Int[ArrayLike, "batch"]
-    traces: Int[ArrayLike, "batch slots"]
-    probabilities: Float[ArrayLike, "batch rows columns"]
-    built: Float[ArrayLike, "batch leaves leaves"] | None
-    confidence: Float[ArrayLike, "batch leaves leaves"]
-    work: Int[ArrayLike, "batch 2"]
+        found = in_batches(predict, pairs, self._mesh, per_device)
+        return found._replace(trace=[self._model.detokenize(ids).strip() for ids in found.trace])
 
 
 @jax.jit
@@ -221,20 +201,26 @@ def _checksums(policy: Policy) -> UInt32[Array, "weights"]:
     return jnp.stack([weight.astype(jnp.float32).view(jnp.uint32).sum() for weight in jax.tree.leaves(policy)])
 
 
-@jax.jit(static_argnames=("samples", "refine"))
-def _detect(
-    policy: Policy, find: Int[ArrayLike, ""], pairs: Pairs, samples: int = 1, refine: bool = False
-) -> _Detected:
+@jax.jit(static_argnames=("samples", "refine", "with_attention"))
+def _predict(
+    policy: Policy, find: Int[ArrayLike, ""], pairs: Pairs, *, samples: int, refine: bool, with_attention: bool
+) -> Prediction:
     context, grammar = policy.prefill(pairs, None, jnp.full(len(pairs), find)), policy.grammar(pairs.shape[2])
     key = jax.random.key(0) if samples > 1 else None
     answers = generate_after(policy, context, grammar, key=key, group=samples, with_probs=True)
     chosen = consensus(policy.codec.leaves(answers.masks), answers.parsed)
     answer = jax.tree.map(lambda array: jax.vmap(operator.getitem)(array, chosen), answers)
-    masks, probabilities = answer.masks, tile_probabilities(grammar, answer.ids, answer.log_probs, answer.status)
-    confidence = leaf_confidence(grammar, answer.ids, answer.symbol_probs, leaves := grammar.codec.leaves(masks))
-    masks = refine_edges(leaves, confidence, pairs.shape[2]) if refine else masks
-    work = jnp.stack([answer.token_mask.sum(-1), answer.positions_run], axis=-1)
-    return _Detected(masks, answer.status, answer.traces, probabilities, answer.built, confidence, work)
+    leaves = grammar.codec.leaves(answer.masks)
+    confidence: Any = leaf_confidence(grammar, answer.ids, answer.symbol_probs, leaves)
+    mask: Any = refine_edges(leaves, confidence, pairs.shape[2]) if refine else answer.masks
+    work: Any = jnp.stack([answer.token_mask.sum(-1), answer.positions_run], axis=-1)
+    attention = None
+    if with_attention:
+        tiles = grammar.tile(grammar.follow(answer.ids))
+        weights = image_attention(policy, context, answer.ids[:, None], tiles[:, None])[:, 0]
+        tiles = jnp.where(answer.token_mask & (answer.ids != policy.tokens.end), tiles, -1)
+        attention = Attention._make([policy.vocabulary.to_symbols(answer.ids), tiles, weights])
+    return Prediction(mask, answer.status, answer.traces, confidence, answer.built, work, attention)
 
 
 def consensus(
@@ -250,26 +236,3 @@ def consensus(
     both, either = (own & other).sum((3, 4)), (own | other).sum((3, 4))
     iou = jnp.where(either > 0, both / jnp.maximum(either, 1), 1)
     return jnp.where(parsed, (iou * parsed[:, None]).sum(-1), -1).argmax(-1)
-
-
-def tile_probabilities(
-    grammar: AnswerGrammar,
-    ids: Int[Array, "batch length"],
-    log_probs: Float[Array, "batch length"],
-    status: Int[Array, "batch"],
-) -> Float[Array, "batch rows columns"]:
-    """The mean probability of each tile's nodes and run count. The tiles of a run share theirs.
-
-    Separators are left out: the grammar mostly forces them. Past a fault that decoding repaired, it is NaN.
-    """
-    codec, symbols = grammar.codec, grammar.tokens.vocabulary.to_symbols(ids)
-    tiles = jnp.arange(codec.rows * codec.columns)[None]
-    written = jnp.where(
-        (symbols >= BG) & (symbols != BAR) & (symbols != NEWLINE), grammar.tile(grammar.follow(ids)), -1
-    )
-    writes = written[..., None] == tiles[None]
-    means = jnp.mean(jnp.broadcast_to(jnp.exp(log_probs)[..., None], writes.shape), axis=1, where=writes)
-    run_starts = jax.lax.cummax(jnp.where(writes.any(1), tiles, 0), axis=1)
-    reached = (status == Status.VALID)[:, None] | (tiles <= run_starts[:, -1:])
-    shared = jnp.where(reached, jnp.take_along_axis(means, run_starts, axis=1), jnp.nan)
-    return shared.reshape(-1, codec.rows, codec.columns)
