@@ -158,8 +158,9 @@ class _Build:
                 try:
                     for corner, variant, windows in self._windows(rows, shard.findings):
                         digest.update(next(iter(windows.values())).pair.tobytes())
-                        for scene, stored in _store(windows, append):
-                            by_scene[scene].append(Candidate(scene, *corner, number, *stored, scene.split, variant))
+                        for scene, (record, image_record, survey) in _store(windows, append):
+                            place = scene, *corner, number, record, image_record
+                            by_scene[scene].append(Candidate(*place, survey, scene.split, variant))
                 except InputError as error:
                     shard.faults.update({scene.id: str(error) for scene in by_scene})
                     continue

@@ -65,7 +65,7 @@ class _Read(NamedTuple):
 
 def open_scenes(scenes: Sequence[Scene], options: ReadOptions, workers: int, track: Track, tell: Tell) -> Opened:
     """Reads every label, and the headers of the imagery. A file that several rows name together is read once."""
-    groups, values = defaultdict(list), defaultdict(set)
+    groups, values = defaultdict(list), defaultdict[str, set[str]](set)
     for scene in scenes:
         groups[scene.imagery].append(scene)
         values[scene.source].update([scene.value] if scene.value else options.change_values)
