@@ -45,8 +45,8 @@ def main(folder: str, name: str = "HuggingFaceTB/SmolVLM-256M-Instruct", steps: 
     model.generate = functools.partial(model.generate, logits_processor=[grammar])
 
     def valid(completion_ids: list[list[int]], **_: Any) -> list[float]:
-        symbols = (vocabulary.to_symbols(np.pad(ids, (0, MAX_NEW_TOKENS - len(ids)), "edge")) for ids in completion_ids)
-        return [float(CODEC.decode(each)[1] == Status.VALID) for each in symbols]
+        padded = (np.array(ids + [tokenizer.pad_token_id] * (MAX_NEW_TOKENS - len(ids))) for ids in completion_ids)
+        return [float(CODEC.decode(vocabulary.to_symbols(ids))[1] == Status.VALID) for ids in padded]
 
     with tempfile.TemporaryDirectory() as output:
         settings = GRPOConfig(

@@ -3,7 +3,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from quakecd.codec import TOKENS, Codec, Vocabulary, trl_reward
+from quakecd.codec import TOKENS, Codec, Vocabulary, mask_reward, trl_reward
+from quakecd.codec.alphabet import NEWLINE, SPELLINGS
 
 CODEC = Codec(32, 64)
 VOCABULARY = Vocabulary.from_tokens(
@@ -23,6 +24,18 @@ def test_it_scores_ids_against_masks_as_data_sets_hold_them(mask):
         completions=[""] * 4, completion_ids=answers, label=[mask] * 4
     )
     assert rewards == pytest.approx([1, 1 / 1.3, 0, 0])
+
+
+def test_ids_and_text_earn_the_same_but_for_space_in_the_body():
+    spellings = dict(zip(VOCABULARY.ids, SPELLINGS, strict=False))
+    ids = completion("<seg><FG>|<BG></seg>")
+    spaced = [*ids[:-2], VOCABULARY.ids[NEWLINE], *ids[-2:]]
+    answers = [ids, completion("<seg><FG>*2</seg>"), completion("<seg><FG>*3</seg>"), ids[:-2], spaced]
+    texts = ["".join(spellings.get(id, "word") for id in answer) for answer in answers]
+    as_ids = trl_reward(CODEC, VOCABULARY)(completion_ids=answers, mask=[LEFT] * 5)
+    as_text = mask_reward(CODEC, CODEC.from_text(texts), LEFT).tolist()
+    assert as_ids[:-1] == as_text[:-1] == pytest.approx([1, 1 / 1.3, 0.5 / 1.3, 0])
+    assert (as_ids[-1], as_text[-1]) == (0, 1)
 
 
 def test_a_new_length_compiles_nothing():

@@ -1,4 +1,5 @@
 import collections
+import hashlib
 import json
 import shutil
 import signal
@@ -15,6 +16,7 @@ from quakecd.data.corpus.building import build_corpus
 from quakecd.data.corpus.generated import generate_scene, write_scenes
 from quakecd.data.corpus.storage import Corpus
 from quakecd.data.errors import InputError
+from quakecd.data.io.options import ReadOptions
 from quakecd.data.io.rasters import write_mask
 
 COPIES = {
@@ -162,6 +164,28 @@ def test_a_sound_shard_of_another_corpus_is_found_out(small, tmp_path):
     shutil.copy(other.folder / "tiles-00000.arrayrecord", corpus.folder)
     with pytest.raises(InputError, match="small/00000@0,0 does not match its checksum"):
         corpus.window(corpus.entries[0])
+
+
+def write_partly_labelled(folder):
+    for number in range(4):
+        image = (np.arange(48 * 64 * 3) * (number + 3) % 251 + 1).astype(np.uint8).reshape(48, 64, 3)
+        label = np.zeros((48, 64), np.uint8)
+        label[8:24, 8 * number : 48], label[20:40, :12] = 1, 9
+        for name, pixels in (("A", image), ("B", image[::-1]), ("label", label)):
+            (folder / name).mkdir(parents=True, exist_ok=True)
+            Image.fromarray(pixels).save(folder / name / f"{number}.png")
+    rows = [f"A/{number}.png,B/{number}.png,label/{number // 2}.png" for number in range(4)]
+    (folder / "pairs.csv").write_text("\n".join(["before,after,label", *rows]))
+
+
+def test_unknown_ground_keeps_its_pixels_and_the_fingerprint_that_format_1_gave_it(tmp_path):
+    write_partly_labelled(tmp_path / "set")
+    sources, options = [tmp_path / "set", tmp_path / "set" / "pairs.csv"], ReadOptions.parse(ignore_values=[9])
+    corpus = build_corpus(sources, tmp_path / "corpus", side=32, options=options)
+    window = corpus.window(corpus.entries[0])
+    assert (corpus.has_unknown_ground, window.pair.all(), window.known.all()) == (True, True, False)
+    traces = hashlib.sha256((corpus.folder / "traces.jsonl").read_bytes()).hexdigest()
+    assert (corpus.manifest["fingerprint"][:16], traces[:16]) == ("b875b5c4fc0e0eca", "5729dfb54d26b8d9")
 
 
 def test_a_later_format_is_named(tmp_path):

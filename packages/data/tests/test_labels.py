@@ -234,8 +234,26 @@ def test_labels_that_look_like_a_mistake_get_a_warning(values, change, warning, 
 def test_change_that_is_tagged_as_nodata_can_be_named(tmp_path):
     with rasterio.open(tmp_path / "label.tif", "w", height=40, width=56, count=1, dtype="uint8", nodata=255) as raster:
         raster.write(ONES * 255, 1)
-    assert "or their nodata value" in read_set([tmp_path / "label.tif"])[1][1]
+    with pytest.raises(InputError, match=r"add --change-value 255.*add --ignore-value 255"):
+        read_label(tmp_path / "label.tif")
     np.testing.assert_array_equal(read_label(tmp_path / "label.tif", named(255)).change, MASK)
+    np.testing.assert_array_equal(read_label(tmp_path / "label.tif", named(ignore=[255])).known, ~MASK)
+
+
+@pytest.mark.parametrize(
+    ("drawn", "nodata", "dtype", "change"),
+    [(1, -9999, "float32", []), (1, np.nan, "float32", [1]), (255, -1, "int16", []), (1, 255, "uint8", ["1-9"])],
+)
+def test_change_that_is_drawn_on_nodata_has_that_as_its_background(drawn, nodata, dtype, change, tmp_path):
+    with rasterio.open(
+        path := tmp_path / "label.tif", "w", height=40, width=56, count=1, dtype=dtype, nodata=nodata
+    ) as raster:
+        raster.write(np.where(MASK, drawn, nodata).astype(dtype), 1)
+    label = read_label(path, named(*change))
+    assert label.known.all()
+    np.testing.assert_array_equal(label.change, MASK)
+    with pytest.raises(InputError, match="marking everything would be right"):
+        read_label(path, named(*change, ignore=["nodata"]))
 
 
 @pytest.mark.parametrize("name", ["label.jpg", "label.png"])

@@ -73,7 +73,7 @@ def test_each_row_has_its_prompt_its_class_and_all_of_its_pixels():
 def test_rows_that_share_imagery_read_it_once_store_it_once_and_stay_together(dates, monkeypatch):
     reads, cutouts, read = collections.Counter(), Pair.cutouts, Marks.read
     monkeypatch.setattr(Pair, "cutouts", lambda it, *rest: reads.update([it.before.name]) or cutouts(it, *rest))
-    monkeypatch.setattr(Marks, "read", lambda file, *rest: reads.update([file]) or read(file, *rest))
+    monkeypatch.setattr(Marks, "read", lambda file, *rest, **more: reads.update([file]) or read(file, *rest, **more))
     rows = [[row[0]] * (dates - 1) + row for row in all_rows()]
     rows[-1][0] = f"../{Path.cwd().name}/3.png"
     corpus = build(manifest(rows, HEADER if dates == 1 else ["before", "after", *HEADER[1:]]))

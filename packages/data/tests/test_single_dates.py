@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 import rasterio
 import shapely
+from scipy import ndimage
 
+from quakecd.data.corpus import synthetic
 from quakecd.data.corpus.building import build_corpus
 from quakecd.data.corpus.decoys import DECOYS, with_decoy
 from quakecd.data.corpus.generated import write_scenes
@@ -74,6 +76,20 @@ def test_a_corpus_of_single_dates_has_kinds_holds_out_a_whole_image_and_repeats(
         for kind, brighter in ((BUILT, 1), (REMOVED, 0)):
             if (where := window.kinds == kind).sum() > 300:
                 assert window.pair[:, where].mean((1, 2)).argmax() == brighter
+
+
+def test_held_out_ground_of_one_image_lends_nothing_to_training(tmp_path, monkeypatch):
+    """Each quarter of the image has a colour of its own."""
+    monkeypatch.setattr(synthetic, "CAPTURE", ())
+    write_site(tmp_path / "sites", "a")
+    with rasterio.open(tmp_path / "sites" / "a.tif", "r+") as raster:
+        raster.write(np.kron(np.array([[50, 100], [150, 200]], np.uint8), np.ones((64, 64), np.uint8)), 1)
+    corpus = build_corpus([Footprints(tmp_path / "sites")], tmp_path / "corpus", side=64, keep_leaks=True)
+    held = [entry for entry in corpus.entries if entry.split == "val"]
+    (colour,) = np.unique([corpus.window(entry).pair[..., 0] for entry in held])
+    assert (len(held), colour) == (12, 50 + 100 * held[0].top // 64 + 50 * held[0].left // 64)
+    reds = (corpus.window(entry).pair[..., 0] for entry in corpus.training("all"))
+    assert not any(ndimage.minimum_filter(red == colour, (1, 5, 5)).any() for red in reds)
 
 
 def test_one_image_is_named_with_its_outlines_and_an_image_without_any_is_a_fault(tmp_path):

@@ -37,7 +37,9 @@ def flat(tmp_path, monkeypatch):
 def lay_out(pattern):
     for index, split in enumerate(SPLITS):
         for names in zip(("A", "B", "label"), ("time1", "Time2", "label"), ("A", "B", "OUT"), strict=True):
-            inner = pattern.format(split=split, name=index, **dict(zip(("folder", "sysu", "cdd"), names, strict=True)))
+            folders = dict(zip(("folder", "sysu", "cdd"), names, strict=True))
+            other = {"A": "T_1", "B": "T_2", "label": "GT"}[names[0]]
+            inner = pattern.format(split=split, name=index, other=other, **folders)
             target = Path("source", inner)
             target.parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(f"flat/{names[0]}/{index:05}.png", target)
@@ -77,6 +79,73 @@ def test_every_layout_gives_the_same_scenes_as_a_folder_and_as_a_zip(layout):
             Path(f"source/list/{split}.txt").write_bytes(text.encode())
     assert content("source") == content(shutil.make_archive("download", "zip", ".", "source")) == expected()
     assert len(find_labels(Path("source"))) == len(find_labels(Path("download.zip"))) == 4
+
+
+@pytest.mark.parametrize(
+    ("pattern", "line"),
+    [
+        ("{folder}/{split}_{name}.png", None),
+        ("{folder}/city{name}-{split}.png", None),
+        ("{split}_set/{other}/{name}.png", None),
+        ("{split}/{other}/test_{name}.png", None),
+        ("{folder}/p {name}.png", "p {name}.png"),
+        ("{other}/{name}.png", "./T_1/{name}.png T_2/{name}.png GT/{name}.png"),
+        ("set/{folder}/{name}.png", "D:\\data\\A\\{name}.jpg,1"),
+        ("{split}/{folder}/{name}.png", "{name}"),
+    ],
+)
+@pytest.mark.parametrize("lists", ["{}.txt", "ImageSets/Main/{}_list.txt"])
+def test_splits_are_read_from_names_and_from_lists_wherever_they_stand(pattern, line, lists):
+    lay_out(pattern)
+    Path("source/train_log.txt").write_text("epoch 1")
+    for split in {*SPLITS} if line else ():
+        (path := Path("source", lists.format(split))).parent.mkdir(parents=True, exist_ok=True)
+        path.write_text("\n".join(line.format(name=name) for name, own in enumerate(SPLITS) if own == split))
+    assert content("source") == content(shutil.make_archive("download", "zip", ".", "source")) == expected()
+
+
+def test_a_list_cannot_train_on_a_held_out_folder_or_leave_a_scene_out():
+    lay_out(LAYOUTS["levir"])
+    Path("source/train.txt").write_text("0\n3\n9")
+    assert find_scenes([Path("source")]).faults == [
+        "source/train.txt names 9, which has no files",
+        "source/test/A/3.png: the lists and folders put it in test and train",
+    ]
+    Path("flat/train.txt").write_text("00000\n00001\n00002")
+    assert find_scenes([Path("flat")]).faults == ["flat/A/00003.png: the lists and folders put it in no split"]
+
+
+def test_a_folder_of_zips_is_read_in_place_and_a_zip_of_zips_is_named():
+    lay_out(LAYOUTS["levir"])
+    parts = [shutil.make_archive(f"download/levir-{split}", "zip", f"source/{split}") for split in {*SPLITS}]
+    assert content("download") == content(*parts) == expected()
+    with pytest.raises(InputError, match=r"It holds levir-test\.zip.*Unpack the outer one"):
+        content(shutil.make_archive("outer", "zip", "download"))
+
+
+def test_a_manifest_with_no_splits_takes_them_from_its_paths():
+    lay_out(LAYOUTS["levir"])
+    rows = [
+        ",".join(f"{Path.cwd()}/source/{it}/{f}/{n}.png" for f in ("A", "B", "label")) for n, it in enumerate(SPLITS)
+    ]
+    Path("pairs.csv").write_text("\n".join(["before,after,label", *rows]))
+    assert content("pairs.csv") == expected()
+
+
+def test_a_mask_folder_gives_way_to_a_label_folder_and_second_is_all_that_is_not_white():
+    lay_out(LAYOUTS["levir"])
+    for extra in ("train/mask", "train/label1", "figures/gt"):
+        shutil.copytree("flat/label", f"source/{extra}")
+    assert content("source") == expected()
+
+    classes = np.full((3, 32, 32), 255, np.uint8)
+    classes[:, :8], classes[:2, 8:16] = 128, 0
+    for folder in ("im1", "im2", "label1", "label2"):
+        Path("second", folder).mkdir(parents=True)
+        write_raster(f"second/{folder}/1.tif", classes if "label" in folder else np.full_like(classes, 90))
+    for options, rows in ((ReadOptions(), 16), (ReadOptions(change_values=("blue",)), 8)):
+        (entry,) = build_corpus([Path("second")], Path(f"corpus{rows}"), side=32, options=options).entries
+        assert entry.changed == 32 * rows
 
 
 def test_splits_that_are_downloaded_apart_are_one_source():

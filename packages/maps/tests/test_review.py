@@ -148,10 +148,11 @@ def test_a_review_with_no_verdict_or_a_strange_one_is_refused(verdict, message):
         build_corpus([SinglePair("before.tif", "after.tif", edited([verdict, "", ""]))], Path("corpus"))
 
 
-def test_geojson_that_was_never_reviewed_is_still_plain_labels_with_a_warning():
+def test_geojson_that_was_never_reviewed_is_refused():
     predict(polygons="change.geojson")
-    change, known = truth_of("change.geojson", tell=(notes := []).append)
-    assert (known.all(), (change == (SURE | SMALL | UNSURE)).all(), "has a verdict" in notes[-1]) == (True,) * 3
+    with pytest.raises(InputError, match="has a verdict yet"):
+        truth_of("change.geojson")
+    change, known = SURE | SMALL | UNSURE, np.ones_like(SURE)
 
     content = json.loads(Path("change.geojson").read_text())
     for feature in content["features"]:

@@ -15,7 +15,7 @@ from quakecd.data.io.rasters import mask_driver, require_readable_size, write_ma
 from quakecd.data.io.windows import cut
 from quakecd.data.work import Tell
 
-_MEANINGS = {
+_EXPLANATIONS = {
     Status.VALID: "the mask is as written",
     Status.DEPTH_OVERFLOW: "a leaf was split, and has been filled; check --leaf",
     Status.DIMENSION_MISMATCH: "the rows were cropped or padded; check --size",
@@ -49,8 +49,8 @@ def decode_file(path: Path, shape: tuple[int, int], output: Path, leaf: int, com
     require_readable_size(shape, "--size")
     mask_driver(output)
     codec = codec_for(shape, leaf, compact)
-    mask, verdict = codec.decode(codec.from_text("\n".join(read_text(path).splitlines())))
+    mask, verdict = codec.decode(codec.from_text(read_text(path)))
     status = Status(int(verdict))
     with staged(output) as target:
         write_mask(target, np.asarray(mask)[: shape[0], : shape[1]], np.full(shape, status < Status.GRAMMAR_FAILURE))
-    return {"output": str(output), "status": status.name, "meaning": _MEANINGS[status]}
+    return {"output": str(output), "status": status.name, "meaning": _EXPLANATIONS[status]}

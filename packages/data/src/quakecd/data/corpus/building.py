@@ -1,19 +1,20 @@
 """From sources to a corpus. Each file is decoded once: its windows go into shards, and curation picks among them."""
 
+import contextlib
 import dataclasses
 import functools
 import hashlib
 import itertools
 import json
 import statistics
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from quakecd.data.corpus import leaks, storage
-from quakecd.data.corpus.curation import Candidate, Survey, curate
+from quakecd.data.corpus.curation import FEWEST_SCENES, Candidate, Place, Survey, curate, held_out
 from quakecd.data.corpus.metadata import NO_SOURCE_OPTIONS, SourceMetadata, SourceOptions
 from quakecd.data.corpus.scenes import MANY_SCENES, LabelledPair, Opened, open_scenes, sharing_pixels
 from quakecd.data.corpus.sources import Found, Scene, find_scenes
@@ -80,7 +81,7 @@ def build_corpus(
         draft.mkdir()
         run = functools.partial(in_parallel, workers=workers, processes=len(sharing) >= MANY_SCENES)
         groups, metadata = list(enumerate(_by_shard(sharing, side))), _metadata(opened.pairs, source_options)
-        build = _Build(draft, side, images, seed, metadata)
+        build = _Build(draft, side, images, seed, metadata, _held_out_ground(opened.pairs, side, seed))
         shards = list(track(run(build.write_shard, groups), len(groups), "writing"))
         for note in notes_on_findings([finding for shard in shards for finding in shard.findings]):
             tell(note)
@@ -138,6 +139,22 @@ def _metadata(pairs: Sequence[LabelledPair], options: SourceOptions) -> dict[str
     return {source: of(source) for source in dict.fromkeys(each.scene.source for each in pairs)}
 
 
+def _held_out_ground(pairs: Sequence[LabelledPair], side: int, seed: int) -> set[Place]:
+    """A single date's windows lend each other ground. So one that is divided by blocks is divided before they do."""
+    held = set[Place]()
+    for source in {each.scene.source for each in pairs if each.scene.single_date}:
+        own = [each for each in pairs if each.scene.source == source and each.scene.split != "test"]
+        if len(own) >= FEWEST_SCENES or any(each.scene.split == "val" for each in own):
+            continue
+        places = list[Place]()
+        for each in own:
+            with gdal_settings(), contextlib.suppress(InputError):  # The fault is listed when the scene is written.
+                windows = each.windows(side, lambda finding: None)
+                places += [(each.scene.id, *cutout.corner) for cutout, window in windows if window.known.any()]
+        held |= held_out(places, side, seed)
+    return held
+
+
 @dataclasses.dataclass(frozen=True)
 class _Build:
     """What a worker needs to write a shard, or its traces."""
@@ -147,6 +164,8 @@ class _Build:
     images: int
     seed: int
     sources: Mapping[str, SourceMetadata]
+    held_out: Collection[Place]
+    """Ground of single dates that is for validation, by its scene's id."""
 
     def write_shard(self, group: tuple[int, Sequence[_Rows]]) -> _Shard:
         """Every window with labelled ground is stored. The few that curation drops are left out of the index."""
@@ -160,7 +179,8 @@ class _Build:
                         digest.update(next(iter(windows.values())).pair.tobytes())
                         for scene, (record, image_record, survey) in _store(windows, append):
                             place = scene, *corner, number, record, image_record
-                            by_scene[scene].append(Candidate(*place, survey, scene.split, variant))
+                            split = "val" if (scene.id, *corner) in self.held_out else scene.split
+                            by_scene[scene].append(Candidate(*place, survey, split, variant))
                 except InputError as error:
                     shard.faults.update({scene.id: str(error) for scene in by_scene})
                     continue
@@ -183,9 +203,9 @@ class _Build:
         cutouts = (cutout for cutout in first.pair.cutouts(self.side, findings.append) if cutout.seen)
         if first.scene.single_date:
             places = ((it.corner, window) for it in cutouts if (window := first.labelled(it)).known.any())
-            for corner, name, made in synthetic_pairs(
-                places, np.random.default_rng([self.seed, *first.scene.id.encode()])
-            ):
+            rng = np.random.default_rng([self.seed, *first.scene.id.encode()])
+            held = {(top, left) for scene, top, left in self.held_out if scene == first.scene.id}
+            for corner, name, made in synthetic_pairs(places, rng, held):
                 yield corner, name, {first.scene: made}
             return
         distinct = {each.truth: each for each in rows}  # Several wordings may ask for one mask.
@@ -285,6 +305,9 @@ def _reconcile(draft: Path, folder: Path) -> None:
         return
     built = Corpus(draft)
     if storage.stored_manifest(folder).get("fingerprint") not in (None, built.manifest["fingerprint"]):
-        raise InputError(f"{folder} was built from other files or options. Remove it, or choose another output.")
+        raise InputError(
+            f"{folder} was built from other files or options, or by a release that read them otherwise. "
+            "Remove it, or choose another output."
+        )
     if storage.has_whole_traces(folder, {entry.id for entry in built.entries}):
         (draft / storage.TRACES).unlink()

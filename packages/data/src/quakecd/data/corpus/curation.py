@@ -20,6 +20,11 @@ RL_SHARE = 0.2
 VALIDATION_SHARE, REVIEW_SHARE = 0.1, 0.25
 BLOCK = 4
 """The side, in windows, of the blocks that a large scene is held out by."""
+FEWEST_SCENES = 3
+"""A source with fewer is held out by blocks."""
+
+type Place = tuple[str, int, int]
+"""A window's scene, top and left."""
 
 
 class Survey(NamedTuple):
@@ -123,17 +128,22 @@ def _leaks(suspects: Sequence[Candidate], held: Sequence[Candidate]) -> Iterator
             yield window, scene
 
 
-def _hold_out(windows: Sequence[Candidate], side: int, seed: int) -> None:
+def held_out(places: Sequence[Place], side: int, seed: int) -> set[Place]:
     """Whole scenes if there are several; else the largest blocks of ground of which there are enough."""
-    names = [window.scene.shared or window.scene.name for window in windows]
-    units: Sequence[Hashable] = names
-    if len(set(units)) < 3:
+    units: Sequence[Hashable] = [name for name, _, _ in places]
+    if len(set(units)) < FEWEST_SCENES:
         for block in range(BLOCK * side, 0, -side):
-            units = [(name, it.top // block, it.left // block) for name, it in zip(names, windows, strict=True)]
+            units = [(name, top // block, left // block) for name, top, left in places]
             if len(set(units)) * VALIDATION_SHARE >= 1:
                 break
     chosen = _draw(units, VALIDATION_SHARE, seed, "val")
-    for window in itertools.compress(windows, (unit in chosen for unit in units)):
+    return {place for place, unit in zip(places, units, strict=True) if unit in chosen}
+
+
+def _hold_out(windows: Sequence[Candidate], side: int, seed: int) -> None:
+    places = [(window.scene.shared or window.scene.name, window.top, window.left) for window in windows]
+    chosen = held_out(places, side, seed)
+    for window in itertools.compress(windows, (place in chosen for place in places)):
         window.split = "val"
 
 

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,10 +14,11 @@ from quakecd.data.errors import InputError
 from quakecd.data.io.labels import Layer, Truth, mask_set
 from quakecd.data.io.legend import Census, Legend, decide
 from quakecd.data.io.marks import Marks
-from quakecd.data.io.names import POLYGON_SUFFIXES
+from quakecd.data.io.names import POLYGON_SUFFIXES, folded
 from quakecd.data.io.options import ReadOptions
 from quakecd.data.io.pairs import Cutout, OnFinding, Pair
 from quakecd.data.io.rasters import gdal_settings
+from quakecd.data.io.verdicts import SceneNames
 from quakecd.data.io.windows import padded
 from quakecd.data.work import Tell, Track, in_parallel, quietly
 
@@ -63,14 +64,26 @@ class _Read(NamedTuple):
     labelled: Marks | None
 
 
+class _Context(NamedTuple):
+    """What reading one scene needs to know of the others."""
+
+    options: ReadOptions
+    values: dict[str, set[str]]
+    """All that the scenes of a source pick from their labels."""
+    peers: dict[str, set[str]]
+    """The names of the scenes that a file of polygons labels."""
+
+
 def open_scenes(scenes: Sequence[Scene], options: ReadOptions, workers: int, track: Track, tell: Tell) -> Opened:
     """Reads every label, and the headers of the imagery. A file that several rows name together is read once."""
-    groups, values = defaultdict(list), defaultdict[str, set[str]](set)
+    groups, context = defaultdict(list), _Context(options, defaultdict(set), defaultdict(set))
     for scene in scenes:
         groups[scene.imagery].append(scene)
-        values[scene.source].update([scene.value] if scene.value else options.change_values)
+        context.values[scene.source].update(_change_values(scene, options))
+        if _is_polygons(scene.label):
+            context.peers[scene.label].update(_names(scene))
     chunks = itertools.batched(groups.values(), max(1, len(groups) // CHUNKS))
-    read = functools.partial(_read_some, options, {source: tuple(sorted(words)) for source, words in values.items()})
+    read = functools.partial(_read_some, context)
     results = in_parallel(read, chunks, workers, processes=len(groups) >= MANY_SCENES)
     opened, by_source = Opened([], {}, {}), defaultdict(list)
     for scene, result in track(itertools.chain.from_iterable(results), len(scenes), "checking"):
@@ -99,30 +112,30 @@ def sharing_pixels(pairs: Iterable[LabelledPair]) -> list[list[LabelledPair]]:
     return list(groups.values())
 
 
-def _read_some(
-    options: ReadOptions, values: Mapping[str, tuple[str, ...]], groups: Sequence[Sequence[Scene]]
-) -> list[tuple[Scene, _Read | str]]:
+def _read_some(context: _Context, groups: Sequence[Sequence[Scene]]) -> list[tuple[Scene, _Read | str]]:
     with gdal_settings():
-        return [result for group in groups for result in _read_group(options, values, group)]
+        return [result for group in groups for result in _read_group(context, group)]
 
 
-def _read_group(
-    options: ReadOptions, values: Mapping[str, tuple[str, ...]], scenes: Sequence[Scene]
-) -> Iterator[tuple[Scene, _Read | str]]:
-    """Each of the scenes that share some imagery, or its fault. `values` has all that each source picks."""
-    imagery = scenes[0].before
+def _read_group(context: _Context, scenes: Sequence[Scene]) -> Iterator[tuple[Scene, _Read | str]]:
+    """Each of the scenes that share some imagery, or its fault."""
+    imagery, options = scenes[0].before, context.options
     find_pair = functools.cache(lambda: Pair.find(imagery, scenes[0].after, options))
 
     @functools.cache
     def read_labels(file: str, words: tuple[str, ...]) -> Marks:
-        return Marks.read(file, find_pair().grid, imagery, dataclasses.replace(options, change_values=words))
+        names = SceneNames(_names(scenes[0]), frozenset(context.peers.get(file, ())))
+        return Marks.read(
+            file, find_pair().grid, imagery, dataclasses.replace(options, change_values=words), names=names
+        )
 
     for scene in scenes:
         try:
-            pair, words = find_pair(), values[scene.source]
-            if Path(scene.label).suffix.lower() in POLYGON_SUFFIXES:  # They overlap, and those that are named win.
-                words = (scene.value,) if scene.value else options.change_values
-            labels = read_labels(scene.label, words)
+            # Polygons overlap, and those that are named win. A raster is the same for every value.
+            words = (
+                _change_values(scene, options) if _is_polygons(scene.label) else sorted(context.values[scene.source])
+            )
+            pair, labels = find_pair(), read_labels(scene.label, tuple(words))
             if labels.census.is_review:  # Its polygons were drawn on dates that `predict` had registered.
                 pair = dataclasses.replace(pair, options=options.registering())
             unchanged, labelled = (
@@ -145,11 +158,26 @@ def _legends(source: str, members: Sequence[_Read], options: ReadOptions, tell: 
         if value:
             legends[value] = decide(every, dataclasses.replace(options, change_values=(value,)), f"{source}'s value")
         else:
-            legends[value] = decide(censuses(member for member in members if not member.scene.value), options)
+            plain = [member for member in members if not member.scene.value]
+            words = _change_values(plain[0].scene, options)
+            legends[value] = decide(censuses(plain), dataclasses.replace(options, change_values=words))
     for value, legend in legends.items():
         for note in legend.notes(_title(name, value)):
             tell(note)
     return legends
+
+
+def _change_values(scene: Scene, options: ReadOptions) -> tuple[str, ...]:
+    return (scene.value,) if scene.value else options.change_values or tuple(filter(None, [scene.usual_value]))
+
+
+def _is_polygons(file: str) -> bool:
+    return Path(file).suffix.lower() in POLYGON_SUFFIXES
+
+
+def _names(scene: Scene) -> frozenset[str]:
+    """What `predict` may have called the scene in a review."""
+    return frozenset([folded(Path(scene.before).stem)])
 
 
 def _title(source: str, value: str | None) -> str:

@@ -1,4 +1,4 @@
-"""Data sets as they are downloaded, recognised by their layout. No image is opened, and no raster library imported."""
+"""The scenes of every kind of source. No image is opened, and no raster library imported."""
 
 import dataclasses
 import glob
@@ -6,24 +6,26 @@ import hashlib
 import os
 import posixpath
 import re
-import zipfile
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path, PurePosixPath
 
+from quakecd.data.corpus.layouts import Tree, labels_in, read_layout
 from quakecd.data.corpus.manifests import file_named, read_manifest
 from quakecd.data.corpus.metadata import checked_prompt
-from quakecd.data.corpus.splits import SPLITS
+from quakecd.data.corpus.splits import SPLITS, split_by_path, words_of
 from quakecd.data.errors import InputError
-from quakecd.data.io.lines import read_text
-from quakecd.data.io.names import POLYGON_SUFFIXES, find_rasters, folded, is_raster, without_query
+from quakecd.data.io.names import (
+    POLYGON_SUFFIXES,
+    find_rasters,
+    folded,
+    is_folder,
+    is_raster,
+    match_dates,
+    without_query,
+)
 from quakecd.data.io.options import Footprints, SinglePair, Source
 
-FOLDERS = {
-    "before": ("a", "time1", "t1", "image1", "im1", "before"),
-    "after": ("b", "time2", "t2", "image2", "im2", "after"),
-    "label": ("label", "labels", "out"),
-}
 MANIFEST_SUFFIXES = (".csv", ".tsv")
 
 
@@ -45,6 +47,8 @@ class Scene:
     prompt: str | None = dataclasses.field(default=None, kw_only=True)
     value: str | None = dataclasses.field(default=None, kw_only=True)
     """Picks this scene's class from its label, as `--change-value` does."""
+    usual_value: str | None = dataclasses.field(default=None, kw_only=True)
+    """What means change in its layout, unless `--change-value` says otherwise."""
     shared: str | None = dataclasses.field(default=None, kw_only=True)
     """Names the imagery of a manifest's row. Rows that ask different things of the same files have one such name."""
 
@@ -84,13 +88,11 @@ def find_scenes(sources: Sequence[Source | Footprints], unchanged: Path | None =
         source = names.setdefault(home, f"{name}-{len(names) + 1}" if name in names.values() else name)
         read = _read_manifest if path.suffix.lower() in MANIFEST_SUFFIXES else _read_layout
         prefix = f"{path.resolve().stem}/" if part else ""
-        found.scenes += [
-            dataclasses.replace(scene, name=prefix + scene.name) for scene in read(path, source, part, found)
-        ]
+        scenes = read(path, source, part or _split_named(path.resolve()), found)
+        found.scenes += [dataclasses.replace(scene, name=prefix + scene.name) for scene in scenes]
     found.scenes = _with_shared_imagery(found.scenes)
     for pair in (source for source in sources if isinstance(source, SinglePair)):
-        files = (str(file) for file in pair if file is not None)
-        found.scenes.append(Scene(_short_name(pair.before), _short_name(pair.after), "train", *files))
+        found.scenes += _named_by_files(pair)
     if unchanged:
         found.scenes = list(_with_unchanged(found.scenes, unchanged, found.faults))
     for footprints in dict.fromkeys(source for source in sources if isinstance(source, Footprints)):
@@ -107,9 +109,26 @@ def find_labels(path: Path) -> list[Path]:
     """The labels of a data set; or, if `path` is not one, all the rasters in it."""
     if not path.is_dir() and path.suffix.lower() != ".zip":
         return find_rasters(path)
-    rasters = {inner: file for inner, file in _Tree(path).files.items() if is_raster(inner)}
-    labels = [file for inner, file in rasters.items() if _role(inner)[0] == "label"]
-    return [Path(file) for file in labels or rasters.values()] or find_rasters(path)
+    return list(map(Path, labels_in(path))) or find_rasters(path)
+
+
+def _split_named(source: Path) -> str | None:
+    """By its last word alone, as in `whu_test.zip`: a folder such as `test_run` may hold anything."""
+    return SPLITS.get("".join(words_of(source.stem if source.is_file() else source.name)[-1:]))
+
+
+def _named_by_files(pair: SinglePair) -> list[Scene]:
+    """One pair; or two folders of them, with the one file of polygons that `predict` wrote for all."""
+    labels = [str(file) for file in (pair.labels, pair.labelled) if file is not None]
+    if is_folder(pair.before) and Path(pair.labels).suffix.lower() not in POLYGON_SUFFIXES:
+        raise InputError(
+            f"{pair.before} is a folder, so --labels must be polygons. Else give the data set's own folder."
+        )
+    dates = match_dates(pair.before, pair.after)
+    return [
+        Scene(_short_name(pair.before), _short_name(after or before), "train", before, after, *labels)
+        for before, after in dates
+    ]
 
 
 def _short_name(date: Path | str) -> str:
@@ -127,19 +146,21 @@ def _single_dates(footprints: Footprints, taken: set[str], faults: list[str]) ->
     if not outlines.is_dir():
         raise InputError(f"{outlines} is not a folder. For one file of footprints, name its image too, by --image.")
     by_name: dict[str, tuple[list[str], list[str]]] = defaultdict(lambda: ([], []))
-    for inner, file in _Tree(outlines).files.items():
+    tree = Tree(outlines)
+    for inner, file in tree.files.items():
         name = PurePosixPath(folded(inner))
         if is_raster(inner) or (name.suffix in POLYGON_SUFFIXES and not name.name.startswith(".")):
             by_name[str(name.with_suffix(""))][not is_raster(inner)].append(file)
     if not by_name:
         raise InputError(f"{outlines} holds no images with footprints, such as site.tif beside site.geojson.")
-    scenes = []
+    scenes, splits = [], tree.splits(by_name, _split_named(outlines.resolve()), faults)
     for stem, (images, shapes) in by_name.items():
-        if len(images) == len(shapes) == 1:
-            split = next((SPLITS[part] for part in stem.split("/")[-2::-1] if part in SPLITS), "train")
-            scenes.append(Scene(source, stem, split, images[0], images[0], shapes[0], single_date=True))
-        else:
+        if not len(images) == len(shapes) == 1:
             faults.append(f"{[*images, *shapes][0]}: its name has {len(images)} image(s) and {len(shapes)} of polygons")
+        elif len(splits[stem]) != 1:
+            faults.append(f"{images[0]}: the lists and folders put it in {len(splits[stem])} splits, not one")
+        else:
+            scenes.append(Scene(source, stem, min(splits[stem]), images[0], images[0], shapes[0], single_date=True))
     return scenes
 
 
@@ -150,7 +171,7 @@ def _with_unchanged(scenes: Sequence[Scene], path: Path, faults: list[str]) -> I
         yield dataclasses.replace(scenes[0], unchanged=str(path))
         return
     masks = defaultdict(list)
-    for inner, file in _Tree(path).files.items():
+    for inner, file in Tree(path).files.items():
         if is_raster(inner):
             name = PurePosixPath(folded(inner))
             masks[SPLITS.get(name.parent.name), name.stem].append(file)
@@ -166,81 +187,9 @@ def _with_unchanged(scenes: Sequence[Scene], path: Path, faults: list[str]) -> I
             yield dataclasses.replace(scene, unchanged=files[0])
 
 
-class _Tree:
-    """The files of a folder or a zip, by their inner path. GDAL reads from a zip in place."""
-
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        if path.is_dir():
-            walk = path.walk(follow_symlinks=True)
-            names = [(folder / file).relative_to(path).as_posix() for folder, _, files in walk for file in files]
-            self._stored, base = {name: name for name in names}, str(path)
-        elif zipfile.is_zipfile(path):
-            try:
-                with zipfile.ZipFile(path) as archive:
-                    names = archive.namelist()
-            except zipfile.BadZipFile as error:
-                raise InputError(f"{path} is damaged ({error}). Download it again.") from error
-            # GDAL, too, reads `\` as a separator and drops a leading `./`.
-            self._stored = {posixpath.normpath(name.replace("\\", "/")): name for name in names}
-            base = f"/vsizip/{{{path.resolve()}}}"
-        elif path.exists():
-            raise InputError(f"{path} is not a folder, a whole zip file or a .csv manifest. Give one of those.")
-        else:
-            raise InputError(f"{path} does not exist. Check the path.")
-        self.files = {name: f"{base}/{name}" for name in sorted(self._stored)}
-
-    def listed_splits(self) -> dict[tuple[str, str], set[str]]:
-        """What BIT's `list/train.txt` and its like say: the splits of each name, by the folder that they are about."""
-        splits = defaultdict(set)
-        for inner, stored in self._stored.items():
-            file = PurePosixPath(folded(inner))
-            if file.parent.name == "list" and file.suffix == ".txt" and file.stem in SPLITS:
-                text = read_text(self._path / stored if self._path.is_dir() else zipfile.Path(self._path, stored))
-                for name in map(folded, map(str.strip, text.splitlines())):
-                    stem = PurePosixPath(name).stem if is_raster(name) else PurePosixPath(name).name
-                    splits[str(file.parent.parent), stem].add(SPLITS[file.stem])
-        return {key: value for key, value in splits.items() if key[1]}
-
-
-def _role(inner: str) -> tuple[str | None, str]:
-    """Which of a scene's three files this is, and the scene's name: its path without that folder or an extension."""
-    *folders, file = inner.split("/")
-    for depth in reversed(range(len(folders))):
-        for role, names in FOLDERS.items():
-            if folders[depth].casefold() in names:
-                return role, "/".join([*folders[:depth], *folders[depth + 1 :], file.rpartition(".")[0]])
-    return None, inner
-
-
-def _read_layout(path: Path, source: str, part: str | None, found: Found) -> Iterator[Scene]:
-    tree, faults, default_split = _Tree(path), found.faults, part or "train"
-    scenes: dict[str, dict[str, list[str]]] = defaultdict(lambda: {role: [] for role in FOLDERS})
-    for inner, file in tree.files.items():
-        role, name = _role(inner)
-        if role is not None and is_raster(inner):
-            scenes[folded(name)][role].append(file)
-    if not any(roles["label"] for roles in scenes.values()):
-        raise InputError(
-            f"{path} has no known layout. It needs folders of images named A, B and label (or time1, time2 and OUT, or "
-            "Image1 and Image2), at any depth. For another layout, list its files in a CSV manifest; for a single "
-            "pair, give --before, --after and --labels."
-        )
-    listed = tree.listed_splits()
-    has_lists = {folder for folder, _ in listed}
-    for name, roles in sorted(scenes.items()):
-        place, first = PurePosixPath(name), next(files[0] for files in roles.values() if files)
-        by_folder = [SPLITS[folder] for folder in place.parent.parts if folder in SPLITS] or [default_split]
-        splits = (
-            listed.pop((str(place.parent), place.name), set()) if str(place.parent) in has_lists else by_folder[-1:]
-        )
-        if wrong := [f"{len(files) or 'no'} {role}" for role, files in roles.items() if len(files) != 1]:
-            faults.append(f"{first}: its name has {' and '.join(wrong)} file(s)")
-        elif len(splits) != 1:
-            faults.append(f"{first}: it is in {len(splits)} of the train, val and test lists, not one")
-        else:
-            yield Scene(source, name, min(splits), *(files[0] for files in roles.values()))
-    faults += [f"{path / folder / 'list'} names {name}, which has no files" for folder, name in listed]
+def _read_layout(path: Path, source: str, split: str | None, found: Found) -> Iterator[Scene]:
+    for it in read_layout(path, split, found.faults, found.notes):
+        yield Scene(source, it.name, it.split, it.before, it.after, it.label, usual_value=it.change_value)
 
 
 def _read_manifest(path: Path, source: str, part: str | None, found: Found) -> Iterator[Scene]:
@@ -254,13 +203,14 @@ def _read_manifest(path: Path, source: str, part: str | None, found: Found) -> I
             f"{path} has one image on line {one}, and two dates on line {two}. A corpus, like a model, has one count "
             "throughout: fill in either image, or before and after."
         )
+    by_path = _splits_by_path(path, {number: row["image"] or row["before"] for number, row in rows.items()}, part)
     # A plain list of pairs asks one thing of each, and names it by its label, which pairs may share.
     is_plain, taken = not any(row["image"] or row["prompt"] or row["value"] for row in rows.values()), Counter[str]()
     for number, row in rows.items():
         *images, label = (
             row[name].replace("\\", "/") for name in (*(["image"] if one else ["before", "after"]), "label")
         )
-        split = SPLITS.get(row["split"].casefold()) if has_splits else part or "train"
+        split = SPLITS.get(row["split"].casefold()) if has_splits else by_path.get(number)
         try:
             if not (all(images) and label):
                 raise InputError("a path is missing")
@@ -281,17 +231,31 @@ def _read_manifest(path: Path, source: str, part: str | None, found: Found) -> I
         )
 
 
+def _splits_by_path(manifest: Path, cells: Mapping[int, str], own: str | None) -> dict[int, str]:
+    """For a manifest with no column of them. Folders that hold all of its rows do not divide them."""
+    home = folded(str(manifest.parent.resolve()))
+    parts = {
+        number: posixpath.normpath(posixpath.join(home, folded(cell))).split("/")
+        for number, cell in cells.items()
+        if cell
+    }
+    common = len(posixpath.commonprefix([each[:-1] for each in parts.values()]))
+    return {number: own or split_by_path("/".join(each[common:])) for number, each in parts.items()}
+
+
 def _row_name(images: Sequence[str], label: str, prompt: str | None, value: str | None) -> str:
-    """It depends on no other row, so it outlasts edits to the manifest.
+    """The end of its image's path, and what it asks. It depends on no other row, so it outlasts their edits.
 
     >>> _row_name(["images/1.png"], "masks/1.png", "Where is the water?", "blue")
     'images/1.png#where-is-the-water-0fa4c3'
     """
+    path = PurePosixPath(posixpath.normpath(images[-1]))
+    image = "/".join([part for part in path.parts if part not in (path.root, "..")][-3:])
     if not (asked := prompt or value):
-        return images[-1]
+        return image
     digest = hashlib.sha256(repr((*images, label, prompt, value)).encode()).hexdigest()[:6]
     words = "-".join(re.findall(r"\w+", asked.casefold()))[:32].rstrip("-")
-    return f"{images[-1]}#{words}{words and '-'}{digest}"
+    return f"{image}#{words}{words and '-'}{digest}"
 
 
 def _with_shared_imagery(scenes: Sequence[Scene]) -> list[Scene]:

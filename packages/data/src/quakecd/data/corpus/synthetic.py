@@ -1,7 +1,7 @@
 """Pairs made from one date and its buildings' footprints. Each changed pixel is known to be built or removed."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -97,12 +97,16 @@ WAYS: tuple[Callable[[np.random.Generator, Place, Sequence[Place]], Edited], ...
 
 
 def synthetic_pairs[T](
-    windows: Iterable[tuple[T, LabelledWindow]], rng: np.random.Generator
+    windows: Iterable[tuple[T, LabelledWindow]], rng: np.random.Generator, held_out: Collection[T] = ()
 ) -> Iterator[tuple[T, str, LabelledWindow]]:
-    """Pairs for each of a scene's windows, whose `change` is the footprints. Each is named for how it was made."""
+    """Pairs for each of a scene's windows, whose `change` is the footprints. Each is named for how it was made.
+
+    The windows that are `held_out` lend only to each other, and borrow from no other.
+    """
     for group in itertools.batched(windows, NEIGHBOURS):
-        near = [Place.of(window) for _, window in group]
-        for (key, _), place in zip(group, near, strict=True):
+        by_key = {key: Place.of(window) for key, window in group}
+        for key, place in by_key.items():
+            near = [other for other_key, other in by_key.items() if (other_key in held_out) == (key in held_out)]
             for number, way in zip(range(PAIRS_PER_WINDOW), itertools.cycle(WAYS)):
                 if (edited := way(rng, place, near)).known.any():
                     yield key, f"{way.__name__}{number}", _captured(rng, edited)

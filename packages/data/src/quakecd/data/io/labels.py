@@ -18,7 +18,7 @@ from quakecd.data.work import Tell, tell_nobody
 
 
 class Layer:
-    """One file of a set whose meaning is decided."""
+    """One file of a set, with the set's legend."""
 
     def __init__(self, marks: Marks, legend: Legend) -> None:
         self.marks = marks
@@ -26,7 +26,7 @@ class Layer:
         self._is_known = np.array([value not in legend.ignored for value in marks.census.pixels])
 
     def at(self, rows: Int[np.ndarray, "rows"], columns: Int[np.ndarray, "columns"]) -> Label:
-        return self._meaning_of(self.marks.at(rows, columns))
+        return self._label_of(self.marks.at(rows, columns))
 
     def is_bare(
         self, rows: Int[np.ndarray, "rows"], columns: Int[np.ndarray, "columns"]
@@ -35,11 +35,11 @@ class Layer:
         return np.array([value == NODATA for value in self.marks.census.pixels])[self.marks.at(rows, columns)]
 
     def whole(self) -> Label:
-        return self._meaning_of(self.marks.whole())
+        return self._label_of(self.marks.whole())
 
-    def _meaning_of(self, codes: Integer[np.ndarray, "rows columns"]) -> Label:
-        def among(is_meant: Bool[np.ndarray, "values"]) -> Bool[np.ndarray, "rows columns"]:
-            return np.isin(codes, np.flatnonzero(is_meant).astype(codes.dtype), kind="sort")  # It compares, if few.
+    def _label_of(self, codes: Integer[np.ndarray, "rows columns"]) -> Label:
+        def among(is_wanted: Bool[np.ndarray, "values"]) -> Bool[np.ndarray, "rows columns"]:
+            return np.isin(codes, np.flatnonzero(is_wanted).astype(codes.dtype), kind="sort")  # It compares, if few.
 
         return Label(among(self._is_change), ~among(~self._is_known))
 

@@ -7,8 +7,19 @@ from typing import Any, NamedTuple, NoReturn
 
 from quakecd.data.errors import InputError
 from quakecd.data.io.options import ReadOptions
-from quakecd.data.io.values import NODATA, POLYGONS, TRANSPARENT, Value, in_words, name_of, names_of, values_named
-from quakecd.data.io.verdicts import ACCEPTED, DRAWN, NEVER_REVIEWED, UNREVIEWED, VERDICTS
+from quakecd.data.io.values import (
+    NODATA,
+    OUTSIDE,
+    POLYGONS,
+    TRANSPARENT,
+    Value,
+    in_words,
+    name_of,
+    names_of,
+    number_named,
+    values_named,
+)
+from quakecd.data.io.verdicts import ACCEPTED, DRAWN, NEVER_REVIEWED, UNREVIEWED
 
 BLACK, WHITE = 0.0, 255.0
 MOST_STRAYS = 4
@@ -24,10 +35,9 @@ class Census(NamedTuple):
     """The values that may be a class of their own: some square of 3 x 3 pixels holds nothing else."""
     palette: dict[int, Value]
     """The colour of each index that is used, if the file has a colour table."""
-
-    @property
-    def is_review(self) -> bool:
-        return any(verdict in self.pixels for verdict in VERDICTS)
+    nodata: float | None = None
+    """The number that the file tags as nodata. Its pixels are counted under `NODATA`."""
+    is_review: bool = False
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -65,13 +75,8 @@ class Legend:
         )
         for option in self.unmatched:
             yield f"warning: {option} matches nothing in the labels of {labels}."
-        if NEVER_REVIEWED in self.change:
-            yield f"warning: no polygon of {labels} has a verdict, so all count as change, and all else as none."
         if not self.change:
-            yield (
-                f"warning: the labels of {labels} are all empty. If one of their values, or their nodata value, means "
-                "change, name it with --change-value."
-            )
+            yield f"warning: the labels of {labels} are all empty. If a value means change, give --change-value."
         elif self.changed_share > 0.5 and not self.is_named and not self.change <= {ACCEPTED, DRAWN}:
             yield f"warning: the labels of {labels} are mostly change. If they are inverted, set --change-value."
 
@@ -85,15 +90,20 @@ def decide(censuses: Sequence[Census], options: ReadOptions | None, named_by: st
         InputError: If the values leave it unclear, or if `--change-value` names none of them.
     """
     survey, unmatched = _Survey(censuses, options), list[str]()
+    if options and (unjudged := next((it.file for it in censuses if NEVER_REVIEWED in it.pixels), None)):
+        raise InputError(
+            f"No polygon of {unjudged} has a verdict yet. Accept, reject or draw some, and save the edits; or, to take "
+            "them all for change and all else for none, add --change-value polygons."
+        )
     if any(census.is_review for census in censuses):
-        if plain := next((it.file for it in censuses if not it.pixels.keys() <= {*VERDICTS, NODATA}), None):
+        if plain := next((it.file for it in censuses if not it.is_review), None):
             raise InputError(f"{plain} has no verdicts, and other labels of its source have. Give them as two sources.")
         change, ignored = (survey.pixels.keys() & values for values in ({ACCEPTED, DRAWN}, {UNREVIEWED, NODATA}))
         return Legend(change=frozenset(change), ignored=frozenset(ignored), pixels=survey.pixels)
 
     def named(option: str, words: Sequence[str]) -> set[Value]:
         try:
-            found = {word: values_named(word, survey.pixels, survey.indexed) for word in words}
+            found = {word: survey.named(word) for word in words}
         except InputError as error:
             raise InputError(f"{option}: {error}") from error
         unmatched.extend(f"{option} {word}" for word, values in found.items() if not values)
@@ -105,17 +115,31 @@ def decide(censuses: Sequence[Census], options: ReadOptions | None, named_by: st
             f"{' and '.join(unmatched)} matches nothing: {survey.holdings()}. Name one of those; or, for polygons, an "
             "attribute, as in kind=new."
         )
-    ignored = named("--ignore-value", options.ignore_values if options else ()) | ({NODATA} & set(survey.pixels))
-    if both := change & ignored:
+    unlabelled = named("--ignore-value", options.ignore_values if options else ())
+    if options and any(word.casefold().startswith("not ") for word in options.change_values):
+        change -= unlabelled
+    if both := change & unlabelled:
         raise InputError(f"{in_words(both)} cannot be both change and ignored. Drop {named_by} or --ignore-value.")
+    is_named, ignored = bool(change), (unlabelled | ({NODATA, OUTSIDE} & set(survey.pixels))) - change
     if TRANSPARENT not in change and any(_has_holes(census, ignored) for census in censuses):
         ignored.add(TRANSPARENT)
+    change = change or survey.find_change(set(survey.pixels) - ignored)
+    if options and NODATA in ignored - unlabelled:
+        if not change:
+            survey.require_no_change_in_nodata()
+        elif set(survey.pixels) <= change | ignored:  # Nothing else says "no change", so it is the background.
+            ignored.remove(NODATA)
+    if change and unlabelled and set(survey.pixels) <= change | ignored:
+        raise InputError(
+            f"{survey.holdings()}. With {in_words(unlabelled)} ignored, none means no change, so marking everything "
+            "would be right. Drop that --ignore-value; if some ground is known not to have changed, give --unchanged."
+        )
     return Legend(
-        change=frozenset(change or survey.find_change(set(survey.pixels) - ignored)),
+        change=frozenset(change),
         ignored=frozenset(ignored),
         pixels=survey.pixels,
         unmatched=tuple(unmatched),
-        is_named=bool(change),
+        is_named=is_named,
     )
 
 
@@ -137,10 +161,26 @@ class _Survey:
             for index, value in census.palette.items():
                 self.indexed[index].add(value)
 
+    def named(self, word: str) -> set[Value]:
+        """A file's nodata goes by its number too."""
+        tagged = {census.nodata for census in self._censuses if NODATA in census.pixels} - {None}
+        return values_named(word, self.pixels, self.indexed) or ({NODATA} if number_named(word) in tagged else set())
+
+    def require_no_change_in_nodata(self) -> None:
+        """For labels that seem empty. Some tools tag the very number that means change."""
+        for file, pixels, _, _, nodata, _ in self._censuses:
+            if NODATA in pixels and nodata in (1, WHITE):
+                raise InputError(
+                    f"{file} holds no change, unless its nodata, {nodata:g}, means that. If so, add --change-value "
+                    f"{nodata:g}; if it is unlabelled, add --ignore-value {nodata:g}."
+                )
+
     def find_change(self, values: set[Value]) -> set[Value]:
         """By the conventions that leave no doubt."""
         if values - {BLACK} and all(value == POLYGONS or "=" in name_of(value) for value in values - {BLACK}):
             return values - {BLACK}
+        if NODATA in self.pixels and len(values) == 1 and values.isdisjoint({BLACK, TRANSPARENT}):
+            return values
         if TRANSPARENT in values:
             drawn = values - {TRANSPARENT}
             if len(drawn) == 1 and (drawn != {BLACK} or self._is_rarer(BLACK, TRANSPARENT)):

@@ -22,14 +22,16 @@ from quakecd.data.io.polygons import read_polygons
 from quakecd.data.io.rasters import open_raster, require_readable_size
 from quakecd.data.io.values import (
     NODATA,
+    OUTSIDE,
     POLYGONS,
     Value,
     attribute_named,
     field_named,
 )
-from quakecd.data.io.verdicts import NEVER_REVIEWED, UNREVIEWED, VERDICTS
+from quakecd.data.io.verdicts import NEVER_REVIEWED, UNNAMED, UNREVIEWED, VERDICTS, SceneNames, narrowed
 
 PIXELS_AT_ONCE = 2**22
+_OUTSIDE_KEY = 4 * NODATA_KEY
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,19 +53,22 @@ class Marks:
         options: ReadOptions = AS_IS,
         *,
         whole: bool = False,
+        names: SceneNames = UNNAMED,
     ) -> Self:
         """On the `grid` of some `imagery`, or else on the file's own. One that is needed `whole` must fit in memory."""
         if Path(path).suffix.lower() in POLYGON_SUFFIXES:
             if grid is None:
                 raise InputError(f"{path} holds polygons, which have no pixels without imagery. Give a raster.")
-            return cls._of(str(path), grid, *_burnt(path, grid, imagery, options), palette={})
+            strips, values = _burnt(path, grid, imagery, options, names)
+            is_review = UNREVIEWED in values
+            return cls._of(str(path), grid, strips, lambda key: values[int(key)], {}, is_review=is_review)
         with open_raster(path) as raster:
             if whole:
                 require_readable_size(raster.shape, path)
             reader, own = KeyReader(raster, path, options), Grid.of(raster)
             grid = grid or own
             strips = _on_grid(reader.read, own, grid, (imagery, path))
-            return cls._of(str(path), grid, strips, value_of_key, reader.palette)
+            return cls._of(str(path), grid, strips, _value_of_key, reader.palette, nodata=raster.nodata)
 
     @classmethod
     def _of(
@@ -73,6 +78,9 @@ class Marks:
         strips: Iterable[Keys],
         value_of: Callable[[float], Value],
         palette: dict[int, float],
+        *,
+        nodata: float | None = None,
+        is_review: bool = False,
     ) -> Self:
         """`palette` may fill up as the strips are read."""
         all_starts, all_keys, solid, size = [], [], set[float](), 0
@@ -91,6 +99,8 @@ class Marks:
             dict(zip(map(value_of, distinct.tolist()), counts.tolist(), strict=True)),
             frozenset(map(value_of, solid)),
             {index: value_of(key) for index, key in palette.items()},
+            nodata,
+            is_review,
         )
         return cls(grid, census, starts.astype(np.min_scalar_type(size)), codes.astype(np.min_scalar_type(len(counts))))
 
@@ -112,6 +122,10 @@ class Marks:
         return self.codes[self.starts.searchsorted(places, "right") - 1]
 
 
+def _value_of_key(key: float) -> Value:
+    return OUTSIDE if key == _OUTSIDE_KEY else value_of_key(key)
+
+
 def _solid_keys(keys: Keys) -> list[float]:
     """Those that fill some square of 3 x 3 pixels."""
     middle = keys[:, 1:-1]
@@ -126,7 +140,7 @@ def _strips(grid: Grid, pixels: float) -> Iterator[Window]:
 
 
 def _on_grid(read: Callable[[Window], Keys], own: Grid, grid: Grid, names: tuple[object, object]) -> Iterator[Keys]:
-    """A raster's strips on another's grid. Each pixel takes the nearest, and ground beyond the raster is nodata."""
+    """A raster's strips on another's grid. Each pixel takes the nearest, and ground beyond the raster is `OUTSIDE`."""
     grid, own = in_one_space(names, grid, own)
     if not (grid == own or grid.shared_ground(own).area):
         raise InputError(f"{names[1]} does not overlap {names[0]}. Check that its georeference is right.")
@@ -139,22 +153,26 @@ def _on_grid(read: Callable[[Window], Keys], own: Grid, grid: Grid, names: tuple
         target, keys = grid.part(strip), np.full((strip.height, strip.width), np.nan)
         if window := own.window_around(own.outline_of(target.outline, target.crs), margin=2):
             (keys,) = own.part(window).resample(read(window)[None].astype(float), target, Resampling.nearest)
-        yield np.where(np.isnan(keys), NODATA_KEY, keys)
+        yield np.where(np.isnan(keys), _OUTSIDE_KEY, keys)
 
 
 def _burnt(
-    path: Path | str, grid: Grid, imagery: object, options: ReadOptions
-) -> tuple[Iterator[Keys], Callable[[float], Value]]:
+    path: Path | str, grid: Grid, imagery: object, options: ReadOptions, scene: SceneNames
+) -> tuple[Iterator[Keys], list[Value]]:
     """Polygons as strips of keys, and the value of each key. Where they overlap, those that an option names win."""
     words = (*options.change_values, *options.ignore_values)
     field = field_named(words)
-    tree, attributes, verdicts = read_polygons(path, grid, imagery, field)
+    tree, attributes, verdicts, is_reviewed, all_attributes = read_polygons(path, grid, imagery, field, scene)
     names = [f"{field}={attribute}" if field else POLYGONS for attribute in attributes]
     rank = {attribute_named(word): place for place, word in enumerate(words, 1)}
     values: list[Value] = [0.0, *sorted(set(names), key=lambda name: (rank.get(name, 0), name))]
-    if verdicts and set(verdicts) != {UNREVIEWED}:
-        names, values = verdicts, [NODATA, *VERDICTS]
-    elif verdicts and not words:
+    if verdicts is not None and is_reviewed:
+        wanted = {attribute_named(word) for word in options.change_values if "=" in word}
+        if wanted and not wanted & {f"{field}={attribute}" for attribute in all_attributes}:
+            raise InputError(f"No polygon of {path} has {min(wanted)}. Check its spelling.")
+        names = narrowed(verdicts, names, options.change_values, options.ignore_values, path)
+        values = [NODATA, *VERDICTS]
+    elif verdicts is not None and not (field or POLYGONS in map(str.casefold, options.change_values)):
         names, values = [NEVER_REVIEWED] * len(names), [0.0, NEVER_REVIEWED]
     key_of = {value: key for key, value in enumerate(values)}
     keys = np.array([key_of[name] for name in names], int)
@@ -164,4 +182,4 @@ def _burnt(
         shapes = [(tree.geometries[number], keys[number]) for number in near]
         return features.rasterize(shapes, part.shape, transform=part.transform, dtype="int32")
 
-    return (burn(grid.part(strip)) for strip in _strips(grid, PIXELS_AT_ONCE)), lambda key: values[int(key)]
+    return (burn(grid.part(strip)) for strip in _strips(grid, PIXELS_AT_ONCE)), values

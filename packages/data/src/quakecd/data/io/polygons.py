@@ -15,7 +15,8 @@ from rasterio.crs import CRS
 from quakecd.data.errors import InputError
 from quakecd.data.io import verdicts
 from quakecd.data.io.grids import Grid, is_on_earth
-from quakecd.data.io.names import POLYGON_SUFFIXES
+from quakecd.data.io.names import POLYGON_SUFFIXES, folded
+from quakecd.data.io.verdicts import UNNAMED, SceneNames
 
 warnings.filterwarnings("ignore", "Non closed ring detected")  # It is closed as it is read.
 
@@ -25,29 +26,44 @@ class Polygons(NamedTuple):
     """In the grid's CRS."""
     attributes: list[str]
     """Each polygon's value of the field that was asked for, as text."""
-    verdicts: list[str] | None = None
-    """Each polygon's, if the file is a review."""
+    verdicts: list[str] | None
+    """Each polygon's, if the file is a prediction or a review."""
+    is_reviewed: bool
+    """Whether any polygon of the file, in whichever scene, has a verdict or was drawn."""
+    all_attributes: frozenset[str]
 
 
 class _Stored(NamedTuple):
     crs: str | None
     geometries: np.ndarray
-    values: list[str]
-    verdicts: list[str] | None
+    columns: dict[str, list[str]]
+    """As text, by their folded names."""
 
 
 def is_review(path: Path | str) -> bool:
     """Whether some polygon of a label file has a verdict, or was drawn among a model's."""
     is_polygons = Path(path).suffix.lower() in POLYGON_SUFFIXES
-    return is_polygons and bool({*(_read(path, None).verdicts or ())} - {verdicts.UNREVIEWED})
+    return is_polygons and _is_reviewed(verdicts.read_verdicts(_read(path).columns, path))
 
 
-def read_polygons(path: Path | str, grid: Grid, imagery: object, field: str | None = None) -> Polygons:
+def read_polygons(
+    path: Path | str, grid: Grid, imagery: object, field: str | None = None, names: SceneNames = UNNAMED
+) -> Polygons:
     """A file with no polygons is no error; one whose polygons all lie elsewhere is. `grid` is that of `imagery`."""
-    stored_crs, geometries, values, said = _read(path, field)
+    stored_crs, geometries, columns = _read(path)
+    if field is not None and folded(field) not in columns and len(geometries):
+        raise InputError(f"{path} has no field {field!r}. Its fields are: {', '.join(columns) or 'none'}.")
+    blank = [""] * len(geometries)
+    values = columns.get(folded(field), blank) if field else blank
+    # To pick by the verdict itself is to ask for plain labels, in whatever words it has.
+    said = None if field and verdicts.FIELD in folded(field) else verdicts.read_verdicts(columns, path)
+    if said and names.own:
+        is_own = verdicts.of_scene(columns.get(verdicts.IMAGE, blank), names, is_on_earth(grid.crs), path)
+        geometries[~np.array(is_own)] = None
     shapes, owners = _polygons_in(geometries, path)
+    none = Polygons(shapely.STRtree([]), [], said and [], _is_reviewed(said), frozenset(values))
     if not shapes:
-        return Polygons(shapely.STRtree([]), [])
+        return none
     is_in_own_coordinates = said and not is_on_earth(grid.crs)  # As `predict` wrote them.
     if not (is_in_own_coordinates or (stored_crs and grid.crs)):
         raise InputError(f"{imagery if stored_crs else path} has no CRS, so the polygons cannot be placed. Assign one.")
@@ -57,9 +73,11 @@ def read_polygons(path: Path | str, grid: Grid, imagery: object, field: str | No
         tree = shapely.STRtree([grid.bring(shape, crs) for shape in shapes])
     except pyproj.exceptions.ProjError as error:
         raise elsewhere from error
-    if not len(tree.query(grid.outline)):
+    if not len(tree.query(grid.outline)) and not (said and names.peers > names.own):
         raise elsewhere
-    return Polygons(tree, [values[owner] for owner in owners], said and [said[owner] for owner in owners])
+    return none._replace(
+        tree=tree, attributes=[values[it] for it in owners], verdicts=said and [said[it] for it in owners]
+    )
 
 
 def burn(polygons: shapely.STRtree, grid: Grid) -> Bool[np.ndarray, "height width"]:
@@ -68,33 +86,29 @@ def burn(polygons: shapely.STRtree, grid: Grid) -> Bool[np.ndarray, "height widt
     return features.rasterize(near, grid.shape, transform=grid.transform, dtype="uint8") > 0
 
 
-def _read(path: Path | str, field: str | None) -> _Stored:
+def _is_reviewed(said: list[str] | None) -> bool:
+    return bool(set(said or ()) - {verdicts.UNREVIEWED})
+
+
+def _read(path: Path | str) -> _Stored:
     try:
-        layers = [name for name, kind in pyogrio.list_layers(path) if kind]
-        if is_ours := len(layers) > 1 and _is_a_prediction(path, layers):
-            layers = [verdicts.LAYER]
+        layers = [name for name, geometry in pyogrio.list_layers(path) if geometry]
+        if len(layers) > 1:  # `predict` also writes the outlines of its windows.
+            layers = [name for name in layers if not _holds_windows(path, name)]
         if len(layers) != 1:
             raise InputError(f"{path} has the layers {layers}, and must have one. Export the right one by itself.")
         about, _, geometries, columns = pyogrio.raw.read(path, layer=layers[0], force_2d=True)
     except (pyogrio.errors.DataSourceError, pyogrio.errors.DataLayerError, UnicodeError) as error:
         raise InputError(f"{path} cannot be read as polygons ({error}). Check the path, or replace it.") from error
-    fields = about["fields"].tolist()
-    if field is not None and field not in fields and len(geometries):
-        raise InputError(f"{path} has no field {field!r}. Its fields are: {', '.join(fields) or 'none'}.")
-    texts = {
-        name: [_as_text(value) for value in column.tolist()]
-        for name, column in zip(fields, columns, strict=True)
-        if name in (field, verdicts.FIELD, verdicts.MODELS_OWN)
-    }
-    values, said = texts.get(field, [""] * len(geometries)), None if field else verdicts.read_verdicts(texts, path)
-
-    if is_ours and not field and set(said or ()) <= {verdicts.UNREVIEWED}:
-        raise InputError(f"No polygon of {path} has a verdict yet. Accept, reject or draw some, and save the edits.")
-    return _Stored(about["crs"], geometries, values, said)
+    texts: dict[str, list[str]] = {}
+    for name, column in zip(about["fields"].tolist(), columns, strict=True):
+        key = folded(name.strip())
+        texts[f"{key}_{len(texts)}" if key in texts else key] = [_as_text(value) for value in column.tolist()]
+    return _Stored(about["crs"], geometries, texts)
 
 
-def _is_a_prediction(path: Path | str, layers: list[str]) -> bool:
-    return verdicts.LAYER in layers and verdicts.FIELD in pyogrio.read_info(path, verdicts.LAYER)["fields"]
+def _holds_windows(path: Path | str, layer: str) -> bool:
+    return verdicts.WINDOWS in folded(layer) and "status" in map(folded, pyogrio.read_info(path, layer)["fields"])
 
 
 def _polygons_in(geometries: np.ndarray, path: Path | str) -> tuple[list[shapely.Polygon], list[int]]:

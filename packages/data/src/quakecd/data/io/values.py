@@ -13,6 +13,8 @@ type Value = float | Colour | str
 """A number, which is also a grey; a colour; a polygon's `FIELD=VALUE`; or one of the words below."""
 
 NODATA, TRANSPARENT, POLYGONS = "nodata", "transparent", "polygons"
+OUTSIDE = "outside"
+"""Ground that the label's raster does not reach."""
 COLOURS: dict[str, Value] = {
     "black": 0.0,
     "white": 255.0,
@@ -52,6 +54,8 @@ def in_words(values: Collection[Value]) -> str:
 def field_named(words: Iterable[str]) -> str | None:
     """The polygon attribute that these words test, if any."""
     fields = {word.partition("=")[0].strip() for word in words if "=" in word}
+    if negated := next((field for field in fields if field.casefold().startswith("not ")), None):
+        raise InputError(f"{negated}= cannot be negated. Name the polygons that count, one option for each.")
     if len(fields) > 1:
         raise InputError(f"Polygons are told apart by one field, not by {' and '.join(sorted(fields))}. Choose one.")
     return min(fields, default=None)
@@ -69,6 +73,9 @@ def number_named(word: str) -> float | None:
 
 def values_named(word: str, present: Collection[Value], indexed: Mapping[int, set[Value]]) -> set[Value]:
     """Those of the `present` values that a word names. `indexed` has the colours that each palette index stands for."""
+    if word.casefold().startswith("not "):
+        others = values_named(word[4:].strip(), present, indexed)
+        return set(present) - others - {NODATA, OUTSIDE} if others else set()
     if "=" in word:
         return set(present) & {attribute_named(word)}
     if ends := re.fullmatch(rf"({_NUMBER})\s*-\s*({_NUMBER})", word):
@@ -92,7 +99,7 @@ def _is_same_number(stored: float, typed: float) -> bool:
 
 
 def _colour_named(word: str) -> Value:
-    if word.casefold() in (TRANSPARENT, POLYGONS, *COLOURS):
+    if word.casefold() in (NODATA, TRANSPARENT, POLYGONS, *COLOURS):
         return COLOURS.get(word.casefold(), word.casefold())
     if re.fullmatch(r"#[0-9a-fA-F]{6}", word):
         return colour_value(*bytes.fromhex(word[1:]))
