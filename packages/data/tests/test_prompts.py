@@ -112,14 +112,17 @@ def test_one_image_in_two_splits_is_a_leak_however_many_rows_it_has():
 PROMPTS = [
     'Find "roofs", then; ponds | a\tb',
     "See\na/1.png,b/1.png,c/1.png,d/1.png\n0.png,label0.png,red,x\n\nand <|im_end|> =1+1",
-    "屋根\u2028🙂",
+    "O\u00f9? 屋根\u2028🙂",
     "?" * 2000,
 ]
 
 
 @pytest.mark.parametrize("delimiter", ",;\t")
 def test_a_prompt_may_hold_anything_or_be_left_out(delimiter):
-    rows = [["0.png", "label0.png", "red", prompt.replace("\n", "\r\n")] for prompt in [*PROMPTS, " "]]
+    rows = [
+        ["0.png", "label0.png", "red", prompt.replace("\n", "\r\n").replace("\u00f9", "u\u0300")]
+        for prompt in [*PROMPTS, " "]
+    ]
     corpus = build(manifest(rows, ["Image", "label", "VALUE", "Prompt "], delimiter=delimiter))
     assert list(dict.fromkeys(entry.prompt for entry in corpus.entries)) == [*PROMPTS, None]
 

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import re
+import unicodedata
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, Self
 
@@ -77,12 +78,12 @@ def target_name(text: str) -> str:
 
 
 def checked_prompt(text: str) -> str:
-    """A prompt as it is stored and asked: without the space around it, and with plain newlines.
+    """A prompt as it is stored and asked: stripped, with plain newlines and composed accents.
 
     >>> checked_prompt(" Find the roads.\\r\\nNot the tracks. ")
     'Find the roads.\\nNot the tracks.'
     """
-    if not (prompt := re.sub("\r\n?", "\n", text).strip()):
+    if not (prompt := unicodedata.normalize("NFC", re.sub("\r\n?", "\n", text).strip())):
         raise InputError("The prompt is empty. Say what to find.")
     if len(prompt) > LONGEST_PROMPT:
         raise InputError(f"The prompt has {len(prompt):,} characters. Shorten it to {LONGEST_PROMPT:,}.")

@@ -63,8 +63,8 @@ class Legend:
         return changed / max(changed + unchanged, 1)
 
     def stored(self) -> dict[str, Any]:
-        meanings = {"change": self.change, "no_change": self.unchanged, "ignored": self.ignored}
-        return {key: names_of(values) for key, values in meanings.items()} | {"changed_share": self.changed_share}
+        classes = {"change": self.change, "no_change": self.unchanged, "ignored": self.ignored}
+        return {key: names_of(values) for key, values in classes.items()} | {"changed_share": self.changed_share}
 
     def notes(self, labels: str) -> Iterator[str]:
         """What was decided of the `labels`, and whatever in that looks like a mistake."""
