@@ -15,7 +15,6 @@ from quakecd.data.errors import InputError
 from quakecd.data.io.notes import notes_on_imagery, profile_of
 from quakecd.data.io.options import ImageryProfile, ReadOptions
 from quakecd.data.io.pairs import Pair
-from quakecd.data.io.stretch import Histogram
 
 UTM = {"crs": "EPSG:32633", "transform": Affine(10, 0, 500_000, 0, -10, 5_000_000)}
 RGB = np.random.default_rng(0).integers(1, 256, (3, 40, 56), np.uint8)
@@ -125,12 +124,33 @@ def test_a_stretch_is_that_of_the_whole_scene():
     np.testing.assert_array_equal(read("a.tif", aoi=(510_000, 0, 511_000, 9e6))[0], whole[..., 1000:1100])
 
 
-def test_a_histogram_of_floats_stays_small_and_close():
-    values, histogram = np.random.default_rng(0).uniform(1, 2, 400_000), Histogram()
-    for part in np.split(values, 4):
-        histogram.add(part)
-    assert len(histogram._levels) <= 2**15 + 1
-    np.testing.assert_allclose(histogram.stretch(), np.percentile(values, [2, 98]), rtol=2**-14)
+def test_a_stretch_from_a_sample_is_close(monkeypatch):
+    ramp = write("a.tif", np.linspace(1, 2, 300 * 4200, dtype=np.float32).reshape(1, 4200, 300).mT.copy())
+    monkeypatch.setattr("quakecd.data.io.pairs.SAMPLE", 150_000)
+    assert read(ramp)[0][0, 150, [70, 2100, 4130]].tolist() == [0, 128, 255]
+
+
+@pytest.mark.parametrize("radius", [15, 30, 40])
+@pytest.mark.parametrize("cloudy", [(0,), (1,), (0, 1)])
+def test_cloud_leaves_the_stretch_of_clear_ground_alone(radius, cloudy):
+    ground, (rows, columns) = np.random.default_rng(0).normal(800, 100, (3, 160, 200)), np.mgrid[:160, :200]
+    covers = [((radius - np.hypot(rows - 80, columns - 50 - 100 * date)) / 6).clip(0, 1)[None] for date in (0, 1)]
+    covers = [cover * (date in cloudy) for date, cover in enumerate(covers)]
+    names = (write(f"{date}.tif", np.uint16(ground + cover * 6000)) for date, cover in enumerate(covers))
+    (before, after, _), plain, clear = read(*names), read(write("a.tif", np.uint16(ground)))[0], sum(covers)[0] == 0
+    np.testing.assert_allclose([before[:, clear], after[:, clear]], [plain[:, clear]] * 2, atol=6)
+
+
+def test_land_beside_a_dark_sea_is_not_taken_for_cloud():
+    coast = np.where(np.arange(56)[None, None] < 40, DEEP // 100 + 100, DEEP + 2000).astype(np.uint16)
+    before, after, _ = read(write("a.tif", coast), write("b.tif", coast * 2))
+    assert max(np.mean(before == 255), np.mean(after == 255)) < 0.03
+
+
+@pytest.mark.parametrize("opaque", [np.uint8(1), np.uint8(100), np.uint16(2047), np.uint16(65535), np.float32(1)])
+def test_alpha_hides_a_hole_whatever_its_opaque_value(opaque):
+    bands = np.concatenate([RGB.astype(opaque.dtype), ~HOLE[None] * opaque])
+    np.testing.assert_array_equal(read(write("a.tif", bands, photometric="rgb", alpha="yes"))[2], ~HOLE)
 
 
 @pytest.mark.parametrize(

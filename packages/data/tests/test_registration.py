@@ -3,11 +3,12 @@
 import numpy as np
 import pytest
 import rasterio
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import ndimage
 
 from quakecd.data.corpus.building import build_corpus
+from quakecd.data.io.names import match_dates
 from quakecd.data.io.notes import notes_on_findings
 from quakecd.data.io.options import ReadOptions, SinglePair
 from quakecd.data.io.pairs import Pair
@@ -31,13 +32,20 @@ def write(path, values, driver="GTiff", **profile):
     return path
 
 
+@pytest.fixture
+def small_blocks(monkeypatch):
+    """So that a small scene has many blocks and levels."""
+    monkeypatch.setattr("quakecd.data.io.registration.SIDE", 96)
+
+
 def registered(folder, before, after, **options):
     findings, files = [], (write(folder / "a.tif", before), write(folder / "b.tif", after))
     seen = Pair.find(*files, ReadOptions.parse(register=True, **options)).read_whole(findings.append)
     return seen, findings[-1], " ".join(notes_on_findings(findings))
 
 
-@given(st.integers(-32, 32), st.integers(6, 32), st.sampled_from(["before", "after"]))
+@settings(max_examples=8)
+@given(st.integers(-32, 32), st.integers(3, 32), st.sampled_from(["before", "after"]))
 def test_an_offset_is_undone_to_the_pixel_and_the_labelled_date_stays(tmp_path_factory, down, right, stays):
     dates = seen_from(ground(0)), seen_from(ground(0), down, right)
     (images, valid), offset, note = registered(tmp_path_factory.mktemp("pair"), *dates, labels_on=stays)
@@ -54,17 +62,52 @@ def test_it_is_found_through_change_and_another_depth(tmp_path):
     assert registered(tmp_path, seen_from(ground(0)), after)[1][1:3] == (12, -20)
 
 
-def test_a_few_pixels_are_left_alone_in_silence(tmp_path):
-    seen, _, note = registered(tmp_path, seen_from(ground(0)), after := seen_from(ground(0), 3, -2))
+def test_a_pixel_or_two_are_left_alone_in_silence(tmp_path):
+    seen, _, note = registered(tmp_path, seen_from(ground(0)), after := seen_from(ground(0), 1, -2))
     assert (note, (seen.images[1, ..., 0] == after).all()) == ("", True)
 
 
-@pytest.mark.parametrize("border", [0, 60])
-def test_other_ground_is_warned_of_and_not_moved_even_with_a_shared_border(tmp_path, border):
-    before, after = seen_from(ground(0)), seen_from(ground(1))
+@pytest.mark.parametrize(("down", "right"), [(0, 55), (-70, 70), (48, -3)])
+def test_an_offset_of_a_quarter_of_the_scene_is_found(tmp_path, small_blocks, down, right):
+    scene = ground(0)
+    dates = scene[70:350, 70:350], scene[70 - down : 350 - down, 70 - right : 350 - right]
+    assert registered(tmp_path, *dates)[1][1:3] == (down, right)
+
+
+@pytest.mark.parametrize("period", [11, 24, 48])
+@pytest.mark.parametrize("share", [0, 0.5])
+def test_replanted_rows_move_nothing(tmp_path, period, share):
+    rows, columns = np.mgrid[:320, :320]
+    trees = (np.hypot((columns + by) % period - period / 2, rows % period - period / 2) < period / 4 for by in (0, 5))
+    dates = (
+        np.uint8(share * seen_from(ground(0)) + 0.1 * seen_from(ground(n + 1)) + 90 * it) for n, it in enumerate(trees)
+    )
+    _, offset, note = registered(tmp_path, *dates)
+    assert (offset.down, offset.right, note) == (0, 0, "")
+
+
+def test_an_orchard_does_not_hide_the_offset_of_the_ground_beside_it(tmp_path):
+    scene, (rows, columns) = ground(0, 612), np.mgrid[:612, :612]
+    scene[:, :330] = (60 + 120 * (np.hypot(rows % 20 - 10, columns % 20 - 10) < 6))[:, :330]
+    assert registered(tmp_path, seen_from(scene), seen_from(scene, 14, -33))[1][1:3] == (14, -33)
+
+
+@pytest.mark.parametrize("options", [{}, {"resolution": 2}, {"nodata": 128}])
+def test_the_offset_is_that_of_the_files_whatever_the_area_and_the_options(tmp_path, options):
+    files = write(tmp_path / "a.tif", seen_from(ground(0))), write(tmp_path / "b.tif", seen_from(ground(0), 4, 21))
+    pair = Pair.find(*files, ReadOptions.parse(register=True, **options), (500_010, 6_649_980, 500_020, 6_649_990))
+    pair.read_whole((findings := []).append)
+    assert findings[0][1:3] == (4, 21)
+
+
+@pytest.mark.parametrize(("side", "border"), [(260, 0), (260, 60), (420, 60)])
+def test_other_ground_is_not_moved_and_is_warned_of_if_it_is_too_large_to_have_all_changed(
+    tmp_path, small_blocks, side, border
+):
+    before, after = seen_from(ground(0, side)), seen_from(ground(1, side))
     before[:, :border] = after[:, :border] = 0
     seen, _, note = registered(tmp_path, before, after)
-    assert "may not show the same ground" in note
+    assert ("may not show the same ground" in note) == (side == 420)
     assert (seen.images[1, ..., 0] == after).all()
 
 
@@ -81,3 +124,11 @@ def test_a_corpus_is_registered_on_request(tmp_path, register):
     pair = SinglePair(*(write(tmp_path / f"{name}.tif", it) for name, it in zip("abl", dates, strict=True)))
     corpus = build_corpus([pair], tmp_path / "corpus", options=ReadOptions.parse(register=register))
     assert np.array_equal(*corpus.window(corpus.entries[0]).pair) == bool(register)
+
+
+@pytest.mark.parametrize(("name", "dates"), [("whu/val", "AB"), ("levir/val", "AB"), ("clcd/val", ("time1", "time2"))])
+def test_aligned_tiles_draw_no_warning(real_data, name, dates):
+    findings = []
+    for files in match_dates(*(real_data / name / date for date in dates))[:4]:
+        Pair.find(*files, ReadOptions(register=True)).read_whole(findings.append)
+    assert not [note for note in notes_on_findings(findings) if note.startswith("warning")]

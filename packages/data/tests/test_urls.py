@@ -36,7 +36,8 @@ def server(tmp_path, monkeypatch):
         process.kill()
 
 
-def test_only_the_area_of_interest_is_fetched_from_a_url(tmp_path, server):
+def test_only_the_area_of_interest_and_the_blocks_that_register_it_are_fetched(tmp_path, server, monkeypatch):
+    monkeypatch.setattr("quakecd.data.io.registration.BLOCKS", 2)
     url, scene = server, np.random.default_rng(0).integers(1, 4000, (3172, 3172), np.uint16)
     dates = scene[50:-50, 50:-50], scene[43:-57, 41:-59]
     files = [write(tmp_path / f"{name}.tif", it, "COG", blocksize=256) for name, it in zip("ab", dates, strict=True)]
@@ -46,7 +47,7 @@ def test_only_the_area_of_interest_is_fetched_from_a_url(tmp_path, server):
     assert (before == after).all()
     assert np.corrcoef(before.ravel(), dates[0][1020:1420, 1040:1440].ravel())[0, 1] > 0.99
     sent = sum(map(int, (tmp_path / "sent.log").read_text().split()))
-    assert sent < 0.05 * sum(file.stat().st_size for file in files)
+    assert sent < (0.05 + 2 / 144) * sum(file.stat().st_size for file in files)
     assert findings[0][:3] == (f"{url}/b.tif", 7, 9)
     with pytest.raises(InputError, match=r"absent\.tif cannot be read"):
         Pair.find(f"{url}/a.tif", f"{url}/absent.tif")

@@ -27,7 +27,7 @@ def test_paths_give_the_same_answer_in_memory_and_on_disk(tmp_path, capsys):
     detector = Detector(Differences())
     detection = detector(before, after)
     np.testing.assert_array_equal([detection.change, detection.answered], [change & seen, seen])
-    assert "cannot be registered" in capsys.readouterr().err
+    assert "warning" not in capsys.readouterr().err
 
     result = detector.predict(before, after, str(tmp_path / "map.tif"), polygons=str(tmp_path / "map.gpkg"))
     written = read_label(tmp_path / "map.tif")

@@ -10,7 +10,6 @@ from jaxtyping import Bool, Shaped, UInt8
 from rasterio.enums import ColorInterp, MaskFlags, Resampling
 
 COLOURS = ("red", "green", "blue")
-OPAQUE = (255, 65535)
 
 
 class Pixels(NamedTuple):
@@ -49,7 +48,7 @@ class Bands:
 
     @property
     def marks_missing(self) -> bool:
-        return self._flags != [MaskFlags.all_valid]
+        return bool(self._alpha) if MaskFlags.alpha in self._flags else self._flags != [MaskFlags.all_valid]
 
     def values(self, **part: Any) -> Shaped[np.ndarray, "bands height width"]:
         if self._palette is not None:
@@ -73,10 +72,10 @@ class Bands:
 
     @functools.cached_property
     def _alpha(self) -> int | None:
-        """GDAL tags a fourth band as alpha unasked. True alpha is mostly opaque where it shows; infrared is not."""
+        """GDAL tags a fourth band as alpha unasked. Where it shows, true alpha is mostly one value; infrared is not."""
         for band, interp in enumerate(self.raster.colorinterp, 1):
             if interp == ColorInterp.alpha and band not in self._indexes:
-                sample = self.raster.read(band, out_shape=(16, 16))
-                if 2 * np.isin(sample, OPAQUE).sum() >= np.count_nonzero(sample):
+                sample = np.nan_to_num(self.raster.read(band, out_shape=(16, 16)))
+                if 2 * np.count_nonzero(sample == sample.max()) >= np.count_nonzero(sample):
                     return band
         return None

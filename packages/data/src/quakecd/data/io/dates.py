@@ -1,6 +1,7 @@
 """One date: a raster, or one file for each band, read onto any grid."""
 
 import contextlib
+import copy
 import dataclasses
 import glob
 import itertools
@@ -29,6 +30,8 @@ BLOCK = (256, 4096)
 """The pixels that are read at once, in a pass over a whole scene."""
 SMALL = 2**21
 """A date of no more pixels is read in one call, since each call to GDAL costs as much as decoding a window."""
+MOST_AVERAGED = 32
+"""To shrink a file by more than this, beyond its overviews, reads too much of it for a survey."""
 
 
 class UnnamedBandsError(InputError):
@@ -108,6 +111,16 @@ class DateReader:
         self._whole = self._read_tagged(window=date.grid.frame) if is_small else None
         if options.nodata != "none":
             self._borders = self._find_borders(needed)
+
+    @property
+    def most_shrink(self) -> int:
+        return MOST_AVERAGED * min(max(bands.raster.overviews(1), default=1) for bands in self._bands)
+
+    def as_tagged(self) -> Self:
+        """For a survey of the whole scene. It looks for no fill, so GDAL can read it from overviews."""
+        plain = copy.copy(self)
+        plain._borders, plain._nodata, plain._seeks_sentinels = [], None, False
+        return plain
 
     def read(self, target: Grid) -> Pixels:
         own = self._date.grid

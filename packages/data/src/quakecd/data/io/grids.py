@@ -57,6 +57,11 @@ class Grid:
         corner = Affine.translation(window.col_off, window.row_off)
         return Grid((window.height, window.width), self.transform @ corner, self.crs)
 
+    def step(self, down: float, right: float) -> tuple[float, float]:
+        """So many pixels, in its own coordinates."""
+        a, b, _, d, e, _ = self.transform[:6]
+        return a * right + b * down, d * right + e * down
+
     def moved(self, x: float, y: float) -> Grid:
         """By so much, in its own coordinates."""
         return Grid(self.shape, Affine.translation(x, y) @ self.transform, self.crs) if x or y else self

@@ -72,10 +72,10 @@ def _notes_on_offsets(offsets: Sequence[Offset]) -> Iterator[str]:
             f"warning: the offset of {files(uneven)} differs across the scene, so no shift can mend it, and edges may "
             "be marked as change. Warp it onto the earlier date by control points."
         )
-    if unmeasured := [it for it in offsets if not it.is_measured]:
+    if unrelated := [it for it in offsets if not it.is_related]:
         yield (
-            f"warning: {files(unmeasured)} cannot be registered, so nothing is moved. It may not show the same ground "
-            "as the earlier date; or the scene is too small, too plain or too changed to tell."
+            f"warning: nothing in {files(unrelated)} matches the earlier date at any offset, so nothing is moved. "
+            "It may not show the same ground."
         )
 
 

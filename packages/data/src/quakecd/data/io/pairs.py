@@ -14,21 +14,23 @@ from rasterio.windows import Window
 
 from quakecd.data.errors import InputError
 from quakecd.data.io.bands import Pixels
-from quakecd.data.io.dates import BLOCK, Date
+from quakecd.data.io.dates import BLOCK, Date, DateReader
 from quakecd.data.io.fill import Fill
 from quakecd.data.io.grids import Grid, in_one_space
 from quakecd.data.io.names import is_remote
 from quakecd.data.io.options import AS_IS, ReadOptions
 from quakecd.data.io.polygons import burn, read_polygons
 from quakecd.data.io.rasters import require_readable_size
-from quakecd.data.io.registration import Offset, measure_offset
-from quakecd.data.io.stretch import Histogram, Stretch
+from quakecd.data.io.registration import Offset, measure_offset, pyramid
+from quakecd.data.io.stretch import Stretch, fit_stretches
 from quakecd.data.io.windows import padded
 from quakecd.data.work import Track, quietly
 
 WINDOWS_PER_READ = 8
 FINEST, COARSEST = 1 / 64, 32
 """How far resampling may go, as multiples of the imagery's pixel."""
+SAMPLE = 2**20
+"""The most pixels that a stretch is fitted on."""
 MANY_BLOCKS = 16
 """A pass over fewer is too brief for a progress bar."""
 
@@ -184,11 +186,10 @@ class Pair:
                 return [reader.read(grid.moved(*shift)) for reader, shift in zip(readers, shifts, strict=True)]
 
             if self.options.register and self.images == 2:
-                x, y = self._measure_offset(read_dates, on_finding)
+                x, y = self._measure_offset(readers, on_finding)
                 shifts = [(-x, -y), (0, 0)] if self.options.labels_on == "after" else [(0, 0), (x, y)]
-            if self.is_8_bit:
-                stretches = [Stretch()] * (3 * self.images)
-            else:
+            stretches = [Stretch()] * (3 * self.images)
+            if not self.is_8_bit:
                 stretches = _measure_stretches(read_dates, self.images, needed, track)
 
             def read(grid: Grid) -> Seen:
@@ -200,13 +201,20 @@ class Pair:
 
             yield read
 
-    def _measure_offset(self, read: _ReadDates, on_finding: OnFinding) -> tuple[float, float]:
-        """In the map's coordinates. It is whole pixels, so moving a date does not blur it."""
-        grid = min(self.grid, self.model_grid, key=lambda grid: math.prod(grid.shape))
-        offset = measure_offset(lambda block: read(grid.part(block)), grid.shape, self.after.name, grid.resolution)
+    def _measure_offset(self, readers: Sequence[DateReader], on_finding: OnFinding) -> tuple[float, float]:
+        """In the map's coordinates. It is whole pixels, so moving a date does not blur it.
+
+        It depends on the files alone, and not on the area, the options or the model, so every command finds the same.
+        """
+        before, after = (reader.as_tagged() for reader in readers)
+        sizes = [date.grid.resolution or 0 for date in self.dates]
+        finest = max(1, round(max(sizes) / self.overlap.resolution)) if self.overlap.resolution else 1
+        shrinks = pyramid(self.overlap.shape, finest, min(before.most_shrink, after.most_shrink))
+        offset = measure_offset(
+            lambda first, second: (before.read(first), after.read(second)), self.overlap, shrinks, self.after.name
+        )
         on_finding(offset)
-        a, b, _, d, e, _ = grid.transform[:6]
-        return a * offset.right + b * offset.down, d * offset.right + e * offset.down
+        return self.overlap.step(offset.down, offset.right)
 
 
 def _bands_and_mask(
@@ -217,13 +225,16 @@ def _bands_and_mask(
 
 
 def _measure_stretches(read: _ReadDates, images: int, grid: Grid, track: Track) -> list[Stretch]:
-    """For each date's red, green and blue. Both count the same pixels, or equal ground would look different."""
-    histograms, blocks = [Histogram() for _ in range(3 * images)], list(grid.blocks(*BLOCK))
+    """On a lattice of the pixels, so that memory does not grow with the scene."""
+    blocks, step = list(grid.blocks(*BLOCK)), math.ceil(math.sqrt(math.prod(grid.shape) / SAMPLE))
+    shape = [-(-length // step) for length in grid.shape]
+    sample, valid = np.zeros((3 * images, *shape), np.float32), np.zeros(shape, bool)
     for block in track(blocks, len(blocks), "measuring") if len(blocks) > MANY_BLOCKS else blocks:
-        bands, valid = _bands_and_mask(read(grid.part(block)))
-        for histogram, band in zip(histograms, bands, strict=True):
-            histogram.add(band[valid])
-    return [histogram.stretch() for histogram in histograms]
+        bands, own = _bands_and_mask(read(grid.part(block)))
+        lattice = np.s_[-block.row_off % step :: step, -block.col_off % step :: step]
+        rows, columns = (slice(-(-start // step), -(-end // step)) for start, end in block.toranges())
+        sample[:, rows, columns], valid[rows, columns] = [band[lattice] for band in bands], own[lattice]
+    return fit_stretches(sample.reshape(images, 3, *shape), valid)
 
 
 def _read_area(aoi: str | Path | Bounds, grid: Grid, imagery: str) -> shapely.STRtree:
