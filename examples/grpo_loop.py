@@ -51,7 +51,7 @@ def stacked(examples: list) -> tuple[np.ndarray, np.ndarray]:
     return np.stack([example.pair for example in examples]), np.stack([example.mask for example in examples])
 
 
-def main(corpus: str, model: str = "shipped", steps: str = "100") -> None:
+def main(corpus: str, model: str = "general", steps: str = "100") -> None:
     examples, rng = open_corpus(corpus), np.random.default_rng(0)
     graph, start, frozen = split_policy(load_policy(model)[0], trains=["decoder"])
     weights, state = start, optimizer.init(start)

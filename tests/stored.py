@@ -20,18 +20,21 @@ def contents(folder):
     corpus, stages, mesh = Corpus(folder / "corpus"), epath.Path(folder) / "run" / "stages", MeshShape().build()
     traces, (_, preferences) = corpus.read_traces(), read_preferences(stages / "02-preferences" / "preferences.jsonl")
     loaded = ModelAndTokenizer.load(folder / "run", mesh)
-    reward_model = ModelAndTokenizer.load(stages / "03-reward", mesh, kind=RewardModel).policy
-    pair, answer = corpus.window(corpus.entries[0]).pair[None], np.array([[loaded.tokenize(ANSWER)]])
+    reward_model = ModelAndTokenizer.load(stages / "03-reward", mesh, model_class=RewardModel).policy
+    pair, answer = (
+        corpus.window(corpus.entries[0]).pair[None],
+        np.array([[loaded.tokenizer.encode(ANSWER, add_special_tokens=False)]]),
+    )
 
     @jax.jit
     def log_probs(policy):
-        return policy.log_probs(policy.prefill(pair), answer, policy.grammar(corpus.side))
+        return policy.log_probs(policy.prefill(policy.prompt(pair)), answer, policy.grammar(corpus.side))
 
     return {
         "exact": {
             "tiles": [[at.id, at.split, at.rl, zlib.crc32(corpus.window(at).to_bytes())] for at in corpus.entries],
             "traces": [[traces[at.id].trace, traces[at.id].negative] for at in corpus.entries],
-            "preferences": [[each.tile, each.kind, each.chosen, each.rejected] for each in preferences],
+            "preferences": [[each.tile, each.ranks, each.chosen, each.rejected] for each in preferences],
         },
         "computed": {
             "log_probs": log_probs(loaded.policy).ravel().tolist(),

@@ -77,6 +77,6 @@ def test_every_fenced_example_runs_short_of_its_training_steps(page, tmp_path, m
             exec(block, names)
             continue
         assert len(commands(block)) == len(block.splitlines())
-        for line in commands(block.replace("--model run", "--model shipped")):  # That run has no weights.
+        for line in commands(block.replace("--model run", "--model levir")):  # That run has no weights.
             result = CliRunner().invoke(app, shlex.split(line, comments=True), catch_exceptions=False)
             assert result.exit_code == 0, (line, result.stderr)

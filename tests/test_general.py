@@ -16,7 +16,7 @@ from quakecd.data.corpus.tiling import LabelledWindow
 from quakecd.data.io.rasters import write_image
 from quakecd.data.traces.claims import agrees
 from quakecd.train import Detector
-from quakecd.train.checkpoints.model_folder import Manifest
+from quakecd.train.checkpoints.manifest import Manifest
 from quakecd.train.models.hub import locate
 from quakecd.train.workflows.recipe import Recipe
 
@@ -37,12 +37,11 @@ def test_it_is_small_and_its_recipe_is_the_built_in_one():
 def test_a_users_model_wins_over_the_new_names_and_a_data_set_does_not(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     general, levir = locate("general"), locate("levir")
-    assert (general, levir) == (locate(None), locate("shipped"))
+    assert general == locate(None)
     (tmp_path / "levir" / "train").mkdir(parents=True)
-    for name in ("general", "shipped"):
-        shutil.copytree(levir, tmp_path / name)
+    shutil.copytree(levir, tmp_path / "general")
     assert str(locate("general")) == "general"
-    assert [locate(name) for name in (None, "levir", "shipped")] == [general, levir, levir]
+    assert [locate(name) for name in (None, "levir")] == [general, levir]
 
 
 @pytest.mark.parametrize("command", ["predict", "explain", "evaluate"])
@@ -115,8 +114,8 @@ def test_a_review_goes_straight_into_tune_which_says_whether_it_helped(tmp_path,
     pair = ["--before", "a.png", "--after", "b.png", "--labels", "change.geojson"]
     short = ["stages.traces.steps=2", "stages.traces.crop=64", "stages.traces.optimizer=adamw"]
     said = CliRunner().invoke(app, ["train", "tune", *pair, "-o", "run", *short], catch_exceptions=False)
-    assert "tuning starts from general" in said.stderr
-    assert "on the windows that were held out, F1 went from" in said.stdout
+    assert "inherits the terms of general" in said.stderr
+    assert "on the windows that were held out, F1 in percent went from" in said.stdout
     assert not Manifest.read("run").calibrations
     refusal = quakecd("train", "nano", *pair, "-o", "nano", status=2)
     assert "stages.preferences needs labels for whole windows" in refusal.stderr

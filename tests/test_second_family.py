@@ -48,7 +48,7 @@ def test_every_stage_runs_on_cached_features_and_leaves_the_tower_alone(base, co
     first = tiny.log(tmp_path, "grpo")[0]
     assert (first["kl"] < 1e-9, first["log_prob_gap"] < 1e-5, first["reward/trace"] > 0) == (True, True, True)
     before, after = load_policy(base, Recipe.load("smolvlm", SMALL))[0], load_policy(tmp_path)[0]
-    moved = {name.split(".")[0] for name in toys.changed(before, after) if "adapter" not in name}
+    moved = {name.split(".")[1] for name in toys.changed(before, after) if "adapter" not in name}
     assert moved == {"tile_encoder", "leaf_head", "tile_feed", "scene_summary"}
     assert Detector.load(tmp_path)(*np.zeros((2, 8, 8, 3), np.uint8)).answered.all()
 

@@ -15,7 +15,7 @@ from quakecd.data.errors import InputError
 from quakecd.data.io.options import ImageryProfile
 from quakecd.data.io.rasters import write_mask
 from quakecd.train import Detector, train
-from quakecd.train.checkpoints.model_folder import Manifest
+from quakecd.train.checkpoints.manifest import Manifest
 
 pytestmark = pytest.mark.slow
 
@@ -36,7 +36,7 @@ def write_pair(folder, metres=None):
 @pytest.fixture(scope="module")
 def tuned(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tuned")
-    train("tune", write_pair(folder), folder / "run", overrides=BRIEF, bands="3,2,1")
+    train("tune", write_pair(folder), folder / "run", init="levir", overrides=BRIEF, bands="3,2,1")
     return folder / "run"
 
 
@@ -49,7 +49,7 @@ def test_a_tuned_model_keeps_its_parents_pixel_size_and_terms_and_its_own_bands(
     notes = Detector.load(alone).predict(*write_pair(tmp_path, metres=3)[:2], tmp_path / "map.tif")["notes"]
     assert notes[0] == "Red, green and blue are read from bands 3, 2, 1."
     assert "seen at 3 m a pixel, and the model was trained on 0.5 m" in notes[-1]
-    assert "tuned from the shipped model. It was trained on LEVIR-CD, whose terms" in capsys.readouterr().err
+    assert "tuned from the levir model. It was trained on LEVIR-CD, whose terms" in capsys.readouterr().err
 
 
 def test_tuning_again_reads_the_same_bands_and_takes_the_new_pixel_size(tuned, tmp_path):
@@ -70,7 +70,7 @@ def test_a_flipped_bit_is_named_and_the_remedy_works(tuned, tmp_path):
 
     shutil.rmtree(run / "stages/01-traces")
     (run / "metrics.jsonl").write_bytes((run / "metrics.jsonl").read_bytes()[:-20])
-    train("tune", write_pair(tmp_path), run, overrides=BRIEF, bands="3,2,1")
+    train("tune", write_pair(tmp_path), run, init="levir", overrides=BRIEF, bands="3,2,1")
     Detector.load(run)
     steps = [[json.loads(line)["step"] for line in (each / "metrics.jsonl").open()] for each in (run, tuned)]
     assert steps[0] == steps[1]

@@ -16,7 +16,7 @@ from speed.worker import peak_bytes
 from quakecd.codec import Status
 from quakecd.data.corpus.generated import generate_scene
 from quakecd.train import Detector
-from quakecd.train.checkpoints.model_folder import Manifest
+from quakecd.train.checkpoints.manifest import Manifest
 from quakecd.train.checkpoints.run_folder import POLICY
 from quakecd.train.checkpoints.tokenizer_files import load_tokenizer, with_new_tokens
 from quakecd.train.distributed.folders import write_json

@@ -22,7 +22,7 @@ from quakecd.eval.cases import find_split
 from quakecd.maps.calibration import STEPS, UNCALIBRATED, Calibration, Tally, tally
 from quakecd.maps.prediction import upsampled
 from quakecd.train.checkpoints import run_folder
-from quakecd.train.checkpoints.model_folder import Manifest
+from quakecd.train.checkpoints.manifest import Manifest
 from quakecd.train.inference.detector import Predictor
 from quakecd.train.models.hub import locate
 

@@ -20,7 +20,6 @@ import numpy as np
 from quakecd.codec import Codec, Status
 from quakecd.train.distributed import hosts
 from quakecd.train.distributed.sharding import MeshShape, batch_sharding, create_sharded
-from quakecd.train.method.workload import Workload
 from quakecd.train.models.attention import KeyValues, attend, best_kernel
 from quakecd.train.models.backbone import ModelConfig
 from quakecd.train.models.compute import Compute
@@ -29,10 +28,11 @@ from quakecd.train.models.hub import read_config
 from quakecd.train.models.weights import load_model
 from quakecd.train.planning.accelerators import peak_flops, present
 from quakecd.train.planning.divisibility import require_divisible
+from quakecd.train.planning.work import Workload
 from quakecd.train.policy.sampler import generate_after
 from quakecd.train.training.optimizer import build_optimizer
 from quakecd.train.workflows.recipe import Recipe
-from quakecd.train.workflows.stand_ins import random_arguments, random_policy
+from quakecd.train.workflows.stand_ins import random_arguments, random_policy, random_prompt
 
 PACKAGES = Path(__file__).parents[1] / "packages"
 FIXTURE = PACKAGES / "train" / "tests" / "fixtures" / "untied"
@@ -87,16 +87,16 @@ def wrong_vectors() -> list[str]:
 
 
 def time_steps(recipe: Recipe, config: ModelConfig, name: str) -> bool:
-    stage, mesh = recipe.stages[name], recipe.mesh.build()
+    stage, job, mesh = recipe.stages[name], recipe.jobs[name], recipe.mesh.build()
     learner, frozen, batch = create_sharded(lambda: random_arguments(recipe, config, name), mesh)
     batch, load = jax.device_put(batch, batch_sharding(mesh)), Workload.of(frozen.model(learner.weights))
-    step, seconds, flops = stage.step(build_optimizer(stage, 100)), [], []
+    step, seconds, flops = job.step(build_optimizer(stage, 100)), [], []
     with jax.set_mesh(mesh):
         for number in range(1 + TIMED_STEPS):
             began = time.perf_counter()
             learner, metrics = jax.block_until_ready(step(learner, frozen, batch, jax.random.key(number)))
             seconds.append(time.perf_counter() - began)
-            flops.append(stage.batch * stage.work(load, float(metrics["answer_length"])).flops)
+            flops.append(stage.batch * load.step(job.shape, float(metrics["answer_length"])).flops)
     rate, peak = sum(flops[1:]) / sum(seconds[1:]), peak_flops()
     memory = (jax.local_devices()[0].memory_stats() or {}).get("peak_bytes_in_use")
     return report(
@@ -112,10 +112,10 @@ def time_decoding(recipe: Recipe, config: ModelConfig) -> bool:
     """GRPO's rollouts with no grammar, so that every token takes the whole head."""
     stage, mesh, side = recipe.stages["grpo"], recipe.mesh.build(), recipe.dialect.window
     policy = create_sharded(lambda: random_policy(recipe, config), mesh)
-    pairs = jax.device_put(np.zeros((stage.batch, 2, side, side, 3), np.uint8), batch_sharding(mesh))
+    prompt = jax.device_put(random_prompt(policy, stage.batch, side), batch_sharding(mesh))
     grammar, key = policy.grammar(side, constrained=False), jax.random.key(0)
     with jax.set_mesh(mesh):
-        context = jax.jit(lambda policy, pairs: policy.prefill(pairs))(policy, pairs)
+        context = jax.jit(lambda policy, prompt: policy.prefill(prompt))(policy, prompt)
         decode = jax.jit(lambda policy, context: generate_after(policy, context, grammar, key=key, group=stage.group))
         for _ in range(2):  # The first call compiles.
             began, samples = time.perf_counter(), jax.block_until_ready(decode(policy, context))
@@ -150,7 +150,7 @@ def main() -> None:
     unused = [f"stages.{name}.steps=0" for name in ("masks", "preferences", "reward")]
     recipe = Recipe.load("qwen-2b-lora", [*batches, *unused, *SMALL * options.small, *options.overrides])
     config = read_config(FIXTURE) if options.small else published_config(recipe.base)
-    require_divisible(recipe.active_stages, config, recipe.mesh.sizes(devices))
+    require_divisible(recipe.shapes, config, recipe.mesh.sizes(devices))
     print(f"{devices} x {jax.devices()[0].device_kind}, jax {jax.__version__}")
 
     passed = [report("parity", (error := parity_error()) < 1e-4, f"logits within {error:.1e} of transformers'")]

@@ -61,9 +61,9 @@ def check(recipe: Recipe, planned: dict[str, Any], name: str, devices: list[Any]
         program = compiled.lower_inference(recipe, config, mesh, "cuda")[0].compile()
     else:
         program = compiled.lower(recipe, config, name, mesh, "cuda")[0].compile()
-    samples = name == "inference" or recipe.stages[name].sampling
+    samples = name == "inference" or recipe.shapes[name].samples
     gathers = compiled.weights_among(compiled.gathered_for_each_token(program), config, sizes[2]) if samples else []
-    ours = part["bytes"]["total"] if samples else compiled.planned_for_step(recipe.stages[name], part["bytes"])
+    ours = part["bytes"]["total"] if samples else compiled.planned_for_step(recipe.shapes[name], part["bytes"])
     theirs = compiled.peak_bytes(program)
     cells = [
         name,
@@ -90,7 +90,7 @@ def main() -> None:
     print(
         "| program | planned, GiB | compiled, GiB | error | weights gathered a token | seconds |\n" + "|---" * 6 + "|"
     )
-    results = [check(recipe, planned, name, devices) for name in options.only or [*recipe.active_stages, "inference"]]
+    results = [check(recipe, planned, name, devices) for name in options.only or [*recipe.jobs, "inference"]]
     sys.exit(not all(results))
 
 

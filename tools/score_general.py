@@ -31,7 +31,7 @@ from quakecd.eval.metrics import Counts, summarise
 from quakecd.maps.prediction import Prediction
 from quakecd.train.inference.detector import Predictor
 from quakecd.train.inference.loading import load_for_inference
-from quakecd.train.models.hub import SHIPPED
+from quakecd.train.models.hub import LEVIR
 
 VALIDATION = {"levir/val": BUILDINGS, "whu/val": BUILDINGS, "clcd/val": ANY, "sztaki/val": ANY}
 ONCE = {"levir/test": BUILDINGS, "dsifn": ANY}
@@ -118,7 +118,7 @@ def report_storms(predictor: Predictor, storms: Path) -> None:
 
 def report_speed(predictor: Predictor, cases: Sequence[Case]) -> None:
     """In turns, so that a busy machine slows both alike. The first turn compiles."""
-    pairs, peer = np.stack([case.window.pair for case in cases[:32]]), Predictor.load(SHIPPED)
+    pairs, peer = np.stack([case.window.pair for case in cases[:32]]), Predictor.load(LEVIR)
 
     def seconds(model: Predictor) -> float:
         start = time.perf_counter()

@@ -8,7 +8,8 @@ import shutil
 import sys
 from pathlib import Path
 
-from quakecd.train.checkpoints.model_folder import TERMS, ModelAndTokenizer
+from quakecd.train.checkpoints.manifest import TERMS
+from quakecd.train.checkpoints.model_folder import ModelAndTokenizer
 from quakecd.train.checkpoints.packed import pack
 from quakecd.train.distributed.sharding import MeshShape
 from quakecd.train.models.hub import IN_WHEEL

@@ -4,13 +4,13 @@ import math
 import re
 
 import jax
-import jax.numpy as jnp
 
 from quakecd.train.distributed.batching import WINDOWS_PER_DEVICE
 from quakecd.train.distributed.sharding import batch_sharding, shards, weight_shardings
 from quakecd.train.policy.sampler import DECODE_LOOP, generate
+from quakecd.train.stages.preferences import roll_out
 from quakecd.train.training.optimizer import build_optimizer
-from quakecd.train.workflows.stand_ins import random_arguments, random_policy
+from quakecd.train.workflows.stand_ins import random_arguments, random_policy, random_prompt
 
 
 def lower(recipe, config, name, mesh, platform):
@@ -18,17 +18,17 @@ def lower(recipe, config, name, mesh, platform):
     stage, shapes = recipe.stages[name], jax.eval_shape(lambda: random_arguments(recipe, config, name))
 
     def step(learner, frozen, batch):
-        if not stage.trained_parts:
-            return learner, stage.roll_out(frozen.model(learner.weights), batch, jax.random.key(0))
-        return stage.longest_step(build_optimizer(stage, 100))(learner, frozen, batch, jax.random.key(0))
+        if not (make_step := recipe.jobs[name].step):
+            return learner, roll_out(stage, frozen.model(learner.weights), batch, jax.random.key(0))
+        return make_step(build_optimizer(stage, 100))(learner, frozen, batch, jax.random.key(0))
 
     return _lowered(jax.jit(step, donate_argnums=0), shapes[:2], shapes.batch, mesh, platform)
 
 
 def lower_inference(recipe, config, mesh, platform):
     policy, side = jax.eval_shape(lambda: random_policy(recipe, config)), recipe.dialect.window
-    pairs = jax.ShapeDtypeStruct((WINDOWS_PER_DEVICE * shards("batch", mesh), 2, side, side, 3), jnp.uint8)
-    return _lowered(jax.jit(generate), (policy,), pairs, mesh, platform)
+    prompt = jax.eval_shape(lambda: random_prompt(policy, WINDOWS_PER_DEVICE * shards("batch", mesh), side))
+    return _lowered(jax.jit(generate), (policy,), prompt, mesh, platform)
 
 
 def _lowered(function, weights, batch, mesh, platform):
@@ -46,9 +46,9 @@ def peak_bytes(compiled):
     return memory.argument_size_in_bytes + memory.temp_size_in_bytes + outputs
 
 
-def planned_for_step(stage, parts):
+def planned_for_step(shape, parts):
     """In a stage whose step does not sample, the sampler's copy belongs to validation, which is another program."""
-    return parts["total"] - (0 if stage.sampling else parts["sampling_copy"])
+    return parts["total"] - (0 if shape.samples else parts["sampling_copy"])
 
 
 def gathered_for_each_token(compiled):

@@ -7,11 +7,12 @@ import pytest
 
 import toys
 from quakecd.train.distributed.sharding import MESH_AXES, batch_sharding, weight_shardings
-from quakecd.train.method.grpo import Experience, Grpo, group_advantages
-from quakecd.train.method.sft import Examples, Sft
+from quakecd.train.method.grpo import group_advantages
+from quakecd.train.method.sft import Examples, answer_loss
 from quakecd.train.method.update import Frozen, gradient_of
 from quakecd.train.policy.parts import split_policy
 from quakecd.train.policy.settings import Decoding
+from quakecd.train.stages.grpo import Experience, Grpo, GrpoStep
 
 pytestmark = pytest.mark.slow
 
@@ -27,8 +28,8 @@ def gradients(kind, sizes):
     reference = split_policy(jax.device_put(reference, weight_shardings(reference, mesh)), ("vision", "decoder"))[1]
 
     if kind == "sft":
-        examples = Examples(batch, ids, taught / taught.sum())
-        gradient = functools.partial(gradient_of, Sft(batch=4, learning_rate=1, leaf_weight=3).loss)
+        examples = Examples(batch, ids, taught / taught.sum(), jax.random.split(jax.random.key(0), 4))
+        gradient = functools.partial(gradient_of, functools.partial(answer_loss, leaf_weight=3, batch_size=4))
     else:
         stage, ids, rng = (
             Grpo(batch=4, group=2, learning_rate=1),
@@ -36,10 +37,8 @@ def gradients(kind, sizes):
             np.random.default_rng(0),
         )
         old = rng.normal(-6, 0.5, ids.shape).astype(np.float32) * (ids != policy.tokens.pad)
-        examples = Experience(
-            batch.pairs, group_advantages(rng.random((4, 2))), ids, old, stage.weights(ids, policy.tokens)
-        )
-        gradient = stage.gradient
+        examples = Experience.of(batch.prompt, group_advantages(rng.random((4, 2))), ids, old, ids != policy.tokens.pad)
+        gradient = functools.partial(GrpoStep(stage).gradient, longest=ids.shape[-1])
     examples = jax.device_put(examples, batch_sharding(mesh))
     with jax.set_mesh(mesh):
         run = jax.jit(lambda weights, frozen, examples: gradient(weights, frozen)(examples))

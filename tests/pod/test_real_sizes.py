@@ -54,7 +54,7 @@ def test_a_plan_is_within_20_percent_of_the_compiler(source, name, keys):
     others = [f"stages.{other}.steps=0" for other in Recipe.load(source).stages if other != name]
     recipe = Recipe.load(source, keys := [*keys, *others, "compute.dtype=float32", "compute.attention=xla"])
     program = lower(recipe, published_config(recipe.base), name, recipe.mesh.build(), "cpu")[0].compile()
-    planned = planned_for_step(recipe.stages[name], plan(source, "h100-4", keys)["stages"][name]["bytes"])
+    planned = planned_for_step(recipe.shapes[name], plan(source, "h100-4", keys)["stages"][name]["bytes"])
     assert planned == pytest.approx(peak_bytes(program), rel=0.2)
 
 
@@ -75,7 +75,7 @@ def test_the_8b_decode_loop_gathers_no_weights_unless_told_to(layout, mesh):
 def test_a_plan_is_within_15_percent_of_what_the_gpu_compiler_gave(arguments, gibibytes):
     source, accelerator, *keys = arguments.split()
     keys += [f"stages.{name}.steps=0" for name in Recipe.load(source).stages if name not in gibibytes]
-    planned, stages = plan(source, accelerator, ["compute.attention=xla", *keys]), Recipe.load(source, keys).stages
+    planned, stages = plan(source, accelerator, ["compute.attention=xla", *keys]), Recipe.load(source, keys).shapes
     ours = {name: planned_for_step(stages[name], part["bytes"]) for name, part in planned["stages"].items()}
     ours["inference"] = planned["inference"]["bytes"]["total"]
     assert {name: ours[name] / 2**30 for name in gibibytes} == pytest.approx(gibibytes, rel=0.15)

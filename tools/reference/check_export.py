@@ -53,8 +53,10 @@ def record(run: Path, pairs: np.ndarray) -> dict[str, np.ndarray]:
     """The run's own greedy answers, adapters unmerged, and its logits over prompt and answer."""
     policy = ModelAndTokenizer.load(run, MeshShape().build()).policy
     model, grammar = policy.model, policy.grammar(256)
-    answers = jax.jit(lambda policy: generate_after(policy, policy.prefill(pairs), grammar).ids[:, 0])(policy)
-    ids = np.concatenate([np.stack([policy.tokens.prompt(64)] * 2), answers], axis=1)
+    answers = jax.jit(lambda policy: generate_after(policy, policy.prefill(policy.prompt(pairs)), grammar).ids[:, 0])(
+        policy
+    )
+    ids = np.concatenate([policy.prompt(pairs).ids, answers], axis=1)
     valid = ids != policy.tokens.pad
     logits = jax.jit(lambda model: model.logits(model.prefill(ids, valid, model.encode_images(pairs))[0]))(model)
     return {"ids": ids, "valid": valid, "logits": np.asarray(logits)}

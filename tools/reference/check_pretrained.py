@@ -84,7 +84,9 @@ def main() -> None:
     config, tokenizer, pair = read_config(checkpoint), load_tokenizer(checkpoint), read_pair(options.pair)
     theirs, mesh = record(options.torch_python, checkpoint, pair, options.bfloat16), MeshShape().build()
 
-    template = np.array(tokenizer.encode(config.chat.prompt(tokenizer, INSTRUCTION), add_special_tokens=False))
+    template = np.array(
+        tokenizer.encode(INSTRUCTION.join(config.chat.around_text(tokenizer, 2)), add_special_tokens=False)
+    )
     prompt = template.repeat(np.where(template == config.image_token_id, config.vision.tokens_per_side(SIDE) ** 2, 1))
     np.testing.assert_array_equal(prompt, theirs["prompt"], "the prompts differ")
     answer = theirs["answer"]

@@ -39,6 +39,9 @@ CASES: dict[str, dict[str, Any]] = {
     "dapo": {"loss_type": "dapo", "epsilon_high": 0.28},
     "grpo_finished": {"loss_type": "grpo", "epsilon_high": 0.28, "mask_truncated_completions": True},
     "dapo_finished": {"loss_type": "dapo", "mask_truncated_completions": True},
+    "gspo": {"loss_type": "grpo", "importance_sampling_level": "sequence", "epsilon": 0.05},
+    "dr_grpo": {"loss_type": "dr_grpo", "scale_rewards": "none"},
+    "entropy": {"loss_type": "grpo", "entropy_coef": 0.3},
 }
 
 

@@ -16,7 +16,8 @@ from quakecd.train.checkpoints.model_folder import ModelAndTokenizer
 from quakecd.train.distributed.sharding import MeshShape
 from quakecd.train.models.compute import Compute
 from quakecd.train.policy.next_token import NextToken
-from quakecd.train.policy.policy import Pairs, Policy
+from quakecd.train.policy.policy import Policy
+from quakecd.train.policy.prompt import Prompt
 from quakecd.train.policy.sampler import Samples, generate_after
 
 MANUAL = Path(__file__).parents[2] / "docs" / "serving.md"
@@ -26,15 +27,15 @@ NEAR_TIE = 0.1
 
 @jax.jit
 def review(
-    policy: Policy, pair: Pairs, served: Int[Array, "1 1 length"]
+    policy: Policy, prompt: Prompt, served: Int[Array, "1 1 length"]
 ) -> tuple[Samples, Float[Array, "length"], Float[Array, "length"]]:
     """quakecd's own answer; by how much it prefers another token to each served one; and their log-probabilities."""
-    context, grammar = policy.prefill(pair), policy.grammar(pair.shape[2], constrained=True)
+    context, grammar = policy.prefill(prompt), policy.grammar(prompt.side, constrained=True)
     states, next_token = grammar.follow(served), NextToken(policy.model, policy.tokens, 1.0)
     hidden = policy.model.extend(context.prefix, *policy.teacher_forced(context, served, grammar.tile(states)))
     allowed = grammar.allowed(states)
     gaps = next_token.choose(hidden[0], allowed[0], None).log_prob - next_token.log_probs(hidden, allowed, served)[0]
-    free = policy.grammar(pair.shape[2], constrained=False).allowed(states)  # As the server reports them.
+    free = policy.grammar(prompt.side, constrained=False).allowed(states)  # As the server reports them.
     return generate_after(policy, context, grammar), gaps[0], next_token.log_probs(hidden, free, served)[0, 0]
 
 
@@ -49,7 +50,7 @@ def main(url: str, export: Path, corpus: Path, windows: int) -> None:
         reply = example["ask"](url, export, [*map(Image.fromarray, window.pair)], policy.settings.instructions[0])
         mask, status = codec.decode(codec.from_text(reply["content"]))
         served = np.pad(reply["tokens"], (0, length - len(reply["tokens"])), constant_values=policy.tokens.pad)
-        ours, gaps, log_probs = review(policy, window.pair[None], served[None, None])
+        ours, gaps, log_probs = review(policy, policy.prompt(window.pair[None]), served[None, None])
         reported = np.array([token["logprob"] for token in reply["completion_probabilities"]])
         distances = np.abs(reported - log_probs[: len(reported)])
         gap, differing = float(gaps[: len(reply["tokens"])].max()), int((ours.masks[0, 0] != mask).sum())

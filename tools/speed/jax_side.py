@@ -12,15 +12,17 @@ from worker import GROUP, KL, LEARNING_RATE, Inputs, Work, serve
 
 from quakecd.train.checkpoints.model_folder import ModelAndTokenizer
 from quakecd.train.distributed.sharding import MeshShape
-from quakecd.train.method.grpo import Grpo
-from quakecd.train.method.sft import Sft
-from quakecd.train.method.stage import Batch, PolicyTraining
+from quakecd.train.method.batch import Batch
 from quakecd.train.method.update import Frozen, Learner
-from quakecd.train.method.workload import Workload
 from quakecd.train.models.compute import Compute
+from quakecd.train.planning.work import Workload
+from quakecd.train.policy.conditioners import Labels
 from quakecd.train.policy.parts import split_policy
 from quakecd.train.policy.policy import Policy
 from quakecd.train.policy.sampler import generate_after
+from quakecd.train.stages import StageSettings, build
+from quakecd.train.stages.grpo import Grpo
+from quakecd.train.stages.sft import Sft
 from quakecd.train.training.optimizer import build_optimizer
 
 TRAINING = {"trains": ("decoder",), "learning_rate": LEARNING_RATE, "warmup": 0}
@@ -44,20 +46,17 @@ def load(inputs: Inputs, **compute: Any) -> Policy:
     return ModelAndTokenizer.load(inputs.model, mesh, Compute(**compute)).policy
 
 
-def batch_of(inputs: Inputs, count: int) -> Batch:
-    no_traces = np.zeros((count, 0), np.int32), np.zeros(count, bool)
-    return jax.device_put(Batch(inputs["pairs"][:count], inputs["masks"][:count], *no_traces))
-
-
 def log_probs(inputs: Inputs) -> Work:
     policy, pairs, answers = load(inputs), inputs["pairs"][:1], inputs["answers"][:1, None]
     grammar = dataclasses.replace(policy.grammar(256, False), mask_limit=answers.shape[-1])
-    score = jax.jit(lambda policy, pairs, answers: policy.log_probs(policy.prefill(pairs), answers, grammar)[0, 0])
+    score = jax.jit(
+        lambda policy, pairs, answers: policy.log_probs(policy.prefill(policy.prompt(pairs)), answers, grammar)[0, 0]
+    )
     return lambda _: {"values": score(policy, pairs, answers).tolist()}
 
 
 def tower(inputs: Inputs) -> Work:
-    policy, encode = load(inputs), jax.jit(lambda policy, pairs: policy.encode_images(pairs)[0])
+    policy, encode = load(inputs), jax.jit(lambda policy, pairs: policy.model.encode_images(pairs))
 
     def work(seed: int) -> dict[str, Any]:
         jax.block_until_ready(encode(policy, inputs["pairs"][: inputs.prompts]))
@@ -66,10 +65,12 @@ def tower(inputs: Inputs) -> Work:
     return work
 
 
-def training(stage: PolicyTraining, policy: Policy, batch: Batch) -> Work:
+def training(stage: StageSettings, policy: Policy, inputs: Inputs) -> Work:
+    pairs, masks, job = inputs["pairs"][: stage.batch], inputs["masks"][: stage.batch], build(stage)
+    batch = jax.device_put(Batch(policy.prompt(pairs), Labels(masks)))
     optimizer, (graph, weights, rest) = build_optimizer(stage, 10**6), split_policy(policy, stage.trains)
-    frozen = Frozen(graph, rest, jax.tree.map(jnp.copy, weights) if stage.keeps_reference else None)
-    step, workload = stage.step(optimizer), Workload.of(policy)
+    frozen = Frozen(graph, rest, jax.tree.map(jnp.copy, weights) if job.shape.keeps_reference else None)
+    step, workload = job.step(optimizer), Workload.of(policy)
     learner = jax.jit(lambda weights: Learner(weights, optimizer.init(weights)), donate_argnums=0)(weights)
 
     def work(seed: int) -> dict[str, Any]:
@@ -77,7 +78,7 @@ def training(stage: PolicyTraining, policy: Policy, batch: Batch) -> Work:
         learner, metrics = jax.block_until_ready(step(learner, frozen, batch, jax.random.key(seed)))
         shown = [key for key in ("answer_length", "status/VALID", "tied_groups", "useful_share") if key in metrics]
         return {
-            "flops": stage.batch * stage.work(workload, float(metrics["answer_length"])).flops,
+            "flops": stage.batch * workload.step(job.shape, float(metrics["answer_length"])).flops,
             "note": ", ".join(f"{key} {metrics[key]:.2f}" for key in shown),
         }
 
@@ -85,18 +86,19 @@ def training(stage: PolicyTraining, policy: Policy, batch: Batch) -> Work:
 
 
 def sft(inputs: Inputs) -> Work:
-    return training(
-        Sft(batch=inputs.batch, microbatches=inputs.batch, **TRAINING), load(inputs), batch_of(inputs, inputs.batch)
-    )
+    return training(Sft(batch=inputs.batch, microbatches=inputs.batch, **TRAINING), load(inputs), inputs)
 
 
 def grpo(inputs: Inputs) -> Work:
     stage = Grpo(batch=inputs.prompts, group=GROUP, kl=KL, microbatches=inputs.prompts, **TRAINING)
-    return training(stage, load(inputs, remat=True), batch_of(inputs, inputs.prompts))
+    return training(stage, load(inputs, remat=True), inputs)
 
 
 def rollouts(inputs: Inputs) -> Work:
-    policy, prefill = load(inputs, unroll_decoding=True), jax.jit(lambda policy, pairs: policy.prefill(pairs))
+    policy, prefill = (
+        load(inputs, unroll_decoding=True),
+        jax.jit(lambda policy, pairs: policy.prefill(policy.prompt(pairs))),
+    )
     draw = jax.jit(lambda policy, at, key: generate_after(policy, at, policy.grammar(256), key=key, group=GROUP))
 
     def work(seed: int) -> dict[str, Any]:

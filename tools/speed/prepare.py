@@ -49,7 +49,7 @@ def write_toy(folder: Path) -> tuple[np.ndarray, np.ndarray]:
     config["vision_config"] |= {"out_hidden_size": 16, "deepstack_visual_indexes": [0]}
     toys.write_real_tokenizer(folder / "tokenizer")
     tokenizer = with_new_tokens(load_tokenizer(folder / "tokenizer"), toys.CHAT)
-    tokens = Tokens.of(tokenizer, toys.CHAT, settings.instruction)
+    tokens = Tokens.of(tokenizer, toys.CHAT, settings)
     policy = Policy(toys.random_model(config), tokens, settings, nnx.Rngs(0))
     loaded = ModelAndTokenizer(policy, tokenizer, config | {"dtype": "float32"}, Lora())
     loaded.save_metadata(folder / "model")

@@ -20,11 +20,11 @@ from quakecd.train import (
     sft_loss,
     split_policy,
 )
-from quakecd.train.method.grpo import Experience, Grpo
 from quakecd.train.policy.settings import Decoding
+from quakecd.train.stages.grpo import Experience, Grpo, GrpoStep
 
 STAGE = {"kind": "sft", "batch": 4, "learning_rate": 1e-3}
-PAIRS = toys.batch(2).pairs
+PAIRS = toys.batch(2).prompt.images
 
 
 def test_a_recipe_built_in_code_is_checked_and_equals_its_own_file(tmp_path):
@@ -75,8 +75,8 @@ def test_the_public_grpo_loss_is_the_one_that_the_stage_trains_by():
         policy.prefill, policy.log_probs = lambda *_: None, lambda *_: values
         return policy
 
-    experience = Experience(PAIRS, advantages, ids, old, stage.weights(ids, toys.policy().tokens))
-    expected, metrics = stage.loss(scoring(new), experience, scoring(reference))
+    experience = Experience.of(toys.batch(2).prompt, advantages, ids, old, token_mask)
+    expected, metrics = GrpoStep(stage).loss(scoring(new), experience, scoring(reference))
     assert 0 < metrics["clipped"] < 1
     found = grpo_loss(new, old, advantages, token_mask, reference_log_probs=reference, upper_clip=0.3)
     assert found == pytest.approx(float(expected), rel=1e-5)
@@ -84,7 +84,7 @@ def test_the_public_grpo_loss_is_the_one_that_the_stage_trains_by():
 
 def test_each_weight_is_in_the_part_that_the_manual_says():
     def modules(*parts):
-        return {".".join(path[: 1 + (path[0] == "model")]) for path, _ in nnx.to_flat_state(split(parts)[1])}
+        return {".".join(path[:2]).removeprefix("conditioner.") for path, _ in nnx.to_flat_state(split(parts)[1])}
 
     def split(parts):
         return split_policy(toys.policy(tied=False), parts)

@@ -25,11 +25,11 @@ def test_the_weights_are_those_that_attention_mixes_values_with():
 
 
 def test_a_tokens_map_is_what_the_sampler_attended_to_as_it_chose_that_token(monkeypatch):
-    policy, pairs = toys.policy(Decoding(trace_budget=3, mask_budget=24)), toys.batch(1).pairs
+    policy, pairs = toys.policy(Decoding(trace_budget=3, mask_budget=24)), toys.batch(1).prompt.images
     answer = Explainer(ModelAndTokenizer(policy, toys.tokenizer(), {}, Lora()), MeshShape().build())(pairs).at(0)
     symbols, tiles, weights = (field[answer.attention.tiles >= 0] for field in answer.attention)
 
-    visual, steps = np.flatnonzero(policy.tokens.prompt(4) == policy.tokens.image), {}
+    visual, steps = np.flatnonzero(policy.prompt(pairs).ids[0] == policy.tokens.image), {}
 
     def spy(queries, new, earlier, filled, shared):
         """Gives each visual token a channel of its own as its value, so that the result is the weights."""
@@ -41,7 +41,9 @@ def test_a_tokens_map_is_what_the_sampler_attended_to_as_it_chose_that_token(mon
 
     monkeypatch.setattr(decoder, "attend_with_cache", spy)
     grammar = policy.grammar(toys.SIDE)
-    ids = np.asarray(jax.jit(lambda policy: generate_after(policy, policy.prefill(pairs), grammar).ids[0, 0])(policy))
+    ids = np.asarray(
+        jax.jit(lambda policy: generate_after(policy, policy.prefill(policy.prompt(pairs)), grammar).ids[0, 0])(policy)
+    )
     jax.effects_barrier()
     opened, closed = (ids.tolist().index(token) for token in policy.tokens.new[:2])
     expected = [np.mean(steps[step], 0)[:8].reshape(2, 4) for step in range(opened + 1, closed + 1)]

@@ -11,11 +11,12 @@ from quakecd.data.io.rasters import write_image, write_mask
 from quakecd.data.traces.template import measure
 from quakecd.train.distributed.batching import in_batches, stacked
 from quakecd.train.distributed.sharding import MeshShape
-from quakecd.train.method.grpo import Grpo
-from quakecd.train.method.sft import Sft
+from quakecd.train.policy.prompt import Prompt
 from quakecd.train.policy.settings import Decoding, Dialect, PolicySettings
+from quakecd.train.stages.grpo import Grpo
+from quakecd.train.stages.sft import Sft
 from quakecd.train.training.augment import Augment
-from quakecd.train.training.batches import WindowExamples, curriculum_lengths, read_ahead
+from quakecd.train.training.batches import Tracing, WindowExamples, curriculum_lengths, read_ahead
 from quakecd.train.training.data import TrainingData
 
 WHITE = np.array([255, 254, 253], np.uint8)
@@ -47,6 +48,8 @@ def batches(corpus, seed=(0, 1), origin="template", kind=Sft, **stage):
     )
     return WindowExamples(
         data=data,
+        prompt=lambda entry, images: Prompt(images, np.zeros(1, int), None, np.int32(0)),
+        tracing=Tracing(stage.trace_dropout, stage.trace_swap) if getattr(stage, "target", "mask") != "mask" else None,
         tokenize=lambda text: list(text.encode()),
         stage=stage,
         lengths=curriculum_lengths(data, stage, Dialect(window=128).codec(), MeshShape().build()),
@@ -61,7 +64,7 @@ def at(examples, step):
 
 
 def numbers(batch):
-    return batch.pairs[:, 0, 0, 0, 0].tolist()
+    return batch.prompt.images[:, 0, 0, 0, 0].tolist()
 
 
 def texts(batch):
@@ -75,9 +78,9 @@ def test_a_batch_depends_only_on_seed_stage_and_step(corpus):
     whole = at(made(), 7)
     for mesh, start in ((MeshShape(), 0), (MeshShape(data=1, fsdp=2, tensor=2), 7)):
         read = list(read_ahead(made(), 8, start, mesh.build()))
-        np.testing.assert_equal(tuple(jax.device_get(read[7 - start])), tuple(whole))
+        np.testing.assert_equal(*map(jax.tree.leaves, (jax.device_get(read[7 - start]), whole)))
     for other in (at(made(), 8), at(made((0, 2)), 7), at(made((1, 1)), 7)):
-        assert not np.array_equal(other.pairs, whole.pairs)
+        assert not np.array_equal(other.prompt.images, whole.prompt.images)
 
 
 def test_an_epoch_holds_each_tile_once_and_the_rl_subset_is_held_out_of_sft(corpus):
@@ -89,8 +92,8 @@ def test_an_epoch_holds_each_tile_once_and_the_rl_subset_is_held_out_of_sft(corp
 def test_crops_and_turns_move_the_mask_with_the_images(corpus):
     for step in range(20):
         batch = at(batches(corpus, crop=32, focus=1), step)
-        assert batch.masks.any((1, 2)).all()
-        np.testing.assert_array_equal(batch.pairs[:, 1], batch.masks[..., None] * WHITE)
+        assert batch.labels.masks.any((1, 2)).all()
+        np.testing.assert_array_equal(batch.prompt.images[:, 1], batch.labels.masks[..., None] * WHITE)
 
 
 def test_turns_reach_all_eight_orientations(corpus):
@@ -132,7 +135,9 @@ def test_jitter_treats_each_date_by_itself_and_moves_nothing():
 def test_a_template_trace_is_rewritten_for_the_view(corpus):
     batch = at(batches(corpus, batch=64, subset="all", **TRACED), 0)
     seen = set()
-    for number, pair, mask, text in zip(numbers(batch), batch.pairs, batch.masks, texts(batch), strict=True):
+    for number, pair, mask, text in zip(
+        numbers(batch), batch.prompt.images, batch.labels.masks, texts(batch), strict=True
+    ):
         if number == 1:
             rows, columns = np.nonzero(mask)
             corner = f"{'upper' if rows[0] < 64 else 'lower'} {'left' if columns[0] < 64 else 'right'}"
@@ -145,7 +150,7 @@ def test_a_template_trace_is_rewritten_for_the_view(corpus):
 
 def test_nothing_is_flipped_or_cropped_under_a_fixed_trace(corpus):
     batch, stored = at(batches(corpus, origin="imported", subset="all", **TRACED), 0), corpus.read_traces()
-    for number, mask, text in zip(numbers(batch), batch.masks, texts(batch), strict=True):
+    for number, mask, text in zip(numbers(batch), batch.labels.masks, texts(batch), strict=True):
         np.testing.assert_array_equal(mask, corpus.window(corpus.entries[number]).change)
         assert text == stored[corpus.entries[number].id].trace
     assert texts(at(batches(corpus, origin="imported", crop=64, **TRACED), 0)) == [""] * 8

@@ -10,10 +10,10 @@ from etils.epath import Path
 import toys
 from quakecd.data.errors import InputError
 from quakecd.train.checkpoints import saving
-from quakecd.train.checkpoints.run_folder import note_on_stage
 from quakecd.train.checkpoints.saving import TRAINING, WEIGHTS, Progress, Saver
 from quakecd.train.distributed.folders import write_json
 from quakecd.train.distributed.sharding import MESH_AXES, MeshShape, create_sharded
+from quakecd.train.stages.unfinished import note_on_stage
 from quakecd.train.training.logs import StageLog
 
 
@@ -30,7 +30,7 @@ def test_a_checkpoint_opens_on_another_mesh(devices, folder):
     mesh = jax.sharding.Mesh(np.reshape(jax.devices()[:devices], (1, -1, 1)), MESH_AXES)
     restored = saving.restore(folder, 9, WEIGHTS, jax.eval_shape(lambda: policy), mesh)
     jax.tree.map(np.testing.assert_array_equal, restored, policy)
-    assert restored.tile_feed.weight[...].addressable_shards[0].data.shape == (32, 64 // devices)
+    assert restored.conditioner.tile_feed.weight[...].addressable_shards[0].data.shape == (32, 64 // devices)
 
 
 def test_the_latest_and_the_best_are_kept_and_a_half_written_one_is_not_seen(folder):
@@ -92,6 +92,7 @@ def test_a_resume_falls_back_from_a_damaged_checkpoint_to_the_one_before(part, f
 def test_a_run_that_lacks_its_last_stage_says_which_it_loads(folder):
     stages = {"sft": {"kind": "sft"}, "grpo": {"kind": "grpo"}, "reward": {"kind": "reward"}}
     stages["skipped"] = {"kind": "sft", "steps": 0}
+    stages = {name: stage | {"batch": 1, "learning_rate": 1} for name, stage in stages.items()}
     write_json(
         folder / "run.json", {"format": 1, "base": None, "settings": {"stages": stages, "stage_order": [*stages]}}
     )

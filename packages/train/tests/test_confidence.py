@@ -8,20 +8,19 @@ import toys
 from quakecd.codec import Codec
 from quakecd.codec.alphabet import BG, FG
 from quakecd.train.policy.confidence import UNWRITTEN, marginals, refine_edges
-from quakecd.train.policy.grammar import KINDS, AnswerGrammar
-from quakecd.train.policy.tokens import Tokens
+from quakecd.train.policy.grammar import CLASSES, AnswerGrammar
 
 
 def confidence_of(codec, mask, edit=lambda chances: chances):
     """If every token of the mask's spelling were certain, but for the edit."""
-    tokens = Tokens.of(toys.tokenizer(), toys.CHAT, "Go.")
+    tokens = toys.policy().tokens
     limits = {"trace_limit": 0, "mask_limit": codec.max_length}
     grammar = AnswerGrammar(tokens=tokens, codec=codec, constrained=True, writes_trace=False, **limits)
 
     def confidence(mask):
         symbols = codec.encode(mask)
         states = jax.tree.map(lambda field: field[0], grammar.follow(tokens.vocabulary.to_ids(symbols)[None]))
-        chances = jax.nn.one_hot(symbols, len(KINDS))
+        chances = jax.nn.one_hot(symbols, len(CLASSES))
         return marginals(grammar, states, symbols, edit(chances), codec.leaves(mask))
 
     return jax.jit(confidence)(mask)
@@ -40,8 +39,8 @@ def test_a_leaf_has_the_chance_of_every_token_that_would_set_it():
     mask[:8, :8] = True  # <seg><Q1000><Q1000></seg>
 
     def doubt(chances):
-        root = jnp.zeros(len(KINDS)).at[jnp.array([BG, FG, FG + 0b1000, FG + 0b1001])].set([0.2, 0.1, 0.4, 0.3])
-        child = jnp.zeros(len(KINDS)).at[jnp.array([FG + 0b1000, FG + 0b1100])].set([0.6, 0.4])
+        root = jnp.zeros(len(CLASSES)).at[jnp.array([BG, FG, FG + 0b1000, FG + 0b1001])].set([0.2, 0.1, 0.4, 0.3])
+        child = jnp.zeros(len(CLASSES)).at[jnp.array([FG + 0b1000, FG + 0b1100])].set([0.6, 0.4])
         return chances.at[1].set(root).at[2].set(child)
 
     expected = np.full((4, 4), 0.1)

@@ -12,16 +12,20 @@ import toys
 from quakecd.codec import Status, Vocabulary
 from quakecd.train import RewardTerm
 from quakecd.train.distributed.sharding import MeshShape
-from quakecd.train.method import grpo
-from quakecd.train.method.grpo import Experience, Grpo, group_advantages
+from quakecd.train.method import update
+from quakecd.train.method.batch import Batch
+from quakecd.train.method.grpo import group_advantages
 from quakecd.train.method.update import Frozen, Learner, accumulate
 from quakecd.train.models.compute import Compute
 from quakecd.train.models.lora import Lora, add_adapters
 from quakecd.train.models.weights import load_model, named_weights
+from quakecd.train.policy.conditioners import Labels
 from quakecd.train.policy.parts import split_policy
 from quakecd.train.policy.policy import Policy
+from quakecd.train.policy.prompt import ChatTemplate
 from quakecd.train.policy.settings import Decoding, Dialect, PolicySettings
 from quakecd.train.policy.tokens import Tokens
+from quakecd.train.stages.grpo import Experience, Grpo, GrpoStep
 from toys import assert_close, take_steps
 
 TRL_CASES = {
@@ -29,7 +33,11 @@ TRL_CASES = {
     "dapo": {"loss_type": "dapo", "upper_clip": 0.28},
     "grpo_finished": {"upper_clip": 0.28, "skip_unfinished": True},
     "dapo_finished": {"loss_type": "dapo", "skip_unfinished": True},
+    "gspo": {"loss_type": "gspo", "ratio_clip": 0.05},
+    "dr_grpo": {"loss_type": "dr_grpo", "scale_rewards": False},
+    "entropy": {"entropy_coef": 0.3},
 }
+TRLS_LONGEST = 24
 TRACED = Decoding(constrained=False, trace_budget=4, mask_budget=12)
 
 
@@ -37,19 +45,22 @@ def policy_like_trls(fixture):
     """TRL bans no token, so here padding, which must be banned, lies past the vocabulary."""
     model = load_model(toys.FIXTURES / "tied", Compute(), MeshShape().build())
     prompt, image, pad = fixture["prompt_ids"][0], model.config.image_token_id, model.config.text.vocab_size
+    *head, last = prompt[(prompt != image) | (np.roll(prompt, 1) != image)].tolist()
     tokens = Tokens(
         vocabulary=Vocabulary((pad, *fixture["vocabulary"][1:].tolist())),
-        template=tuple(prompt[(prompt != image) | (np.roll(prompt, 1) != image)].tolist()),
-        **{"image": image, "think": 40, "end_think": 41, "end": 95, "banned": (pad,), "used": pad},
+        template=ChatTemplate(head=tuple(head), tail=(last,), image=image, pad=pad),
+        named_prompts=((),),
+        **{"think": 40, "end_think": 41, "end": 95, "banned": (pad,), "used": pad},
     )
     settings = PolicySettings(dialect=Dialect(window=64), decoding=Decoding(constrained=False))
     ids = np.where(fixture["completion_ids"] == fixture["vocabulary"][0], pad, fixture["completion_ids"])
+    ids = np.pad(ids, [(0, 0), (0, TRLS_LONGEST - ids.shape[-1])], constant_values=pad)
     return Policy(model, tokens, settings, nnx.Rngs(0)), ids.reshape(2, 4, -1)
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def loss_and_gradient(stage, policy, experience, reference):
-    return jax.value_and_grad(stage.loss, has_aux=True)(policy, experience, reference)
+    return jax.value_and_grad(GrpoStep(stage).loss, has_aux=True)(policy, experience, reference)
 
 
 @pytest.mark.parametrize("case", TRL_CASES)
@@ -60,15 +71,14 @@ def test_advantages_loss_and_gradient_equal_trls(case):
     (policy, ids), (reference, _), pairs = policy_like_trls(fixture), policy_like_trls(fixture), fixture["pairs"]
     reference.model.language_model.norm.weight[...] *= 0.5
     grammar = policy.grammar(64)
-    total, _ = stage.reward(
-        grammar, toys.samples(grammar, ids), toys.without_traces(pairs, fixture["masks"]), Frozen(None, None)
-    )
-    advantages = group_advantages(total)
+    step, batch = GrpoStep(stage), Batch(policy.prompt(pairs), Labels(fixture["masks"]))
+    advantages = step.advantages(step.reward(grammar, toys.samples(grammar, ids), batch, Frozen(None, None))[0])
     assert_close(advantages.ravel(), fixture["advantages"], 1e-5)
 
-    old = fixture["old_per_token_logps"].reshape(ids.shape)
-    experience = Experience(pairs, advantages, ids, old, stage.weights(ids, policy.tokens))
-    as_compiled = dataclasses.replace(stage, loss_type="grpo", skip_unfinished=False)  # Both are in the weights.
+    old = fixture["old_per_token_logps"].reshape(2, 4, -1)
+    old = np.pad(old, [(0, 0), (0, 0), (0, TRLS_LONGEST - old.shape[-1])])
+    experience = Experience.of(batch.prompt, advantages, ids, old, step.token_mask(ids, policy.tokens))
+    as_compiled = dataclasses.replace(stage, skip_unfinished=False)  # That is in the token mask.
     (loss, metrics), gradient = loss_and_gradient(as_compiled, policy, experience, reference)
     assert 0.03 < metrics["clipped"] < 0.9
     assert metrics["kl"] > 0.01
@@ -95,12 +105,14 @@ def test_the_whole_reward_adds_the_trace_only_behind_the_gate():
     texts += [f"<think>{trace}</think>{empty}" for trace in "abc"]
     samples = toys.samples(grammar, toys.answers(texts, grammar.length).reshape(2, 3, -1))
     term = RewardTerm("cut_off", lambda rollout: rollout.status == int(Status.TRUNCATED), weight=-2)
-    total, logged = jax.jit(stage.reward, static_argnums=0)(
+    total, logged = jax.jit(GrpoStep(stage).reward, static_argnums=0)(
         grammar, samples, batch, Frozen(None, None, None, model, (term,))
     )
 
     traces = np.array([[[64, -1], [65, 66], [64, -1]], [[64, -1], [65, -1], [66, -1]]])
-    trace_part = jax.nn.sigmoid(jax.jit(type(model).score)(model, batch.pairs, traces)) * np.array([[1, 1, 0], [1] * 3])
+    trace_part = jax.nn.sigmoid(jax.jit(type(model).score)(model, batch.prompt, traces)) * np.array(
+        [[1, 1, 0], [1] * 3]
+    )
     assert_close(total, np.array([[1, 0.5, -2], [0, 0, 0]]) + 0.1 * trace_part, 1e-6)
     assert (logged["tied_groups"], logged["groups_decided_without_mask"]) == (0, 0.5)
     assert (logged["reward/mask"], logged["reward/cut_off"]) == pytest.approx((0.25, 1 / 6))
@@ -112,23 +124,28 @@ def test_a_reward_term_needs_a_name_of_its_own_and_a_finite_weight(arguments):
         RewardTerm(arguments[0], lambda rollout: 0, arguments[1])
 
 
-def test_neither_microbatches_nor_their_shorter_lengths_change_the_gradient(monkeypatch):
-    policy, stage = toys.policy(TRACED), Grpo(batch=2, group=2, learning_rate=1, kl=0, trains=("decoder",))
-    grammar, pairs = policy.grammar(toys.SIDE), toys.batch(2).pairs
+@pytest.mark.parametrize("loss_type", ["grpo", "dapo", "dr_grpo"])
+def test_neither_microbatches_nor_their_shorter_lengths_change_the_gradient(loss_type, monkeypatch):
+    policy, stage = (
+        toys.policy(TRACED),
+        Grpo(batch=2, group=2, learning_rate=1, kl=0, trains=("decoder",), loss_type=loss_type),
+    )
+    grammar, prompt = policy.grammar(toys.SIDE), toys.batch(2).prompt
     ids = toys.answers(["a<|im_end|>", "abc<seg><BG><|im_end|>", "b<|im_end|>", "<seg>" + "<FG>" * 12], grammar.length)
     ids = ids.reshape(2, 2, -1)
-    experience = Experience(
-        pairs, np.array([[1, -1], [-0.5, 0.5]]), ids, ids * 0 - 6.0, stage.weights(ids, policy.tokens)
-    )
+    advantages = np.array([[1, -1], [-0.5, 0.5]])
+    experience = Experience.of(prompt, advantages, ids, ids * 0 - 6.0, ids != policy.tokens.pad)
     graph, weights, rest = split_policy(policy, stage.trains)
 
     def gradient(microbatches):
         return jax.jit(
-            lambda weights: accumulate(stage.gradient(weights, Frozen(graph, rest)), experience, microbatches)
+            lambda weights: accumulate(
+                GrpoStep(stage).gradient(weights, Frozen(graph, rest), grammar.length), experience, microbatches
+            )
         )
 
     whole = gradient(1)(weights)
-    monkeypatch.setattr(grpo, "SHORTEST_BUCKET", grammar.length * 3 // 4)
+    monkeypatch.setattr(update, "LEAST_BUCKET", grammar.length // 2)
     assert optax.tree.norm(whole[0]) > 0.1
     assert_close(gradient(2)(weights), whole, 1e-5)
 
@@ -172,7 +189,7 @@ def test_rollout_through_update_traces_abstractly_and_lowers_with_no_callback():
     arguments = jax.eval_shape(
         lambda: (Learner(weights, optimizer.init(weights)), frozen, toys.batch(2), jax.random.key(0))
     )
-    step = stage.step(optimizer)
+    step = GrpoStep(stage).whole(optimizer)
     assert {metric.shape for metric in jax.eval_shape(step, *arguments)[1].values()} == {()}
     program = step.trace(*arguments).lower(lowering_platforms=("tpu",)).as_text()
     assert "stablehlo.while" in program

@@ -12,10 +12,20 @@ from quakecd.data.corpus.tiling import LabelledWindow
 from quakecd.data.errors import InputError
 from quakecd.data.traces import template
 from quakecd.train.checkpoints.preference_set import Header, read_preferences, write_preferences
-from quakecd.train.method.preferences import RANKS, Preference, Preferences, ordered_pairs, rank_rollouts, rollout_ious
-from quakecd.train.method.reward_model import Comparisons, Reward, RewardModel
+from quakecd.train.method.preferences import (
+    RANKS,
+    Preference,
+    ordered_pairs,
+    preferences_about,
+    rank_rollouts,
+    rollout_ious,
+)
+from quakecd.train.method.reward_model import Comparisons, RewardModel
 from quakecd.train.models.lora import Lora, add_adapters
+from quakecd.train.policy.conditioners import Labels
 from quakecd.train.policy.settings import Decoding
+from quakecd.train.stages.preferences import Preferences, pick
+from quakecd.train.stages.reward import Reward
 from quakecd.train.training.comparisons import correlation_within
 
 TRACED = Decoding(constrained=False, trace_budget=4, mask_budget=12)
@@ -39,7 +49,8 @@ def test_iou_is_as_usual_after_a_repair_and_0_after_a_failure_even_if_nothing_ch
     masks = np.zeros((2, 64, 64), bool)
     masks[1, :32, :32] = True
     samples = toys.samples(grammar, np.stack([toys.answers(texts, 12)] * 2))
-    assert rollout_ious(samples, masks).tolist() == [[1, 0, 0, 0], [0, 0.5, 0, 0]]
+    assert rollout_ious(samples, Labels(masks)).tolist() == [[1, 0, 0, 0], [0, 0.5, 0, 0]]
+    assert rollout_ious(samples, Labels(masks, known=masks))[1, 1] == 1
 
 
 def test_pairs_follow_the_order_but_for_close_rollouts_and_equal_traces():
@@ -64,8 +75,8 @@ def test_ranked_by_claims_the_truest_trace_wins_whatever_mask_followed_it():
 
     def among_rollouts(rank_by):
         stage = Preferences(batch=1, rank_by=rank_by)
-        picked = stage.pick([denial, miscount, true], [0.9, 0.52, 0.5], lambda: label)
-        pairs = stage.preferences("a@0,0", "train", "truth", picked, "negative")
+        picked = pick(stage, [denial, miscount, true], [0.9, 0.52, 0.5], lambda: label)
+        pairs = preferences_about("a@0,0", "train", "truth", picked, "negative", stage.margin)
         return [
             (pair.chosen, pair.rejected, pair.chosen_iou) for pair in pairs if pair.chosen_iou and pair.rejected_iou
         ]
@@ -81,23 +92,23 @@ def test_a_trace_is_cut_from_any_answer():
 
 
 def test_a_score_depends_on_the_images_and_the_whole_trace_but_not_on_padding_or_neighbours():
-    model, pairs, score = toys.reward_model(TRACED), toys.batch(2).pairs, jax.jit(RewardModel.score)
-    tight = score(model, pairs, np.array([[[64, 65], [64, 66], [64, -1]]] * 2))
-    padded = score(model, pairs, np.array([[[64, 65, -1, -1, -1]]] * 2))
+    model, prompt, score = toys.reward_model(TRACED), toys.batch(2).prompt, jax.jit(RewardModel.score)
+    tight = score(model, prompt, np.array([[[64, 65], [64, 66], [64, -1]]] * 2))
+    padded = score(model, prompt, np.array([[[64, 65, -1, -1, -1]]] * 2))
     toys.assert_close(padded[:, 0], tight[:, 0], 1e-5)
     assert np.diff(np.sort(tight, axis=None)).min() > 1e-4
 
 
 def test_the_pairwise_loss_by_hand_and_lora_trains_only_adapters_and_the_head():
-    model, pairs = toys.reward_model(TRACED), toys.batch(2).pairs
+    model, prompt = toys.reward_model(TRACED), toys.batch(2).prompt
     add_adapters(model.model, Lora(rank=2), model.tokens.new, nnx.Rngs(0))
     traces, prefers = np.array([[[64, 65], [64, 66], [64, -1]]] * 2), np.zeros((2, 3, 3), bool)
     prefers[0, 0, 1] = prefers[0, 0, 2] = prefers[1, 2, 1] = True
-    scores = np.asarray(jax.jit(RewardModel.score)(model, pairs, traces))
+    scores = np.asarray(jax.jit(RewardModel.score)(model, prompt, traces))
     margins = np.array([scores[0, 0] - scores[0, 1], scores[0, 0] - scores[0, 2], scores[1, 2] - scores[1, 1]])
 
     stage = Reward(batch=2, microbatches=2, learning_rate=1e-2)
-    tuned, history = toys.take_steps(stage, model, Comparisons(pairs, traces, prefers), steps=20)
+    tuned, history = toys.take_steps(stage, model, Comparisons(prompt, traces, prefers, np.zeros(2, int)), steps=20)
     assert history[0]["loss"] == pytest.approx(np.log1p(np.exp(-margins)).mean(), abs=1e-5)
     assert (history[-1]["accuracy"], history[-1]["loss"] < 0.1) == (pytest.approx(1), True)
     assert {name for name in toys.changed(model, tuned) if "adapter" not in name} == {"score_head.weight"}

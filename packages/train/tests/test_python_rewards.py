@@ -7,8 +7,7 @@ import pytest
 
 from quakecd.codec import Status
 from quakecd.train import InputError, PythonReward, Recipe
-from quakecd.train.method.stage import NamedReward
-from quakecd.train.training.python_rewards import Columns, agreement, score
+from quakecd.train.training.python_rewards import Columns, NamedReward, agreement, score
 from quakecd.train.workflows.plan import plan
 
 
@@ -43,6 +42,23 @@ def test_values_are_never_matched_to_the_wrong_rollouts():
     np.testing.assert_array_equal(score(reward, columns("", "ab", "a"))["values"], [math.nan, 2, 1])
 
 
+@pytest.mark.parametrize("returned", [{0: 7.5, 1: 7.5}, {0, 1}, 7.5, np.float32(7.5), "12", None])
+def test_what_is_not_a_list_is_a_fault_and_is_not_retried(returned):
+    calls = []
+    found = score(PythonReward("r", lambda **_: calls.append(1) or returned), columns(*"ab"))
+    assert (np.isnan(found["values"]).tolist(), len(calls)) == ([True, True], 1)
+    assert (
+        found["faults"]
+        == [f"returned a {type(returned).__name__}, and not a list with a number for each completion"] * 2
+    )
+
+
+def test_one_value_for_a_whole_batch_is_reported_as_it_is_retried():
+    found = score(PythonReward("r", lambda traces, **_: [len(traces[0])]), columns("a", "bc"))
+    assert (found["values"], found["faults"]) == ([1, 2], [])
+    assert "1 values were returned for 2 completions" in found["retried"][0]
+
+
 @pytest.mark.parametrize("function", [lambda completions: [], lambda answer, **_: [], 3, len])
 def test_a_function_that_cannot_take_the_columns_is_refused_at_once(function):
     with pytest.raises(InputError, match=r"\*\*kwargs"):
@@ -54,7 +70,7 @@ def test_only_train_imports_what_a_recipe_names(tmp_path, monkeypatch):
     (tmp_path / "my_rewards.py").write_text("def short(traces, **_):\n    return [-len(trace) for trace in traces]\n")
     key, path = "stages.grpo.rewards.short.function=my_rewards:short", list(sys.path)
     plan("qwen-2b-lora", "h100-1", [key])
-    named = Recipe.load("nano", [key]).stages["grpo"].named_rewards["short"]
+    named = Recipe.load("nano", [key]).jobs["grpo"].named_rewards["short"]
     assert "my_rewards" not in sys.modules
     assert score(PythonReward.named("short", named), columns("abc"))["values"] == [-3]
     for missing in ("my_rewards:long", "nowhere:short"):

@@ -5,7 +5,8 @@ import pytest
 
 from quakecd.data.errors import InputError
 from quakecd.train.distributed.sharding import MeshShape
-from quakecd.train.policy.settings import Dialect, TileOptions
+from quakecd.train.policy.conditioners import TileOptions
+from quakecd.train.policy.settings import Dialect
 from quakecd.train.workflows.recipe import BUILT_IN, Recipe, _keys
 
 
@@ -30,9 +31,24 @@ def test_the_paper_recipe_has_every_extension_off():
     assert (recipe.dialect, recipe.tiles, recipe.decoding.constrained) == (Dialect(), TileOptions(), False)
 
 
+def test_the_paper_recipe_does_not_open_with_empty_masks():
+    assert Recipe.load("paper").stages["masks"].order == "shortest_change_first"
+
+
+def test_a_recipe_extends_a_built_in_one_or_a_file_beside_it_but_not_itself(tmp_path):
+    (tmp_path / "base.toml").write_text('extends = "nano"\nseed = 3\n[stages.grpo]\nkl = 0.5')
+    (tmp_path / "mine.toml").write_text('extends = "base.toml"\n[stages.grpo]\nsteps = 7')
+    assert Recipe.load(tmp_path / "mine.toml") == Recipe.load(
+        "nano", ["seed=3", "stages.grpo.kl=0.5", "stages.grpo.steps=7"]
+    )
+    (tmp_path / "base.toml").write_text('extends = "mine.toml"')
+    with pytest.raises(InputError, match="extends itself"):
+        Recipe.load(tmp_path / "mine.toml")
+
+
 def test_overrides_are_toml_or_plain_text():
     recipe = Recipe.load("nano", ["stages.grpo.steps=0", "stages.masks.trains=['decoder']", "compute.dtype=bfloat16"])
-    assert "grpo" not in recipe.active_stages
+    assert "grpo" not in recipe.jobs
     assert (recipe.stages["masks"].trains, recipe.compute.dtype) == (("decoder",), "bfloat16")
 
 

@@ -13,9 +13,10 @@ from quakecd.codec import Status
 from quakecd.train.models.compute import Compute
 from quakecd.train.models.lora import Lora, adapters, add_adapters
 from quakecd.train.policy import sampler
+from quakecd.train.policy.conditioners import TileOptions
 from quakecd.train.policy.next_token import NextToken
 from quakecd.train.policy.sampler import generate_after
-from quakecd.train.policy.settings import Decoding, TileOptions
+from quakecd.train.policy.settings import Decoding
 
 TEMPERATURE = 1.7
 DECODINGS = {
@@ -32,13 +33,13 @@ def sampled(name):
     grammar = policy.grammar(toys.SIDE)
 
     @jax.jit
-    def run(policy, pairs):
-        context = policy.prefill(pairs)
+    def run(policy, prompt):
+        context = policy.prefill(prompt)
         answers = generate_after(policy, context, grammar, key=jax.random.key(0), group=64, temperature=TEMPERATURE)
         return answers, policy.log_probs(context, answers.ids, grammar, TEMPERATURE)
 
     with mock.patch.object(sampler, "FIRST_CAPACITY", 8 if name == "free, with a trace" else 128):  # So that it grows.
-        answers, recomputed = jax.device_get(run(policy, toys.batch(2).pairs))
+        answers, recomputed = jax.device_get(run(policy, toys.batch(2).prompt))
     return grammar, answers, recomputed
 
 
@@ -86,7 +87,7 @@ def test_scoring_bans_what_sampling_bans():
     grammar, tokens = policy.grammar(toys.SIDE), policy.tokens
     answers = jnp.arange(tokens.used + toys.SPARE_ROWS)[None, :, None]
     chances = np.exp(
-        jax.jit(lambda policy: policy.log_probs(policy.prefill(toys.batch(1).pairs), answers, grammar))(policy)
+        jax.jit(lambda policy: policy.log_probs(policy.prefill(toys.batch(1).prompt), answers, grammar))(policy)
     )
     chances = np.where(answers == tokens.pad, 0, chances).ravel()
     assert chances.sum() == pytest.approx(1, abs=1e-5)
@@ -128,7 +129,7 @@ def test_unrolled_decoding_with_merged_adapters_samples_what_the_trainer_scores(
 
     @jax.jit
     def run(policy):
-        context = policy.prefill(toys.batch(2).pairs)
+        context = policy.prefill(toys.batch(2).prompt)
         answers = generate_after(policy, context, grammar, key=jax.random.key(0), group=4)
         return answers.log_probs, policy.log_probs(context, answers.ids, grammar, 1.0)
 
@@ -142,7 +143,7 @@ def test_greedy_is_the_limit_of_a_low_temperature():
 
     @jax.jit
     def run(policy):
-        context = policy.prefill(toys.batch(2).pairs)
+        context = policy.prefill(toys.batch(2).prompt)
         return generate_after(policy, context, grammar), generate_after(
             policy, context, grammar, key=jax.random.key(1), temperature=1e-5
         )
@@ -152,24 +153,26 @@ def test_greedy_is_the_limit_of_a_low_temperature():
 
 
 def test_the_summary_reaches_only_tokens_outside_the_mask_and_knows_where_things_are():
-    policy, pairs = toys.policy(tiles=TileOptions(summary=True)), toys.batch(1).pairs
-    context = jax.jit(lambda policy: policy.prefill(pairs))(policy)
+    policy, prompt = toys.policy(tiles=TileOptions(summary=True)), toys.batch(1).prompt
+    context = jax.jit(lambda policy: policy.prefill(prompt))(policy)
     previous = jnp.full((1, 1, 2), 64)
-    x, _ = policy.decoder_inputs(context, previous, jnp.arange(2), jnp.array([[[-1, 0]]]))
-    np.testing.assert_allclose((x - policy.model.embed(previous))[0, 0], [context.summary[0], np.zeros(32)], atol=1e-5)
+    x, _ = policy.decoder_inputs(context, previous, jnp.arange(2)[None, None], jnp.array([[[-1, 0]]]))
+    np.testing.assert_allclose(
+        (x - policy.model.embed(previous))[0, 0], [context.conditioning.summary[0], np.zeros(32)], atol=1e-5
+    )
     mirrored = context.tiles[:, :, :, ::-1]
-    assert abs(policy.scene_summary(mirrored) - context.summary).max() > 0.01
+    assert abs(policy.conditioner.scene_summary(mirrored) - context.conditioning.summary).max() > 0.01
 
 
 def test_tile_options_tie_an_input_to_its_tile_in_the_second_image():
     policy = toys.policy()
-    context = jax.jit(lambda policy: policy.prefill(toys.batch(1).pairs))(policy)
+    context = jax.jit(lambda policy: policy.prefill(toys.batch(1).prompt))(policy)
     previous = jnp.full((1, 1, 3), policy.tokens.new[2])
-    x, positions = policy.decoder_inputs(context, previous, jnp.arange(3), jnp.array([[[-1, 1, 2]]]))
-    prompt = policy.tokens.prompt(4)
+    x, positions = policy.decoder_inputs(context, previous, jnp.arange(3)[None, None], jnp.array([[[-1, 1, 2]]]))
+    prompt = toys.batch(1).prompt.ids[0]
     origin = np.flatnonzero(prompt == policy.tokens.image)[4] - 2  # The first image's 4 tokens take 2 positions.
     start = len(prompt) - 1 - 4
     assert positions[0, 0].tolist() == [[start] * 3, [start + 1, origin, origin + 1], [start + 2, origin + 1, origin]]
     np.testing.assert_allclose(
-        (x - policy.model.embed(previous))[0, 0], [np.zeros(32), *context.feed[0, 1:3]], atol=1e-6
+        (x - policy.model.embed(previous))[0, 0], [np.zeros(32), *context.conditioning.by_tile[0, 1:3]], atol=1e-6
     )

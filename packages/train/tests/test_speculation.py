@@ -10,28 +10,28 @@ import toys
 from quakecd.train.distributed.sharding import MeshShape
 from quakecd.train.models.compute import Compute
 from quakecd.train.policy import sampler
-from quakecd.train.policy.guesses import guess
 from quakecd.train.policy.sampler import generate_after
 from quakecd.train.policy.settings import Decoding
+from quakecd.train.policy.speculation import speculate
 
 
-def sampled(policy, pairs, tokens_per_pass, **options):
+def sampled(policy, prompt, tokens_per_pass, **options):
     policy.model.compute, grammar = Compute(tokens_per_pass=tokens_per_pass), policy.grammar(toys.SIDE)
 
     @jax.jit
-    def run(policy, pairs):
-        answers = generate_after(policy, context := policy.prefill(pairs), grammar, **options)
+    def run(policy, prompt):
+        answers = generate_after(policy, context := policy.prefill(prompt), grammar, **options)
         return answers, policy.log_probs(context, answers.ids, grammar, options.get("temperature", 1.0))
 
-    return jax.device_get(run(policy, pairs))
+    return jax.device_get(run(policy, prompt))
 
 
 def test_greedy_answers_are_those_of_one_token_a_pass(monkeypatch):
-    policy, pairs = toys.policy(Decoding(mask_budget=40, trace_budget=3)), toys.batch(8).pairs
-    plain, _ = sampled(policy, pairs, 1, with_probs=True)
+    policy, prompt = toys.policy(Decoding(mask_budget=40, trace_budget=3)), toys.batch(8).prompt
+    plain, _ = sampled(policy, prompt, 1, with_probs=True)
     monkeypatch.setattr(sampler, "FIRST_CAPACITY", 16)
     monkeypatch.setattr(sampler, "COMPACTION", 2)
-    fast, _ = sampled(policy, pairs, 4, with_probs=True)
+    fast, _ = sampled(policy, prompt, 4, with_probs=True)
     np.testing.assert_array_equal(fast.ids, plain.ids)
     np.testing.assert_allclose(fast.log_probs, plain.log_probs, atol=2e-5)
     np.testing.assert_allclose(fast.symbol_probs, plain.symbol_probs, atol=2e-5)
@@ -41,9 +41,10 @@ def test_greedy_answers_are_those_of_one_token_a_pass(monkeypatch):
 
 def test_sampled_answers_are_as_frequent_as_the_model_says_on_a_mesh_and_after_compaction(monkeypatch):
     monkeypatch.setattr(sampler, "FIRST_CAPACITY", 5)
-    policy, pairs = toys.policy(Decoding(mask_budget=11)), toys.batch(1).pairs.repeat(4, 0)
+    policy, prompt = toys.policy(Decoding(mask_budget=11)), toys.batch(1).prompt
+    prompt = jax.tree.map(lambda array: array.repeat(4, 0), prompt)
     with jax.set_mesh(MeshShape().build()):
-        answers, log_probs = sampled(policy, pairs, 3, key=jax.random.key(0), group=1500, temperature=0.5)
+        answers, log_probs = sampled(policy, prompt, 3, key=jax.random.key(0), group=1500, temperature=0.5)
     np.testing.assert_allclose(answers.log_probs, log_probs, atol=5e-5)
     assert len(np.unique(answers.positions_run)) == 2  # Some went on after the others were set aside.
     _, first, counts = np.unique(answers.ids.reshape(6000, -1), axis=0, return_index=True, return_counts=True)
@@ -59,7 +60,7 @@ def test_an_empty_mask_and_its_end_are_guessed_whole(runs):
     policy = toys.policy(Decoding(mask_budget=20))
     grammar = policy.grammar(toys.SIDE)
     grammar = type(grammar)(**vars(grammar) | {"codec": type(grammar.codec)(64, 64, runs=runs)})
-    guessed = guess(grammar, grammar.start((1, 1)), jnp.zeros((1, 1, 2), jnp.int32), 10).tokens[0, 0]
+    guessed = speculate(grammar, grammar.start((1, 1)), jnp.zeros((1, 1, 2), jnp.int32), 10).tokens[0, 0]
     row = "<BG>*2" if runs else "<BG>|<BG>"
     assert grammar.codec.to_text(policy.vocabulary.to_symbols(guessed[:-1])) == f"<seg>{row}\n{row}</seg>"
     assert guessed[-1] == policy.tokens.end

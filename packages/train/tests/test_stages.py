@@ -10,10 +10,10 @@ import pytest
 from flax import nnx
 
 import toys
-from quakecd.train.method.sft import Sft
 from quakecd.train.models.compute import Compute
 from quakecd.train.models.lora import Lora, add_adapters, merge_adapters
 from quakecd.train.policy.settings import Decoding
+from quakecd.train.stages.sft import Sft
 from quakecd.train.training.optimizer import build_optimizer
 from toys import assert_close, changed, take_steps
 
@@ -30,7 +30,7 @@ def test_an_answer_over_the_budget_is_left_out_and_counted_not_cut():
     policy, batch = toys.policy(Decoding(mask_budget=20)), toys.batch(8)
     stage = Sft(batch=8, learning_rate=1)
     grammar = policy.grammar(toys.SIDE, constrained=False)
-    lengths = np.count_nonzero(grammar.codec.encode(batch.masks), axis=-1)
+    lengths = np.count_nonzero(grammar.codec.encode(batch.labels.masks), axis=-1)
     written = np.sum(toys.targets(grammar, batch).ids != policy.tokens.pad, axis=-1)
     np.testing.assert_array_equal(written, np.where(lengths <= 20, lengths + 1, 0))
     assert 0 < take_steps(stage, policy, batch)[1][0]["masks_over_budget"] == (lengths > 20).sum() < 8
@@ -40,7 +40,7 @@ def test_an_answer_is_its_trace_then_its_mask_and_only_its_own_trace_is_taught()
     policy, stage = toys.policy(Decoding(trace_budget=3)), Sft(batch=4, learning_rate=1, target="trace_and_mask")
     traces = np.array([[64, 65, 66, -1], [64, -1, -1, -1], [-1, -1, -1, -1], [64, 65, 66, 67]])
     batch = toys.batch(4)._replace(traces=traces, own_trace=np.array([True, False, False, True]))
-    batch.masks[:] = False
+    batch.labels.masks[:] = False
     ids, taught = jax.device_get(toys.targets(policy.grammar(toys.SIDE, constrained=False), batch))
     rest = "<BG>*2\n<BG>*2</seg><|im_end|>"
     assert [toys.tokenizer().decode(row[row != policy.tokens.pad]) for row in ids] == [
@@ -65,10 +65,10 @@ def test_lora_trains_the_19_rows_and_no_frozen_weight_even_with_decay(tied):
     leaves.reshape(4, 16, 4)[...] = (every_token[1] >> every_token[2] & 1).reshape(4, 16, 4)
     masks = leaves.swapaxes(2, 3).reshape(4, 8, 8).repeat(8, 1).repeat(8, 2)
     masks[0] = False
-    tuned, _ = take_steps(stage, policy, batch._replace(masks=masks), steps=2)
+    tuned, _ = take_steps(stage, policy, toys.relabelled(batch, masks=masks), steps=2)
     assert all("adapter" in name or "tile_feed" in name for name in changed(policy, tuned))
 
-    logits = jax.jit(lambda policy: policy.log_probs(policy.prefill(batch.pairs), answers, grammar))
+    logits = jax.jit(lambda policy: policy.log_probs(policy.prefill(batch.prompt), answers, grammar))
     grammar = policy.grammar(toys.SIDE, constrained=False)
     answers = toys.targets(grammar, batch).ids[:, None]
     adapted = logits(tuned)
@@ -100,7 +100,7 @@ def test_logits_exist_for_one_chunk_of_the_answer_at_a_time():
     policy.model.compute = Compute(logit_chunk=20)
     grammar, batch = policy.grammar(toys.SIDE), toys.batch(4)
     answers, vocabulary = toys.targets(grammar, batch).ids[:, None], policy.model.config.text.vocab_size
-    gradient = jax.grad(lambda policy: policy.log_probs(policy.prefill(batch.pairs), answers, grammar).sum())
+    gradient = jax.grad(lambda policy: policy.log_probs(policy.prefill(batch.prompt), answers, grammar).sum())
     program = jax.jit(gradient).lower(policy).as_text()
     shapes = [math.prod(map(int, shape.split("x"))) for shape in re.findall(rf"<([\dx]+)x{vocabulary}xf32>", program)]
     width = policy.model.config.text.hidden_size  # Of the table, transposed.

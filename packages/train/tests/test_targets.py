@@ -1,5 +1,4 @@
 import collections
-import dataclasses
 
 import jax
 import jax.numpy as jnp
@@ -15,14 +14,13 @@ from quakecd.data.corpus.metadata import SourceOptions
 from quakecd.data.corpus.tiling import LabelledWindow
 from quakecd.data.errors import InputError
 from quakecd.train import sample
-from quakecd.train.method.sft import Sft
-from quakecd.train.method.stage import Batch
+from quakecd.train.method.batch import Batch
 from quakecd.train.models.compute import Compute
 from quakecd.train.models.towers.convolutional import ConvConfig
-from quakecd.train.policy.draft import DraftHead
-from quakecd.train.policy.settings import TileOptions
+from quakecd.train.policy.conditioners import Labels, TileOptions
+from quakecd.train.policy.conditioners.draft import DraftHead
 from quakecd.train.policy.targets import Target, target_index
-from quakecd.train.policy.tokens import Tokens, padded
+from quakecd.train.stages.sft import Sft
 from quakecd.train.training.augment import Augment
 from quakecd.train.training.batches import WindowExamples
 from quakecd.train.training.data import TrainingData
@@ -43,25 +41,18 @@ def corpus(tmp_path_factory):
 
 
 def test_each_row_of_a_batch_gets_its_own_targets_prompt():
-    policy, pairs = toys.policy(), jnp.zeros((2, 2, 64, 64, 3), jnp.uint8)
-    instructions = dataclasses.replace(policy.settings, targets=TARGETS).instructions
-
-    def keys(texts, find):
-        policy.tokens = Tokens.of(toys.tokenizer(), toys.CHAT, *texts)
-        return np.asarray(jax.jit(lambda policy: jax.tree.leaves(policy.prefill(pairs, None, find).prefix)[0])(policy))
-
-    mixed = keys(instructions, jnp.array([0, 1]))
-    alone = keys(padded(toys.tokenizer(), toys.CHAT, instructions)[1:], None)  # As a server would be sent it.
+    policy, pairs = toys.policy(targets=TARGETS), jnp.zeros((2, 2, 64, 64, 3), jnp.uint8)
+    keys = jax.jit(lambda prompt: policy.prefill(prompt).prefix.keys)
+    mixed, alone = keys(policy.prompt(pairs, [0, 1])), keys(policy.prompt(pairs, 1))
+    mixed = mixed[:, :, : alone.shape[2]]
     np.testing.assert_allclose(mixed[:, 1], alone[:, 1], atol=1e-6)
     assert abs(mixed[:, 0] - alone[:, 0]).max() > 0.01
 
 
 def test_the_prompt_alone_teaches_a_plain_backbone_which_mask_to_write():
-    policy, pairs = toys.policy(tiles=TileOptions()), jnp.zeros((2, 2, 32, 32, 3), jnp.uint8)
-    policy.settings = dataclasses.replace(policy.settings, targets=TARGETS)
-    policy.tokens = Tokens.of(toys.tokenizer(), toys.CHAT, *policy.settings.instructions)
+    policy, pairs = toys.policy(tiles=TileOptions(), targets=TARGETS), jnp.zeros((2, 2, 32, 32, 3), jnp.uint8)
     masks = jnp.stack([jnp.zeros((32, 32), bool), jnp.ones((32, 32), bool)])
-    batch = Batch(pairs, masks, jnp.zeros((2, 0), int), jnp.zeros(2, bool), find=jnp.array([0, 1]))
+    batch = Batch(policy.prompt(pairs, [0, 1]), Labels(masks))
     taught, _ = toys.take_steps(
         Sft(batch=2, learning_rate=1, trains=("decoder",)), policy, batch, optax.adam(5e-3), 150
     )
@@ -94,8 +85,10 @@ def test_sources_are_drawn_by_their_weights(corpus, weights, share):
     data = TrainingData(corpus=corpus, traces={}, targets={"farms": 1, "towns": 0}, weights=weights)
     stage = Sft(batch=400, steps=1, subset="all", learning_rate=1)
     given = {"augment": Augment(), "policy": RECIPE.policy, "seed": (0, 1)}
-    examples = WindowExamples(data=data, tokenize=str, stage=stage, **given)
-    drawn = collections.Counter(int(examples[number].find) for number in range(400))
+    examples = WindowExamples(
+        data=data, prompt=lambda entry, _: data.targets[entry.source], tokenize=str, stage=stage, **given
+    )
+    drawn = collections.Counter(examples[number].prompt for number in range(400))
     assert drawn[1] / 400 == pytest.approx(share, abs=0.05)
 
 

@@ -14,7 +14,7 @@ from quakecd.train.models.chat import conversation
 from quakecd.train.models.qwen3_vl.model import Qwen3VL
 from quakecd.train.models.qwen3_vl.vision import to_patches
 from quakecd.train.models.vit import normalise
-from quakecd.train.policy.settings import INSTRUCTION
+from quakecd.train.policy.settings import INSTRUCTION, PolicySettings
 from quakecd.train.policy.tokens import Tokens
 
 REFERENCE = json.loads((toys.FIXTURES / "transformers.json").read_text())
@@ -29,7 +29,7 @@ def tokenizer(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def tokens(tokenizer):
-    return Tokens.of(tokenizer, toys.CHAT, REFERENCE["noise"]["instruction"])
+    return Tokens.of(tokenizer, toys.CHAT, PolicySettings(instruction=REFERENCE["noise"]["instruction"]))
 
 
 def test_the_mask_tokens_take_spare_rows_once(tokenizer, tokens):
@@ -48,7 +48,7 @@ def test_ids_positions_and_pixels_equal_the_reference_processors(tokens, pair, r
     if pair == "real":
         folder = request.getfixturevalue("real_data") / "levir" / "val"
         images = np.stack([Image.open(folder / date / "crop0000.jpg") for date in "AB"])
-    ids = tokens.prompt(64)[None]
+    ids, _ = tokens.template.fill(tokens.named_prompts, 64)
     assert ids[0].tolist() == REFERENCE[pair]["ids"]
     assert (ids == tokens.image).sum() == 2 * 64
     positions = Qwen3VL.prompt_positions(ids == tokens.image, np.ones_like(ids, bool), 8, 8)
@@ -62,14 +62,18 @@ def test_ids_positions_and_pixels_equal_the_reference_processors(tokens, pair, r
 @pytest.mark.parametrize("small", [False, True], ids=["qwen", "trained"])
 def test_the_tokenizer_spells_a_whole_example_as_prompt_and_vocabulary_do(tokenizer, small):
     tokenizer = toys.tokenizer() if small else tokenizer
-    tokens, codec = Tokens.of(tokenizer, toys.CHAT, INSTRUCTION), Codec(64, 512)
+    tokens, codec = Tokens.of(tokenizer, toys.CHAT, PolicySettings()), Codec(64, 512)
     mask = np.zeros((64, 512), bool)
     mask[5:40, 20:70] = True
     symbols = np.trim_zeros(np.asarray(codec.encode(mask)))
     answer = {"role": "assistant", "content": [{"type": "text", "text": codec.to_text(symbols)}]}
     text = tokenizer.apply_chat_template([*conversation(INSTRUCTION), answer], tokenize=False)
     assert "*13" in text
-    expected = [*tokens.template, *tokens.vocabulary.to_ids(symbols).tolist(), tokens.end]
+    expected = [
+        *tokens.template.fill(tokens.named_prompts, 1)[0][0],
+        *tokens.vocabulary.to_ids(symbols).tolist(),
+        tokens.end,
+    ]
     assert tokenizer.encode(text.removesuffix("\n")) == expected
 
 
@@ -78,7 +82,7 @@ def test_a_tokenizer_that_merges_digits_or_separators_is_refused(merged):
     tokenizer = toys.train_tokenizer([INSTRUCTION], 300)
     tokenizer.add_tokens([merged])
     with pytest.raises(InputError, match="merges digits or separators"):
-        Tokens.of(tokenizer, toys.CHAT, INSTRUCTION)
+        Tokens.of(tokenizer, toys.CHAT, PolicySettings())
 
 
 def test_a_trained_tokenizer_keeps_digits_apart_whatever_it_read():

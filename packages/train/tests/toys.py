@@ -14,22 +14,24 @@ from flax import nnx
 from transformers import PreTrainedTokenizerFast
 
 from quakecd.data.traces import template
+from quakecd.train.checkpoints.model_folder import tokens_for
 from quakecd.train.checkpoints.tokenizer_files import with_new_tokens
 from quakecd.train.distributed.folders import write_json
+from quakecd.train.method.batch import Batch
 from quakecd.train.method.reward_model import RewardModel
 from quakecd.train.method.sft import encode_targets
-from quakecd.train.method.stage import Batch
 from quakecd.train.method.update import Frozen, Learner
 from quakecd.train.models.compute import Compute
 from quakecd.train.models.families import parse_config, scratch_config, scratch_tokenizer
 from quakecd.train.models.qwen3_vl.config import CONFIGS, Config
 from quakecd.train.models.scratch import Scratch
 from quakecd.train.models.weights import abstract_model, named_weights, save_model
+from quakecd.train.policy.conditioners import Labels, TileOptions
 from quakecd.train.policy.parts import split_policy
 from quakecd.train.policy.policy import Policy
 from quakecd.train.policy.sampler import Samples
-from quakecd.train.policy.settings import INSTRUCTION, Decoding, Dialect, PolicySettings, TileOptions
-from quakecd.train.policy.tokens import Tokens
+from quakecd.train.policy.settings import INSTRUCTION, Decoding, Dialect, PolicySettings
+from quakecd.train.stages import build
 from quakecd.train.training.optimizer import build_optimizer
 
 FIXTURES = Path(__file__).with_name("fixtures")
@@ -66,10 +68,15 @@ def random_model(config, seed=0):
     return model
 
 
-def policy(decoding=Decoding(), tiles=ALL_TILE_OPTIONS, tied=True, seed=0, depth=1):  # noqa: B008
-    settings = PolicySettings(dialect=Dialect(window=SIDE), tiles=tiles, decoding=decoding).with_trace(True)
+@functools.cache
+def tokens(settings):
+    return tokens_for(tokenizer(), CHAT, settings)
+
+
+def policy(decoding=Decoding(), tiles=ALL_TILE_OPTIONS, tied=True, seed=0, depth=1, **settings):  # noqa: B008
+    settings = PolicySettings(dialect=Dialect(window=SIDE), tiles=tiles, decoding=decoding, **settings).with_trace(True)
     model = jax.tree.map(lambda weight: jax.device_put(np.array(weight)), _model(tied, seed, depth))
-    return Policy(model, Tokens.of(tokenizer(), CHAT, INSTRUCTION), settings, nnx.Rngs(seed))
+    return Policy(model, tokens(settings), settings, nnx.Rngs(seed))
 
 
 def reward_model(decoding, seed=1):
@@ -79,11 +86,12 @@ def reward_model(decoding, seed=1):
     return model
 
 
-def take_steps(stage, model, batch, optimizer=None, steps=1, **scorers):
+def take_steps(stage, model, batch, optimizer=None, steps=1, step=None, **scorers):
     """The model after some steps, and the metrics of each."""
-    optimizer = optimizer or build_optimizer(stage, 100)
+    optimizer = optimizer or build_optimizer(stage, 100 * build(stage).shape.updates)
     graph, weights, rest = split_policy(model, stage.trains)
-    frozen, step, history = Frozen(graph, rest, weights, **scorers), stage.step(optimizer), []
+    reference = weights if build(stage).shape.keeps_reference else None
+    frozen, step, history = Frozen(graph, rest, reference, **scorers), (step or build(stage).step)(optimizer), []
     learner = jax.jit(lambda weights: Learner(jax.tree.map(jnp.copy, weights), optimizer.init(weights)))(weights)
     for _ in range(steps):
         learner, metrics = step(learner, frozen, batch, jax.random.key(0))
@@ -112,7 +120,7 @@ def samples(grammar, ids):
 
 
 def targets(grammar, batch):
-    return encode_targets(grammar, batch.masks, batch.traces, batch.own_trace)
+    return encode_targets(grammar, batch.labels.masks, batch.traces, batch.own_trace)
 
 
 def batch(size, seed=0):
@@ -124,7 +132,16 @@ def batch(size, seed=0):
 
 
 def without_traces(pairs, masks):
-    return Batch(pairs, masks, np.zeros((len(masks), 0), np.int32), np.zeros(len(masks), bool))
+    return Batch(_plain_policy().prompt(pairs), Labels(masks))
+
+
+def relabelled(batch, **labels):
+    return batch._replace(labels=batch.labels._replace(**labels))
+
+
+@functools.cache
+def _plain_policy():
+    return policy(tiles=TileOptions())
 
 
 def real_config(size):

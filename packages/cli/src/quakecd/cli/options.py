@@ -19,9 +19,7 @@ Init = Annotated[
 ]
 Model = Annotated[
     str | None,
-    Option(
-        help="`general`, `levir` (or `shipped`), a run folder, or an export's folder or Hub name.  [default: general]"
-    ),
+    Option(help="`general`, `levir`, a run folder, or an export's folder or Hub name.  [default: general]"),
 ]
 Find = Annotated[
     str | None,

@@ -95,15 +95,18 @@ def train(
 
 def plan(
     recipe: Recipe,
-    accelerator: Annotated[str, Option(help="A kind and a number, as in v5e-64 or h100-8.")],
+    accelerator: Annotated[str, Option(help="A chip and a number, as in v5e-64 or h100-8.")],
     overrides: Overrides = None,
+    data: Annotated[
+        str | None, Option(metavar="PATH", help="A corpus or a data set, for its number of images and longest prompt.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Say whether a recipe fits an accelerator, without the accelerator or the weights."""
     from quakecd.train.workflows.plan import plan
 
     with output.clear_errors():
-        result = plan(recipe, accelerator, overrides or ())
+        result = plan(recipe, accelerator, overrides or (), data)
     output.show(result, as_json, _describe_plan)
 
 
@@ -125,7 +128,7 @@ def export(
 def _describe_demo(result: dict[str, Any]) -> str:
     return (
         f"{_describe_run(result)}\n"
-        f"On {result['images']} scenes that it never saw, its F1 is {100 * result['accumulated']['f1']:.2f}. "
+        f"On {result['images']} scenes that it never saw, its F1 is {result['accumulated']['f1']:.2%}. "
         f"Open {result['page']}."
     )
 
@@ -143,7 +146,7 @@ def _gain(stages: list[dict[str, Any]]) -> list[str]:
         return [] if is_scored else ["No window was held out, so it is not known whether training helped."]
     start, end = (round(100 * f1, 2) for f1 in (scored[0]["start"]["f1"], scored[-1]["f1"]))
     verdict = "Training helped" if end > start else "Training did not help"
-    return [f"{verdict}: on the windows that were held out, F1 went from {start:.2f} to {end:.2f}."]
+    return [f"{verdict}: on the windows that were held out, F1 in percent went from {start:.2f} to {end:.2f}."]
 
 
 def _describe_plan(result: dict[str, Any]) -> str:
@@ -178,7 +181,7 @@ def _describe_plan(result: dict[str, Any]) -> str:
 def _outcome(stage: dict[str, Any]) -> str:
     for key, title in (("f1", "F1"), ("head_f1", "leaf head's F1"), ("accuracy", "accuracy")):
         if key in stage:
-            return f"{title} {100 * stage[key]:.2f}"
+            return f"{title} {stage[key]:.2%}"
     return f"(mined {stage['pairs']} training pairs)" if "pairs" in stage else "not scored"
 
 

@@ -16,7 +16,7 @@ from quakecd.codec.codec import Codec, count_pixels
 from quakecd.codec.decoder import decode_leaves
 
 if TYPE_CHECKING:
-    from jaxtyping import Array, ArrayLike, Bool, Float, Int
+    from jaxtyping import Array, ArrayLike, Bool, Float, Int, Integer
 
 
 def mask_reward(
@@ -25,11 +25,16 @@ def mask_reward(
     true_masks: Bool[ArrayLike, "*#batch height width"],
     alpha: float = 0.3,
     beta: float = 0.7,
+    *,
+    known: Bool[ArrayLike, "*#batch height width"] | None = None,
+    gate: bool = True,
 ) -> Float[Array, "*batch"]:
     """`gate * TP / (TP + alpha FP + beta FN)`, in pixels: the Tversky index of each answer, gated by its grammar.
 
     The gate is 1 for a valid answer, 0.5 for a repaired one and 0 for a failed one. The index is 1 if both masks are
     empty. Batch axes broadcast, so a group of answers can share one true mask.
+
+    Only pixels that are `known` count. With `gate=False` the gate is always 1, and a failed answer is an empty mask.
 
     >>> from quakecd.codec import Codec
     >>> codec = Codec(32, 64)
@@ -39,7 +44,10 @@ def mask_reward(
     """
     sequences, masks = as_sequences(symbols, "symbols"), as_masks(true_masks, codec.height, codec.width)
     _check(sequences, masks, alpha, beta)
-    return _reward(codec, sequences, masks, alpha, beta)
+    if known is None:
+        return _reward(codec, sequences, masks, alpha, beta, gated=gate)
+    masks, known = jnp.broadcast_arrays(masks, as_masks(known, codec.height, codec.width))
+    return _reward(codec, sequences, masks & known, alpha, beta, count_pixels(codec, known, jnp.uint16), gate)
 
 
 def leaf_reward(
@@ -71,21 +79,24 @@ def _check(sequences: Array, truths: Array | np.ndarray, alpha: float, beta: flo
         ) from None
 
 
-@functools.partial(jax.jit, static_argnames="codec")
+@functools.partial(jax.jit, static_argnames=("codec", "gated"))
 def _reward(
     codec: Codec,
     symbols: Int[Array, "*batch length"],
     truths: Bool[Array, "*#batch height width"] | Int[Array, "*#batch leaf_rows leaf_columns"],
     alpha: float,
     beta: float,
+    known_counts: Integer[Array, "*#batch leaf_rows leaf_columns"] | None = None,
+    gated: bool = True,
 ) -> Float[Array, "*batch"]:
     # Kept apart from the sums below, the counting runs beside the parser.
     counts = jax.lax.optimization_barrier(count_pixels(codec, truths, jnp.uint16)) if truths.dtype == bool else truths
     leaves, status = decode_leaves(codec, symbols)
     with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
         chosen, counts = jnp.broadcast_arrays(leaves.astype(jnp.int32), counts.astype(jnp.int32))
-        hits, predicted, true = totals(chosen * counts, chosen * codec.leaf**2, counts, axes=2)
+        areas = codec.leaf**2 if known_counts is None else known_counts.astype(jnp.int32)
+        hits, predicted, true = totals(chosen * counts, chosen * areas, counts, axes=2)
         false_alarms, misses = predicted - hits, true - hits
         tversky = jnp.where(hits > 0, hits / (hits + alpha * false_alarms + beta * misses), false_alarms + misses == 0)
         gate = jnp.where(status == Status.VALID, 1.0, jnp.where(status < Status.GRAMMAR_FAILURE, 0.5, 0.0))
-        return (gate * tversky).astype(jnp.float32)
+        return (gate * tversky if gated else tversky).astype(jnp.float32)

@@ -6,7 +6,17 @@ from typing import TYPE_CHECKING, Any
 from quakecd.data.errors import InputError
 
 if TYPE_CHECKING:
-    from quakecd.train.api import encode_answers, load_policy, log_probs, open_corpus, sample, score_masks
+    from quakecd.train.api import (
+        encode_answers,
+        encode_prompts,
+        encode_text,
+        load_policy,
+        log_probs,
+        open_corpus,
+        sample,
+        save_policy,
+        score_masks,
+    )
     from quakecd.train.inference.detector import Detector
     from quakecd.train.method.grpo import group_advantages, grpo_loss
     from quakecd.train.method.reward_model import reward_model_loss
@@ -14,6 +24,7 @@ if TYPE_CHECKING:
     from quakecd.train.method.sft import sft_loss
     from quakecd.train.policy.parts import split_policy
     from quakecd.train.policy.policy import Policy
+    from quakecd.train.policy.prompt import Prompt
     from quakecd.train.training.callbacks import Callback
     from quakecd.train.training.python_rewards import PythonReward
     from quakecd.train.training.trackers import WandbCallback
@@ -25,12 +36,15 @@ __all__ = [
     "Detector",
     "InputError",
     "Policy",
+    "Prompt",
     "PythonReward",
     "Recipe",
     "RewardTerm",
     "Rollout",
     "WandbCallback",
     "encode_answers",
+    "encode_prompts",
+    "encode_text",
     "group_advantages",
     "grpo_loss",
     "load_policy",
@@ -38,13 +52,24 @@ __all__ = [
     "open_corpus",
     "reward_model_loss",
     "sample",
+    "save_policy",
     "score_masks",
     "sft_loss",
     "split_policy",
     "train",
 ]
 _MODULES = {
-    "api": ("encode_answers", "load_policy", "log_probs", "open_corpus", "sample", "score_masks"),
+    "api": (
+        "encode_answers",
+        "encode_prompts",
+        "encode_text",
+        "load_policy",
+        "log_probs",
+        "open_corpus",
+        "sample",
+        "save_policy",
+        "score_masks",
+    ),
     "inference.detector": ("Detector",),
     "method.grpo": ("group_advantages", "grpo_loss"),
     "method.reward_model": ("reward_model_loss",),
@@ -52,6 +77,7 @@ _MODULES = {
     "method.sft": ("sft_loss",),
     "policy.parts": ("split_policy",),
     "policy.policy": ("Policy",),
+    "policy.prompt": ("Prompt",),
     "training.callbacks": ("Callback",),
     "training.python_rewards": ("PythonReward",),
     "training.trackers": ("WandbCallback",),

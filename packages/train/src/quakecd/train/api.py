@@ -1,6 +1,7 @@
 """The public functions for writing a training loop of your own. `docs/api.md` is their manual."""
 
 import dataclasses
+import json
 from collections.abc import Sequence
 from os import PathLike
 from typing import Any
@@ -8,44 +9,93 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from etils import epath
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, UInt8
 
 from quakecd.codec.alphabet import TILE
+from quakecd.data.corpus.storage import Corpus
 from quakecd.data.errors import InputError
+from quakecd.data.io.options import ImageryProfile
 from quakecd.eval.metrics import Counts, summarise
+from quakecd.train.checkpoints import run_folder, saving
 from quakecd.train.checkpoints.model_folder import ModelAndTokenizer
+from quakecd.train.distributed.folders import new_folder
 from quakecd.train.distributed.sharding import MeshShape
+from quakecd.train.inference.loading import open_model
 from quakecd.train.method.sft import encode_targets
-from quakecd.train.policy.policy import Pairs, Policy
+from quakecd.train.models.lora import Lora
+from quakecd.train.policy.policy import Policy
+from quakecd.train.policy.prompt import Prompt
 from quakecd.train.policy.sampler import Samples, generate
-from quakecd.train.policy.targets import target_index
-from quakecd.train.policy.tokens import NO_TOKEN, Tokenizer
+from quakecd.train.policy.tokens import NO_TOKEN, Tokenizer, text_encoder
 from quakecd.train.workflows import initial_models
 from quakecd.train.workflows.recipe import Recipe
 
 
-def load_policy(model: str | PathLike[str] = "shipped", recipe: Recipe | None = None) -> tuple[Policy, Tokenizer]:
+@dataclasses.dataclass(frozen=True)
+class _Origin:
+    """What a saved model needs beside its policy and its tokenizer. It is hashable, to pass through `jit`."""
+
+    config: str
+    lora: Lora
+    imagery: ImageryProfile
+    terms: str | None
+
+
+def load_policy(model: str | PathLike[str] | None = None, recipe: Recipe | None = None) -> tuple[Policy, Tokenizer]:
     """A policy and its transformers tokenizer.
 
     Args:
-        model: `"general"`, `"shipped"`, a run folder, or a Hugging Face folder or name.
+        model: `"general"`, `"levir"`, a run folder, or a Hugging Face folder or name. By default it is the recipe's
+            own model, or with no recipe, `"general"`.
         recipe: With one, the policy is what `train(recipe, ..., init=model)` would start from: it has the recipe's
             adapters and precision, and `model` may be a pretrained one that was never taught the mask language.
     """
     if recipe is None:
-        loaded = ModelAndTokenizer.open(model, MeshShape().build())
+        loaded = open_model(model, MeshShape().build())
     else:
         recipe, base, _ = initial_models.resolve(recipe, init=model)
-        loaded = initial_models.initial_policy(recipe, base, recipe.mesh.build(), traces=())
-        taught = any(stage.tracing for stage in recipe.active_stages.values())
+        loaded = initial_models.initial_policy(recipe, base, recipe.mesh.build())
+        loaded = loaded.learning_from(None, recipe.resolution)
+        taught = any(job.writes_trace for job in recipe.jobs.values())
         loaded.policy.settings = recipe.policy.with_trace(taught or loaded.policy.settings.writes_trace)
+    loaded.policy.origin = _Origin(json.dumps(loaded.config), loaded.lora, loaded.imagery, loaded.terms)
     return loaded.policy, loaded.tokenizer
+
+
+def save_policy(policy: Policy, tokenizer: Tokenizer, folder: str | PathLike[str]) -> None:
+    """Writes a new folder that every command takes as a model, and that `load_policy` reads back bit for bit.
+
+    It keeps the terms of the model that `load_policy` gave, and no calibration, since the weights may have changed.
+    """
+    origin = getattr(policy, "origin", None)
+    if not isinstance(origin, _Origin):
+        raise InputError("save_policy takes a policy from load_policy, or what nnx.merge makes of its parts.")
+    if not all(jnp.isfinite(weight).all() for weight in jax.tree.leaves(policy)):
+        raise InputError("The policy has weights that are not finite, so it was not saved. Lower the learning rate.")
+    saving.require_plain_path(epath.Path(folder))
+    model = ModelAndTokenizer(policy, tokenizer, json.loads(origin.config), origin.lora, origin.imagery, origin.terms)
+    with new_folder(folder, last=run_folder.POLICY) as draft, saving.Saver(epath.Path(draft)) as saver:
+        model.save_metadata(draft)
+        saver.save(saving.Progress(step=1), policy)
+
+
+def encode_prompts(policy: Policy, tokenizer: Tokenizer, images: ArrayLike, texts: Sequence[str]) -> Prompt:
+    """A `Prompt` with a text of its own for each of `uint8[batch, images, side, side, 3]`.
+
+    Texts stay text, whatever tokens they spell. They are padded to a power of two, so that few lengths are compiled.
+    """
+    checked = _checked(policy, images)
+    if isinstance(texts, str) or len(texts) != len(checked):
+        raise InputError(f"texts must be a list of {len(checked)}, one for each example.")
+    queries = [policy.settings.query(prompt=text) for text in texts]
+    return policy.ask(checked, queries, text_encoder(tokenizer))
 
 
 @jax.jit(static_argnames=("group", "temperature", "constrained", "find"))
 def sample(
     policy: Policy,
-    pairs: ArrayLike,
+    pairs: ArrayLike | Prompt,
     key: PRNGKeyArray | None = None,
     *,
     group: int = 1,
@@ -53,24 +103,21 @@ def sample(
     constrained: bool | None = None,
     find: str | None = None,
 ) -> Samples:
-    """`group` answers to each of `uint8[batch, 2, side, side, 3]` pairs, or the greedy answer if there is no `key`.
+    """`group` answers to each prompt, or the greedy answer if there is no `key`.
 
-    `constrained` says whether the grammar applies. By default it does if the policy was trained so. `find` is one
-    of its targets, by default the first.
+    `pairs` is a `Prompt`; or `uint8[batch, images, side, side, 3]`, in which the target `find` is asked for.
+    `constrained` says whether the grammar applies. By default it does if the policy was trained so.
     """
     if group < 1:
         raise InputError(f"group must be 1 or more, not {group}.")
-    pairs = _checked(pairs, temperature)
-    targets = _targets(policy, pairs, find)
-    return generate(
-        policy, pairs, None, targets, key=key, group=group, temperature=temperature, constrained=constrained
-    )
+    prompt = _as_prompt(policy, pairs, find, temperature)
+    return generate(policy, prompt, key=key, group=group, temperature=temperature, constrained=constrained)
 
 
 @jax.jit(static_argnames=("temperature", "constrained", "find"))
 def log_probs(
     policy: Policy,
-    pairs: ArrayLike,
+    pairs: ArrayLike | Prompt,
     ids: ArrayLike,
     *,
     temperature: float = 1.0,
@@ -78,11 +125,17 @@ def log_probs(
     find: str | None = None,
 ) -> Float[Array, "batch group length"]:
     """What `sample` would give each token of `int[batch, group, length]` answers; 0 for padding. Differentiable."""
-    pairs, ids = _checked(pairs, temperature), jnp.asarray(ids)
-    if ids.ndim != 3 or len(ids) != len(pairs):
-        raise InputError(f"ids must be [{len(pairs)}, group, length], a group for each pair, not {list(ids.shape)}.")
-    context = policy.prefill(pairs, None, _targets(policy, pairs, find))
-    return policy.log_probs(context, ids, policy.grammar(pairs.shape[2], constrained), temperature)
+    prompt, ids = _as_prompt(policy, pairs, find, temperature), jnp.asarray(ids)
+    if ids.ndim != 3 or len(ids) != np.shape(prompt.ids)[0]:
+        raise InputError(
+            f"ids must be [{np.shape(prompt.ids)[0]}, group, length], a group for each pair, not {list(ids.shape)}."
+        )
+    return policy.log_probs(policy.prefill(prompt), ids, policy.grammar(prompt.side, constrained), temperature)
+
+
+def encode_text(tokenizer: Tokenizer, text: str) -> list[int]:
+    """The token ids of a trace. Unlike `tokenizer.encode`, it takes `<image>`, `<seg>` and their like for text."""
+    return text_encoder(tokenizer)(text)
 
 
 def encode_answers(
@@ -100,6 +153,15 @@ def encode_answers(
     grammar = policy.grammar(masks.shape[1])
     if traces is not None and not grammar.writes_trace:
         raise InputError("This policy writes no trace. Load it with a recipe that has a trace_and_mask stage.")
+    control = {
+        *policy.tokens.banned,
+        *policy.tokens.new,
+        policy.tokens.think,
+        policy.tokens.end_think,
+        policy.tokens.end,
+    }
+    if any(control.intersection(np.asarray(trace).tolist()) for trace in (() if traces is None else traces)):
+        raise InputError("A trace holds a control token. Encode its text by encode_text(tokenizer, text).")
     slots = np.full((len(masks), grammar.trace_budget + 1), NO_TOKEN, np.int32)
     for row, trace in zip(slots, () if traces is None else traces, strict=False):
         row[: len(trace)] = trace[: len(row)]
@@ -112,13 +174,15 @@ class Example:
     """One window of a corpus."""
 
     id: str
-    pair: UInt8[np.ndarray, "2 side side 3"]
+    pair: UInt8[np.ndarray, "images side side 3"]
     mask: Bool[np.ndarray, "side side"]
     known: Bool[np.ndarray, "side side"]
     """Where both dates and the label have a value."""
     trace: str
     target: str | None = None
     """What the mask is of, if the corpus names it."""
+    prompt: str | None = None
+    """Its own, if it has one."""
 
 
 def open_corpus(folder: str | PathLike[str], split: str = "train") -> Sequence[Example]:
@@ -128,8 +192,6 @@ def open_corpus(folder: str | PathLike[str], split: str = "train") -> Sequence[E
 
 class _Examples(Sequence):
     def __init__(self, folder: str | PathLike[str], split: str) -> None:
-        from quakecd.data.corpus.storage import Corpus  # It needs ArrayRecord, which nothing else here does.
-
         self._corpus = Corpus(folder)
         self._entries = [entry for entry in self._corpus.entries if entry.split == split]
         self._traces = self._corpus.read_traces()
@@ -146,7 +208,7 @@ class _Examples(Sequence):
         entry = self._entries[index]
         pair, mask, known, _ = self._corpus.window(entry)
         trace, target = self._traces[entry.id].trace, self._corpus.sources[entry.source].target
-        return Example(id=entry.id, pair=pair, mask=mask, known=known, trace=trace, target=target)
+        return Example(id=entry.id, pair=pair, mask=mask, known=known, trace=trace, target=target, prompt=entry.prompt)
 
 
 def score_masks(predicted: Any, true: Any, known: Any = None) -> dict[str, Any]:
@@ -158,18 +220,29 @@ def score_masks(predicted: Any, true: Any, known: Any = None) -> dict[str, Any]:
     return summarise(map(Counts.of, *arrays))
 
 
-def _targets(policy: Policy, pairs: Pairs, find: str | None) -> Int[Array, "batch"]:
-    return jnp.full(len(pairs), target_index(policy.settings.targets, find))
-
-
-def _checked(pairs: ArrayLike, temperature: float) -> Pairs:
-    pairs = jnp.asarray(pairs)
-    if pairs.dtype != jnp.uint8 or pairs.ndim != 5 or (pairs.shape[1], pairs.shape[4]) != (2, 3) or not len(pairs):
-        raise InputError(f"pairs must be uint8[batch, 2, side, side, 3], not {pairs.dtype}{list(pairs.shape)}.")
-    _require_window(pairs.shape[2:4])
+def _as_prompt(policy: Policy, given: ArrayLike | Prompt, find: str | None, temperature: float) -> Prompt:
     if not temperature > 0:
         raise InputError(f"temperature must be above 0, not {temperature}. For the greedy answer, give no key.")
-    return pairs
+    if not isinstance(given, Prompt):
+        return policy.prompt(_checked(policy, jnp.asarray(given)), policy.settings.query(find).target)
+    if find is not None:
+        raise InputError("A Prompt already says what to find. Leave out `find`.")
+    return given
+
+
+def _checked(policy: Policy, images: Any) -> UInt8[Array, "batch images side side 3"]:
+    images, count = images if hasattr(images, "dtype") else np.asarray(images), policy.settings.images
+    if (
+        images.dtype != jnp.uint8
+        or images.ndim != 5
+        or (images.shape[1], images.shape[4]) != (count, 3)
+        or not len(images)
+    ):
+        raise InputError(
+            f"The images must be uint8[batch, {count}, side, side, 3], not {images.dtype}{list(images.shape)}."
+        )
+    _require_window(images.shape[2:4])
+    return images
 
 
 def _require_window(shape: tuple[int, ...]) -> None:

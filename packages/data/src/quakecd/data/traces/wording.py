@@ -23,8 +23,11 @@ def falsified(facts: Facts, side: int, wording: Wording, rng: np.random.Generato
 
 def sample_text(wording: Wording, images: int) -> list[str]:
     """Sentences that hold every word of a wording, for a new tokenizer to learn."""
-    if wording == "brief":
-        return brief.sentences(images)
+    return brief.sentences(images) if wording == "brief" else usual_traces(wording, images)
+
+
+def usual_traces(wording: Wording, images: int) -> list[str]:
+    """Whole traces, of empty masks and of others."""
     rng = np.random.default_rng(0)
     empty = [Facts(light=light, images=images) for light in (-1, 0, 1)]
     marked = [
@@ -34,10 +37,12 @@ def sample_text(wording: Wording, images: int) -> list[str]:
             regions=place + 1,
             places=(place, *range(place if place < 4 else 0)),
             percent=place,
+            share=place,
+            built=1.0 if images == 2 and place % 2 else None,
             largest=(8 * place + 5, 70 - 7 * place),
             tone=place % 3 - 1,
             hue=place // 3,
         )
         for place in range(len(template.PLACES))
     ]
-    return [template.describe(facts, rng) for facts in 3 * empty + 2 * marked]
+    return [describe(facts, wording, rng) for facts in 3 * empty + 2 * marked]

@@ -1,4 +1,4 @@
-"""A small policy's weights in one safetensors file, in float16: the form of the shipped model."""
+"""A small policy's weights in one safetensors file, in float16: the form of the models in the wheel."""
 
 import jax
 import numpy as np

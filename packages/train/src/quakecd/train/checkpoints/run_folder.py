@@ -8,7 +8,7 @@ from etils.epath import Path, PathLike
 from quakecd.data.errors import InputError
 from quakecd.train.checkpoints.saving import saved_steps
 from quakecd.train.distributed.folders import absolute, children, read_json
-from quakecd.train.models.hub import IN_WHEEL
+from quakecd.train.models.hub import IN_WHEEL, stored_base
 
 FORMAT = 1
 RUN, STAGES = "run.json", "stages"
@@ -16,14 +16,13 @@ POLICY, REWARD_MODEL, PREFERENCES = "quakecd.json", "reward.json", "preferences.
 """The file that tells what a stage's folder holds."""
 RESULT = "result.json"
 """Written last, when a stage is finished."""
-_MAKE_NO_POLICY = ("preferences", "reward")
 
 
 def read_run(folder: Path) -> dict[str, Any]:
     content = read_json(folder / RUN)
     if content.get("format") != FORMAT:
         raise InputError(f"{folder} has format {content.get('format')}, and this release reads {FORMAT}. Upgrade it.")
-    return content
+    return content | {"base": stored_base(content.get("base"))}
 
 
 def stage_folder(run: Path, number: int, name: str) -> Path:
@@ -60,23 +59,6 @@ def policy_folder(model: PathLike) -> Path:
     if not Path(base).is_dir():
         raise InputError(f"{folder} trained no policy of its own, and its base, {base}, is gone. Give that model.")
     return policy_folder(base)
-
-
-def note_on_stage(model: PathLike) -> str | None:
-    """A warning, if `model` is a run whose last stage that trains a policy is missing or unfinished."""
-    if not (Path(model) / RUN).exists():
-        return None
-    settings = read_run(Path(model))["settings"]
-    stages = ((number, name, settings["stages"][name]) for number, name in enumerate(settings["stage_order"], 1))
-    trained = [
-        stage_folder(Path(model), number, name)
-        for number, name, stage in stages
-        if stage.get("steps") != 0 and stage["kind"] not in _MAKE_NO_POLICY
-    ]
-    loaded = policy_folder(model)
-    if not trained or (loaded == trained[-1] and (loaded / RESULT).exists()):
-        return None
-    return f"warning: {model} has not finished its stage {trained[-1].name}, so the model is the one in {loaded}."
 
 
 def _holding(run: Path, marker: str) -> list[Path]:

@@ -112,17 +112,20 @@ class Saver:
         self._saving: Future[None] | None = None
 
     def __enter__(self) -> Self:
+        logging.getLogger("absl").addFilter(_has_no_traceback)
         return self
 
     def __exit__(self, *error: object) -> None:
-        with self._thread:
-            self._wait()
+        try:
+            with self._thread:
+                self._wait()
+        finally:
+            logging.getLogger("absl").removeFilter(_has_no_traceback)
 
     def save(self, progress: Progress, weights: Any, training: Any = None) -> None:
         """Returns once the arrays are copied. `training` is what else a resume needs."""
         from orbax.checkpoint import v1 as orbax
 
-        logging.getLogger("absl").addFilter(_has_no_traceback)
         self._wait()
         parts = {name: by_name(tree) for name, tree in ((WEIGHTS, weights), (TRAINING, training)) if tree is not None}
         path = _path(self._folder, progress.step)
@@ -175,9 +178,9 @@ def _path(folder: Path, step: int) -> Path:
 
 
 def by_name(tree: Any) -> dict[str, Any]:
-    """A tree's arrays under the dotted names that they are stored by."""
-    leaves = jax.tree.leaves_with_path(tree)
-    return {jax.tree_util.keystr(path, simple=True, separator=".").removesuffix(".value"): at for path, at in leaves}
+    """A tree's arrays under the dotted names that they are stored by. A conditioner's go by their layers' alone."""
+    paths = {jax.tree_util.keystr(path, simple=True, separator="."): at for path, at in jax.tree.leaves_with_path(tree)}
+    return {path.removesuffix(".value").replace("conditioner.", ""): array for path, array in paths.items()}
 
 
 def _has_no_traceback(record: logging.LogRecord) -> bool:

@@ -2,9 +2,7 @@
 
 import json
 import tempfile
-from typing import Any
 
-import jinja2
 import tokenizers
 from etils.epath import Path, PathLike
 
@@ -13,27 +11,6 @@ from quakecd.data.errors import InputError
 from quakecd.train.distributed.folders import children, read_json, write_whole
 from quakecd.train.models.chat import ChatFormat
 from quakecd.train.policy.tokens import Tokenizer
-
-
-class PlainTokenizer:
-    """What prediction needs of one of our own tokenizers, without the second that it takes to import transformers."""
-
-    def __init__(self, folder: Path) -> None:
-        self._tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
-        self._template = jinja2.Template((folder / "chat_template.jinja").read_text(), trim_blocks=True)
-        self.get_vocab, self.added_tokens_decoder = (
-            self._tokenizer.get_vocab,
-            self._tokenizer.get_added_tokens_decoder(),
-        )
-
-    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        return self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids
-
-    def decode(self, ids: list[int]) -> str:
-        return self._tokenizer.decode(ids, skip_special_tokens=False)
-
-    def apply_chat_template(self, messages: list[dict[str, Any]], **options: bool) -> str:
-        return self._template.render(messages=messages, **options)
 
 
 def load_tokenizer(model: PathLike) -> Tokenizer:

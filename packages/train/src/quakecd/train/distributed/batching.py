@@ -1,5 +1,6 @@
 """Examples on the mesh. Each host reads only the rows that its own devices hold."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
@@ -18,6 +19,20 @@ class Examples(Protocol):
     def __len__(self) -> int: ...
 
     def __getitem__(self, number: int, /) -> Any: ...
+
+
+@dataclasses.dataclass(frozen=True)
+class Lazy[Item]:
+    """`Examples` that are each made from an item when they are asked for."""
+
+    items: Sequence[Item]
+    make: Callable[[Item], Any]
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    def __getitem__(self, number: int) -> Any:
+        return self.make(self.items[number])
 
 
 def stacked(examples: Examples, numbers: Sequence[int]) -> Any:

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
-from jaxtyping import Array, ArrayLike, Bool, Int, UInt8, UInt32
+from jaxtyping import Array, Bool, Int, UInt8, UInt32
 
 from quakecd.data.errors import InputError
 from quakecd.data.io.options import ImageryProfile, ReadOptions
@@ -21,14 +21,15 @@ from quakecd.maps.calibration import UNCALIBRATED, Calibration
 from quakecd.maps.detection import Detection, cut_arrays, detect
 from quakecd.maps.prediction import Attention, Prediction
 from quakecd.train.checkpoints.model_folder import ModelAndTokenizer
-from quakecd.train.distributed.batching import WINDOWS_PER_DEVICE, in_batches
+from quakecd.train.distributed.batching import WINDOWS_PER_DEVICE, Lazy, in_batches
 from quakecd.train.distributed.sharding import shards
 from quakecd.train.inference.loading import load_for_inference
 from quakecd.train.policy.confidence import leaf_confidence, refine_edges
 from quakecd.train.policy.image_attention import image_attention
-from quakecd.train.policy.policy import Pairs, Policy
+from quakecd.train.policy.policy import Policy
+from quakecd.train.policy.prompt import Prompt
 from quakecd.train.policy.sampler import generate_after
-from quakecd.train.policy.targets import target_index
+from quakecd.train.policy.targets import Query, target_index
 
 
 class Detector:
@@ -190,9 +191,12 @@ class Predictor:
         self, pairs: UInt8[np.ndarray, "windows images side side 3"], prompts: Sequence[str | None] = ()
     ) -> Prediction:
         options = {"samples": self._samples, "refine": self.refines, "with_attention": self.with_attention}
-        predict = functools.partial(_predict, self._model.policy, np.int32(self._find), **options)
+        predict = functools.partial(_predict, self._model.policy, **options)
+        query = Query(self._find, self._model.policy.settings.instructions[self._find])
+        prompt = self._model.prompts(pairs, [query] * len(pairs))
+        rows = Lazy(range(len(pairs)), lambda row: jax.tree.map(operator.itemgetter(row), prompt))
         per_device = max(WINDOWS_PER_DEVICE // self._samples, 1)  # The cache stays as large as was planned for.
-        found = in_batches(predict, pairs, self._mesh, per_device)
+        found = in_batches(predict, rows, self._mesh, per_device)
         return found._replace(trace=[self._model.detokenize(ids).strip() for ids in found.trace])
 
 
@@ -202,17 +206,15 @@ def _checksums(policy: Policy) -> UInt32[Array, "weights"]:
 
 
 @jax.jit(static_argnames=("samples", "refine", "with_attention"))
-def _predict(
-    policy: Policy, find: Int[ArrayLike, ""], pairs: Pairs, *, samples: int, refine: bool, with_attention: bool
-) -> Prediction:
-    context, grammar = policy.prefill(pairs, None, jnp.full(len(pairs), find)), policy.grammar(pairs.shape[2])
+def _predict(policy: Policy, prompt: Prompt, *, samples: int, refine: bool, with_attention: bool) -> Prediction:
+    context, grammar = policy.prefill(prompt), policy.grammar(prompt.side)
     key = jax.random.key(0) if samples > 1 else None
     answers = generate_after(policy, context, grammar, key=key, group=samples, with_probs=True)
     chosen = consensus(policy.codec.leaves(answers.masks), answers.parsed)
     answer = jax.tree.map(lambda array: jax.vmap(operator.getitem)(array, chosen), answers)
     leaves = grammar.codec.leaves(answer.masks)
     confidence: Any = leaf_confidence(grammar, answer.ids, answer.symbol_probs, leaves)
-    mask: Any = refine_edges(leaves, confidence, pairs.shape[2]) if refine else answer.masks
+    mask: Any = refine_edges(leaves, confidence, prompt.side) if refine else answer.masks
     work: Any = jnp.stack([answer.token_mask.sum(-1), answer.positions_run], axis=-1)
     attention = None
     if with_attention:

@@ -10,8 +10,8 @@ from etils.epath import PathLike
 
 from quakecd.data.errors import InputError
 from quakecd.data.work import tell_stderr
-from quakecd.train.checkpoints.model_folder import Manifest, ModelAndTokenizer
-from quakecd.train.checkpoints.run_folder import note_on_stage
+from quakecd.train.checkpoints.manifest import Manifest
+from quakecd.train.checkpoints.model_folder import ModelAndTokenizer
 from quakecd.train.distributed.folders import new_folder, write_json
 from quakecd.train.distributed.sharding import MeshShape
 from quakecd.train.inference.gbnf import answer_grammar
@@ -19,8 +19,10 @@ from quakecd.train.models.backbone import Backbone
 from quakecd.train.models.hub import locate
 from quakecd.train.models.lora import Lora, merge_adapters
 from quakecd.train.models.weights import save_model
-from quakecd.train.policy.settings import PolicySettings, TileOptions
-from quakecd.train.policy.tokens import padded
+from quakecd.train.policy.conditioners import TileOptions
+from quakecd.train.policy.settings import PolicySettings
+from quakecd.train.policy.targets import PROMPTED, target_index
+from quakecd.train.stages.unfinished import note_on_stage
 
 MODEL_CARD = Path(__file__).with_name("model_card.md")
 
@@ -57,7 +59,7 @@ def _write_model(loaded: ModelAndTokenizer, folder: Path) -> str:
 def _require_plain_backbone(settings: PolicySettings, run: PathLike) -> None:
     if settings.tower:
         raise InputError(f"{run} has a convolutional vision tower, which transformers cannot run. Use it as it is.")
-    if used := [f"tiles.{name}" for name in ("positions", "feed", "summary", "draft") if getattr(settings.tiles, name)]:
+    if used := settings.tiles.used_in_decoding:
         raise InputError(
             f"{run} was trained with {' and '.join(used)}. transformers cannot run such a model, since its inputs "
             "depend on the grammar's state at each token. Use the run folder as it is, or train with these off."
@@ -84,12 +86,23 @@ def write_serving_files(loaded: ModelAndTokenizer, folder: Path) -> None:
     write_json(folder / "generation_config.json", generation)
     tags = (config.chat.think, config.chat.end_think) if settings.writes_trace else None
     (folder / "grammar.gbnf").write_text(answer_grammar(policy.codec, tags) + "\n", encoding="utf-8")
-    instruction, *others = padded(loaded.tokenizer, config.chat, settings.instructions)
-    prompts = zip(settings.targets[1:], others, strict=True)
+    padding = [config.chat.pad * target.padding for target in settings.targets] or [""]
+    texts = [text + pads for text, pads in zip(settings.instructions, padding, strict=True)]
+    prompts = [
+        f"`{text!r}` finds {it.name}." for it, text in zip(settings.targets, texts, strict=False) if it.name != PROMPTED
+    ]
+    prompts += [f"It also follows prompts like `{text!r}`." for target in settings.targets for text in target.examples]
+    is_pair = settings.images == 2
     card = Template(MODEL_CARD.read_text(encoding="utf-8")).substitute(
         dataclasses.asdict(settings.dialect),
-        instruction=repr(instruction),
-        other_targets="".join(f"To find {target.name}, the text is `{text!r}`.\n\n" for target, text in prompts),
+        given="two co-registered RGB images, the earlier one first," if is_pair else "one RGB image",
+        files="BEFORE AFTER" if is_pair else "IMAGE",
+        images="before, after" if is_pair else "image",
+        parts="".join(
+            f'        {{"type": "image", "image": {it}}},\n' for it in (("before", "after") if is_pair else ("image",))
+        ),
+        instruction=repr(texts[target_index(settings.targets, None)]),
+        prompts="".join(f"- {line}\n" for line in prompts) + "\n" * bool(prompts),
         codec=policy.codec,
         family=config.family,
         model_type=loaded.config["model_type"],

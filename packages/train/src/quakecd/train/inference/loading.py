@@ -1,18 +1,47 @@
-"""A trained model laid out for prediction, on the devices of this process."""
+"""A trained model as a user names it, and laid out for prediction on the devices of this process."""
 
 import dataclasses
+from collections.abc import Callable
 from pathlib import Path
 
 import jax
 import numpy as np
+from etils.epath import PathLike
 from jax.sharding import AxisType, Mesh
 
+from quakecd.data.work import tell_stderr
+from quakecd.train.checkpoints.manifest import TERMS
 from quakecd.train.checkpoints.model_folder import ModelAndTokenizer
 from quakecd.train.models.attention import is_fused
+from quakecd.train.models.hub import GENERAL, IN_WHEEL, LEVIR, locate
 from quakecd.train.models.layers import SHALLOW
 from quakecd.train.planning.accelerators import usable_bytes
 from quakecd.train.planning.layouts import inference_mesh
 from quakecd.train.policy.policy import Policy
+from quakecd.train.stages.unfinished import note_on_stage
+
+NOTICES = {
+    LEVIR: "Using the levir model. It finds buildings built or removed, in colour imagery of 0.5 m a pixel.",
+    GENERAL: "Using the general model. It finds buildings built or removed at about 0.5 m a pixel, or with --find any, "
+    "any change at about 1 m.",
+}
+
+
+def open_model(
+    model: PathLike | None, mesh: Mesh | Callable[[Policy], Mesh], *, cast: bool = False
+) -> ModelAndTokenizer:
+    """It tells the user what the model is for, and its terms."""
+    loaded = ModelAndTokenizer.load(folder := locate(model), mesh, cast=cast)
+    if own := next((name for name in NOTICES if IN_WHEEL[name] == folder), None):
+        tell_stderr(f"{NOTICES[own]} {loaded.terms}")
+    elif loaded.terms:
+        origin = next((f"the {name} model" for name in TERMS if TERMS[name] == loaded.terms), "another model")
+        size = loaded.imagery_for(0).pixel_size
+        expects = f" It expects about {size:g} m a pixel." if size else ""
+        tell_stderr(f"{model} was tuned from {origin}. {loaded.terms}{expects}")
+    if note := note_on_stage(folder):
+        tell_stderr(note)
+    return loaded
 
 
 def load_for_inference(model: str | Path | None) -> tuple[ModelAndTokenizer, Mesh]:
@@ -23,7 +52,7 @@ def load_for_inference(model: str | Path | None) -> tuple[ModelAndTokenizer, Mes
         planned = inference_mesh(shapes, jax.local_device_count(), usable_bytes(), fused=fused)
         return Mesh(np.reshape(jax.local_devices(), planned.axis_sizes), planned.axis_names, (AxisType.Auto,) * 3)
 
-    loaded = ModelAndTokenizer.open(model, choose_mesh, cast=True, plain_tokenizer=True)
+    loaded = open_model(model, choose_mesh, cast=True)
     backbone = loaded.policy.model
     is_shallow = backbone.config.text.num_hidden_layers <= SHALLOW
     # The mesh has the weights split already, if they need to be.

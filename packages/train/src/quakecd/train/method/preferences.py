@@ -2,32 +2,15 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Annotated, ClassVar, Literal, NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
-from pydantic import Field
+from jaxtyping import Array, Float, Int
 
-from quakecd.data.corpus.tiling import LabelledWindow
-from quakecd.data.traces.claims import agreement_of
-from quakecd.train.method.stage import (
-    NEEDS_TRACES,
-    Artifact,
-    Batch,
-    Count,
-    Positive,
-    Sampling,
-    Share,
-    Stage,
-    StepShape,
-    Subset,
-)
-from quakecd.train.method.workload import Work, Workload
-from quakecd.train.policy.policy import Policy
-from quakecd.train.policy.sampler import Samples, generate
-from quakecd.train.policy.settings import PolicySettings
+from quakecd.train.policy.conditioners import Labels
+from quakecd.train.policy.sampler import Samples
 
 RANKS = ("truth", "best", "middle", "worst", "negative")
 """From most to least preferred."""
@@ -56,17 +39,12 @@ def ordered_pairs(traces: Mapping[str, str], merits: Mapping[str, float], margin
             yield chosen, rejected
 
 
-def rollout_ious(samples: Samples, true_masks: Bool[Array, "prompts side side"]) -> Float[Array, "prompts group"]:
-    """0 for an answer that failed or was cut off; 1 if both masks are empty."""
-    true = true_masks[:, None]
-    both, either = (samples.masks & true).sum((-2, -1)), (samples.masks | true).sum((-2, -1))
+def rollout_ious(samples: Samples, labels: Labels) -> Float[Array, "prompts group"]:
+    """On known ground. 0 for an answer that failed or was cut off; 1 if both masks are empty."""
+    true = jnp.asarray(labels.masks)[:, None]
+    masks = samples.masks if labels.known is None else samples.masks & jnp.asarray(labels.known)[:, None]
+    both, either = (masks & true).sum((-2, -1)), (masks | true).sum((-2, -1))
     return jnp.where(either > 0, both / jnp.maximum(either, 1), 1) * samples.parsed
-
-
-class Rollouts(NamedTuple):
-    traces: Int[ArrayLike, "prompts group budget"]
-    ious: Float[ArrayLike, "prompts group"]
-    answer_length: Float[ArrayLike, "prompts"]
 
 
 class Candidate(NamedTuple):
@@ -92,77 +70,28 @@ class Preference:
     rejected: str
 
     @property
-    def kind(self) -> str:
+    def ranks(self) -> str:
         return f"{self.chosen_rank}>{self.rejected_rank}"
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Preferences(Stage):
-    makes: ClassVar[Artifact] = Artifact.PREFERENCES
-
-    kind: Literal["preferences"] = "preferences"
-    subset: Subset = "rl"
-    rollouts: Annotated[Count, Field(ge=3)] = 10
-    temperature: Positive = 1.0
-    constrained: bool | None = None
-    margin: Share = 0.1
-    rank_by: Literal["iou", "claims"] = "iou"
-
-    def needs(self, name: str) -> dict[Artifact, str]:
-        return NEEDS_TRACES
-
-    def check(self, policy: PolicySettings) -> None:
-        if not policy.decoding.trace_budget:
-            raise ValueError("it compares traces, so decoding.trace_budget must be above 0")
-
-    @property
-    def reads(self) -> Subset:
-        return self.subset
-
-    @property
-    def sampling(self) -> Sampling:
-        return Sampling(self.rollouts, self.temperature, self.constrained)
-
-    def shape(self, policy: Policy) -> StepShape:
-        return StepShape(self.rollouts, policy.grammar(self.side(policy.settings)).length)
-
-    def work(self, load: Workload, length: float) -> Work:
-        return load.forward(self.rollouts, length)
-
-    def roll_out(self, policy: Policy, batch: Batch, key: PRNGKeyArray) -> Rollouts:
-        """The part that runs on the devices."""
-        samples = generate(policy, batch.pairs, batch.features, batch.find, key=key, **self.sampling._asdict())
-        return Rollouts(samples.traces, rollout_ious(samples, batch.masks), samples.token_mask.sum(-1).mean(-1))
-
-    def pick(
-        self, traces: Sequence[str], ious: Sequence[float], read_label: Callable[[], LabelledWindow]
-    ) -> list[Candidate]:
-        """One window's best, middle and worst rollout."""
-        merits = ious
-        if self.rank_by == "claims":
-            label = read_label()
-            merits = [agreement_of(trace, label, bool(label.change.any())) for trace in traces]
-        [picked] = rank_rollouts(np.array([merits], np.float32))
-        return [Candidate(traces[index], ious[index], merits[index]) for index in picked]
-
-    def preferences(
-        self, window: str, split: str, truth: str, picked: Sequence[Candidate], negative: str
-    ) -> list[Preference]:
-        """Those about one window."""
-        rollouts = dict(zip(ROLLOUT_RANKS, picked, strict=True))
-        texts = dict(zip(RANKS, [truth, *(rollout.trace for rollout in picked), negative], strict=True))
-        ious = {rank: round(rollout.iou, 4) for rank, rollout in rollouts.items()}
-        merits = {rank: rollout.merit for rank, rollout in rollouts.items()}
-        return [
-            Preference(
-                tile=window,
-                split=split,
-                chosen_rank=chosen,
-                rejected_rank=rejected,
-                chosen_iou=ious.get(chosen),
-                rejected_iou=ious.get(rejected),
-                chosen=texts[chosen],
-                rejected=texts[rejected],
-            )
-            for chosen, rejected in ordered_pairs(texts, merits, self.margin)
-        ]
+def preferences_about(
+    window: str, split: str, truth: str, picked: Sequence[Candidate], negative: str, margin: float
+) -> list[Preference]:
+    """Among a window's true trace, its best, middle and worst rollout, and a hard negative."""
+    rollouts = dict(zip(ROLLOUT_RANKS, picked, strict=True))
+    texts = dict(zip(RANKS, [truth, *(rollout.trace for rollout in picked), negative], strict=True))
+    ious = {rank: round(rollout.iou, 4) for rank, rollout in rollouts.items()}
+    merits = {rank: rollout.merit for rank, rollout in rollouts.items()}
+    return [
+        Preference(
+            tile=window,
+            split=split,
+            chosen_rank=chosen,
+            rejected_rank=rejected,
+            chosen_iou=ious.get(chosen),
+            rejected_iou=ious.get(rejected),
+            chosen=texts[chosen],
+            rejected=texts[rejected],
+        )
+        for chosen, rejected in ordered_pairs(texts, merits, margin)
+    ]

@@ -12,34 +12,32 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, UInt8
 
 from quakecd.codec import mask_reward
 from quakecd.data.errors import InputError
+from quakecd.train.method.batch import Batch
+from quakecd.train.method.grpo import Rewards
 from quakecd.train.method.reward_model import RewardModel
-from quakecd.train.method.stage import Batch
+from quakecd.train.policy.conditioners import Labels
 from quakecd.train.policy.grammar import AnswerGrammar
+from quakecd.train.policy.prompt import Prompt
 from quakecd.train.policy.sampler import Samples
 
 MASK, TRACE = "mask", "trace"
 
-Rewards = Float[Array, "prompts group"]
 type Parts = Mapping[str, tuple[Float[ArrayLike, ""], Float[ArrayLike, "prompts group"]]]
 """Terms of the reward by name, each with its weight."""
 
 
 def mask_rewards(
-    grammar: AnswerGrammar,
-    samples: Samples,
-    true_masks: Bool[Array, "prompts side side"],
-    alpha: float = 0.3,
-    beta: float = 0.7,
+    grammar: AnswerGrammar, samples: Samples, labels: Labels, alpha: float = 0.3, beta: float = 0.7, gate: bool = True
 ) -> Rewards:
-    """`R_q = gate * TP / (TP + alpha FP + beta FN)`, where the gate is 1, 0.5 after a repair, or 0."""
+    """`R_q = gate * TP / (TP + alpha FP + beta FN)` on known ground, where the gate is 1, 0.5 after a repair, or 0."""
     symbols = grammar.tokens.vocabulary.to_symbols(samples.ids)
-    return mask_reward(grammar.codec, symbols, true_masks[:, None], alpha, beta)
+    masks, known = jax.tree.map(lambda plane: plane[:, None], (labels.masks, labels.known))
+    return mask_reward(grammar.codec, symbols, masks, alpha, beta, known=known, gate=gate)
 
 
-def trace_rewards(reward_model: RewardModel, samples: Samples, batch: Batch) -> Rewards:
+def trace_rewards(reward_model: RewardModel, samples: Samples, prompt: Prompt, gate: bool = True) -> Rewards:
     """`R_t = [gate > 0] * sigmoid(score)`. The paper's whole reward is `R_q + mu * R_t`."""
-    scores = reward_model.score(batch.pairs, samples.traces, batch.features, batch.find)
-    return jnp.where(samples.parsed, jax.nn.sigmoid(scores), 0)
+    return jnp.where(samples.parsed | (not gate), jax.nn.sigmoid(reward_model.score(prompt, samples.traces)), 0)
 
 
 class Rollout(NamedTuple):
@@ -50,7 +48,7 @@ class Rollout(NamedTuple):
     true_mask: Bool[Array, "side side"]
     status: Int[Array, ""]
     """A `quakecd.codec.Status`."""
-    pair: UInt8[Array, "2 side side 3"]
+    pair: UInt8[Array, "images side side 3"]
     ids: Int[Array, "length"]
     """Its tokens, padded at the end."""
 
@@ -71,8 +69,9 @@ class RewardTerm:
         require_valid_term(self.name, self.weight)
 
     def of(self, samples: Samples, batch: Batch) -> Rewards:
-        """For every answer. A group shares its pair and its true mask."""
-        rollouts = Rollout(samples.masks, batch.masks, samples.status, batch.pairs, samples.ids)
+        """For every answer. A group shares its images and its true mask."""
+        true_masks, images = jnp.asarray(batch.labels.masks), jnp.asarray(batch.prompt.images)
+        rollouts = Rollout(samples.masks, true_masks, samples.status, images, samples.ids)
         values = jax.vmap(jax.vmap(self.function, (Rollout(0, None, 0, None, 0),)))(rollouts)  # type: ignore[arg-type]
         if values.shape != rollouts.status.shape:
             raise InputError(f"The reward term {self.name!r} must return a scalar, not shape {values.shape[2:]}.")

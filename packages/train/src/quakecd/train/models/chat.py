@@ -3,6 +3,9 @@
 import dataclasses
 from typing import Any
 
+_TEXT = "QUAKECD-PROMPT"
+"""Stands for the text while the template is rendered, so that the text itself is never parsed."""
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ChatFormat:
@@ -22,11 +25,12 @@ class ChatFormat:
     reserved_prefix: str | None = None
     """Tokens that begin so are unused, and new tokens take their rows."""
 
-    def prompt(self, tokenizer: Any, instruction: str) -> str:
-        """The user's turn and the opening of the assistant's, with one placeholder for each image."""
-        text = tokenizer.apply_chat_template(conversation(instruction), add_generation_prompt=True, tokenize=False)
-        return text.replace(self.image, self.image_frame.format(self.image))
+    def around_text(self, tokenizer: Any, images: int) -> tuple[str, str]:
+        """What comes before a prompt's text, with one placeholder for each image, and after it, up to the answer."""
+        chat = tokenizer.apply_chat_template(conversation(_TEXT, images), add_generation_prompt=True, tokenize=False)
+        head, _, tail = chat.replace(self.image, self.image_frame.format(self.image)).partition(_TEXT)
+        return head, tail
 
 
-def conversation(instruction: str) -> list[dict[str, Any]]:
-    return [{"role": "user", "content": [{"type": "image"}, {"type": "image"}, {"type": "text", "text": instruction}]}]
+def conversation(text: str, images: int = 2) -> list[dict[str, Any]]:
+    return [{"role": "user", "content": [*[{"type": "image"}] * images, {"type": "text", "text": text}]}]

@@ -9,11 +9,8 @@ from quakecd.train.distributed.folders import read_json
 from quakecd.train.models.backbone import ModelConfig
 from quakecd.train.models.families import parse_config
 
-SHIPPED, LEVIR, GENERAL = "shipped", "levir", "general"
-IN_WHEEL = {
-    name: Path(__file__).parents[1] / folder
-    for name, folder in {SHIPPED: SHIPPED, LEVIR: SHIPPED, GENERAL: GENERAL}.items()
-}
+LEVIR, GENERAL = "levir", "general"
+IN_WHEEL = {name: Path(__file__).parents[1] / name for name in (LEVIR, GENERAL)}
 """The models in this package, by name."""
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _FILES = ["*.json", "*.jinja", "merges.txt"]
@@ -22,8 +19,7 @@ _FILES = ["*.json", "*.jinja", "merges.txt"]
 def locate(model: PathLike | None, *, weights: bool = True) -> Path:
     """A folder as it is, or a Hub model's, downloaded once. The architecture is checked before any weight is.
 
-    None is the default model. The text `shipped` always means the one in this package, and a folder of that name is
-    `./shipped`. The newer names give way to a user's model, since it may be older than they are.
+    None is the default model. The names of those in this package give way to a user's model in a folder so named.
     """
     if model is None:
         return IN_WHEEL[GENERAL]
@@ -38,7 +34,12 @@ def locate(model: PathLike | None, *, weights: bool = True) -> Path:
 def names_wheel_model(model: PathLike) -> bool:
     if not isinstance(model, str) or model not in IN_WHEEL:
         return False
-    return model == SHIPPED or not any((Path(model) / name).exists() for name in ("config.json", "run.json"))
+    return not any((Path(model) / name).exists() for name in ("config.json", "run.json"))
+
+
+def stored_base(base: str | None) -> str | None:
+    """A run's or a recipe's `base`, which in format 1 may say `shipped` for the `levir` of this package."""
+    return base if base != "shipped" else LEVIR if names_wheel_model(LEVIR) else str(IN_WHEEL[LEVIR])
 
 
 def locate_weights(model: PathLike) -> Path:
@@ -49,7 +50,7 @@ def locate_weights(model: PathLike) -> Path:
 
 def _download(model: PathLike, patterns: list[str]) -> Path:
     if not _HUB_NAME.fullmatch(str(model)) or Path(model).parent.is_dir():
-        raise InputError(f"{model} is not a folder. Give a run folder, a Hugging Face folder, or a name on the Hub.")
+        raise InputError(f"{model} is not a folder. Give general, levir, a run or Hugging Face folder, or a Hub name.")
 
     import huggingface_hub  # Slow to import.
     from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError

@@ -53,6 +53,26 @@ def log_partition(
     return jnp.where(needed, unpacked.reshape(needed.shape), NEVER)
 
 
+def mean_logit(
+    table: Float[Array, "rows width"],
+    hidden: Float[Array, "batch *length width"],
+    among: Bool[np.ndarray, "rows"],
+    *,
+    temperature: float,
+    chunk: int,
+) -> Float[Array, "batch *length"]:
+    """The expected logit under the softmax over `among`. About `chunk` tokens on a device have logits at once."""
+
+    @jax.checkpoint
+    def at_one_place(x: Float[Array, "batch width"]) -> Float[Array, "batch"]:
+        logits = _logits(table.astype(x.dtype), x, jnp.asarray(among), temperature)
+        return (jax.nn.softmax(logits) * logits).sum(-1)
+
+    places = hidden.reshape(len(hidden), -1, hidden.shape[-1]).swapaxes(0, 1)
+    size = min(max(1, chunk * shards("batch") // len(hidden)), len(places))
+    return jax.lax.map(at_one_place, places, batch_size=size).T.reshape(hidden.shape[:-1])
+
+
 def block_count(rows: int) -> int:
     """The most equal blocks of at least BLOCK_ROWS rows."""
     return max(count for count in range(1, max(1, rows // BLOCK_ROWS) + 1) if rows % count == 0)

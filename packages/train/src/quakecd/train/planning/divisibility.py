@@ -4,8 +4,8 @@ import math
 from collections.abc import Mapping
 
 from quakecd.data.errors import InputError, listing
-from quakecd.train.method.stage import Stage
 from quakecd.train.models.backbone import ModelConfig
+from quakecd.train.planning.work import StepShape
 
 
 def widest_splits(config: ModelConfig) -> tuple[int, int]:
@@ -19,7 +19,7 @@ def divisors(number: int) -> list[int]:
     return [value for value in range(1, number + 1) if number % value == 0]
 
 
-def mesh_faults(stages: Mapping[str, Stage], config: ModelConfig, sizes: tuple[int, ...]) -> list[str]:
+def mesh_faults(stages: Mapping[str, StepShape], config: ModelConfig, sizes: tuple[int, ...]) -> list[str]:
     """What a mesh of these sizes does not divide, each with the values that would work."""
     (data, fsdp, tensor), (most_fsdp, most_tensor), faults = sizes, widest_splits(config), []
     for name, size, most, what in (
@@ -30,15 +30,16 @@ def mesh_faults(stages: Mapping[str, Stage], config: ModelConfig, sizes: tuple[i
             working = ", ".join(map(str, divisors(math.gcd(most, math.prod(sizes)))))
             faults.append(f"mesh.{name} is {size}, and must divide the model's {what}, as these do: {working}")
     for name, stage in stages.items():
-        if stage.batch % (unit := data * fsdp * stage.passes):
+        if stage.batch % (unit := data * fsdp * stage.microbatches):
             nearest = sorted({max(stage.batch // unit, 1) * unit, -(-stage.batch // unit) * unit})
             faults.append(
                 f"stages.{name}.batch is {stage.batch}, and must be a multiple of {unit}, such as "
-                f"{' or '.join(map(str, nearest))}: {stage.passes} microbatch(es) on each of {data} x {fsdp} devices"
+                f"{' or '.join(map(str, nearest))}: {stage.microbatches} microbatch(es) on each of "
+                f"{data} x {fsdp} devices"
             )
     return faults
 
 
-def require_divisible(stages: Mapping[str, Stage], config: ModelConfig, sizes: tuple[int, ...]) -> None:
+def require_divisible(stages: Mapping[str, StepShape], config: ModelConfig, sizes: tuple[int, ...]) -> None:
     if faults := mesh_faults(stages, config, sizes):
         raise InputError(f"The mesh {' x '.join(map(str, sizes))} does not fit the recipe:{listing(faults)}")

@@ -7,19 +7,21 @@ from jax.sharding import AbstractMesh
 
 from quakecd.train.distributed.batching import WINDOWS_PER_DEVICE
 from quakecd.train.distributed.sharding import MESH_AXES
-from quakecd.train.method.stage import Stage
 from quakecd.train.planning.divisibility import divisors, widest_splits
 from quakecd.train.planning.memory import Arguments, inference_memory, memory_by_part
+from quakecd.train.planning.work import StepShape
 from quakecd.train.policy.policy import Policy
 
 
-def gathers_for_sampling(stage: Stage, arguments: Arguments, mesh: AbstractMesh, room: float, *, fused: bool) -> bool:
+def gathers_for_sampling(
+    shape: StepShape, arguments: Arguments, mesh: AbstractMesh, room: float, *, fused: bool
+) -> bool:
     """What `compute.sampling_weights` says, or for `auto`, whether a gathered copy fits in `room`, or is free."""
     setting = arguments.frozen.model(arguments.learner.weights).model.compute.sampling_weights
     if setting != "auto":
         return setting == "gathered"
     gathered, sharded = (
-        sum(memory_by_part(stage, arguments, mesh, fused=fused, gathered=choice).values()) for choice in (True, False)
+        sum(memory_by_part(shape, arguments, mesh, fused=fused, gathered=choice).values()) for choice in (True, False)
     )
     return gathered <= max(room, sharded)
 

@@ -9,10 +9,9 @@ import jax.numpy as jnp
 from jax.sharding import AbstractMesh
 
 from quakecd.train.distributed.sharding import shards, weight_shardings
-from quakecd.train.method.stage import Stage, StepShape
 from quakecd.train.method.update import Frozen, Learner
-from quakecd.train.method.workload import Workload
 from quakecd.train.models.towers.resnet import FINE
+from quakecd.train.planning.work import StepShape, Workload
 from quakecd.train.policy.policy import Policy
 
 FLOAT32 = 4
@@ -27,30 +26,30 @@ class Arguments(NamedTuple):
 
 
 def memory_by_part(
-    stage: Stage, arguments: Arguments, mesh: AbstractMesh, *, fused: bool, gathered: bool
+    shape: StepShape, arguments: Arguments, mesh: AbstractMesh, *, fused: bool, gathered: bool
 ) -> dict[str, float]:
     """With every answer as long as its budgets. `fused` says that attention holds no scores."""
     (trained, optimizer_state), frozen, batch = arguments
     policy: Policy = frozen.model(trained)
-    step = _Step(policy, Workload.of(policy, batch.pairs.shape[2]), mesh, fused)
-    prompts, shape = stage.batch / shards("batch", mesh), stage.shape(policy)
+    step = _Step(policy, Workload.of(policy, batch.prompt.side), mesh, fused)
+    prompts, length = shape.batch / shards("batch", mesh), shape.length(policy)
     parts = {
         "weights": bytes_on_device((trained, frozen.rest), mesh),
         "gradients": 0.0,
         "optimiser": bytes_on_device(optimizer_state, mesh),
         "reference": bytes_on_device(frozen.reference, mesh),
         "reward_model": bytes_on_device(frozen.reward_model, mesh),
-        "cache": step.cache(prompts, shape.answers, shape.length) if stage.sampling else 0.0,
+        "cache": step.cache(prompts, shape.answers, length) if shape.samples else 0.0,
         "activations": step.forward(prompts, shape.answers),
     }
-    if stage.trained_parts:
-        gradient, at_once = bytes_on_device(trained, mesh), prompts / stage.passes
-        parts["gradients"] = gradient * (1 + (stage.passes > 1))  # Microbatches add a running sum.
+    if shape.trains:
+        gradient, at_once = bytes_on_device(trained, mesh), prompts / shape.microbatches
+        parts["gradients"] = gradient * (1 + (shape.microbatches > 1))  # Microbatches add a running sum.
         # The prompt's backward pass makes a second gradient, but only once the answers' activations are gone.
-        of_prompt = gradient + step.backward(stage, at_once, shape._replace(length=0))
-        parts["activations"] = max(step.backward(stage, at_once, shape), of_prompt)
+        of_prompt = gradient + step.backward(shape, at_once, 0)
+        parts["activations"] = max(step.backward(shape, at_once, length), of_prompt)
     # Rollouts and validation sample while there are no gradients, so only what the copy needs beyond those counts.
-    copy = sampling_bytes(policy, mesh, gathered=gathered) if shape.answers and shape.uses_head else 0
+    copy = sampling_bytes(policy, mesh, gathered=gathered) if shape.answers and not shape.traces_only else 0
     spare = parts["gradients"] + parts["activations"] - step.forward(prompts, shape.answers)
     return parts | {"sampling_copy": max(0.0, copy - spare)}
 
@@ -111,16 +110,16 @@ class _Step:
         layer = max(self._vision_layer(), self._text_layer(self.load.prompt, self.load.prompt))
         return self._layer_or_head(prompts * layer, prompts * answers)
 
-    def backward(self, stage: Stage, prompts: float, shape: StepShape) -> float:
-        answers, length, uses_head = shape
+    def backward(self, shape: StepShape, prompts: float, length: int) -> float:
+        answers, uses_head = shape.answers, not shape.traces_only
         config, prompt, compute = self.load.config, self.load.prompt, self.policy.model.compute
 
         def kept(depth: int, layer: float, residual: float) -> float:
             """Each layer's input, or with no rematerialisation all that each one made."""
             return depth * (residual * self.itemsize if compute.remat else layer)
 
-        layer, residual = self._vision_layer(), 4 * self.patches * config.vision.hidden_size
-        total = kept(config.vision.depth, layer, residual) if "vision" in stage.trained_parts else 0
+        layer, residual = self._vision_layer(), 2 * self.load.images * self.patches * config.vision.hidden_size
+        total = kept(config.vision.depth, layer, residual) if "vision" in shape.trains else 0
         if answers:
             text = self._text_layer(prompt, prompt) + answers * self._text_layer(length, prompt + length)
             residual = (prompt + answers * length) * config.text.hidden_size
@@ -155,11 +154,11 @@ class _Step:
 
     def _vision_layer(self) -> float:
         if self.load.tower:  # Its largest arrays are the input and the output of the stem's pooling.
-            return 2 * (self.load.side // 2) ** 2 * 1.25 * FINE * self.itemsize
+            return self.load.images * (self.load.side // 2) ** 2 * 1.25 * FINE * self.itemsize
         vision, patches = self.load.config.vision, self.patches
         numbers = 6 * vision.hidden_size + 5 * vision.intermediate_size
         split = numbers * self.itemsize + self._scores(vision.num_heads, patches)
-        return 2 * patches * (8 * vision.hidden_size * self.itemsize + split / self.tensor)
+        return self.load.images * patches * (8 * vision.hidden_size * self.itemsize + split / self.tensor)
 
     def _scores(self, heads: int, keys: float) -> float:
         return 0 if self.fused else 1.5 * heads * keys * FLOAT32

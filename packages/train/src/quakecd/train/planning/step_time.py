@@ -1,4 +1,4 @@
-"""The least time that a step can take, with every unit at its maker's peak and all three at work together."""
+"""A roofline: the least time that a step can take, if compute, memory and collectives overlap at their peaks."""
 
 from typing import Any
 
@@ -7,21 +7,26 @@ import jax.numpy as jnp
 from jax.sharding import AbstractMesh
 
 from quakecd.train.distributed.sharding import shards
-from quakecd.train.method.stage import Stage
-from quakecd.train.method.workload import Workload
 from quakecd.train.planning.accelerators import Accelerator
 from quakecd.train.planning.memory import Arguments, bytes_on_device
+from quakecd.train.planning.work import StepShape, Workload
 
 
 def step_time(
-    stage: Stage, arguments: Arguments, load: Workload, mesh: AbstractMesh, kind: Accelerator, *, gathered: bool
+    shape: StepShape,
+    arguments: Arguments,
+    load: Workload,
+    mesh: AbstractMesh,
+    accelerator: Accelerator,
+    *,
+    gathered: bool,
 ) -> dict[str, Any]:
     """With every answer as long as its budgets. The bound that it names is that of the longer phase."""
     (trained, optimizer_state), frozen, _ = arguments
     policy, text = frozen.model(trained), load.config.text
-    shape, itemsize = stage.shape(policy), jnp.dtype(policy.model.compute.dtype).itemsize
+    length, itemsize = shape.length(policy), jnp.dtype(policy.model.compute.dtype).itemsize
     data, fsdp, tensor = mesh.shape["data"], shards("embed", mesh), shards("heads", mesh)
-    prompts, rate, link = stage.batch / (data * fsdp), kind.flops * mesh.size, kind.link_among(mesh.size)
+    prompts, rate, link = shape.batch / (data * fsdp), accelerator.flops * mesh.size, accelerator.link_among(mesh.size)
 
     def after_gather(tree: Any) -> float:
         return sum(weight.size for weight in jax.tree.leaves(tree)) * itemsize / tensor
@@ -30,27 +35,27 @@ def step_time(
         """Each layer adds up its output over the tensor axis twice."""
         return 2 * text.num_hidden_layers * 2 * _share(tensor) * tokens * text.hidden_size * itemsize
 
-    flops, phases = stage.batch * stage.work(load, shape.length).flops, {}
-    if stage.sampling:
+    flops, phases = shape.batch * load.step(shape, length).flops, {}
+    if shape.samples:
         weights = after_gather((policy.model.language_model.layers, policy.model.token_tables[-1]))
         key_values = 2 * text.num_hidden_layers * text.num_key_value_heads * text.head_dim * itemsize / tensor
-        cache = prompts * (load.prompt + shape.answers * shape.length / 2) * key_values
-        gathers = weights * _share(fsdp) * (1 if gathered else shape.length)
-        sampled = stage.batch * load.forward(shape.answers, shape.length).flops
+        cache = prompts * (load.prompt + shape.answers * length / 2) * key_values
+        gathers = weights * _share(fsdp) * (1 if gathered else length)
+        sampled = shape.batch * load.forward(shape.answers, length).flops
         phases["sampling"] = {
             "arithmetic": sampled / rate,
-            "memory": shape.length * (weights + cache) / kind.bandwidth,
-            "collectives": (gathers + shape.length * between_heads(prompts * shape.answers)) / link,
+            "memory": length * (weights + cache) / accelerator.bandwidth,
+            "collectives": (gathers + length * between_heads(prompts * shape.answers)) / link,
         }
         flops -= sampled
-    if stage.trained_parts:
+    if shape.trains:
         sweeps, gradients = 2 + policy.model.compute.remat, bytes_on_device(trained, mesh)
-        weights = stage.passes * sweeps * after_gather(policy)
-        sums = gradients * (stage.passes * (fsdp - 1) + 2 * _share(data))
-        tokens = prompts * (load.prompt + shape.answers * shape.length)
+        weights = shape.microbatches * sweeps * after_gather(policy)
+        sums = gradients * (shape.microbatches * (fsdp - 1) + 2 * _share(data))
+        tokens = prompts * (load.prompt + shape.answers * length)
         phases["learning"] = {
             "arithmetic": flops / rate,
-            "memory": (weights + 3 * gradients + 2 * bytes_on_device(optimizer_state, mesh)) / kind.bandwidth,
+            "memory": (weights + 3 * gradients + 2 * bytes_on_device(optimizer_state, mesh)) / accelerator.bandwidth,
             "collectives": (weights * _share(fsdp) + sums + sweeps * between_heads(tokens)) / link,
         }
     longer, seconds = max(phases.items(), key=lambda phase: max(phase[1].values()))

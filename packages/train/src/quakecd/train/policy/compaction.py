@@ -30,8 +30,7 @@ class Picked:
     def take_context(self, context: Context) -> Context:
         keys, values, valid = context.prefix
         prefix = Prefix(self._take_layers(keys), self._take_layers(values), self.take_prompts(valid))
-        by_prompt = {name: self.take_prompts(getattr(context, name)) for name in ("tiles", "feed", "summary", "draft")}
-        return context._replace(prefix=prefix, **by_prompt)
+        return Context(prefix, *self.take_prompts(context[1:]))
 
     def take_cache(self, cache: Cache) -> Cache:
         def own(array: Array) -> Array:

@@ -19,7 +19,7 @@ _QUADRANTS = (np.arange(1, BAR - FG)[:, None] >> np.arange(3, -1, -1)[None] & 1)
 def leaf_confidence(
     grammar: AnswerGrammar,
     ids: Int[Array, "batch length"],
-    chances: Float[Array, "batch length kinds"],
+    chances: Float[Array, "batch length classes"],
     leaves: Bool[Array, "batch rows columns"],
 ) -> Float[Array, "batch rows columns"]:
     """Of one answer to each prompt, whose mask has these `leaves`. `chances` are the sampler's `symbol_probs`."""
@@ -31,7 +31,7 @@ def marginals(
     grammar: AnswerGrammar,
     states: AnswerState,
     symbols: Int[Array, "length"],
-    chances: Float[Array, "length kinds"],
+    chances: Float[Array, "length classes"],
     leaves: Bool[Array, "rows columns"],
 ) -> Float[Array, "rows columns"]:
     """A leaf is set if a node above it is full, or names its quadrant and the node below sets it."""

@@ -15,9 +15,9 @@ from quakecd.train.policy.tokens import NO_TOKEN, Tokens
 
 TRACE, MASK, DONE = range(3)
 
-# Tokens come in a few kinds: the codec's symbols, where FOREIGN stands for all ordinary text, and then these.
+# Tokens come in a few classes: the codec's symbols, where FOREIGN stands for all ordinary text, and then these.
 THINK, END_THINK, END = range(SIZE, SIZE + 3)
-KINDS = np.arange(END + 1)
+CLASSES = np.arange(END + 1)
 
 
 class AnswerState(NamedTuple):
@@ -88,15 +88,19 @@ class AnswerGrammar:
         """The tile that the next token describes, or -1."""
         return self.automaton.tile(state.mask)
 
-    def allowed(self, state: AnswerState) -> Bool[Array, "*batch kinds"]:
-        """The kinds of token that may come next. There is always one."""
-        kind = jax.lax.broadcast_to_rank(jnp.asarray(KINDS), state.phase.ndim + 1)
+    def allowed(self, state: AnswerState) -> Bool[Array, "*batch classes"]:
+        """The classes of token that may come next. There is always one."""
+        token_class = jax.lax.broadcast_to_rank(jnp.asarray(CLASSES), state.phase.ndim + 1)
         phase, spent = state.phase[..., None], state.spent[..., None]
-        in_trace = in_mask = kind != PAD
+        in_trace = in_mask = token_class != PAD
         if self.constrained:
-            in_trace = jnp.where(spent == 0, kind == THINK, ((kind >= BAR) & (kind <= FOREIGN)) | (kind == END_THINK))
+            in_trace = jnp.where(
+                spent == 0,
+                token_class == THINK,
+                ((token_class >= BAR) & (token_class <= FOREIGN)) | (token_class == END_THINK),
+            )
             legal = self.automaton.legal(state.mask, self.mask_budget - state.spent)
-            legal = jnp.pad(legal, [(0, 0)] * state.phase.ndim + [(0, len(KINDS) - SIZE)])
-            in_mask = jnp.where(legal.any(-1, keepdims=True), legal, kind == END)
-        in_trace = jnp.where(spent > self.trace_budget, kind == END_THINK, in_trace)
-        return jnp.where(phase == TRACE, in_trace, jnp.where(phase == MASK, in_mask, kind == PAD))
+            legal = jnp.pad(legal, [(0, 0)] * state.phase.ndim + [(0, len(CLASSES) - SIZE)])
+            in_mask = jnp.where(legal.any(-1, keepdims=True), legal, token_class == END)
+        in_trace = jnp.where(spent > self.trace_budget, token_class == END_THINK, in_trace)
+        return jnp.where(phase == TRACE, in_trace, jnp.where(phase == MASK, in_mask, token_class == PAD))

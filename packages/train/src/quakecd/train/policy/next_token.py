@@ -1,6 +1,6 @@
-"""The distribution of an answer's next token, in two steps: its kind, and then, if that is ordinary text, the word.
+"""The distribution of an answer's next token, in two steps: its class, and then, if that is ordinary text, the word.
 
-All other kinds are one token each. So where text is not allowed, as in a constrained mask, the head is 36 rows.
+All other classes are one token each. So where text is not allowed, as in a constrained mask, the head is 36 rows.
 """
 
 from typing import NamedTuple
@@ -14,7 +14,7 @@ from quakecd.codec.alphabet import FOREIGN
 from quakecd.train.distributed.sharding import constrain
 from quakecd.train.models.backbone import Backbone
 from quakecd.train.models.layers import project
-from quakecd.train.models.softmax import NEVER, log_partition
+from quakecd.train.models.softmax import NEVER, log_partition, mean_logit
 from quakecd.train.policy.tokens import Tokens
 
 BLOCKS = 128
@@ -36,7 +36,7 @@ class _Word(NamedTuple):
 class NextToken:
     def __init__(self, model: Backbone, tokens: Tokens, temperature: float) -> None:
         self.head, self.chunk, self.temperature = model.token_tables[-1], model.compute.logit_chunk, temperature
-        self.ids = tokens.of_kinds
+        self.ids = tokens.of_classes
         self.rows = self.head.embed(jnp.asarray(self.ids))
         every = np.arange(self.head.weight.shape[0])
         self.is_word = (every < tokens.used) & ~np.isin(every, [*tokens.banned, *self.ids])
@@ -44,48 +44,65 @@ class NextToken:
     def log_probs(
         self,
         hidden: Float[Array, "batch group length width"],
-        allowed: Bool[Array, "batch group length kinds"],
+        allowed: Bool[Array, "batch group length classes"],
         targets: Int[Array, "batch group length"],
     ) -> Float[Array, "batch group length"]:
-        table, may_be_word = self.head.weight[...], allowed[..., FOREIGN]
-        words = log_partition(table, hidden, self.is_word, may_be_word, temperature=self.temperature, chunk=self.chunk)
-        kinds = self._kinds(hidden, allowed, words)
+        may_be_word = allowed[..., FOREIGN]
+        classes = self._classes(hidden, allowed, self._words(hidden, may_be_word))
         rows = constrain(self.head.embed(targets).astype(hidden.dtype), "batch")
         logit = jnp.einsum("...d,...d->...", hidden, rows, preferred_element_type=jnp.float32) / self.temperature
         logit = jnp.where(may_be_word & jnp.asarray(self.is_word)[targets], logit, NEVER)
-        is_kind = targets[..., None] == self.ids[None, None, None]
-        return jnp.where(is_kind.any(-1), kinds.sum(-1, where=is_kind), logit) - jax.nn.logsumexp(kinds, axis=-1)
+        is_class = targets[..., None] == self.ids[None, None, None]
+        return jnp.where(is_class.any(-1), classes.sum(-1, where=is_class), logit) - jax.nn.logsumexp(classes, axis=-1)
+
+    def entropy(
+        self, hidden: Float[Array, "batch group length width"], allowed: Bool[Array, "batch group length classes"]
+    ) -> Float[Array, "batch group length"]:
+        """`log Z - E[logit]`. It is differentiable."""
+        table = self.head.weight[...]
+        words = mean_logit(table, hidden, self.is_word, temperature=self.temperature, chunk=self.chunk)
+        classes = self._classes(hidden, allowed, self._words(hidden, allowed[..., FOREIGN]))
+        means = jnp.where(allowed, self._classes(hidden, allowed, words), 0)
+        return jax.nn.logsumexp(classes, axis=-1) - (jax.nn.softmax(classes) * means).sum(-1)
 
     def symbol_probs(
-        self, hidden: Float[Array, "*batch width"], allowed: Bool[Array, "*batch kinds"]
-    ) -> Float[Array, "*batch kinds"]:
-        """Of each kind, given that it is not ordinary text."""
-        return jax.nn.softmax(self._kinds(hidden, allowed, jnp.full(hidden.shape[:-1], NEVER, jnp.float32)))
+        self, hidden: Float[Array, "*batch width"], allowed: Bool[Array, "*batch classes"]
+    ) -> Float[Array, "*batch classes"]:
+        """Of each class, given that it is not ordinary text."""
+        return jax.nn.softmax(self._classes(hidden, allowed, jnp.full(hidden.shape[:-1], NEVER, jnp.float32)))
 
     def choose(
         self,
         hidden: Float[Array, "batch group width"],
-        allowed: Bool[Array, "batch group kinds"],
+        allowed: Bool[Array, "batch group classes"],
         key: PRNGKeyArray | None,
     ) -> Choice:
         """A sample, or the likeliest token if there is no `key`."""
-        kind_key, *word_keys = [None] * 3 if key is None else jax.random.split(key, 3)
+        class_key, *word_keys = [None] * 3 if key is None else jax.random.split(key, 3)
         no_word = _Word(jnp.zeros(hidden.shape[:2], jnp.int32), *[jnp.zeros(hidden.shape[:2])] * 3)
         word = jax.lax.cond(allowed[..., FOREIGN].any(), lambda: self._word(hidden, *word_keys), lambda: no_word)
-        kinds, logits, means = (
-            self._kinds(hidden, allowed, it) for it in (word.log_partition, word.logit, word.mean_logit)
+        classes, logits, means = (
+            self._classes(hidden, allowed, it) for it in (word.log_partition, word.logit, word.mean_logit)
         )
-        kind = _pick(logits if key is None else kinds, kind_key, axis=-1)
-        total = jax.nn.logsumexp(kinds, axis=-1)
+        chosen = _pick(logits if key is None else classes, class_key, axis=-1)
+        total = jax.nn.logsumexp(classes, axis=-1)
         return Choice(
-            token=jnp.where(kind == FOREIGN, word.token, jnp.asarray(self.ids)[kind]),
-            log_prob=jnp.take_along_axis(logits, kind[..., None], axis=-1)[..., 0] - total,
-            entropy=total - (jax.nn.softmax(kinds) * means).sum(-1),
+            token=jnp.where(chosen == FOREIGN, word.token, jnp.asarray(self.ids)[chosen]),
+            log_prob=jnp.take_along_axis(logits, chosen[..., None], axis=-1)[..., 0] - total,
+            entropy=total - (jax.nn.softmax(classes) * means).sum(-1),
         )
 
-    def _kinds(
-        self, hidden: Float[Array, "*batch width"], allowed: Bool[Array, "*batch kinds"], words: Float[Array, "*batch"]
-    ) -> Float[Array, "*batch kinds"]:
+    def _words(self, hidden: Float[Array, "*batch width"], needed: Bool[Array, "*batch"]) -> Float[Array, "*batch"]:
+        """The logit of all ordinary text together."""
+        table = self.head.weight[...]
+        return log_partition(table, hidden, self.is_word, needed, temperature=self.temperature, chunk=self.chunk)
+
+    def _classes(
+        self,
+        hidden: Float[Array, "*batch width"],
+        allowed: Bool[Array, "*batch classes"],
+        words: Float[Array, "*batch"],
+    ) -> Float[Array, "*batch classes"]:
         logits = project(hidden, self.rows, jnp.float32) / self.temperature
         is_text = jax.lax.broadcast_to_rank(jnp.arange(len(self.ids)) == FOREIGN, allowed.ndim)
         return jnp.where(allowed, jnp.where(is_text, words[..., None], logits), NEVER)

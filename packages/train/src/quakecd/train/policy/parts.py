@@ -16,8 +16,7 @@ def trained_paths(policy: Policy, parts: Collection[str]) -> set[tuple]:
     """Where the weights of those parts are in the policy's state."""
     if unknown := set(parts) - set(get_args(Part)):
         raise InputError(f"A policy's parts are {', '.join(get_args(Part))}, and not {', '.join(sorted(unknown))}.")
-    model, summary = policy.model, policy.scene_summary
-    tiles = _weights(policy.tile_encoder, policy.leaf_head, policy.draft_head, summary and summary.alarm)
+    model, tiles = policy.model, _weights(*policy.conditioner.judges)
     added = _weights(policy) - _weights(model) - tiles
     by_part = {
         "tiles": tiles,

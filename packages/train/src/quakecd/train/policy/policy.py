@@ -1,29 +1,30 @@
-"""The policy: a backbone, given a pair of images and the prompt for a target, with the tile options around it."""
+"""The policy: a backbone that answers a prompt in the mask language, with a conditioner around it."""
 
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jaxtyping import Array, Float, Int, UInt8
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, UInt8
 
 from quakecd.codec import Codec, Vocabulary
-from quakecd.codec.alphabet import TILE
-from quakecd.train.models.backbone import Backbone, ImageFeatures, ModelConfig
+from quakecd.train.models.backbone import Backbone, ModelConfig
 from quakecd.train.models.compute import Compute
 from quakecd.train.models.decoder import Hidden, Positions, Prefix
-from quakecd.train.models.layers import Linear
-from quakecd.train.policy.draft import Draft, DraftFeed, DraftHead
+from quakecd.train.policy.conditioners import Conditioning, Labels, Layout, build_conditioner
+from quakecd.train.policy.conditioners.base import Keys, TileFeatures
 from quakecd.train.policy.grammar import AnswerGrammar
 from quakecd.train.policy.next_token import NextToken
+from quakecd.train.policy.prompt import Prompt, Words
 from quakecd.train.policy.settings import PolicySettings
-from quakecd.train.policy.tile_layers import LeafHead, SceneSummary, TileEncoder, TileFeatures, both_dates
+from quakecd.train.policy.targets import Query
 from quakecd.train.policy.tokens import Tokens
 
-Pairs = UInt8[Array, "batch 2 side side 3"]
-Find = Int[Array, "batch"] | None
-"""The number of the target that each prompt asks for. None is the first."""
+LEAST_SLOTS = 32
+
+Answers = Int[Array, "batch group length"]
+PerToken = Float[Array, "batch group length"]
 
 
 class Context(NamedTuple):
@@ -31,33 +32,19 @@ class Context(NamedTuple):
 
     prefix: Prefix
     tiles: TileFeatures
-    feed: Float[Array, "batch tiles width"] | None
-    summary: Float[Array, "batch width"] | None
-    start: Int[Array, ""]
+    conditioning: Conditioning
+    start: Int[Array, "batch"]
     """The position of that last token."""
-    origin: Int[Array, ""]
-    """The position of the second image's first tile."""
-    draft: Draft | None = None
-
-    @property
-    def columns(self) -> int:
-        return self.tiles.shape[3]
 
 
 class Policy(nnx.Module):
-    """A vision-language model that answers a pair of images with a trace and a change mask. It is a pytree."""
+    """A vision-language model that answers a prompt with a trace and a mask. It is a pytree."""
 
     def __init__(self, model: Backbone, tokens: Tokens, settings: PolicySettings, rngs: nnx.Rngs) -> None:
         self.model, self.tokens, self.settings = model, tokens, settings
-        options, width = settings.tiles, model.config.text.hidden_size
-        self.tile_encoder = TileEncoder(model.config.vision, settings, rngs) if options.layers else None
-        inputs = 2 * (self.tile_encoder.width if self.tile_encoder else width)
-        self.leaf_head = LeafHead(inputs, width, TILE // settings.dialect.leaf, rngs) if options.head else None
-        self.tile_feed = Linear(inputs, width, ("embed", "mlp"), rngs, bias=False) if options.feed else None
-        self.scene_summary = SceneSummary(inputs, width, rngs) if options.summary else None
-        leaves, targets = TILE // settings.dialect.leaf, len(settings.instructions)
-        self.draft_head = DraftHead(inputs // 2, leaves, targets, rngs) if options.draft else None
-        self.draft_feed = DraftFeed(leaves, width, rngs) if options.draft else None
+        layout = Layout(config=model.config, codec=settings.dialect.codec(), targets=settings.targets)
+        self.conditioner = build_conditioner(settings.tiles, layout, rngs)
+        self.origin: Hashable = None  # What `load_policy` keeps for `save_policy`.
 
     @property
     def codec(self) -> Codec:
@@ -81,78 +68,103 @@ class Policy(nnx.Module):
             mask_limit=decoding.mask_budget,
         )
 
-    def encode_images(self, pairs: Pairs, features: ImageFeatures | None = None) -> tuple[ImageFeatures, TileFeatures]:
-        """The tower's features, unless they are given from a cache, and what the tile options read of them."""
-        features = features or self.model.encode_images(pairs, self.settings.tiles.layers)
-        return features, self.tile_encoder(features, pairs) if self.tile_encoder else features.tokens
+    def prompt(
+        self,
+        images: UInt8[ArrayLike, "batch images side side 3"],
+        targets: int | Sequence[int] = 0,
+        texts: Sequence[Words] | None = None,
+        slots: int | None = None,
+    ) -> Prompt:
+        """Each example asks for its target, by its own text if there are `texts`. `slots` is the room for a text."""
+        batch, _, side, *_ = np.shape(images)
+        indexes = np.broadcast_to(np.asarray(targets, np.int32), batch)
+        texts = texts or [self.tokens.named_prompts[index] for index in indexes]
+        image_tokens = self.model.config.vision.tokens_per_side(side) ** 2
+        return Prompt(images, *self.tokens.template.fill(texts, image_tokens, slots), indexes)
 
-    def draft(self, tiles: TileFeatures, find: Find = None) -> Draft:
-        """For a target that was taught no kinds, `built` is 0."""
-        assert self.draft_head is not None
-        find = jnp.zeros(len(tiles), jnp.int32) if find is None else find
-        has_kinds = jnp.array([target.kinds for target in self.settings.targets] or [False])
-        change, built = self.draft_head(tiles, find)
-        return Draft(change, built * has_kinds[find][:, None, None])
+    def ask(
+        self,
+        images: UInt8[ArrayLike, "batch images side side 3"],
+        queries: Sequence[Query],
+        tokenize: Callable[[str], Words],
+    ) -> Prompt:
+        """Unless all ask for one named target, texts are padded to a power of two, so that few lengths compile."""
+        targets, named = [query.target for query in queries], self.settings.instructions
+        if len(set(queries)) == 1 and targets[0] != self.settings.prompted and queries[0].text == named[targets[0]]:
+            return self.prompt(images, targets)
+        words = {
+            it: self.tokens.named_prompts[it.target] if it.text == named[it.target] else tokenize(it.text)
+            for it in {*queries}
+        }
+        slots = max(LEAST_SLOTS, 1 << (max(map(len, words.values())) - 1).bit_length())
+        return self.prompt(images, targets, [words[query] for query in queries], slots)
 
-    def prefill(self, pairs: Pairs, features: ImageFeatures | None = None, find: Find = None) -> Context:
-        """One vision pass and one prefill for each pair, however many answers follow."""
-        features, tiles = self.encode_images(pairs, features)
-        batch, _, rows, columns, _ = features.tokens.shape
-        prompt, *others = prompts = self.tokens.prompts(rows * columns)[:, :-1]
-        ids = (
-            jnp.asarray(prompts)[find]
-            if others and find is not None
-            else jnp.broadcast_to(prompt, (batch, len(prompt)))
-        )
-        _, prefix, positions = self.model.prefill(ids, None, features)
-        feed = jax.lax.collapse(self.tile_feed(both_dates(tiles)), 1, 3) if self.tile_feed else None
-        summary = self.scene_summary(tiles) if self.scene_summary else None
-        draft = None
-        if self.draft_feed:
-            draft = jax.lax.stop_gradient(self.draft(tiles, find))
-            feed = self.draft_feed.by_tile(draft).astype(tiles.dtype)
-            summary = self.draft_feed.summary(draft.change > 0, draft.built, pairs).astype(tiles.dtype)
-        time, last_tile = positions[0, :, 0], np.flatnonzero(prompt == self.tokens.image)[-1]
-        return Context(prefix, tiles, feed, summary, start=time[-1] + 1, origin=time[last_tile], draft=draft)
+    def encode(self, prompt: Prompt) -> Prompt:
+        """With the tower's features, which are computed unless it has them."""
+        layers = self.settings.tiles.tower_layers
+        return prompt._replace(features=prompt.features or self.model.encode_images(jnp.asarray(prompt.images), layers))
+
+    def tile_features(self, prompt: Prompt) -> TileFeatures:
+        return self.conditioner.read(self.encode(prompt))
+
+    def prefill(self, prompt: Prompt, labels: Labels | None = None, keys: Keys | None = None) -> Context:
+        """One vision pass and one prefill for each prompt, however many answers follow.
+
+        SFT also gives the `labels` and a random key for each example, for the conditioner.
+        """
+        prompt = self.encode(prompt)
+        assert prompt.features is not None
+        # Padding is at the end, so dropping the first of `valid` leaves out each prompt's last token.
+        ids, valid = jnp.asarray(prompt.ids)[:, :-1], None if prompt.valid is None else jnp.asarray(prompt.valid)[:, 1:]
+        _, prefix, positions = self.model.prefill(ids, valid, prompt.features)
+        tiles = self.conditioner.read(prompt)
+        last_image = positions[:, self.image_places(tiles)[-1]]
+        conditioning = self.conditioner.condition(tiles, prompt, labels, keys)
+        start = positions[..., 0].max(1, where=valid, initial=0) + 1
+        return Context(prefix, tiles, conditioning._replace(places=self.conditioner.places(last_image)), start)
+
+    def image_places(self, tiles: TileFeatures) -> Int[np.ndarray, "images _tiles"]:
+        """Where the visual tokens lie. That is the same in every prompt, since the images come before the text."""
+        _, images, rows, columns, _ = tiles.shape
+        [ids], _ = self.tokens.template.fill([()], rows * columns)
+        return np.flatnonzero(ids == self.tokens.image).reshape(images, -1)
 
     def decoder_inputs(
-        self,
-        context: Context,
-        previous: Int[Array, "batch group length"],
-        index: Int[Array, "*batch length"],
-        tile: Int[Array, "batch group length"],
+        self, context: Context, previous: Answers, index: Int[Array, "#batch #group length"], tile: Answers
     ) -> tuple[Hidden, Positions]:
         """For predicting token `index` of an answer, which follows `previous` and describes `tile`, or -1 for none."""
-        x = self.model.embed(previous)
-        if context.feed is not None:
-            x += jnp.einsum("bglt,btd->bgld", jax.nn.one_hot(tile, context.feed.shape[1], dtype=x.dtype), context.feed)
-        if context.summary is not None:
-            x += jnp.where(tile[..., None] < 0, context.summary[:, None, None], 0)
-        time = row = column = jnp.broadcast_to(context.start + index, previous.shape)
-        if self.settings.tiles.positions:
-            row, column = (jnp.where(tile >= 0, context.origin + at, time) for at in divmod(tile, context.columns))
-        return x, jnp.stack([time, row, column] if self.model.config.text.has_spatial_positions else [time], axis=-1)
+        time = jnp.broadcast_to(context.start[:, None, None] + index, previous.shape)
+        positions = jnp.stack([time] * (3 if self.model.config.text.has_spatial_positions else 1), axis=-1)
+        return context.conditioning.apply(self.model.embed(previous), positions, tile)
 
-    def teacher_forced(
-        self, context: Context, answers: Int[Array, "batch group length"], tiles: Int[Array, "batch group length"]
-    ) -> tuple[Hidden, Positions]:
+    def teacher_forced(self, context: Context, answers: Answers, tiles: Answers) -> tuple[Hidden, Positions]:
         """The decoder's inputs for predicting every token of whole answers."""
-        previous = jnp.roll(answers, 1, axis=-1).at[..., 0].set(self.tokens.template[-1])
-        return self.decoder_inputs(context, previous, jnp.arange(answers.shape[-1]), tiles)
+        previous = jnp.roll(answers, 1, axis=-1).at[..., 0].set(self.tokens.template.tail[-1])
+        return self.decoder_inputs(context, previous, jnp.arange(answers.shape[-1])[None, None], tiles)
 
     def log_probs(
-        self,
-        context: Context,
-        answers: Int[Array, "batch group length"],
-        grammar: AnswerGrammar,
-        temperature: float = 1.0,
-    ) -> Float[Array, "batch group length"]:
+        self, context: Context, answers: Answers, grammar: AnswerGrammar, temperature: float = 1.0
+    ) -> PerToken:
         """What the sampler would give each token of these answers; 0 for padding."""
-        states, token_mask = grammar.follow(answers), answers != self.tokens.pad
-        hidden = self.model.extend(context.prefix, *self.teacher_forced(context, answers, grammar.tile(states)))
-        allowed = grammar.allowed(states) & token_mask[..., None]
+        hidden, allowed = self._read_answers(context, answers, grammar)
         log_probs = NextToken(self.model, self.tokens, temperature).log_probs(hidden, allowed, answers)
-        return jnp.where(token_mask, log_probs, 0)
+        return jnp.where(answers != self.tokens.pad, log_probs, 0)
+
+    def log_probs_and_entropy(
+        self, context: Context, answers: Answers, grammar: AnswerGrammar, temperature: float = 1.0
+    ) -> tuple[PerToken, PerToken]:
+        """Also the entropy of the distribution at each token, which takes the head one more pass."""
+        (hidden, allowed), token_mask = self._read_answers(context, answers, grammar), answers != self.tokens.pad
+        next_token = NextToken(self.model, self.tokens, temperature)
+        log_probs, entropy = next_token.log_probs(hidden, allowed, answers), next_token.entropy(hidden, allowed)
+        return jnp.where(token_mask, log_probs, 0), jnp.where(token_mask, entropy, 0)
+
+    def _read_answers(
+        self, context: Context, answers: Answers, grammar: AnswerGrammar
+    ) -> tuple[Hidden, Bool[Array, "batch group length classes"]]:
+        states = grammar.follow(answers)
+        hidden = self.model.extend(context.prefix, *self.teacher_forced(context, answers, grammar.tile(states)))
+        return hidden, grammar.allowed(states) & (answers != self.tokens.pad)[..., None]
 
 
 def random_backbone(config: ModelConfig, compute: Compute, settings: PolicySettings, rngs: nnx.Rngs) -> Backbone:

@@ -14,14 +14,14 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from quakecd.codec import Status
 from quakecd.train.distributed.sharding import constrain, gather_weight, on_cpu
-from quakecd.train.models.backbone import ImageFeatures
 from quakecd.train.models.decoder import Cache
 from quakecd.train.models.lora import merge_adapters
 from quakecd.train.policy.compaction import Rows
-from quakecd.train.policy.grammar import DONE, KINDS, AnswerGrammar, AnswerState
-from quakecd.train.policy.guesses import guess
+from quakecd.train.policy.grammar import CLASSES, DONE, AnswerGrammar, AnswerState
 from quakecd.train.policy.next_token import Choice, NextToken
-from quakecd.train.policy.policy import Context, Find, Pairs, Policy
+from quakecd.train.policy.policy import Context, Policy
+from quakecd.train.policy.prompt import Prompt
+from quakecd.train.policy.speculation import speculate
 
 FIRST_CAPACITY = 128
 COMPACTION = 4
@@ -51,11 +51,11 @@ class Samples(NamedTuple):
     traces: Int[Array, "*batch slots"]
     """The token ids of each trace, without its tags, and then -1."""
     built: Float[Array, "*batch leaves leaves"] | None = None
-    """With `tiles.draft`, each leaf's logit that change there is built and not removed; 0 if it was not taught that."""
+    """If the conditioner gives it: each leaf's logit that change there is built and not removed; 0 if not taught."""
     positions_run: Int[Array, "*batch"] | None = None
     """What the decoder spent on each answer: its tokens, wrong guesses, and passes spent waiting for the others."""
-    symbol_probs: Float[Array, "*batch length kinds"] | None = None
-    """If they were asked for: at each place, of each kind of token but ordinary text."""
+    symbol_probs: Float[Array, "*batch length classes"] | None = None
+    """If they were asked for: at each place, of each class of token but ordinary text."""
 
     @property
     def parsed(self) -> Bool[Array, "batch group"]:
@@ -79,7 +79,7 @@ class _Answers(NamedTuple):
 
     chosen: Choice
     """Of every token so far."""
-    symbol_probs: Float[Array, "batch group length kinds"] | None
+    symbol_probs: Float[Array, "batch group length classes"] | None
     recent: Int[Array, "batch group 2"]
     state: AnswerState
     positions_run: Int[Array, "batch group"]
@@ -97,17 +97,15 @@ class _Loop(NamedTuple):
 
 def generate(
     policy: Policy,
-    pairs: Pairs,
-    features: ImageFeatures | None = None,
-    find: Find = None,
+    prompt: Prompt,
     *,
     key: PRNGKeyArray | None = None,
     group: int = 1,
     temperature: float = 1.0,
     constrained: bool | None = None,
 ) -> Samples:
-    """From images to decoded answers."""
-    context, grammar = policy.prefill(pairs, features, find), policy.grammar(pairs.shape[2], constrained)
+    """From prompts to decoded answers."""
+    context, grammar = policy.prefill(prompt), policy.grammar(prompt.side, constrained)
     return generate_after(policy, context, grammar, key=key, group=group, temperature=temperature)
 
 
@@ -149,7 +147,7 @@ def generate_after(
         few = run(few, kept.take_context(context), grammar.length + depth - 1, depth, 0)
         answers = kept.put(answers, few.answers)
     return Samples.decode(grammar, *answers.chosen)._replace(
-        built=context.draft.built[:, None].repeat(group, 1) if context.draft else None,
+        built=jax.tree.map(lambda built: built[:, None].repeat(group, 1), context.conditioning.built),
         positions_run=answers.positions_run,
         symbol_probs=answers.symbol_probs,
     )
@@ -159,8 +157,8 @@ def _start(policy: Policy, context: Context, grammar: AnswerGrammar, shape: tupl
     padding = constrain(jnp.full((*shape, grammar.length), policy.tokens.pad, jnp.int32), "batch")
     answers = _Answers(
         chosen=Choice(padding, *[jnp.zeros_like(padding, jnp.float32)] * 2),
-        symbol_probs=jnp.zeros((*padding.shape, len(KINDS)), jnp.float32) if with_probs else None,
-        recent=jnp.full((*shape, 2), policy.tokens.template[-1], jnp.int32),
+        symbol_probs=jnp.zeros((*padding.shape, len(CLASSES)), jnp.float32) if with_probs else None,
+        recent=jnp.full((*shape, 2), policy.tokens.template.tail[-1], jnp.int32),
         state=grammar.start(shape),
         positions_run=jnp.zeros(shape, jnp.int32),
     )
@@ -185,16 +183,16 @@ def _advance(
 ) -> _Loop:
     """One pass of the decoder, which adds from 1 to `depth` tokens to each unfinished answer."""
     (answers, cache, passes), offsets = loop, jnp.arange(depth)[None, None]
-    guesses, places = guess(grammar, answers.state, answers.recent, depth), cache.filled[..., None] + offsets
-    previous = jnp.concatenate([answers.recent[..., 1:], guesses.tokens[..., :-1]], axis=-1)
-    inputs = policy.decoder_inputs(context, previous, places, grammar.tile(guesses.states))
+    speculation, places = speculate(grammar, answers.state, answers.recent, depth), cache.filled[..., None] + offsets
+    previous = jnp.concatenate([answers.recent[..., 1:], speculation.tokens[..., :-1]], axis=-1)
+    inputs = policy.decoder_inputs(context, previous, places, grammar.tile(speculation.states))
     hidden, extended = policy.model.decode_step(cache, *inputs)
     pass_key = None if key is None else jax.random.fold_in(key, passes)
-    choice = next_token.choose(jax.lax.collapse(hidden, 1, 3), jax.lax.collapse(guesses.allowed, 1, 3), pass_key)
+    choice = next_token.choose(jax.lax.collapse(hidden, 1, 3), jax.lax.collapse(speculation.allowed, 1, 3), pass_key)
     choice = jax.tree.map(lambda field: field.reshape(places.shape), choice)
 
-    wrong = choice.token != guesses.tokens
-    is_kept = (wrong.cumsum(-1) == wrong) & (guesses.states.phase != DONE) & (places < grammar.length)
+    wrong = choice.token != speculation.tokens
+    is_kept = (wrong.cumsum(-1) == wrong) & (speculation.states.phase != DONE) & (places < grammar.length)
     count = is_kept.sum(-1, dtype=jnp.int32)
 
     def last_kept(field: Array) -> Array:
@@ -204,9 +202,9 @@ def _advance(
         put = jax.vmap(jax.vmap(lambda whole, at, new: whole.at[at].set(new, mode="drop")))
         return put(whole, jnp.where(is_kept, places, grammar.length), new)
 
-    probs = None if answers.symbol_probs is None else next_token.symbol_probs(hidden, guesses.allowed)
+    probs = None if answers.symbol_probs is None else next_token.symbol_probs(hidden, speculation.allowed)
     chosen, probs = jax.tree.map(append, (answers.chosen, answers.symbol_probs), (choice, probs))
-    state = grammar.step(jax.tree.map(last_kept, guesses.states), token := last_kept(choice.token))
+    state = grammar.step(jax.tree.map(last_kept, speculation.states), token := last_kept(choice.token))
     answers = _Answers(chosen, probs, jnp.stack([last_kept(previous), token], -1), state, answers.positions_run + depth)
     return _Loop(answers, extended._replace(filled=cache.filled + count), passes + 1)
 

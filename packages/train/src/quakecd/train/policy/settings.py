@@ -1,14 +1,19 @@
 """What must be known of a policy, beyond its weights, to use it."""
 
 import dataclasses
+from typing import Literal
 
 from quakecd.codec import Automaton, Codec
-from quakecd.codec.alphabet import TILE
+from quakecd.data.corpus.metadata import checked_prompt
+from quakecd.data.errors import InputError
 from quakecd.train.models.backbone import ModelConfig
 from quakecd.train.models.towers.convolutional import ConvConfig
-from quakecd.train.policy.targets import Target
+from quakecd.train.policy.conditioners import TileOptions
+from quakecd.train.policy.targets import PROMPTED, Query, Target, target_index, what_it_takes
 
 INSTRUCTION = "These two images show one place, before and after. Find what changed, and give the change mask."
+INSTRUCTIONS = {1: "This image shows one place. Give the mask of what is asked for.", 2: INSTRUCTION}
+"""The default, by the number of images."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -27,36 +32,6 @@ class Dialect:
     def codec(self, side: int | None = None) -> Codec:
         side = side or self.window
         return Codec(side, side, self.leaf, self.compact, self.runs, self.min_cover)
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class TileOptions:
-    """Our extensions that tie an answer's tokens to the tiles. A small model needs them all; the paper has none."""
-
-    positions: bool = False
-    """A mask token's M-RoPE row and column are those of the tile being written."""
-    feed: bool = False
-    """A linear map of that tile's two visual tokens is added to the mask token's embedding."""
-    summary: bool = False
-    """A coarse summary of all tiles is added to the embedding of each token outside the mask, so a trace can see."""
-    head: bool = False
-    """A head, used only in training, predicts a tile's leaves from its two visual tokens."""
-    layers: tuple[int, ...] = ()
-    """The other options read these layers of the tower, counted from 1, through a small encoder, not the tokens."""
-    draft: bool = False
-    """A head for each target drafts the mask, and the decoder is shown that. It replaces feed, summary and head."""
-
-    def __post_init__(self) -> None:
-        if self.draft and (self.feed or self.summary or self.head):
-            raise ValueError("draft takes the place of feed, summary and head, so turn those off")
-
-    @property
-    def has_head(self) -> bool:
-        return self.head or self.draft
-
-    @property
-    def reads_tiles(self) -> bool:
-        return self.feed or self.summary or self.has_head
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -82,14 +57,18 @@ class Decoding:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class PolicySettings:
+    images: Literal[1, 2] = 2
+    """In each prompt."""
     instruction: str = INSTRUCTION
     dialect: Dialect = Dialect()
-    tiles: TileOptions = TileOptions()
+    tiles: TileOptions = TileOptions()  # noqa: RUF009
     tower: ConvConfig | None = None
     """In place of the backbone's own."""
     decoding: Decoding = Decoding()
     writes_trace: bool = False
     """Whether an answer opens with a trace. SFT teaches that, and later stages keep it."""
+    wording: Literal["full", "brief"] = "full"
+    """Of the template's traces."""
     resolution: float | None = None
     """Metres a pixel in the training imagery, if known."""
     targets: tuple[Target, ...] = ()
@@ -100,24 +79,37 @@ class PolicySettings:
 
     @property
     def instructions(self) -> tuple[str, ...]:
-        """One for each target."""
-        return tuple(target.prompt(self.instruction) for target in self.targets) or (self.instruction,)
+        """The text of each target's prompt."""
+        return tuple(target.prompt(self.instruction, self.images) for target in self.targets) or (self.instruction,)
+
+    @property
+    def prompted(self) -> int | None:
+        """The index of the target that takes any prompt, if it was taught so."""
+        return next((index for index, target in enumerate(self.targets) if target.name == PROMPTED), None)
+
+    def query(self, find: str | None = None, prompt: str | None = None, model: object = None) -> Query:
+        """For a target's name, for a prompt, or for neither. `model` is the policy's name, for a refusal."""
+        name = model or "The model"
+        if prompt is None:
+            index = target_index(self.targets, find, model)
+            if index == self.prompted and len(self.targets[index].examples) > 1:
+                raise InputError(f"{name} was taught several prompts, so it needs one. {what_it_takes(self.targets)}.")
+            return Query(index, self.instructions[index])
+        if find is not None:
+            raise InputError("--find names a prompt, so give it or --prompt, and not both.")
+        if (text := checked_prompt(prompt)) in self.instructions:
+            return Query(self.instructions.index(text), text)
+        if self.prompted is None:
+            raise InputError(
+                f"{name} was not taught to follow prompts, and would ignore or misread this one. "
+                f"{what_it_takes(self.targets)}. To teach it, train on a manifest with a prompt column."
+            )
+        return Query(self.prompted, text)
 
     def with_trace(self, wanted: bool) -> "PolicySettings":
         """Writing a trace if one is wanted and the budget has room for it."""
         return dataclasses.replace(self, writes_trace=wanted and self.decoding.trace_budget > 0)
 
     def check(self, config: ModelConfig) -> None:
-        """Raises ValueError if such a model cannot have these tile options."""
-        tiles, window = self.tiles, self.dialect.window
-        if tiles.positions and not config.text.has_spatial_positions:
-            raise ValueError(f"tiles.positions needs positions with a row and a column, which {config.family} lacks")
-        if tiles.reads_tiles and (tokens := config.vision.tokens_per_side(window)) != window // TILE:
-            raise ValueError(
-                f"The tile options need one visual token for each tile of {TILE} px, and this model makes {tokens} x "
-                f"{tokens} of any window. Set dialect.window={tokens * TILE}, or turn them off"
-            )
-        if tiles.layers and (self.tower or not tiles.reads_tiles):
-            raise ValueError("tiles.layers needs the model's own tower, and tiles.feed, tiles.summary or tiles.head")
-        if not all(1 <= layer <= config.vision.depth for layer in tiles.layers):
-            raise ValueError(f"tiles.layers must be from 1 to {config.vision.depth}, the depth of this model's tower")
+        """Raises ValueError if such a model cannot have these settings."""
+        self.tiles.check(config, self.dialect.window, own_tower=self.tower is None)

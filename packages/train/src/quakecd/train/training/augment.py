@@ -9,7 +9,7 @@ from pydantic import Field
 
 from quakecd.data.corpus.decoys import DECOYS, Decoy, resized, with_decoy
 from quakecd.data.corpus.tiling import LabelledWindow
-from quakecd.train.method.stage import Share
+from quakecd.train.training.settings import Share
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -17,13 +17,13 @@ class Augment:
     turns: bool = False
     """Flips and quarter turns."""
     reverse: Share = 0.0
-    """How often the dates change places, so that what was built is seen as removed."""
+    """The probability that the dates change places, so that what was built is seen as removed."""
     jitter: Share = 0.0
     """How far brightness, contrast and tint stray, for each date by itself."""
     zoom: Annotated[float, Field(ge=1, le=4)] = 1.0
     """In half of the views both dates are enlarged or shrunk, by up to this factor. Only a crop can shrink."""
     decoys: dict[Decoy, Share] = dataclasses.field(default_factory=dict, hash=False)
-    """How often each befalls one of the dates."""
+    """The probability of each, on one of the dates."""
 
     def view(self, rng: np.random.Generator, window: LabelledWindow, crop: int, *, on_change: bool) -> LabelledWindow:
         """A crop, which holds a changed pixel if `on_change`, in one of the eight orientations, and recoloured."""
@@ -50,21 +50,23 @@ class Augment:
             change, known, kinds = (plane[nearest][:, nearest] for plane in (change, known, kinds))
             pair = np.stack([resized(image, wanted) for image in pair])
         for decoy in DECOYS:
-            if self.decoys.get(decoy) and rng.random() < self.decoys[decoy]:
-                date = 0 if decoy == "shift" else rng.integers(2)  # Most labels are drawn on the later date.
+            if self.decoys.get(decoy) and (decoy != "shift" or len(pair) == 2) and rng.random() < self.decoys[decoy]:
+                date = 0 if decoy == "shift" else rng.integers(len(pair))  # Most labels are drawn on the later date.
                 pair = np.stack([with_decoy(decoy, rng, it) if at == date else it for at, it in enumerate(pair)])
-        if self.reverse and rng.random() < self.reverse:
+        if self.reverse and len(pair) == 2 and rng.random() < self.reverse:
             pair, kinds = pair[::-1], -kinds
         return LabelledWindow(self._recolour(rng, pair) if self.jitter else pair, change, known, kinds)
 
     def _recolour(
-        self, rng: np.random.Generator, pair: UInt8[np.ndarray, "2 side side 3"]
-    ) -> UInt8[np.ndarray, "2 side side 3"]:
-        brightness, contrast = 1 + rng.uniform(-self.jitter, self.jitter, (2, 2, 1, 1))
-        gain = brightness + rng.uniform(-self.jitter, self.jitter, (2, 1, 3)) / 3
+        self, rng: np.random.Generator, pair: UInt8[np.ndarray, "images side side 3"]
+    ) -> UInt8[np.ndarray, "images side side 3"]:
+        brightness, contrast = 1 + rng.uniform(-self.jitter, self.jitter, (2, len(pair), 1, 1))
+        gain = brightness + rng.uniform(-self.jitter, self.jitter, (len(pair), 1, 3)) / 3
         side = pair.shape[2]
         # Whole rows at a time: NumPy is slow along an axis of three.
         scale, offset = (
             np.tile(part, side).astype(np.float32) for part in (gain * contrast, 128 * gain * (1 - contrast))
         )
-        return (pair.reshape(2, side, -1) * scale + offset + 0.5).clip(0, 255).astype(np.uint8).reshape(pair.shape)
+        return (
+            (pair.reshape(len(pair), side, -1) * scale + offset + 0.5).clip(0, 255).astype(np.uint8).reshape(pair.shape)
+        )

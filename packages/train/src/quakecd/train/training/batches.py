@@ -3,9 +3,8 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-import grain
 import jax
 import numpy as np
 from jax.sharding import Mesh
@@ -13,24 +12,47 @@ from jaxtyping import Int
 
 from quakecd.codec import Codec
 from quakecd.data.corpus.storage import Entry
-from quakecd.data.corpus.tiling import LabelledWindow
-from quakecd.data.traces import brief, template
-from quakecd.train.distributed.batching import Examples, global_batch, in_batches
-from quakecd.train.method.stage import Batch, PolicyTraining, Tracing
+from quakecd.data.traces import template, wording
+from quakecd.train.distributed.batching import Examples, Lazy, global_batch, in_batches
+from quakecd.train.method.batch import Batch
+from quakecd.train.policy.prompt import Prompt
 from quakecd.train.policy.settings import PolicySettings
 from quakecd.train.policy.tokens import NO_TOKEN
 from quakecd.train.training.augment import Augment
 from quakecd.train.training.data import TrainingData
+from quakecd.train.training.settings import PolicyTraining
 
-NO_TRACE: tuple[Any, Any] = np.zeros(0, np.int32), np.False_
-"""The `traces` and `own_trace` of an example in a stage without traces."""
+
+class Tracing(NamedTuple):
+    """The shares of a stage's examples that get no trace, and another window's."""
+
+    dropout: float = 0.0
+    swap: float = 0.0
 
 
 def read_ahead(examples: Examples, size: int, start: int, mesh: Mesh) -> Iterator[Any]:
     """Each global batch after the first `start`, read in a thread."""
+    import grain  # Only training needs it: steps can be built, planned and timed without.
+
     firsts = grain.MapDataset.range(start * size, len(examples), size)
     batches = firsts.map(lambda first: global_batch(examples, range(first, first + size), mesh))
     yield from batches.to_iter_dataset(grain.ReadOptions(num_threads=1, prefetch_buffer_size=4))
+
+
+def true_trace(data: TrainingData, entry: Entry, policy: PolicySettings, rng: np.random.Generator) -> str:
+    """The corpus's. It stores the template's in the full wording, so for another they are written again."""
+    stored = data.traces[entry.id]
+    if stored.origin != template.ORIGIN or policy.wording == "full":
+        return stored.trace
+    return wording.describe(template.measure(data.corpus.window(entry)), policy.wording, rng)
+
+
+def false_trace(data: TrainingData, entry: Entry, policy: PolicySettings, rng: np.random.Generator) -> str:
+    """The corpus has hard negatives only for RL windows. The template makes the others, in the policy's wording."""
+    stored = data.traces[entry.id]
+    if stored.negative and (stored.negative_origin != template.ORIGIN or policy.wording == "full"):
+        return stored.negative
+    return wording.falsified(template.measure(data.corpus.window(entry)), data.corpus.side, policy.wording, rng)
 
 
 def curriculum_lengths(
@@ -39,19 +61,22 @@ def curriculum_lengths(
     """The tokens in each training mask, if the stage's order needs them. Each host reads only its own share."""
     if stage.order == "shuffled":
         return None
-    masks = grain.MapDataset.source(data.training(stage.subset)).map(lambda entry: data.corpus.window(entry).change)
+    masks = Lazy(data.training(stage.subset), lambda entry: data.corpus.window(entry).change)
     return in_batches(jax.jit(lambda masks: (codec.encode(masks) != 0).sum(-1)), masks, mesh)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class WindowExamples:
     data: TrainingData
+    prompt: Callable[[Entry, np.ndarray], Prompt]
     tokenize: Callable[[str], list[int]]
     stage: PolicyTraining
     augment: Augment
     policy: PolicySettings
     seed: tuple[int, int]
     """The run's seed and the stage's number."""
+    tracing: Tracing | None = None
+    """None if the batches need no traces."""
     lengths: Int[np.ndarray, "windows"] | None = None
     """From `curriculum_lengths`."""
 
@@ -61,33 +86,22 @@ class WindowExamples:
     def __getitem__(self, number: int) -> Batch:
         index, focused = self._plan[number]
         rng, entry = np.random.default_rng([*self.seed, number]), self._entries[index]
-        window, trace = self.data.corpus.window(entry), NO_TRACE
-        if tracing := self.stage.tracing:
-            view, text, is_own = self._traced_view(rng, entry, window, tracing, on_change=bool(focused))
-            trace = self._trace_ids(text), np.bool_(is_own)
+        window, side = self.data.window(entry), self.stage.crop or self.policy.dialect.window
+        view_of = functools.partial(self.augment.view, rng, crop=side, on_change=bool(focused))
+        if self.tracing is None:
+            view = view_of(window)
+            return Batch(self.prompt(entry, view.pair), self.data.labels(view))
+        draw, stored = rng.random(), self.data.traces[entry.id]
+        is_own, is_template = draw >= sum(self.tracing), stored.origin == template.ORIGIN
+        if is_own and not is_template and side == self.data.corpus.side:
+            view, text = window, stored.trace  # A flip or a change of colour would make its words false.
+        elif is_own and is_template:
+            text = wording.describe(template.measure(view := view_of(window)), self.policy.wording, rng)
         else:
-            view = self.augment.view(rng, window, self.stage.side(self.policy), on_change=bool(focused))
-        kinds = view.kinds if self.policy.tiles.draft else None
-        known = view.known if self.data.has_reviews else None
-        features, find = self.data.features(view.pair), self.data.find(entry)
-        return Batch._make((view.pair, view.change, *trace, features, find, kinds, known, None))
-
-    def _traced_view(
-        self, rng: np.random.Generator, entry: Entry, window: LabelledWindow, tracing: Tracing, *, on_change: bool
-    ) -> tuple[LabelledWindow, str, bool]:
-        """A view of the window, the trace to put before its mask, and whether that trace is about it."""
-        draw, stored, side = rng.random(), self.data.traces[entry.id], self.stage.side(self.policy)
-        is_own = draw >= tracing.dropout + tracing.swap
-        if is_own and stored.origin != template.ORIGIN and side == self.data.corpus.side:
-            return window, stored.trace, True  # A flip or a change of colour would make its words false.
-        view = self.augment.view(rng, window, side, on_change=on_change)
-        if is_own and stored.origin == template.ORIGIN:
-            facts = template.measure(view)
-            return view, brief.describe(facts) if self.policy.tiles.draft else template.describe(facts, rng), True
-        other = self._entries[int(rng.integers(len(self._entries)))]
-        if draw < tracing.swap and self.policy.tiles.draft and self.data.traces[other.id].origin == template.ORIGIN:
-            return view, brief.describe(template.measure(self.data.corpus.window(other))), False
-        return view, self.data.traces[other.id].trace if draw < tracing.swap else "", False
+            view, is_own = view_of(window), False
+            other = self._entries[int(rng.integers(len(self._entries)))]
+            text = true_trace(self.data, other, self.policy, rng) if draw < self.tracing.swap else ""
+        return Batch(self.prompt(entry, view.pair), self.data.labels(view), self._trace_ids(text), np.bool_(is_own))
 
     def _trace_ids(self, text: str) -> Int[np.ndarray, "slots"]:
         """One slot past the budget shows the step that a trace is too long, so that it is counted and never cut."""

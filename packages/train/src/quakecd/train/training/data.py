@@ -1,19 +1,21 @@
-"""The part of a corpus that a run uses."""
+"""The part of a corpus that a run uses, and the prompt and the labels of each of its windows."""
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
 
-import grain
+import jax
 import numpy as np
 from jaxtyping import UInt8
 
 from quakecd.data.corpus.storage import Corpus, Entry, Trace
-from quakecd.data.corpus.tiling import spread
-from quakecd.train.method.stage import Subset
-from quakecd.train.models.backbone import ImageFeatures
+from quakecd.data.corpus.tiling import LabelledWindow, spread
+from quakecd.train.checkpoints.model_folder import ModelAndTokenizer
+from quakecd.train.distributed.batching import Lazy
+from quakecd.train.policy.conditioners import Labels
+from quakecd.train.policy.prompt import Prompt, Words
 from quakecd.train.training.feature_cache import FeatureCache
+from quakecd.train.training.settings import Subset
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -22,9 +24,8 @@ class TrainingData:
     traces: Mapping[str, Trace]
     most_training: int | None = None
     most_validation: int = 512
-    cache: FeatureCache | None = None
     targets: Mapping[str, int] = dataclasses.field(default_factory=dict)
-    """The number of each source's target."""
+    """The index of each source's target, for its windows that have no prompt of their own."""
     weights: Mapping[str, float] = dataclasses.field(default_factory=dict)
     """How often each source is drawn. With none, all windows are drawn alike."""
 
@@ -38,27 +39,46 @@ class TrainingData:
 
     @property
     def has_reviews(self) -> bool:
-        """Other unknown ground is black, and so is taught as no change."""
-        return any(meaning.reviewed for meaning in self.corpus.sources.values())
+        return any(source.reviewed for source in self.corpus.sources.values())
 
-    def features(self, pair: UInt8[np.ndarray, "2 side side 3"]) -> ImageFeatures | None:
-        """None if the step is to compute them."""
-        return self.cache(pair) if self.cache else None
+    def window(self, entry: Entry) -> LabelledWindow:
+        """For a loss. Black ground, as past a scene's edge, is taught as no change; other unknown ground is not."""
+        window = self.corpus.window(entry)
+        if self.has_reviews or not self.corpus.has_unknown_ground or window.known.all():
+            return window
+        return window._replace(known=window.known | ~window.pair.any((0, 3)))
 
-    def find(self, entry: Entry) -> np.int32 | None:
-        """None if every window is of the first target."""
-        return np.int32(self.targets[entry.source]) if any(self.targets.values()) else None
-
-    def windows(self, entries: Sequence[Entry]) -> Any:
-        """Each entry's `LabelledWindow`, its features and its target, read when they are asked for."""
-
-        def read(entry: Entry) -> tuple[Any, ...]:
-            window = self.corpus.window(entry)
-            return window, self.features(window.pair), self.find(entry)
-
-        return grain.MapDataset.source(entries).map(read)
+    def labels(self, window: LabelledWindow) -> Labels:
+        known = window.known if self.has_reviews or self.corpus.has_unknown_ground else None
+        return Labels(window.change, known, window.kinds)
 
     @functools.cached_property
     def _used(self) -> set[str]:
         entries = [entry for entry in self.corpus.training("all") if self.weights.get(entry.source, 1)]
         return {entry.id for entry in spread(entries, self.most_training or len(entries))}
+
+
+class Prompter:
+    """Makes one model's prompts for a run's windows. All are as long as the longest, so a step compiles once."""
+
+    def __init__(self, data: TrainingData, model: ModelAndTokenizer, cache: FeatureCache | None = None) -> None:
+        self._data, self._policy, self.cache = data, model.policy, cache
+        self._tokenize: Callable[[str], Words] = functools.cache(model.tokenize)
+        lengths = {len(self._query(entry)[1]) for entry in data.corpus.entries if entry.split != "test"}
+        self.longest, self._is_padded = max(lengths), len(lengths) > 1
+
+    def __call__(self, entry: Entry, images: UInt8[np.ndarray, "images side side 3"]) -> Prompt:
+        """With no batch axis. `images` are a view of the entry's window."""
+        target, words = self._query(entry)
+        batch = self._policy.prompt(images[None], target, [words], self.longest if self._is_padded else None)
+        return jax.tree.map(lambda array: array[0], batch)._replace(features=self.cache and self.cache(images))
+
+    def windows(self, entries: Sequence[Entry]) -> Lazy:
+        """Each entry's window as it is stored, with its prompt."""
+        return Lazy(entries, lambda entry: (window := self._data.corpus.window(entry), self(entry, window.pair)))
+
+    def _query(self, entry: Entry) -> tuple[int, Words]:
+        if entry.prompt is None:
+            return (target := self._data.targets.get(entry.source, 0)), self._policy.tokens.named_prompts[target]
+        assert self._policy.settings.prompted is not None
+        return self._policy.settings.prompted, self._tokenize(entry.prompt)

@@ -35,10 +35,10 @@ class FeatureCache:
             digest.update(array.tobytes())
         self.folder = cache_folder("features") / digest.hexdigest()[:16]
 
-    def __call__(self, pair: UInt8[np.ndarray, "2 side side 3"]) -> ImageFeatures:
+    def __call__(self, images: UInt8[np.ndarray, "images side side 3"]) -> ImageFeatures:
         """With no batch axis."""
         with jax.set_mesh(None):
-            return jax.tree.map(lambda *dates: np.concatenate(dates, axis=1)[0], *map(self._features, pair))
+            return jax.tree.map(lambda *dates: np.concatenate(dates, axis=1)[0], *map(self._features, images))
 
     def _features(self, image: UInt8[np.ndarray, "side side 3"]) -> ImageFeatures:
         path, images = self.folder / f"{hashlib.sha256(image.tobytes()).hexdigest()}.npz", image[None, None]

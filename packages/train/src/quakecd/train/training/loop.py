@@ -22,17 +22,17 @@ from quakecd.train.distributed.batching import Examples
 from quakecd.train.distributed.sharding import create_sharded
 from quakecd.train.method.reward_model import RewardModel
 from quakecd.train.method.rewards import RewardTerm
-from quakecd.train.method.stage import Step, Training
-from quakecd.train.method.update import Frozen, Learner
-from quakecd.train.method.workload import Workload
+from quakecd.train.method.update import Frozen, Learner, Step
+from quakecd.train.planning.work import StepShape, Workload
 from quakecd.train.policy.parts import split_policy
 from quakecd.train.policy.policy import Policy
 from quakecd.train.training.batches import read_ahead
 from quakecd.train.training.callbacks import Callbacks
 from quakecd.train.training.interruption import Interruptions
 from quakecd.train.training.logs import TENSORBOARD, StageLog
-from quakecd.train.training.monitor import Monitor, report
+from quakecd.train.training.monitor import Monitor, report, shown_score
 from quakecd.train.training.optimizer import build_optimizer
+from quakecd.train.training.settings import Training
 
 WARNINGS = {
     "traces_over_budget": "left out {:.0f} trace(s) for being longer than decoding.trace_budget",
@@ -65,46 +65,51 @@ class StageSite:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Job:
+class Task:
+    """What the loop is given, besides the model."""
+
     stage: Training
+    shape: StepShape
     step: Callable[[optax.GradientTransformation], Step]
     examples: Examples
     """In order: step `n` takes the `n`th batch of them."""
     workload: Workload
     validate: Callable[[Any, int, StageLog], dict[str, float]]
     """Of the model, at a step."""
+    metric: str
+    """The validation score that picks the best checkpoint."""
     reward_model: RewardModel | None = None
     terms: tuple[RewardTerm, ...] = ()
     has_reviews: bool = False
 
 
-def train_stage(site: StageSite, job: Job, model: Policy) -> dict[str, Any] | None:
+def train_stage(site: StageSite, task: Task, model: Policy) -> dict[str, Any] | None:
     """Trains from the stage's latest checkpoint, or else from `model`, whose arrays are donated.
 
     Gives the scores of the best checkpoint, or None if it was told to stop first.
     """
-    stage, steps = job.stage, len(job.examples) // job.stage.batch
-    optimizer, progress = build_optimizer(stage, steps), saving.resume_from(site.folder, report)
+    stage, steps = task.stage, len(task.examples) // task.stage.batch
+    optimizer, progress = build_optimizer(stage, steps * task.shape.updates), saving.resume_from(site.folder, report)
     if progress.step == steps:
         hosts.on_lead(lambda: saving.keep_only(site.folder, progress))
-        return _result(site.name, stage, progress)
-    learner, frozen = _resume(site, job, model, optimizer.init, progress.step)
-    take_step, totals = job.step(optimizer), collections.Counter(progress.totals)
+        return _result(site.name, task.metric, progress)
+    learner, frozen = _resume(site, task, model, optimizer.init, progress.step)
+    take_step, totals = task.step(optimizer), collections.Counter(progress.totals)
     monitor = site.monitor(steps, stage.batch, progress.step, progress.seconds)
 
-    unreviewed: list[tuple[int, Any]] = []
+    unlogged: list[tuple[int, Any]] = []
 
-    def review(leaving: int = 0) -> None:
-        while len(unreviewed) > leaving:
-            step, metrics = unreviewed.pop(0)
+    def log_metrics(leaving: int = 0) -> None:
+        while len(unlogged) > leaving:
+            step, metrics = unlogged.pop(0)
             values = {key: float(value) for key, value in jax.device_get(metrics).items()}
             _require_finite(values, site.name, step)
-            monitor.stepped(step, values, stage.work(job.workload, values.get("answer_length", 0)))
+            monitor.stepped(step, values, task.workload.step(task.shape, values.get("answer_length", 0)))
             totals.update({key: values[key] for key in WARNINGS if key in values})
 
-    batches = read_ahead(job.examples, stage.batch, progress.step, site.mesh)
+    batches = read_ahead(task.examples, stage.batch, progress.step, site.mesh)
     with jax.set_mesh(site.mesh), monitor, Saver(site.folder, progress) as saver, _profiler(site, stage) as profile:
-        if not progress.step and (scores := job.validate(frozen.model(learner.weights), 0, monitor.log)):
+        if not progress.step and (scores := task.validate(frozen.model(learner.weights), 0, monitor.log)):
             monitor.validated(0, scores)  # What the stage has to beat. It is no candidate for the best checkpoint.
             progress = dataclasses.replace(progress, start_scores=scores)
         if site.callbacks.stop(site.mesh):
@@ -113,30 +118,30 @@ def train_stage(site: StageSite, job: Job, model: Policy) -> dict[str, Any] | No
             profile(step, learner)
             learner, metrics = take_step(learner, frozen, batch, site.key(step))
             saver.check()
-            unreviewed.append((step, metrics))
-            # A step is reviewed while the next one runs, to keep the devices busy. A callback must see it first.
-            review(leaving=0 if site.callbacks else 1)
+            unlogged.append((step, metrics))
+            # A step is logged while the next one runs, to keep the devices busy. A callback must see it first.
+            log_metrics(leaving=0 if site.callbacks else 1)
             saves, stops = site.interruptions.after_step(metrics)
             validates = step == steps or step % (stage.validate_every or steps) == 0
             if not (saves or validates or site.callbacks.stop(site.mesh)):
                 continue
 
-            review()
+            log_metrics()
             model = frozen.model(learner.weights)
-            if validates and (scores := job.validate(model, step, monitor.log)):
+            if validates and (scores := task.validate(model, step, monitor.log)):
                 monitor.validated(step, scores)
-                if scores[stage.chooses_by] >= progress.best_scores.get(stage.chooses_by, -math.inf):
+                if scores[task.metric] >= progress.best_scores.get(task.metric, -math.inf):
                     progress = dataclasses.replace(progress, best_step=step, best_scores=scores)
             progress = dataclasses.replace(progress, step=step, seconds=monitor.seconds, totals=dict(totals))
             saver.save(progress, model, (learner.optimizer_state, frozen.reference) if step < steps else None)
             site.interruptions.saved()
             if stops or site.callbacks.stop(site.mesh):
                 break
-    return _result(site.name, stage, progress) if progress.step == steps else None
+    return _result(site.name, task.metric, progress) if progress.step == steps else None
 
 
-def _resume(site: StageSite, job: Job, model: Policy, initialise: Any, step: int) -> tuple[Learner, Frozen]:
-    keeps_reference = job.stage.keeps_reference or job.has_reviews
+def _resume(site: StageSite, task: Task, model: Policy, initialise: Any, step: int) -> tuple[Learner, Frozen]:
+    keeps_reference = task.shape.keeps_reference or task.has_reviews
 
     def fresh(weights: nnx.State) -> tuple[Any, nnx.State | None]:
         return initialise(weights), jax.tree.map(jnp.copy, weights) if keeps_reference else None
@@ -146,13 +151,13 @@ def _resume(site: StageSite, job: Job, model: Policy, initialise: Any, step: int
         given, model = model, jax.eval_shape(lambda model: model, model)
         jax.tree.map(lambda weight: weight.delete(), given)  # The checkpoint's weights need their room.
         model = saving.restore(site.folder, step, saving.WEIGHTS, model, site.mesh)
-    graph, weights, rest = split_policy(model, job.stage.trains)
+    graph, weights, rest = split_policy(model, task.stage.trains)
     if step:
         shapes = jax.eval_shape(fresh, weights)
         state, reference = saving.restore(site.folder, step, saving.TRAINING, shapes, site.mesh)
     else:
         state, reference = create_sharded(fresh, site.mesh, weights)
-    return Learner(weights, state), Frozen(graph, rest, reference, job.reward_model, job.terms)
+    return Learner(weights, state), Frozen(graph, rest, reference, task.reward_model, task.terms)
 
 
 @contextlib.contextmanager
@@ -170,13 +175,13 @@ def _profiler(site: StageSite, stage: Training) -> Iterator[Callable[[int, Any],
         yield before
 
 
-def _result(name: str, stage: Training, progress: Progress) -> dict[str, Any]:
+def _result(name: str, metric: str, progress: Progress) -> dict[str, Any]:
     for key, count in progress.totals.items():
         if count:
             report(f"warning: {name} {WARNINGS[key].format(count)}.")
-    key = stage.chooses_by
-    if key in progress.start_scores and (start := progress.start_scores[key]) > (best := progress.best_scores[key]):
-        report(f"warning: {name} lowered the validation {key} from {start:.3f} to {best:.3f}.")
+    if metric in progress.start_scores and progress.start_scores[metric] > progress.best_scores[metric]:
+        start, best = (shown_score(metric, scores[metric]) for scores in (progress.start_scores, progress.best_scores))
+        report(f"warning: {name} lowered the validation {metric} from {start} to {best}.")
     facts = {"steps": progress.step, "chosen_step": progress.chosen, "seconds": round(progress.seconds, 1)}
     return progress.best_scores | facts | {"start": progress.start_scores}
 

@@ -10,7 +10,7 @@ from rich import progress
 from rich.console import Console
 
 from quakecd.train.distributed import hosts
-from quakecd.train.method.workload import Work
+from quakecd.train.planning.work import Work
 from quakecd.train.training.logs import StageLog
 
 RECORDS_PER_STAGE = 100
@@ -24,6 +24,19 @@ def report(message: str) -> None:
     """Prints once, however many hosts there are."""
     if hosts.is_lead():
         console.print(message)
+
+
+def shown_score(name: str, value: float) -> str:
+    """Scores of masks, and accuracy, are in percent wherever `train` prints them.
+
+    >>> shown_score("f1", 0.5), shown_score("reward", 0.5)
+    ('50.00%', '0.500')
+    """
+    return (
+        f"{value:.2%}"
+        if name.startswith(("precision", "recall", "f1", "iou", "head_f1", "accuracy"))
+        else f"{value:.3f}"
+    )
 
 
 class Monitor:
@@ -89,7 +102,7 @@ class Monitor:
 
     def validated(self, step: int, scores: Mapping[str, float]) -> None:
         self.log.record(step, "validation", self.seconds, scores)
-        shown = "  ".join(f"{name} {value:.3f}" for name, value in scores.items())
+        shown = "  ".join(f"{name} {shown_score(name, value)}" for name, value in scores.items())
         report(f"{self._name} {step}/{self._steps}  validation: {shown}")
         self.log.callbacks.tell("on_validation", self._name, step, dict(scores))
 

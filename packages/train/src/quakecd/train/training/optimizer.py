@@ -7,14 +7,13 @@ import optax
 from flax import nnx
 from optax.contrib import MuonDimensionNumbers
 
-from quakecd.train.method.stage import Training
+from quakecd.train.training.settings import Training
 
 
-def build_optimizer(stage: Training, steps: int) -> optax.GradientTransformation:
+def build_optimizer(stage: Training, updates: int) -> optax.GradientTransformation:
     """A linear warm-up and a cosine decay. Weight decay and Muon apply to matrices, not to tables, norms or biases."""
-    peak, steps = stage.learning_rate, steps * stage.updates_per_step
-    warmup = int(stage.warmup * steps)
-    rate = optax.warmup_cosine_decay_schedule(peak / (warmup + 1), peak, warmup, steps, peak * stage.final_rate)
+    peak, warmup = stage.learning_rate, int(stage.warmup * updates)
+    rate = optax.warmup_cosine_decay_schedule(peak / (warmup + 1), peak, warmup, updates, peak * stage.final_rate)
 
     def matrices(weights: Any) -> Any:
         return jax.tree.map(lambda axes: axes is not None, _matrix_axes(weights), is_leaf=_is_axes)

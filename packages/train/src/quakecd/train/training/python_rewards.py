@@ -7,14 +7,15 @@ import inspect
 import math
 import pkgutil
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple, Self
+from typing import Annotated, Any, NamedTuple, Self
 
 import jax
 import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Int8, Shaped, UInt8
+from pydantic import Field
 
 from quakecd.codec import Status
 from quakecd.data.corpus.tiling import LabelledWindow
@@ -24,14 +25,22 @@ from quakecd.data.traces.kinds import region_kinds
 from quakecd.train.checkpoints.model_folder import ModelAndTokenizer
 from quakecd.train.distributed import hosts
 from quakecd.train.distributed.sharding import batch_sharding
+from quakecd.train.method.batch import Batch
 from quakecd.train.method.rewards import Parts, require_valid_term
-from quakecd.train.method.stage import Batch, NamedReward
 from quakecd.train.policy.sampler import Samples
 from quakecd.train.training.monitor import report
 
 PATIENCE = 10
 """After so many steps in a row in which a reward scores nothing, the run stops."""
 FAULTS_SHOWN = 5
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class NamedReward:
+    """A reward in plain Python, as a recipe names it. Only `train` ever imports it."""
+
+    function: Annotated[str, Field(pattern=r"^[\w.]+:[\w.]+$")]
+    weight: Annotated[float, Field(allow_inf_nan=False)] = 1.0
 
 
 class Columns(NamedTuple):
@@ -43,7 +52,7 @@ class Columns(NamedTuple):
     traces: list[str]
     masks: list[Bool[np.ndarray, "side side"]]
     true_masks: list[Bool[np.ndarray, "side side"]]
-    images: list[UInt8[np.ndarray, "2 side side 3"]]
+    images: list[UInt8[np.ndarray, "images side side 3"]]
     statuses: list[Status]
     kinds: list[Int8[np.ndarray, "side side"] | None]
 
@@ -90,7 +99,7 @@ def agreement(
     traces: Sequence[str],
     masks: Sequence[Bool[np.ndarray, "side side"]],
     true_masks: Sequence[Bool[np.ndarray, "side side"]],
-    images: Sequence[UInt8[np.ndarray, "2 side side 3"]],
+    images: Sequence[UInt8[np.ndarray, "images side side 3"]],
     statuses: Sequence[Status],
     kinds: Sequence[Int8[np.ndarray, "side side"] | None] | None = None,
     **_: Any,
@@ -110,12 +119,12 @@ class HostScorer:
     def __init__(self, rewards: Sequence[PythonReward], model: ModelAndTokenizer, mesh: Mesh) -> None:
         self._rewards, self._mesh = rewards, mesh
         self._tokenizer, self._detokenize = model.tokenizer, model.detokenize
-        self._prompts = model.policy.settings.instructions
+        self._template = model.policy.tokens.template
         self._steps_unscored = {reward.name: 0 for reward in rewards}
         self._shown: set[tuple[str, str]] = set()
 
     def __call__(self, samples: Samples, batch: Batch) -> Parts:
-        rows = self._own_rows(np.arange(len(batch.pairs)))
+        rows = self._own_rows(np.arange(len(samples.ids)))
         columns = self._columns(samples, batch)
         each = hosts.team().each(lambda: [rows, [score(reward, columns) for reward in self._rewards]])
         parts = {}
@@ -124,7 +133,8 @@ class HostScorer:
             for host_rows, results in each:
                 values[host_rows] = np.reshape(results[index]["values"], (-1, values.shape[1]))
                 faults += results[index]["faults"]
-            self._review(reward.name, faults, scored_any=len(faults) < values.size)
+                self._warn(reward.name, results[index]["retried"], "It is called again for each answer alone, slowly.")
+            self._check_faults(reward.name, faults, scored_any=len(faults) < values.size)
             parts[reward.name] = float(reward.weight), values
         return parts
 
@@ -133,16 +143,23 @@ class HostScorer:
             self._own_rows(array).reshape(-1, *array.shape[2:])
             for array in (samples.ids, samples.token_mask, samples.traces, samples.masks, samples.status)
         )
-        true_masks, images = (self._own_rows(of).repeat(samples.ids.shape[1], 0) for of in (batch.masks, batch.pairs))
+        true_masks, prompt = jax.tree.map(
+            lambda array: self._own_rows(array).repeat(samples.ids.shape[1], 0),
+            (batch.labels.masks, batch.prompt._replace(features=None)),
+        )
+        images, valid = prompt.images, [None] * len(ids) if prompt.valid is None else prompt.valid
+        words = [
+            [token for token in it if token != self._template.pad]
+            for it in map(self._template.words, prompt.ids, valid)
+        ]
         for array in (masks, true_masks, images):
             array.flags.writeable = False  # The next reward reads them too.
         answers = [row[kept].tolist() for row, kept in zip(ids, token_mask, strict=True)]
-        find = [0] * len(answers) if batch.find is None else self._own_rows(batch.find).repeat(samples.ids.shape[1])
         built: Any = [None] * len(answers)
         if samples.built is not None:
             built = self._own_rows(samples.built).reshape(-1, *samples.built.shape[2:])
         return Columns(
-            prompts=[self._prompts[number] for number in find],
+            prompts=list(map(self._tokenizer.decode, words)),
             completions=[self._tokenizer.decode(answer, skip_special_tokens=True) for answer in answers],
             completion_ids=answers,
             traces=[self._detokenize(trace).strip() for trace in traces],
@@ -159,11 +176,8 @@ class HostScorer:
         none = np.empty((0, *array.shape[1:]), array.dtype)
         return np.concatenate([none, *(shard.data for shard in shards if shard.replica_id == 0)])
 
-    def _review(self, name: str, faults: Sequence[str], *, scored_any: bool) -> None:
-        for fault in faults:
-            if (name, fault) not in self._shown and sum(shown == name for shown, _ in self._shown) < FAULTS_SHOWN:
-                self._shown.add((name, fault))
-                report(f"warning: the reward {name!r} {fault}. Such an answer gets no advantage.")
+    def _check_faults(self, name: str, faults: Sequence[str], *, scored_any: bool) -> None:
+        self._warn(name, faults, "Such an answer gets no advantage.")
         self._steps_unscored[name] = 0 if scored_any else self._steps_unscored[name] + 1
         if self._steps_unscored[name] == PATIENCE:
             raise InputError(
@@ -171,25 +185,35 @@ class HostScorer:
                 "command goes on from the last checkpoint."
             )
 
+    def _warn(self, name: str, faults: Sequence[str], consequence: str) -> None:
+        for fault in faults:
+            if (name, fault) not in self._shown and sum(shown == name for shown, _ in self._shown) < FAULTS_SHOWN:
+                self._shown.add((name, fault))
+                report(f"warning: the reward {name!r} {fault}. {consequence}")
+
 
 def score(reward: PythonReward, columns: Columns) -> dict[str, list[Any]]:
     """The reward's `values`, and a phrase in `faults` for each that is NaN.
 
-    If the call for all rollouts fails, each is tried alone, so that one cannot spoil the others.
+    If the call for all rollouts fails, `retried` says how, and each is tried alone so that one cannot spoil the rest.
     """
     count = len(columns.prompts)
     try:
-        results = list(_call(reward.function, columns._asdict())) if count else []
-        if len(results) != count:
+        returned = _call(reward.function, columns._asdict()) if count else []
+        if isinstance(returned, Mapping | Set | str | bytes) or not np.iterable(returned):
+            faults = [f"returned a {type(returned).__name__}, and not a list with a number for each completion"]
+            return {"values": [math.nan] * count, "faults": faults * count, "retried": []}
+        if len(results := list(returned)) != count:
             raise ValueError(f"{len(results)} values were returned for {count} completions")
     except Exception as error:
         if count == 1:
-            return {"values": [math.nan], "faults": [f"failed with {error!r:.200}"]}
+            return {"values": [math.nan], "faults": [f"failed with {error!r:.200}"], "retried": []}
         alone = [score(reward, Columns(*([item] for item in row))) for row in zip(*columns, strict=True)]
-        return {key: [item for one in alone for item in one[key]] for key in ("values", "faults")}
+        joined = {key: [item for one in alone for item in one[key]] for key in ("values", "faults")}
+        return joined | {"retried": [f"failed on a whole batch with {error!r:.200}"]}
     values = list(map(_number, results))
     faults = [f"gave {result!r:.60}" for result, value in zip(results, values, strict=True) if math.isnan(value)]
-    return {"values": values, "faults": faults}
+    return {"values": values, "faults": faults, "retried": []}
 
 
 def _call(function: Callable[..., Any], columns: Mapping[str, list[Any]]) -> Any:

@@ -1,7 +1,7 @@
 """A policy on validation windows: its scores, and a picture of what it samples."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -17,19 +17,17 @@ from quakecd.data.traces.kinds import region_kinds
 from quakecd.eval.metrics import Counts, summarise
 from quakecd.train.distributed import hosts
 from quakecd.train.distributed.batching import Examples, in_batches
-from quakecd.train.method.leaves import head_logits
 from quakecd.train.method.rewards import mask_rewards
-from quakecd.train.method.stage import Sampling
-from quakecd.train.models.backbone import ImageFeatures
+from quakecd.train.policy.conditioners import Labels
 from quakecd.train.policy.policy import Policy
+from quakecd.train.policy.prompt import Prompt
 from quakecd.train.policy.sampler import generate
 
 PICTURED_WINDOWS, PICTURED_ROLLOUTS = 4, 4
 _COLOURS = np.array([[0, 0, 0], [60, 130, 255], [255, 80, 60], [255, 255, 255]], np.uint8)
 """Of a true negative, a miss, a false alarm and a hit."""
 
-type WindowBatch = tuple[LabelledWindow, ImageFeatures | None, Any]
-"""Windows, their features if those are cached, and their targets."""
+type WindowBatch = tuple[LabelledWindow, Prompt]
 
 
 class Outcomes(NamedTuple):
@@ -49,6 +47,10 @@ def outcomes(
 ) -> Outcomes:
     """Of one answer to each window: the greedy one, or with a `key` a sampled one."""
     return in_batches(lambda batch: _outcomes(policy, batch, key, constrained), windows, mesh)
+
+
+def answer_scores(policy: Policy, windows: Examples, mesh: Mesh, detokenize: Callable[[Any], str]) -> dict[str, float]:
+    return greedy_scores(policy, windows, mesh, detokenize) | free_scores(policy, windows, mesh)
 
 
 def greedy_scores(policy: Policy, windows: Examples, mesh: Mesh, detokenize: Callable[[Any], str]) -> dict[str, float]:
@@ -101,13 +103,13 @@ def head_scores(policy: Policy, windows: Examples, mesh: Mesh) -> dict[str, floa
 
 
 def picture_rollouts(
-    policy: Policy, windows: Sequence[WindowBatch], mesh: Mesh, sampling: Sampling, detokenize: Callable[[Any], str]
+    policy: Policy, windows: Examples, mesh: Mesh, detokenize: Callable[[Any], str], **sampling: Any
 ) -> tuple[UInt8[np.ndarray, "height width 3"], dict[str, Any]]:
-    """A row for each window: before, after, the truth, then the errors of each rollout. And what each one said."""
-    sampling = sampling._replace(group=PICTURED_ROLLOUTS)
-    rollouts = in_batches(lambda batch: _rollouts(policy, batch, sampling), windows, mesh, per_device=1)
+    """A row for each window: its images, the truth, then the errors of each rollout. And what each one said."""
+    rollouts = in_batches(lambda batch: _rollouts(policy, batch[1], **sampling), windows, mesh, per_device=1)
     rows, notes = [], []
-    for (window, *_), masks, statuses, traces, built in zip(windows, *rollouts, strict=True):
+    for index, (masks, statuses, traces, built) in enumerate(zip(*rollouts, strict=True)):
+        window = windows[index][0]
         errors = [_COLOURS[2 * mask + window.change] for mask in (window.change, *masks)]
         framed = np.pad([*window.pair, *errors], [(0, 0), (2, 2), (2, 2), (0, 0)], constant_values=128)
         rows.append(np.hstack(list(framed)))
@@ -121,10 +123,9 @@ def picture_rollouts(
 
 @jax.jit(static_argnames="constrained")
 def _outcomes(policy: Policy, batch: WindowBatch, key: PRNGKeyArray | None, constrained: bool | None) -> Outcomes:
-    windows, features, find = batch
-    pairs, true_masks = jnp.asarray(windows.pair), jnp.asarray(windows.change)
-    samples = generate(policy, pairs, features, find, key=key, constrained=constrained)
-    reward = mask_rewards(policy.grammar(pairs.shape[2]), samples, true_masks)
+    windows, prompt = batch
+    samples = generate(policy, prompt, key=key, constrained=constrained)
+    reward = mask_rewards(policy.grammar(prompt.side), samples, Labels(windows.change, windows.known))
     known, masks = jnp.sum(windows.known, (1, 2)), samples.masks[:, 0]
     reward, status, traces, built = jax.tree.map(
         lambda of: of[:, 0], (reward, samples.status, samples.traces, samples.built)
@@ -132,24 +133,26 @@ def _outcomes(policy: Policy, batch: WindowBatch, key: PRNGKeyArray | None, cons
     return Outcomes(_counts(masks, windows), known, reward, status, masks, traces, built)
 
 
-@jax.jit(static_argnames="sampling")
-def _rollouts(policy: Policy, batch: WindowBatch, sampling: Sampling) -> tuple[Array, Array, Array, Array]:
-    samples = generate(policy, jnp.asarray(batch[0].pair), *batch[1:], key=jax.random.key(0), **sampling._asdict())
+@jax.jit(static_argnames=("temperature", "constrained"))
+def _rollouts(policy: Policy, prompt: Prompt, temperature: float, constrained: bool | None) -> tuple[Array, ...]:
+    key = jax.random.key(0)
+    samples = generate(
+        policy, prompt, key=key, group=PICTURED_ROLLOUTS, temperature=temperature, constrained=constrained
+    )
     built = jnp.zeros((len(samples.ids), 1, 1)) if samples.built is None else samples.built[:, 0]
     return samples.masks, samples.status, samples.traces, built
 
 
 @jax.jit
 def _head_counts(policy: Policy, batch: WindowBatch) -> Int[Array, "batch 3"]:
-    (windows, features, find), leaf = batch, policy.settings.dialect.leaf
-    _, tiles = policy.encode_images(jnp.asarray(windows.pair), features)
-    leaves = head_logits(policy, tiles, find) > 0
+    (windows, prompt), leaf = batch, policy.settings.dialect.leaf
+    leaves = policy.conditioner.leaf_logits(policy.tile_features(prompt), prompt) > 0
     return _counts(leaves.repeat(leaf, 1).repeat(leaf, 2), windows)
 
 
 def _counts(masks: Bool[Array, "batch side side"], windows: LabelledWindow) -> Int[Array, "batch 3"]:
-    kinds = (masks & windows.change, masks & ~windows.change, ~masks & windows.change)
-    return jnp.stack([(kind & windows.known).sum((1, 2)) for kind in kinds], axis=-1)
+    planes = (masks & windows.change, masks & ~windows.change, ~masks & windows.change)
+    return jnp.stack([(plane & windows.known).sum((1, 2)) for plane in planes], axis=-1)
 
 
 def accumulated(counts: Int[np.ndarray, "windows 3"]) -> dict[str, float]:

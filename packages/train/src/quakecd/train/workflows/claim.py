@@ -2,7 +2,7 @@
 
 import contextlib
 import hashlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from etils.epath import Path
@@ -13,8 +13,7 @@ from quakecd.train.checkpoints import run_folder, saving
 from quakecd.train.checkpoints.lock import LOCK, locked
 from quakecd.train.distributed import hosts
 from quakecd.train.distributed.folders import PARTIAL, children, write_json, write_whole
-from quakecd.train.method.rewards import RewardTerm
-from quakecd.train.training.python_rewards import PythonReward
+from quakecd.train.stages.job import Objective
 from quakecd.train.training.trackers import RUN_ID
 from quakecd.train.workflows.recipe import Recipe
 
@@ -28,14 +27,17 @@ _MAY_CHANGE = {
     "logit_chunk",
     "sampling_weights",
     "unroll_decoding",
+    "tokens_per_pass",
     "microbatches",
     "profile",
 }
 """Keys that fit a run to its machines, and change nothing that it learns."""
+_NOT_KEYS = ("stage_order", "rewards", "loss", "advantages")
+"""What else a run stores among its settings."""
 
 
 @contextlib.contextmanager
-def claimed(folder: Path, recipe: Recipe, terms: Sequence[RewardTerm | PythonReward]) -> Iterator[None]:
+def claimed(folder: Path, recipe: Recipe, objective: Objective) -> Iterator[None]:
     """Holds the folder against a second run. If the run fails before any stage begins, nothing is left."""
     with contextlib.ExitStack() as stack:
 
@@ -45,7 +47,7 @@ def claimed(folder: Path, recipe: Recipe, terms: Sequence[RewardTerm | PythonRew
             was_there = folder.exists()
             stack.enter_context(locked(folder))
             stack.callback(_remove_if_not_begun, folder, was_there)
-            _record(folder, recipe, terms)
+            _record(folder, recipe, objective)
 
         hosts.on_lead(claim)
         yield
@@ -61,29 +63,52 @@ def require_same_corpus(folder: Path, corpus: Corpus, find: str | None = None) -
     write_json(folder / run_folder.RUN, run | {"corpus": now})
 
 
+def stored_recipe(folder: Path) -> Recipe:
+    """Read again as a recipe, so that a key added by a later release stands at its default."""
+    stored = run_folder.read_run(folder)["settings"]
+    stages = {name: stored["stages"][name] for name in stored["stage_order"]}
+    return Recipe.from_dict(
+        {key: stored[key] for key in stored if key not in _NOT_KEYS} | {"stages": stages}, f"of {folder}"
+    )
+
+
+def identity(recipe: Recipe) -> dict[str, Any]:
+    """The keys that decide what a run learns, by their dotted names."""
+    keys = recipe.to_dict() | {"wording": recipe.policy.wording, "targets": [it.name for it in recipe.targets]}
+    return {".".join(key): value for key, value in _flat(keys) if _MAY_CHANGE.isdisjoint((key[0], key[-1]))}
+
+
+def _name_of(function: Any) -> str:
+    return getattr(getattr(function, "func", function), "__name__", type(function).__name__)
+
+
 def _require_run_or_unused(folder: Path) -> None:
     foreign = [path for path in children(folder) if path.name != LOCK and not path.name.endswith(PARTIAL)]
     if not (folder / run_folder.RUN).exists() and (foreign or folder.is_file()):
         raise InputError(f"{folder} already exists, and is not a run. Remove it, or choose another output.")
 
 
-def _record(folder: Path, recipe: Recipe, terms: Sequence[RewardTerm | PythonReward]) -> None:
-    order_and_terms = {"stage_order": list(recipe.stages), "rewards": {term.name: term.weight for term in terms}}
-    settings = recipe.to_dict() | order_and_terms
+def _record(folder: Path, recipe: Recipe, objective: Objective) -> None:
+    functions = {
+        name: _name_of(it) for name, it in (("loss", objective.loss), ("advantages", objective.advantages)) if it
+    }
+    given = {
+        "stage_order": list(recipe.stages),
+        "rewards": {it.name: it.weight for it in objective.rewards},
+    } | functions
     if (folder / run_folder.STAGES).exists():
         stored = run_folder.read_run(folder)["settings"]
-        # Read again as a recipe, so that a key added by a later release stands at its default.
-        earlier = Recipe.from_dict({key: stored[key] for key in stored if key not in order_and_terms}, f"of {folder}")
-        _refuse_differences(folder, "another recipe", stored | earlier.to_dict(), settings)
+        earlier = {key: stored[key] for key in _NOT_KEYS if key in stored} | identity(stored_recipe(folder))
+        _refuse_differences(folder, "another recipe", earlier, given | identity(recipe))
     else:
+        settings = recipe.to_dict() | given
         write_json(folder / run_folder.RUN, {"format": run_folder.FORMAT, "base": recipe.base, "settings": settings})
     write_whole(folder / RECIPE, recipe.to_toml().encode())
 
 
 def _refuse_differences(folder: Path, what: str, earlier: Mapping[str, Any], now: Mapping[str, Any]) -> None:
     was, wanted = dict(_flat(earlier)), dict(_flat(now))
-    changed = [key for key in was | wanted if was.get(key) != wanted.get(key)]
-    if changed := [key for key in changed if key[0] not in _MAY_CHANGE and key[-1] not in _MAY_CHANGE]:
+    if changed := [key for key in was | wanted if was.get(key) != wanted.get(key)]:
         lines = [f"{'.'.join(key)} was {was.get(key, 'unset')}, and is {wanted.get(key, 'unset')}" for key in changed]
         raise InputError(
             f"{folder} was begun with {what}. Put that back to go on, or choose another output:{listing(lines)}"

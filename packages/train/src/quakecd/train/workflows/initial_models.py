@@ -14,13 +14,14 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from quakecd.data.errors import InputError
-from quakecd.data.traces import brief
+from quakecd.data.traces.wording import sample_text
 from quakecd.train.checkpoints import run_folder
-from quakecd.train.checkpoints.model_folder import Manifest, ModelAndTokenizer
+from quakecd.train.checkpoints.manifest import Manifest
+from quakecd.train.checkpoints.model_folder import ModelAndTokenizer, tokens_for
 from quakecd.train.checkpoints.tokenizer_files import load_tokenizer, with_new_tokens
 from quakecd.train.distributed.folders import absolute, read_json
 from quakecd.train.distributed.sharding import create_sharded
-from quakecd.train.method.reward_model import Reward, RewardModel
+from quakecd.train.method.reward_model import RewardModel
 from quakecd.train.models.backbone import Backbone, ModelConfig
 from quakecd.train.models.families import parse_config, scratch_config, scratch_tokenizer
 from quakecd.train.models.hub import (
@@ -36,12 +37,14 @@ from quakecd.train.models.towers.resnet import load_trunk
 from quakecd.train.models.weights import abstract_model, load_model
 from quakecd.train.policy.parts import Part, trained_paths
 from quakecd.train.policy.policy import Policy, random_backbone
-from quakecd.train.policy.tokens import Tokens
+from quakecd.train.policy.settings import PolicySettings
+from quakecd.train.stages.unfinished import note_on_stage
 from quakecd.train.training.monitor import report
 from quakecd.train.workflows.recipe import Recipe
 
 ROW_MULTIPLE = 128
 """A token table that has to grow grows to a multiple of this, so that it can be sharded."""
+_UNSET = PolicySettings()
 
 
 def resolve(
@@ -55,7 +58,7 @@ def resolve(
         base, config = None, _scratch_architecture(recipe)
     else:
         base = run_folder.policy_folder(given := locate(recipe.base, weights=weights))
-        if note := run_folder.note_on_stage(given):
+        if note := note_on_stage(given):
             report(note)
         config, recipe = read_config(base), _starting_from(recipe, recipe.base, Manifest.read(base))
     recipe.check()
@@ -79,9 +82,10 @@ def _starting_from(recipe: Recipe, base: str, tuned: Manifest | None) -> Recipe:
     taught = {target.name: target for target in tuned.policy.targets}
     targets = (*taught.values(), *(target for target in recipe.targets if target.name not in taught))
     kept = {name: getattr(tuned.policy, name) for name in ("instruction", "dialect", "tiles", "tower")}
-    if changed := [name for name, value in kept.items() if value != getattr(recipe, name)]:
+    if changed := [it for it, value in kept.items() if getattr(recipe, it) not in (value, getattr(_UNSET, it))]:
         report(f"{recipe.base} is tuned, and keeps its own {', '.join(changed)}.")
-    return recipe.replace(decoding=decoding, targets=targets, **kept)
+    wording = recipe.wording or tuned.policy.wording
+    return recipe.replace(decoding=decoding, targets=targets, images=tuned.policy.images, wording=wording, **kept)
 
 
 def _scratch_architecture(recipe: Recipe) -> ModelConfig:
@@ -98,34 +102,41 @@ def pretrained_base(recipe: Recipe) -> Path:
     return IN_WHEEL.get(first) or locate(first)
 
 
-def initial_policy(recipe: Recipe, base: Path | None, mesh: Mesh, traces: Sequence[str]) -> ModelAndTokenizer:
-    """From scratch, its tokenizer is trained on `traces`."""
-    model = _load(recipe, base, mesh) if base else _from_scratch(recipe, mesh, traces)
+def initial_policy(
+    recipe: Recipe, base: Path | None, mesh: Mesh, traces: Sequence[str] = (), prompts: Sequence[str] = ()
+) -> ModelAndTokenizer:
+    """From scratch, its tokenizer is trained on the `traces` and `prompts` of the training windows."""
+    model = _load(recipe, base, mesh) if base else _from_scratch(recipe, mesh, traces, prompts)
     if model.terms and base in IN_WHEEL.values():
         report(
             f"The new model inherits the terms of {recipe.base}, and its pixel size if the data has none. {model.terms}"
         )
-
-    def prepare(policy: Policy) -> Policy:
-        policy.settings = recipe.policy.with_trace(policy.settings.writes_trace)
-        policy.tokens = Tokens.of(model.tokenizer, policy.model.config.chat, *recipe.policy.instructions)
-        if policy.draft_head:
-            policy.draft_head.grow(len(recipe.policy.instructions))
-        return make_trainable(policy, recipe, recipe.policy_parts)
-
-    return dataclasses.replace(model, policy=create_sharded(prepare, mesh, model.policy), lora=recipe.lora)
+    settings = recipe.policy.with_trace(model.policy.settings.writes_trace)
+    return _rebuilt(Policy, model, settings, recipe, recipe.trained_parts(), mesh)
 
 
-def initial_reward_model(recipe: Recipe, stage: Reward, origin: Path, mesh: Mesh) -> ModelAndTokenizer:
-    model = _load(recipe, origin, mesh)
+def initial_reward_model(recipe: Recipe, trains: Collection[Part], origin: Path, mesh: Mesh) -> ModelAndTokenizer:
+    return _rebuilt(RewardModel, _load(recipe, origin, mesh), recipe.policy, recipe, trains, mesh)
 
-    def prepare(policy: Policy) -> Policy:
-        reward_model = RewardModel(policy.model, policy.tokens, recipe.policy, nnx.Rngs(recipe.seed))
-        if policy.scene_summary:
-            reward_model.scene_summary, reward_model.tile_encoder = policy.scene_summary, policy.tile_encoder
-        return make_trainable(reward_model, recipe, stage.trains)
 
-    return dataclasses.replace(model, policy=create_sharded(prepare, mesh, model.policy), lora=recipe.lora)
+def _rebuilt(
+    model_class: type[Policy],
+    model: ModelAndTokenizer,
+    settings: PolicySettings,
+    recipe: Recipe,
+    trains: Collection[Part],
+    mesh: Mesh,
+) -> ModelAndTokenizer:
+    """The same weights under new settings. Layers that those call for, as for a new target, are added."""
+    tokens = tokens_for(model.tokenizer, model.policy.model.config.chat, settings)
+
+    def create(old: Policy) -> Policy:
+        new = model_class(old.model, tokens, settings, nnx.Rngs(recipe.seed))
+        new.conditioner.inherit(old.conditioner)
+        return make_trainable(new, recipe, trains)
+
+    policy = create_sharded(create, mesh, model.policy)
+    return dataclasses.replace(model, policy=policy, lora=recipe.lora, calibrations=())
 
 
 def make_trainable(policy: Policy, recipe: Recipe, parts: Collection[Part]) -> Policy:
@@ -145,13 +156,18 @@ def _load(recipe: Recipe, folder: Path, mesh: Mesh) -> ModelAndTokenizer:
     return _from_pretrained(recipe, folder, mesh)
 
 
-def _from_scratch(recipe: Recipe, mesh: Mesh, traces: Sequence[str]) -> ModelAndTokenizer:
+def _from_scratch(recipe: Recipe, mesh: Mesh, traces: Sequence[str], prompts: Sequence[str]) -> ModelAndTokenizer:
     assert recipe.scratch is not None
-    texts, chat = [*recipe.policy.instructions] * max(1, len(traces)) + [*traces], _scratch_architecture(recipe).chat
-    texts += brief.SENTENCES * max(1, len(traces)) if recipe.tiles.draft else []
+    settings, chat = recipe.policy, _scratch_architecture(recipe).chat
+    # The corpus's own template traces are in the full wording.
+    each_time = [
+        *settings.instructions,
+        *(sample_text("brief", settings.images) if settings.wording == "brief" else ()),
+    ]
+    texts = [*each_time * max(1, len(traces)), *traces, *prompts]
     tokenizer = with_new_tokens(scratch_tokenizer(texts, recipe.scratch.tokenizer_size), chat)
     config = scratch_config(recipe.scratch, tokenizer.get_vocab())
-    tokens = Tokens.of(tokenizer, chat, *recipe.policy.instructions)
+    tokens = tokens_for(tokenizer, chat, settings)
 
     def create() -> Policy:
         rngs = nnx.Rngs(recipe.seed)
@@ -168,7 +184,7 @@ def _from_pretrained(recipe: Recipe, base: Path, mesh: Mesh) -> ModelAndTokenize
     require_image_settings(base, config)
     known = tokenizer.get_vocab()
     tokenizer = with_new_tokens(tokenizer, config.chat)
-    tokens = Tokens.of(tokenizer, config.chat, *recipe.policy.instructions)
+    tokens = tokens_for(tokenizer, config.chat, recipe.policy)
     if len(known) > config.text.vocab_size or tokens.image != config.image_token_id:
         raise InputError(
             f"The tokenizer in {base} does not fit its config.json: it has {len(known)} tokens for "

@@ -6,16 +6,17 @@ import math
 import re
 from collections.abc import Iterable, Iterator
 from os import PathLike
+from pathlib import Path
 from typing import Any
 
 import jax
 from jax.sharding import AbstractMesh, Mesh
 
+from quakecd.data.corpus.sources import find_scenes
+from quakecd.data.corpus.storage import Corpus
 from quakecd.data.errors import InputError
 from quakecd.train.distributed.batching import WINDOWS_PER_DEVICE
 from quakecd.train.distributed.sharding import MESH_AXES
-from quakecd.train.method.stage import Stage
-from quakecd.train.method.workload import Workload
 from quakecd.train.models.attention import is_fused
 from quakecd.train.models.backbone import ModelConfig
 from quakecd.train.models.families import published_config
@@ -24,6 +25,8 @@ from quakecd.train.planning.divisibility import divisors, mesh_faults, require_d
 from quakecd.train.planning.layouts import gathers_for_sampling, inference_mesh
 from quakecd.train.planning.memory import Arguments, inference_memory, memory_by_part
 from quakecd.train.planning.step_time import step_time
+from quakecd.train.planning.work import StepShape, Workload
+from quakecd.train.policy.targets import PROMPTED, Target
 from quakecd.train.workflows import initial_models
 from quakecd.train.workflows.recipe import Recipe
 from quakecd.train.workflows.stand_ins import random_arguments, random_policy
@@ -31,21 +34,23 @@ from quakecd.train.workflows.stand_ins import random_arguments, random_policy
 MOST_DEVICES = 16384
 
 
-def plan(source: str | PathLike[str], accelerator: str, overrides: Iterable[str] = ()) -> dict[str, Any]:
-    """`accelerator` is a kind and a number of devices, as in `v5e-64`."""
-    kind, devices = _parse(accelerator)
+def plan(
+    source: str | PathLike[str], accelerator: str, overrides: Iterable[str] = (), data: str | None = None
+) -> dict[str, Any]:
+    """`accelerator` is a chip and a number of devices, as in `v5e-64`. `data` is what it would train on."""
+    chip, devices = _parse(accelerator)
     recipe, config = _resolve(Recipe.load(source, overrides))
-    require_divisible(recipe.active_stages, config, sizes := recipe.mesh.sizes(devices))
-    shapes = {name: _shapes(recipe, config, name) for name in recipe.active_stages}
-    planner = _Planner(recipe, config, shapes, kind)
-    stages = {name: planner.stage(name, stage, sizes) for name, stage in recipe.active_stages.items()}
+    recipe = _for_data(recipe, data) if data else recipe
+    require_divisible(recipe.shapes, config, sizes := recipe.mesh.sizes(devices))
+    planner = _Planner(recipe, config, {name: _arguments(recipe, config, name) for name in recipe.shapes}, chip)
+    stages = {name: planner.stage(name, shape, sizes) for name, shape in recipe.shapes.items()}
     fits = all(stage["fits"] for stage in stages.values())
     regathers = recipe.compute.sampling_weights == "auto" and any(map(_regathers, stages.values()))
     gathering = next(planner.fitting(devices, gathered=True), None) if regathers or not fits else None
     return {
         "accelerator": accelerator,
         "mesh": dict(zip(MESH_AXES, sizes, strict=True)),
-        "usable_bytes": kind.usable,
+        "usable_bytes": chip.usable,
         "stages": stages,
         "inference": planner.inference(devices),
         "fits": fits,
@@ -60,7 +65,7 @@ def with_sampling_layout(recipe: Recipe, config: ModelConfig, name: str, mesh: M
         return recipe
     fused = is_fused(recipe.compute, on_tpu=jax.default_backend() == "tpu")
     gathers = gathers_for_sampling(
-        recipe.stages[name], _shapes(recipe, config, name), mesh.abstract_mesh, room, fused=fused
+        recipe.shapes[name], _arguments(recipe, config, name), mesh.abstract_mesh, room, fused=fused
     )
     compute = dataclasses.replace(recipe.compute, sampling_weights="gathered" if gathers else "sharded")
     return recipe.replace(compute=compute)
@@ -70,34 +75,34 @@ def with_sampling_layout(recipe: Recipe, config: ModelConfig, name: str, mesh: M
 class _Planner:
     recipe: Recipe
     config: ModelConfig
-    shapes: dict[str, Arguments]
-    kind: Accelerator
+    arguments: dict[str, Arguments]
+    chip: Accelerator
 
     @property
     def fused(self) -> bool:
-        return is_fused(self.recipe.compute, on_tpu=self.kind.is_tpu)
+        return is_fused(self.recipe.compute, on_tpu=self.chip.is_tpu)
 
-    def stage(self, name: str, stage: Stage, sizes: tuple[int, ...]) -> dict[str, Any]:
-        arguments, mesh = self.shapes[name], AbstractMesh(sizes, MESH_AXES)
-        gathered = gathers_for_sampling(stage, arguments, mesh, self.kind.usable, fused=self.fused)
-        memory = memory_by_part(stage, arguments, mesh, fused=self.fused, gathered=gathered)
+    def stage(self, name: str, shape: StepShape, sizes: tuple[int, ...]) -> dict[str, Any]:
+        arguments, mesh = self.arguments[name], AbstractMesh(sizes, MESH_AXES)
+        gathered = gathers_for_sampling(shape, arguments, mesh, self.chip.usable, fused=self.fused)
+        memory = memory_by_part(shape, arguments, mesh, fused=self.fused, gathered=gathered)
         model, total = arguments.frozen.model(arguments.learner.weights), sum(memory.values())
-        load = Workload.of(model, arguments.batch.pairs.shape[2], cached=self.recipe.cache_features)
+        load = Workload.of(model, arguments.batch.prompt.side, cached=self.recipe.cache_features)
         return {
             "bytes": memory | {"total": total},
-            "fits": total <= self.kind.usable,
-            "flops_per_step": stage.batch * stage.work(load, stage.shape(model).length).flops,
+            "fits": total <= self.chip.usable,
+            "flops_per_step": shape.batch * load.step(shape, shape.length(model)).flops,
             "sampling_weights": "gathered" if gathered or mesh.shape["fsdp"] == 1 else "sharded",
-            **step_time(stage, arguments, load, mesh, self.kind, gathered=gathered),
+            **step_time(shape, arguments, load, mesh, self.chip, gathered=gathered),
         }
 
     def inference(self, devices: int) -> dict[str, Any]:
         """Of `evaluate`, `predict` and `explain` with the run's model. Each host holds its own copy."""
         policy = jax.eval_shape(lambda: random_policy(self.recipe, self.config))
-        mesh = inference_mesh(policy, min(devices, self.kind.per_host), self.kind.usable, fused=self.fused)
+        mesh = inference_mesh(policy, min(devices, self.chip.per_host), self.chip.usable, fused=self.fused)
         memory = inference_memory(policy, WINDOWS_PER_DEVICE, mesh, fused=self.fused)
         total = sum(memory.values())
-        return {"mesh": dict(mesh.shape), "bytes": memory | {"total": total}, "fits": total <= self.kind.usable}
+        return {"mesh": dict(mesh.shape), "bytes": memory | {"total": total}, "fits": total <= self.chip.usable}
 
     def fitting(self, devices: int, *, gathered: bool) -> Iterator[list[str]]:
         """Overrides that fit, from the mesh that communicates least. Batches stay as they are.
@@ -107,24 +112,25 @@ class _Planner:
         for tensor, fsdp in itertools.product(divisors(devices), repeat=2):
             if devices % (tensor * fsdp):
                 continue
-            sizes, stages = (devices // tensor // fsdp, fsdp, tensor), self.recipe.active_stages
+            sizes, stages = (devices // tensor // fsdp, fsdp, tensor), self.recipe.shapes
             passes = {name: self._least_passes(name, stage, sizes, gathered) for name, stage in stages.items()}
             if all(passes.values()):
                 yield [f"mesh.{axis}={size}" for axis, size in zip(MESH_AXES, sizes, strict=True)] + [
                     f"stages.{name}.microbatches={count}"
                     for name, count in passes.items()
-                    if count != stages[name].passes
+                    if count != stages[name].microbatches
                 ]
 
-    def _least_passes(self, name: str, stage: Stage, sizes: tuple[int, ...], gathered: bool) -> int | None:
+    def _least_passes(self, name: str, shape: StepShape, sizes: tuple[int, ...], gathered: bool) -> int | None:
         """The fewest microbatches in which the stage fits."""
         mesh, setting = AbstractMesh(sizes, MESH_AXES), self.recipe.compute.sampling_weights
-        gathered = setting == "gathered" or (gathered and stage.sampling is not None)
-        for tried in dict.fromkeys(map(stage.in_passes, divisors(stage.batch))):
+        gathered = setting == "gathered" or (gathered and shape.samples)
+        for count in divisors(shape.batch) if shape.trains else [1]:
+            tried = dataclasses.replace(shape, microbatches=count)
             if not mesh_faults({name: tried}, self.config, sizes):
-                memory = memory_by_part(tried, self.shapes[name], mesh, fused=self.fused, gathered=gathered)
-                if sum(memory.values()) <= self.kind.usable:
-                    return tried.passes
+                memory = memory_by_part(tried, self.arguments[name], mesh, fused=self.fused, gathered=gathered)
+                if sum(memory.values()) <= self.chip.usable:
+                    return count
         return None
 
 
@@ -133,7 +139,7 @@ def _regathers(planned: dict[str, Any]) -> bool:
     return planned["sampling_weights"] == "sharded" and "sampling" in planned["seconds"]
 
 
-def _shapes(recipe: Recipe, config: ModelConfig, name: str) -> Arguments:
+def _arguments(recipe: Recipe, config: ModelConfig, name: str) -> Arguments:
     return jax.eval_shape(lambda: random_arguments(recipe, config, name))
 
 
@@ -146,14 +152,29 @@ def _resolve(recipe: Recipe) -> tuple[Recipe, ModelConfig]:
     return recipe, config
 
 
+def _for_data(recipe: Recipe, data: str) -> Recipe:
+    """No image is opened."""
+    if Corpus.is_at(data):
+        corpus = Corpus(data)
+        images, prompts = corpus.images, {entry.prompt for entry in corpus.entries}
+    else:
+        scenes = find_scenes([Path(data)]).scenes
+        images, prompts = max((scene.images for scene in scenes), default=2), {scene.prompt for scene in scenes}
+    longest = max(filter(None, prompts), key=len, default=None)
+    named = [target for target in recipe.targets if target.name != PROMPTED or not longest]
+    return recipe.replace(
+        images=images, targets=(*named, *([Target(name=PROMPTED, examples=(longest,))] if longest else ()))
+    )
+
+
 def _parse(name: str) -> tuple[Accelerator, int]:
     match = re.fullmatch(r"(\w+)(?:-([1-9]\d{0,5}))?", name.strip().lower())
     if not match or match[1] not in ACCELERATORS or int(match[2] or 1) > MOST_DEVICES:
         raise InputError(
-            f"{name!r} is not an accelerator. Give a kind and up to {MOST_DEVICES} devices, as in v5e-64 or h100-8. "
+            f"{name!r} is not an accelerator. Give a chip and up to {MOST_DEVICES} devices, as in v5e-64 or h100-8. "
             f"The kinds are {', '.join(ACCELERATORS)}."
         )
-    kind, count = ACCELERATORS[match[1]], int(match[2] or ACCELERATORS[match[1]].counted_as)
-    if count % kind.counted_as:
+    chip, count = ACCELERATORS[match[1]], int(match[2] or ACCELERATORS[match[1]].counted_as)
+    if count % chip.counted_as:
         raise InputError(f"Google names a {match[1]} slice by its cores, two a chip, so {count} must be even.")
-    return kind, count // kind.counted_as
+    return chip, count // chip.counted_as

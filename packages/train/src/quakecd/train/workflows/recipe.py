@@ -11,28 +11,29 @@ from typing import Annotated, Any, Literal, Self, get_args
 
 import pydantic
 import tomli_w
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
 from quakecd.data.errors import InputError, listing
+from quakecd.data.traces.wording import Wording
 from quakecd.train.distributed.sharding import MeshShape
-from quakecd.train.method.grpo import Grpo
-from quakecd.train.method.leaves import Leaves
-from quakecd.train.method.preferences import Preferences
-from quakecd.train.method.reward_model import Reward
-from quakecd.train.method.sft import Sft
-from quakecd.train.method.stage import Artifact, Count, Positive, Weight
 from quakecd.train.models.backbone import ModelConfig
 from quakecd.train.models.compute import Compute
+from quakecd.train.models.hub import stored_base
 from quakecd.train.models.lora import Lora
 from quakecd.train.models.scratch import Scratch
 from quakecd.train.models.towers.convolutional import ConvConfig
+from quakecd.train.planning.work import StepShape
+from quakecd.train.policy.conditioners import TileOptions
 from quakecd.train.policy.parts import Part
-from quakecd.train.policy.settings import INSTRUCTION, Decoding, Dialect, PolicySettings, TileOptions
+from quakecd.train.policy.policy import Policy
+from quakecd.train.policy.settings import INSTRUCTION, INSTRUCTIONS, Decoding, Dialect, PolicySettings
 from quakecd.train.policy.targets import Target
+from quakecd.train.stages import STAGE_TYPES, StageSettings, build
+from quakecd.train.stages.job import Job
 from quakecd.train.training.augment import Augment
+from quakecd.train.training.settings import Count, Positive, Weight
 
 BUILT_IN = Path(__file__).with_name("recipes")
-STAGES = Leaves | Sft | Preferences | Reward | Grpo
 
 
 class Recipe(pydantic.BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
@@ -45,10 +46,12 @@ class Recipe(pydantic.BaseModel, frozen=True, extra="forbid", allow_inf_nan=Fals
 
     format: Literal[1] = 1
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
-    base: str | None = None
+    base: Annotated[str | None, AfterValidator(stored_base)] = None
     scratch: Scratch | None = None
     tower: ConvConfig | None = None
+    images: Literal[1, 2] = 2
     instruction: str = INSTRUCTION
+    wording: Wording | None = None
     targets: tuple[Target, ...] = ()
     sources: dict[str, Weight] = Field(default_factory=dict)
     resolution: Positive | None = None
@@ -63,7 +66,7 @@ class Recipe(pydantic.BaseModel, frozen=True, extra="forbid", allow_inf_nan=Fals
     compute: Compute = Field(default_factory=Compute)
     mesh: MeshShape = Field(default_factory=MeshShape)
     augment: Augment = Field(default_factory=Augment)
-    stages: dict[Annotated[str, Field(pattern=r"^[\w-]+$")], Annotated[STAGES, Field(discriminator="kind")]]
+    stages: dict[Annotated[str, Field(pattern=r"^[\w-]+$")], StageSettings]
 
     def __init__(self, /, **keys: Any) -> None:
         try:
@@ -99,7 +102,9 @@ class Recipe(pydantic.BaseModel, frozen=True, extra="forbid", allow_inf_nan=Fals
     @property
     def policy(self) -> PolicySettings:
         return PolicySettings(
-            instruction=self.instruction,
+            images=self.images,
+            instruction=INSTRUCTIONS[self.images] if self.instruction in INSTRUCTIONS.values() else self.instruction,
+            wording=self.wording or self.tiles.default_wording,
             dialect=self.dialect,
             tiles=self.tiles,
             tower=self.tower,
@@ -109,14 +114,17 @@ class Recipe(pydantic.BaseModel, frozen=True, extra="forbid", allow_inf_nan=Fals
         )
 
     @property
-    def active_stages(self) -> dict[str, STAGES]:
-        return {name: stage for name, stage in self.stages.items() if stage.steps != 0}
+    def jobs(self) -> dict[str, Job]:
+        """Of the stages that are not skipped."""
+        return {name: build(stage) for name, stage in self.stages.items() if stage.steps != 0}
 
     @property
-    def policy_parts(self) -> tuple[Part, ...]:
-        """What some stage trains of the policy."""
-        stages = (stage for stage in self.active_stages.values() if stage.makes is Artifact.POLICY)
-        return tuple(sorted({part for stage in stages for part in stage.trained_parts}))
+    def shapes(self) -> dict[str, StepShape]:
+        return {name: job.shape for name, job in self.jobs.items()}
+
+    def trained_parts(self, model: type[Policy] = Policy) -> tuple[Part, ...]:
+        """What some stage trains of the policy, or of the reward model."""
+        return tuple(sorted({part for job in self.jobs.values() if job.model is model for part in job.shape.trains}))
 
     def check(self) -> None:
         """What no single key can show. It comes after a tuned model has brought its own dialect."""
@@ -124,11 +132,11 @@ class Recipe(pydantic.BaseModel, frozen=True, extra="forbid", allow_inf_nan=Fals
             policy = self.policy
         except ValueError as error:
             raise InputError(f"{error}.") from error
-        if not self.active_stages:
+        if not self.jobs:
             raise InputError("The recipe has no stage to run. Give one more than 0 steps.")
-        for name, stage in self.active_stages.items():
+        for name, job in self.jobs.items():
             try:
-                stage.check(policy)
+                job.check(policy)
             except ValueError as error:
                 raise InputError(f"stages.{name}: {error}.") from error
 
@@ -147,11 +155,11 @@ class Recipe(pydantic.BaseModel, frozen=True, extra="forbid", allow_inf_nan=Fals
     @property
     def _cropping(self) -> str | None:
         """A stage that takes crops, if any does."""
-        stages, policy = self.active_stages.items(), self.policy
-        return next((name for name, stage in stages if stage.side(policy) < self.dialect.window), None)
+        window = self.dialect.window
+        return next((name for name, shape in self.shapes.items() if shape.side(window) < window), None)
 
     def _require_repeating_features(self) -> None:
-        trains_tower = any("vision" in stage.trained_parts for stage in self.active_stages.values())
+        trains_tower = any("vision" in shape.trains for shape in self.shapes.values())
         varies = self.augment.jitter or self.augment.zoom > 1 or any(self.augment.decoys.values())
         if trains_tower or self.tower or self._cropping or varies:
             raise InputError(
@@ -161,17 +169,29 @@ class Recipe(pydantic.BaseModel, frozen=True, extra="forbid", allow_inf_nan=Fals
             )
 
 
-def _read(source: str | PathLike[str]) -> dict[str, Any]:
+def _read(source: str | PathLike[str], folder: Path = Path(), extending: tuple[Path, ...] = ()) -> dict[str, Any]:
+    """With the keys of the recipe that it `extends` under its own."""
     built_in = {path.stem: path for path in sorted(BUILT_IN.glob("*.toml"))}
-    path = built_in.get(str(source), Path(source))
+    path = built_in.get(str(source), folder / source)
     if not path.is_file():
-        raise InputError(f"{source} is not a recipe. Give a TOML file, or one of: {', '.join(built_in)}.")
+        raise InputError(f"{path} is not a recipe. Give a TOML file, or one of: {', '.join(built_in)}.")
+    if path.resolve() in extending:
+        raise InputError(f"{path} extends itself, at one remove or none. Remove its `extends`.")
     try:
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        content = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except ValueError as error:
         raise InputError(f"{path} is not TOML in UTF-8: {error}.") from error
     except RecursionError as error:
         raise InputError(f"{path} is nested too deeply to be a recipe. Give another file.") from error
+    if "extends" not in content:
+        return content
+    return _merged(_read(str(content.pop("extends")), path.parent, (*extending, path.resolve())), content)
+
+
+def _merged(under: Any, over: Any) -> Any:
+    if not (isinstance(under, dict) and isinstance(over, dict)):
+        return over
+    return under | {key: _merged(under.get(key), value) for key, value in over.items()}
 
 
 def _overridden(content: dict[str, Any], overrides: Iterable[str]) -> dict[str, Any]:
@@ -212,9 +232,10 @@ def _explain(error: Mapping[str, Any]) -> str:
 
 def _keys() -> Iterator[str]:
     """Every key that a recipe can hold."""
+    yield "extends"
     for name, field in Recipe.model_fields.items():
         yield name
-        kinds: Any = get_args(STAGES) if name == "stages" else (field.annotation, *get_args(field.annotation))
+        types: Any = STAGE_TYPES if name == "stages" else (field.annotation, *get_args(field.annotation))
         table = "stages.NAME" if name == "stages" else name
-        for kind in filter(dataclasses.is_dataclass, kinds):
-            yield from (f"{table}.{key.name}" for key in dataclasses.fields(kind))
+        for each in filter(dataclasses.is_dataclass, types):
+            yield from (f"{table}.{key.name}" for key in dataclasses.fields(each))

@@ -1,42 +1,76 @@
-"""What a run makes of a corpus's sources: the target that each teaches, and how often each is drawn."""
+"""What a run makes of a corpus: its number of images, the target that each window teaches, and sources' weights."""
 
+import collections
+import dataclasses
 import statistics
+from collections.abc import Sequence
 
 from quakecd.data.corpus.metadata import BUILDINGS
-from quakecd.data.corpus.storage import Corpus
+from quakecd.data.corpus.storage import Corpus, Entry
 from quakecd.data.errors import InputError
-from quakecd.train.policy.targets import Target
+from quakecd.train.policy.targets import PROMPTED, Target, target_index
 from quakecd.train.training.monitor import report
 from quakecd.train.workflows.recipe import Recipe
 
+MOST_EXAMPLES = 8
+
 
 def with_targets(recipe: Recipe, corpus: Corpus, find: str | None = None) -> tuple[Recipe, dict[str, int]]:
-    """The recipe with the corpus's targets after its own, and the number of each source's target.
+    """The recipe with the corpus's targets after its own, and the index of each source's target.
 
-    `find` names that of the sources which have none.
+    `find` names that of the sources which have none. Windows with a prompt of their own teach PROMPTED instead.
     """
-    if find and all(each.target not in (None, find) for each in corpus.sources.values()):
-        raise InputError(f"{corpus.folder} names its own targets, and {find!r} is not one. Leave out --find.")
-    targets, named = (
-        {each.name: each for each in recipe.targets},
-        {n: each.target or find for n, each in corpus.sources.items()},
-    )
-    if not targets and not any(named.values()):
+    if recipe.base and recipe.images != corpus.images:  # What it was taught on other imagery is no longer asked for.
+        recipe = recipe.replace(targets=())
+    recipe, training = recipe.replace(images=corpus.images), corpus.training("all")
+    known = {each.name: each for each in recipe.targets}
+    named = {entry.source: corpus.sources[entry.source].target for entry in corpus.entries if entry.prompt is None}
+    if find and all(target not in (None, find) for target in named.values()):
+        raise InputError(
+            f"{corpus.folder} names its own targets or prompts, and {find!r} is not one. Leave out --find."
+        )
+    if not (known or find or any(named.values()) or any(entry.prompt for entry in corpus.entries)):
         return recipe, dict.fromkeys(named, 0)
-    default, training = next(iter(targets), BUILDINGS), corpus.training("all")
-    if unnamed := [source for source, target in named.items() if not target]:
+
+    default = recipe.targets[target_index(recipe.targets, None)].name if known else BUILDINGS
+    default = find or (BUILDINGS if default == PROMPTED else default)
+    if not find and (unnamed := [source for source, target in named.items() if not target]):
         report(
             f"The labels of {', '.join(unnamed)} are taught as --find {default}. If they mark more or less, name them."
         )
     names = {source: target or default for source, target in named.items()}
-    for name in sorted({names[entry.source] for entry in training}, key=lambda name: (name != BUILDINGS, name)):
-        meanings = [corpus.sources[entry.source] for entry in training if names[entry.source] == name]
-        sizes, old = [each.pixel_size for each in meanings if each.pixel_size], targets.get(name, Target(name=name))
-        size = statistics.median_low(sizes) if sizes else recipe.resolution or old.pixel_size
-        targets[name] = Target(name=name, kinds=old.kinds or any(each.kind for each in meanings), pixel_size=size)
-    if untaught := [source for source, name in names.items() if name not in targets]:
-        raise InputError(f"{untaught[0]} is labelled for {names[untaught[0]]!r}, which no training window teaches.")
-    return recipe.replace(targets=tuple(targets.values())), {s: list(targets).index(name) for s, name in names.items()}
+    taught = collections.defaultdict(list)
+    for entry in training:
+        taught[PROMPTED if entry.prompt else names[entry.source]].append(entry)
+    order = sorted(taught, key=lambda name: (name != BUILDINGS, name == PROMPTED, name))
+    targets = known | {
+        name: _taught(known.get(name, Target(name=name)), taught[name], corpus, recipe) for name in order
+    }
+    wanted = names | {entry.source: PROMPTED for entry in corpus.entries if entry.prompt and PROMPTED not in targets}
+    if untaught := next((source for source, name in wanted.items() if name not in targets), None):
+        what = "has prompts" if wanted[untaught] == PROMPTED else f"is labelled for {wanted[untaught]!r}"
+        raise InputError(f"{untaught} {what}, which no training window teaches.")
+    return recipe.replace(targets=_with_default(targets, order)), {s: [*targets].index(it) for s, it in names.items()}
+
+
+def _taught(target: Target, entries: Sequence[Entry], corpus: Corpus, recipe: Recipe) -> Target:
+    sources = [corpus.sources[entry.source] for entry in entries]
+    sizes = [each.pixel_size for each in sources if each.pixel_size]
+    prompts = collections.Counter(entry.prompt for entry in entries if entry.prompt)
+    return dataclasses.replace(
+        target,
+        kinds=target.kinds or any(each.kind for each in sources),
+        pixel_size=statistics.median_low(sizes) if sizes else recipe.resolution or target.pixel_size,
+        examples=tuple(text for text, _ in prompts.most_common(MOST_EXAMPLES)),
+    )
+
+
+def _with_default(targets: dict[str, Target], taught: Sequence[str]) -> tuple[Target, ...]:
+    """A model looks for what it was just taught, unless its default is among those already."""
+    each = tuple(targets.values())
+    if not taught or each[target_index(each, None)].name in taught:
+        return each
+    return tuple(dataclasses.replace(target, default=target.name == taught[0]) for target in each)
 
 
 def require_weighted(recipe: Recipe, corpus: Corpus) -> None:

@@ -1,185 +1,101 @@
-"""Running one stage, by what it makes. Stages meet only in the run folder, so each holds no model but its own."""
+"""Running one stage. Stages meet only in the run folder, so each holds no model but its own."""
 
 import dataclasses
-import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 from etils.epath import Path
-from jax.sharding import Mesh
 
-from quakecd.data.corpus.tiling import spread
 from quakecd.data.errors import InputError
 from quakecd.train.checkpoints import run_folder
+from quakecd.train.checkpoints.manifest import Manifest
 from quakecd.train.checkpoints.model_folder import ModelAndTokenizer
 from quakecd.train.distributed import hosts
 from quakecd.train.distributed.folders import read_json, write_json
-from quakecd.train.method.preferences import Preferences
-from quakecd.train.method.reward_model import Reward, RewardModel
-from quakecd.train.method.rewards import RewardTerm
-from quakecd.train.method.stage import Artifact, PolicyTraining, Stage, Step
-from quakecd.train.method.workload import Workload
-from quakecd.train.planning.accelerators import peak_flops
+from quakecd.train.method.reward_model import RewardModel
+from quakecd.train.policy.parts import Part
 from quakecd.train.policy.policy import Policy
-from quakecd.train.training import validation
-from quakecd.train.training.batches import WindowExamples, curriculum_lengths
-from quakecd.train.training.callbacks import Callbacks
-from quakecd.train.training.comparisons import PreferenceData
-from quakecd.train.training.data import TrainingData
+from quakecd.train.stages.job import Job, Objective
+from quakecd.train.training.augment import Augment
+from quakecd.train.training.data import Prompter, TrainingData
 from quakecd.train.training.feature_cache import FeatureCache
-from quakecd.train.training.interruption import Interruptions
-from quakecd.train.training.logs import StageLog
-from quakecd.train.training.loop import Job, StageSite, train_stage
-from quakecd.train.training.mining import mine
+from quakecd.train.training.loop import StageSite
 from quakecd.train.training.monitor import report
-from quakecd.train.training.python_rewards import HostScorer, PythonReward
 from quakecd.train.workflows import initial_models
 from quakecd.train.workflows.recipe import Recipe
-
-type Work = Callable[[], dict[str, Any] | None]
-"""A stage with its inputs loaded. It gives its result, or None if it was told to stop."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class StageRunner:
-    folder: Path
+    """The `Run` that a stage's job is given."""
+
+    site: StageSite
     recipe: Recipe
     base: Path | None
     """The folder of the model that the run starts from."""
-    mesh: Mesh
     data: TrainingData
-    terms: tuple[RewardTerm, ...]
-    python_rewards: Mapping[str, Sequence[PythonReward]]
-    """For each stage."""
-    callbacks: Callbacks
+    objective: Objective
 
-    def run(self, number: int, name: str, stage: Stage) -> dict[str, Any]:
-        """Runs what is left of a stage, and gives its result. That is empty if a callback stopped it."""
-        folder = run_folder.stage_folder(self.folder, number, name)
-        if hosts.on_lead((folder / run_folder.RESULT).exists):
-            return read_json(folder / run_folder.RESULT)
-        site = StageSite(
-            run=self.folder,
-            folder=folder,
-            name=name,
-            seed=(self.recipe.seed, number),
-            mesh=self.mesh,
-            interruptions=Interruptions(self.mesh, self.recipe.save_seconds),
-            callbacks=self.callbacks,
-            peak_flops=peak_flops(),
-        )
-        makers: dict[Artifact, Callable[[StageSite, Any], Work]] = {
-            Artifact.POLICY: self._make_policy,
-            Artifact.PREFERENCES: self._make_preferences,
-            Artifact.REWARD_MODEL: self._make_reward_model,
-        }
-        work = makers[stage.makes](site, stage)
-        with site.interruptions:
+    def run(self, job: Job) -> dict[str, Any]:
+        """Runs what is left of the stage, and gives its result. That is empty if a callback stopped it."""
+        path = self.site.folder / run_folder.RESULT
+        if hosts.on_lead(path.exists):
+            return read_json(path)
+        work = job.prepare(dataclasses.replace(self, recipe=self._with_taught_targets()))
+        with self.site.interruptions:
             if (result := work()) is not None:
-                hosts.on_lead(lambda: write_json(folder / run_folder.RESULT, result))
+                hosts.on_lead(lambda: write_json(path, result))
         return result or {}
 
-    def _make_policy(self, site: StageSite, stage: PolicyTraining) -> Work:
-        model = self._latest_policy().learning_from(self.data.corpus.profile, self.recipe.resolution)
-        policy, data = model.policy, self._data_for(model.policy)
-        policy.settings = self.recipe.policy.with_trace(stage.writes_trace(before=policy.settings.writes_trace))
-        examples = WindowExamples(
-            data=data,
-            tokenize=model.tokenize,
-            stage=stage,
-            augment=self.recipe.augment,
-            policy=policy.settings,
-            seed=site.seed,
-            lengths=curriculum_lengths(data, stage, policy.codec, self.mesh),
-        )
-        job = Job(
-            stage=stage,
-            step=self._step(stage, self.python_rewards[site.name], model),
-            examples=examples,
-            workload=Workload.of(policy, stage.crop, cached=self.recipe.cache_features),
-            validate=functools.partial(self._validate, stage, data, model.detokenize),
-            reward_model=self._reward_model(policy, data) if Artifact.REWARD_MODEL in stage.needs(site.name) else None,
-            terms=self.terms if stage.takes_reward_terms else (),
-            has_reviews=data.has_reviews,
-        )
-        return _training(site, job, model)
+    @property
+    def augment(self) -> Augment:
+        return self.recipe.augment
 
-    def _make_preferences(self, site: StageSite, stage: Preferences) -> Work:
-        model = self._latest_policy()
-        return functools.partial(mine, site, stage, model, self._data_for(model.policy))
+    def policy(self) -> ModelAndTokenizer:
+        if folder := run_folder.own_output(self.site.run, run_folder.POLICY):
+            model = ModelAndTokenizer.load(folder, self.site.mesh, self.recipe.compute)
+            model.policy.settings = self.recipe.policy.with_trace(model.policy.settings.writes_trace)
+        else:
+            entries = self.data.training("all")
+            texts = [self.data.traces[entry.id].trace for entry in entries]
+            prompts = [entry.prompt for entry in entries if entry.prompt]
+            model = initial_models.initial_policy(self.recipe, self.base, self.site.mesh, texts, prompts)
+        return model.learning_from(self.data.corpus.profile, self.recipe.resolution)
 
-    def _make_reward_model(self, site: StageSite, stage: Reward) -> Work:
-        recipe, from_policy = self.recipe, stage.start == "policy"
-        origin = run_folder.policy_folder(self.folder) if from_policy else initial_models.pretrained_base(recipe)
-        model = initial_models.initial_reward_model(recipe, stage, origin, self.mesh)
-        path = self._output(run_folder.PREFERENCES) / run_folder.PREFERENCES
-        preferences = PreferenceData(path, self._data_for(model.policy), model.tokenize, recipe.decoding.trace_budget)
-        job = Job(
-            stage=stage,
-            step=stage.step,
-            examples=preferences.examples(stage, recipe.augment, site.seed),
-            workload=Workload.of(model.policy, cached=recipe.cache_features),
-            validate=lambda model, *_: preferences.validate(model, self.mesh),
-        )
-        return _training(site, job, model)
+    def new_reward_model(self, *, from_policy: bool, trains: Iterable[Part]) -> ModelAndTokenizer:
+        origin = run_folder.policy_folder(self.site.run) if from_policy else initial_models.pretrained_base(self.recipe)
+        return initial_models.initial_reward_model(self.recipe, tuple(trains), origin, self.site.mesh)
 
-    def _step(self, stage: Any, rewards: Sequence[PythonReward], model: ModelAndTokenizer) -> Callable[[Any], Step]:
-        if not rewards:
-            return stage.step
-        return functools.partial(stage.split_step, score=HostScorer(rewards, model, self.mesh))
-
-    def _validate(
-        self,
-        stage: PolicyTraining,
-        data: TrainingData,
-        detokenize: Callable[[Any], str],
-        policy: Policy,
-        step: int,
-        log: StageLog,
-    ) -> dict[str, float]:
-        if not (entries := data.validation):
-            return {}
-        windows = data.windows(entries)
-        if not stage.trains_answers:
-            return validation.head_scores(policy, windows, self.mesh)
-        if stage.sampling:
-            changed = [entry for entry in entries if entry.changed] or entries
-            shown = list(data.windows(spread(changed, validation.PICTURED_WINDOWS)))
-            log.show(step, *validation.picture_rollouts(policy, shown, self.mesh, stage.sampling, detokenize))
-        greedy = validation.greedy_scores(policy, windows, self.mesh, detokenize)
-        return greedy | validation.free_scores(policy, windows, self.mesh)
-
-    def _latest_policy(self) -> ModelAndTokenizer:
-        if folder := run_folder.own_output(self.folder, run_folder.POLICY):
-            return ModelAndTokenizer.load(folder, self.mesh, self.recipe.compute)
-        texts = [self.data.traces[entry.id].trace for entry in self.data.training("all")]
-        return initial_models.initial_policy(self.recipe, self.base, self.mesh, texts)
-
-    def _data_for(self, model: Policy) -> TrainingData:
-        if not self.recipe.cache_features:
-            return self.data
-        cache = FeatureCache(model, self.recipe.tiles.layers, self.mesh)
-        if not cache.folder.exists():
-            report(f"The tower's features are kept in {cache.folder}. The first pass over the data fills it, slowly.")
-        return dataclasses.replace(self.data, cache=cache)
-
-    def _reward_model(self, policy: Policy, data: TrainingData) -> RewardModel:
-        folder, compute = self._output(run_folder.REWARD_MODEL), self.recipe.compute
-        model: Any = ModelAndTokenizer.load(folder, self.mesh, compute, kind=RewardModel, cast=True).policy
-        if model.tokens != policy.tokens:
-            raise InputError(f"The reward model in {folder} has another tokenizer than the policy. Train it again.")
-        if data.cache and data.cache.folder != FeatureCache(model, self.recipe.tiles.layers, self.mesh).folder:
+    def reward_model(self, policy: Policy, prompter: Prompter) -> RewardModel:
+        folder, compute = self.output(run_folder.REWARD_MODEL), self.recipe.compute
+        model: Any = ModelAndTokenizer.load(folder, self.site.mesh, compute, model_class=RewardModel, cast=True).policy
+        if not model.tokens.reads_like(policy.tokens):
+            raise InputError(
+                f"The reward model in {folder} reads other tokens or images than the policy. Train it again."
+            )
+        if prompter.cache and prompter.cache.folder != self._cache(model).folder:
             raise InputError(
                 f"The reward model in {folder} has another tower than the policy. Set cache_features=false."
             )
         return model
 
-    def _output(self, marker: str) -> Path:
-        folder = run_folder.find_output(self.folder, marker)
+    def prompter(self, model: ModelAndTokenizer) -> Prompter:
+        cache = self._cache(model.policy) if self.recipe.cache_features else None
+        if cache and not cache.folder.exists():
+            report(f"The tower's features are kept in {cache.folder}. The first pass over the data fills it, slowly.")
+        return Prompter(self.data, model, cache)
+
+    def output(self, marker: str) -> Path:
+        folder = run_folder.find_output(self.site.run, marker)
         assert folder is not None  # Checked before the first stage.
         return folder
 
+    def _cache(self, model: Policy) -> FeatureCache:
+        return FeatureCache(model, self.recipe.tiles.tower_layers, self.site.mesh)
 
-def _training(site: StageSite, job: Job, model: ModelAndTokenizer) -> Work:
-    hosts.on_lead(lambda: model.save_metadata(site.folder))
-    return functools.partial(train_stage, site, job, model.policy)
+    def _with_taught_targets(self) -> Recipe:
+        """Once a run has a policy, that knows its targets best: training adds to what is stored of them."""
+        begun = hosts.on_lead((self.site.folder / run_folder.POLICY).exists)
+        folder = self.site.folder if begun else run_folder.own_output(self.site.run, run_folder.POLICY)
+        taught = Manifest.read(folder) if folder else None
+        return self.recipe.replace(targets=taught.policy.targets) if taught else self.recipe

@@ -4,6 +4,7 @@ import csv
 import functools
 import hashlib
 import itertools
+import json
 import math
 import os
 import re
@@ -11,7 +12,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import tomli_w
+from etils import epath
 
 from quakecd.data.corpus.building import build_corpus
 from quakecd.data.corpus.sources import SPLITS
@@ -24,10 +25,12 @@ from quakecd.eval import plots
 from quakecd.eval.cases import ALL, find_split
 from quakecd.eval.report import evaluate_files
 from quakecd.eval.reranker import Reranker
+from quakecd.train.checkpoints.run_folder import RUN
 from quakecd.train.distributed import hosts
 from quakecd.train.distributed.folders import write_json
 from quakecd.train.inference.evaluation import load_method
 from quakecd.train.training.monitor import report
+from quakecd.train.workflows.claim import identity, stored_recipe
 from quakecd.train.workflows.initial_models import resolve
 from quakecd.train.workflows.recipe import Recipe
 from quakecd.train.workflows.train import train
@@ -76,18 +79,23 @@ def sweep(
 
     result: dict[str, Any] = {"format": FORMAT, "recipe": recipe, "data": str(data), "split": split, "init": init}
     result |= {"settings": list(settings), "reranker": rerank and rerank.name, "keys": [*points[0].swept], "rows": []}
+    # A run is known by its recipe, so more values can be swept into the same sweep later.
+    begun = {
+        path.parent.name: identity(stored_recipe(epath.Path(path.parent))) for path in folder.glob(f"runs/*/{RUN}")
+    }
     for number, point in enumerate(points, 1):
         report(f"Run {number} of {len(points)}: {' '.join(point.overrides)}")
-        source, run = corpus(point.recipe.dialect.window), folder / "runs" / point.name
+        name = next((name for name, keys in begun.items() if keys == identity(point.recipe)), point.name)
+        source, run = corpus(point.recipe.dialect.window), folder / "runs" / name
         if not (folder / RESULTS).exists():  # It marks the folder as one to resume.
             write_json(folder / RESULTS, result)
         train(recipe, source, run, init=init, overrides=point.overrides)
-        page = folder / "reports" / f"{point.name}.html"
+        page = folder / "reports" / f"{name}.html"
         for earlier in (page, page.with_suffix(".json")):
             earlier.unlink(missing_ok=True)
         load = functools.partial(load_method, run)
         scores = evaluate_files(source, page, load=load, split=split, rerank=rerank, track=with_progress)
-        result["rows"].append({"values": point.swept, **_scores(scores["methods"][0]), "run": f"runs/{point.name}"})
+        result["rows"].append({"values": point.swept, **_scores(scores["methods"][0]), "run": f"runs/{name}"})
         write_json(folder / RESULTS, result)
         _write_table(folder, result["rows"])
         with replacing(folder / PLOT) as draft:
@@ -129,8 +137,7 @@ def _plan(recipe: str, settings: Sequence[str], init: str | None) -> list[_Point
         overrides = [f"{key}={value}" for values in choice for key, value in values.items()]
         swept = {key: values[key] for values, axis in zip(choice, axes, strict=True) if len(axis) > 1 for key in values}
         plan, *_ = resolve(Recipe.load(recipe, overrides), init=init)
-        # The digest ties a folder to its whole recipe, so that more values can be swept into the same sweep later.
-        digest = hashlib.sha256(_identity(plan).encode()).hexdigest()[:8]
+        digest = hashlib.sha256(json.dumps(identity(plan), sort_keys=True).encode()).hexdigest()[:8]
         if digest in points:
             raise InputError(
                 f"{' '.join(overrides)} gives the same recipe as {' '.join(points[digest].overrides)}. Drop one."
@@ -139,21 +146,6 @@ def _plan(recipe: str, settings: Sequence[str], init: str | None) -> list[_Point
         label = re.sub(r"[^\w.=,-]", "_", ",".join(f"{key.rpartition('.')[2]}={swept[key]}" for key in swept))
         points[digest] = _Point(f"{label[:60]}-{digest}", swept, overrides, plan)
     return list(points.values())
-
-
-def _identity(recipe: Recipe) -> str:
-    """Its TOML, less the keys that came after format 1 while they stand at their defaults, so old sweeps resume."""
-    content = recipe.to_dict()
-    later: tuple[tuple[dict[str, Any], str, Any], ...] = (
-        (content, "cache_features", False),
-        (content["tiles"], "layers", []),
-        (content["compute"], "sampling_weights", "auto"),
-        (content["compute"], "unroll_decoding", False),
-    )
-    for table, key, default in later:
-        if table[key] == default:
-            del table[key]
-    return tomli_w.dumps(content)
 
 
 def _scores(method: dict[str, Any]) -> dict[str, float | None]:

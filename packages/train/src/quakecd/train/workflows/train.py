@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import inspect
 import pathlib
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -10,6 +11,7 @@ from typing import Any
 
 import jax
 from etils.epath import Path, PathLike
+from jax.sharding import Mesh
 
 from quakecd.data.corpus.metadata import target_name
 from quakecd.data.corpus.storage import Corpus
@@ -19,16 +21,17 @@ from quakecd.data.io.options import ImageryProfile, ReadOptions, SinglePair
 from quakecd.data.traces import template
 from quakecd.data.work import with_progress
 from quakecd.train.checkpoints import run_folder
-from quakecd.train.checkpoints.model_folder import Manifest
+from quakecd.train.checkpoints.manifest import Manifest
 from quakecd.train.distributed import hosts
 from quakecd.train.distributed.folders import in_bucket
 from quakecd.train.method.rewards import RewardTerm
-from quakecd.train.method.stage import Artifact
-from quakecd.train.models.backbone import ModelConfig
-from quakecd.train.models.hub import GENERAL
+from quakecd.train.planning.accelerators import peak_flops
 from quakecd.train.planning.divisibility import require_divisible
+from quakecd.train.stages.job import OPTIONAL_ARRAYS, Artifact, Objective
 from quakecd.train.training.callbacks import Callback, Callbacks
 from quakecd.train.training.data import TrainingData
+from quakecd.train.training.interruption import Interruptions
+from quakecd.train.training.loop import StageSite
 from quakecd.train.training.monitor import report
 from quakecd.train.training.python_rewards import PythonReward
 from quakecd.train.workflows import initial_models
@@ -56,6 +59,8 @@ def train(
     labels_on: str | None = None,
     find: str | None = None,
     rewards: Iterable[RewardTerm | PythonReward | Callable[..., Any]] = (),
+    loss: Callable[..., Any] | None = None,
+    advantages: Callable[..., Any] | None = None,
     callbacks: Iterable[Callback] = (),
 ) -> dict[str, Any]:
     """Runs each stage of a recipe in turn, and writes a run folder that `Detector.load` opens.
@@ -80,6 +85,8 @@ def train(
         labels_on: `"before"` or `"after"`: the date that the labels fit, which registration leaves in place.
         find: What the labels mark, where a corpus does not say: `"buildings"`, `"any"`, or words of your own.
         rewards: Terms to add to GRPO's reward. A bare function is a `PythonReward` of weight 1.
+        loss: In place of `grpo_loss`, with its four arrays, and `reference_log_probs` or `entropy` if it names them.
+        advantages: In place of `group_advantages`: from `rewards[prompts, group]` to an array of that shape.
         callbacks: They hear of each step, validation and set of rollouts, and may stop the run.
 
     Returns:
@@ -90,26 +97,23 @@ def train(
         InputError: A `ValueError`, if an input is at fault. The message says how to mend it.
     """
     hosts.join()
-    folder, terms, listeners = Path(output), tuple(map(_as_term, rewards)), Callbacks(callbacks)
-    is_tune, overrides = recipe == "tune", tuple(overrides)
+    folder, listeners = Path(output), Callbacks(callbacks)
+    objective = Objective(rewards=tuple(map(_as_term, rewards)), loss=loss, advantages=advantages)
     recipe = recipe.override(*overrides) if isinstance(recipe, Recipe) else Recipe.load(recipe, overrides)
     options = ReadOptions.parse(bands, resolution, nodata, change_values, ignore_values, unchanged, register, labels_on)
     find = None if find is None else target_name(find)
     source = _source(data)  # Before a download that could take an hour.
-    if is_tune and init is None and not any(key.startswith("base") for key in overrides) and _is_review(source):
-        report(f"The labels are a review, so tuning starts from {GENERAL}. If another model drew them, give --init.")
-        init = GENERAL
     recipe, base, config = initial_models.resolve(recipe, init=init)
     _require_needs_met(recipe, base)
-    python_rewards = _python_rewards(terms, recipe)
-    require_divisible(recipe.active_stages, config, recipe.mesh.sizes(jax.device_count()))
+    _require_usable(objective, recipe)
+    require_divisible(recipe.shapes, config, recipe.mesh.sizes(jax.device_count()))
     mesh = recipe.mesh.build()
     options = options.for_model(_inherited_reading(base))
     report(hosts.describe_devices())
 
     with (
         reporting_no_room(folder),
-        claimed(folder, recipe, terms),
+        claimed(folder, recipe, objective),
         _open_corpus(source, recipe.dialect.window, options, folder) as corpus,
     ):
         hosts.on_lead(lambda: require_same_corpus(folder, corpus, find))
@@ -124,32 +128,32 @@ def train(
             most_training=recipe.training_windows,
             most_validation=recipe.validation_tiles,
         )
-        _review(recipe, used)
-        runner = StageRunner(
-            folder=folder,
-            recipe=recipe,
-            base=base,
-            mesh=mesh,
-            data=used,
-            terms=tuple(term for term in terms if isinstance(term, RewardTerm)),
-            python_rewards=python_rewards,
-            callbacks=listeners,
-        )
+        _require_suitable(recipe, used)
         with listeners.following(str(folder), settings):
-            return {"run": str(folder), **_run_stages(runner, config)}
+            results: dict[str, Any] = {}
+            for number, name in enumerate(recipe.stages, 1):
+                if job := recipe.jobs.get(name):
+                    site = _site(folder, number, name, recipe, mesh, listeners)
+                    laid_out = with_sampling_layout(recipe, config, name, mesh)
+                    runner = StageRunner(site=site, recipe=laid_out, base=base, data=used, objective=objective)
+                    results |= {name: result} if (result := runner.run(job)) else {}
+                    if listeners.stop(mesh):
+                        report(f"A callback stopped the run in {name}. The same call goes on from here.")
+                        return {"run": str(folder), "stages": results, "stopped": name}
+            return {"run": str(folder), "stages": results, "stopped": None}
 
 
-def _run_stages(runner: StageRunner, config: ModelConfig) -> dict[str, Any]:
-    recipe, results = runner.recipe, {}
-    for number, (name, stage) in enumerate(recipe.stages.items(), 1):
-        if name in recipe.active_stages:
-            laid_out = with_sampling_layout(recipe, config, name, runner.mesh)
-            if result := dataclasses.replace(runner, recipe=laid_out).run(number, name, stage):
-                results[name] = result
-            if runner.callbacks.stop(runner.mesh):
-                report(f"A callback stopped the run in {name}. The same call goes on from here.")
-                return {"stages": results, "stopped": name}
-    return {"stages": results, "stopped": None}
+def _site(run: Path, number: int, name: str, recipe: Recipe, mesh: Mesh, callbacks: Callbacks) -> StageSite:
+    return StageSite(
+        run=run,
+        folder=run_folder.stage_folder(run, number, name),
+        name=name,
+        seed=(recipe.seed, number),
+        mesh=mesh,
+        interruptions=Interruptions(mesh, recipe.save_seconds),
+        callbacks=callbacks,
+        peak_flops=peak_flops(),
+    )
 
 
 def _source(data: PathLike | tuple[PathLike | None, ...]) -> Path | SinglePair:
@@ -163,15 +167,6 @@ def _source(data: PathLike | tuple[PathLike | None, ...]) -> Path | SinglePair:
     return SinglePair(*files)
 
 
-def _is_review(source: Path | SinglePair) -> bool:
-    if not isinstance(source, SinglePair):
-        return Corpus.is_at(source) and any(meaning.reviewed for meaning in Corpus(source).sources.values())
-
-    from quakecd.data.io.polygons import is_review
-
-    return is_review(source.labels)
-
-
 def _inherited_reading(base: Path | None) -> ImageryProfile | None:
     """A tuned model's bands and resampling hold for its next data too. Other pixel sizes are what tuning is for."""
     tuned = Manifest.read(base) if base else None
@@ -181,13 +176,13 @@ def _inherited_reading(base: Path | None) -> ImageryProfile | None:
 def _require_needs_met(recipe: Recipe, base: Path | None) -> None:
     """Each stage finds what it needs, in an earlier stage or in the run that this one starts from."""
     available = _inherited(recipe.base, base) if recipe.base and base else set()
-    for name, stage in recipe.active_stages.items():
-        for artifact, words in stage.needs(name).items():
+    for name, job in recipe.jobs.items():
+        for artifact, words in job.needs.items():
             if artifact not in available:
-                raise InputError(f"stages.{name} needs {words}.")
-        writes_trace = stage.writes_trace(before=Artifact.TRACING_POLICY in available)
-        available -= {Artifact.TRACING_POLICY}
-        available |= {stage.makes, Artifact.TRACING_POLICY} if writes_trace else {stage.makes}
+                raise InputError(f"stages.{name} needs {words.format(name=name)}.")
+        if job.writes_trace is False:
+            available.discard(Artifact.TRACING_POLICY)
+        available |= {job.makes, Artifact.TRACING_POLICY} if job.writes_trace else {job.makes}
 
 
 def _inherited(name: str, base: Path) -> set[Artifact]:
@@ -207,17 +202,22 @@ def _as_term(reward: Any) -> RewardTerm | PythonReward:
     return PythonReward(getattr(reward, "__name__", type(reward).__name__).strip("<>"), reward)
 
 
-def _python_rewards(terms: Sequence[RewardTerm | PythonReward], recipe: Recipe) -> dict[str, list[PythonReward]]:
-    """For each stage, those that the caller gave and those that the recipe names."""
-    if terms and not any(stage.takes_reward_terms for stage in recipe.active_stages.values()):
-        raise InputError("Reward terms were given, and the recipe runs no GRPO stage that could use them.")
-    found = {}
-    for name, stage in recipe.active_stages.items():
-        own = [*(terms if stage.takes_reward_terms else ()), *starmap(PythonReward.named, stage.named_rewards.items())]
-        if len({term.name for term in own}) < len(own):
+def _require_usable(objective: Objective, recipe: Recipe) -> None:
+    """Before any stage runs. It imports the rewards that the recipe names."""
+    takers = [job for job in recipe.jobs.values() if job.takes_objective]
+    if objective and not takers:
+        raise InputError("Rewards, a loss or advantages were given, and the recipe runs no GRPO stage to use them.")
+    for job in takers:
+        names = [term.name for term in (*objective.rewards, *starmap(PythonReward.named, job.named_rewards.items()))]
+        if len(set(names)) < len(names):
             raise InputError("Each reward term needs a name of its own.")
-        found[name] = [term for term in own if isinstance(term, PythonReward)]
-    return found
+    for name, function, arrays in (("loss", objective.loss, 4), ("advantages", objective.advantages, 1)):
+        try:
+            if function is not None:
+                signature = inspect.signature(function)
+                signature.bind(*[None] * arrays, **{it: None for it in OPTIONAL_ARRAYS if it in signature.parameters})
+        except (TypeError, ValueError) as error:
+            raise InputError(f"`{name}` must be a function that takes {arrays} array(s), and {error}.") from error
 
 
 @contextlib.contextmanager
@@ -243,20 +243,20 @@ def _open_corpus(data: Path | SinglePair, side: int, options: ReadOptions, run: 
         shutil.rmtree(built, ignore_errors=True)
 
 
-def _review(recipe: Recipe, data: TrainingData) -> None:
+def _require_suitable(recipe: Recipe, data: TrainingData) -> None:
     """Refuses a corpus that the recipe cannot use, and says what the run will train on."""
     corpus = data.corpus
     if corpus.side != recipe.dialect.window:
         raise InputError(f"{corpus.folder} has windows of {corpus.side} px. Set dialect.window to that.")
-    for name, stage in recipe.active_stages.items():
-        if data.has_reviews and not stage.takes_reviews:
+    for name, job in recipe.jobs.items():
+        if data.has_reviews and not job.takes_reviews:
             raise InputError(
                 f"stages.{name} needs labels for whole windows, and a review leaves ground unknown. "
                 f"Use the recipe tune, or set stages.{name}.steps=0."
             )
-        if stage.reads and not data.training(stage.reads):
+        if job.reads and not data.training(job.reads):
             raise InputError(
-                f"The data has no training window in the subset {stage.reads!r}, which stages.{name} reads. "
+                f"The data has no training window in the subset {job.reads!r}, which stages.{name} reads. "
                 f"Give more training data, or set stages.{name}.subset=all."
             )
     validation = sum(entry.split == "val" for entry in corpus.entries)
@@ -264,9 +264,8 @@ def _review(recipe: Recipe, data: TrainingData) -> None:
         f"{len(data.training('sft'))} windows for SFT, {len(data.training('rl'))} for RL and {validation} for "
         f"validation; {len(corpus.manifest['dropped'])} dropped as leaks or noise"
     )
-    tracings = [stage.tracing for stage in recipe.active_stages.values()]
     templated = sum(data.traces[entry.id].origin == template.ORIGIN for entry in data.training("all"))
-    if templated and any(tracing and tracing.expects_teacher for tracing in tracings):
+    if templated and any(job.expects_teacher for job in recipe.jobs.values()):
         report(
             f"warning: {templated} training traces are the template's, and the paper's came from a teacher "
             "model. See `quakecd corpus --teacher`."

@@ -34,12 +34,12 @@ class ConvConfig:
         if self.width < 1 or self.depth < 0:
             raise ValueError("width must be 1 or more, and depth 0 or more")
 
-    def flops(self, side: int, *, trained: bool) -> float:
-        """For one pair."""
+    def flops(self, side: int, images: int, *, trained: bool) -> float:
+        """For the images of one prompt."""
         trunk, own = resnet.PRODUCTS, float(cell_products(FEATURES, self.width, self.depth))
         if self.stages == 3:
             trunk, own = trunk + resnet.DEEP_PRODUCTS, pyramid_products(FEATURES, resnet.DEEP, self.width, self.depth)
-        return 2 * (side // resnet.STRIDE) ** 2 * (2 * trunk + own * (3 if trained else 1))
+        return 2 * (side // resnet.STRIDE) ** 2 * (images * trunk + own * (3 if trained else 1))
 
     def build(self, out_width: int, rngs: nnx.Rngs) -> Tower:
         return (ConvTower if self.stages == 2 else PyramidTower)(self, out_width, rngs)
@@ -56,10 +56,10 @@ class ConvTower(PairEncoder):
 
     def __call__(self, images: Images, compute: Compute, layers: tuple[int, ...] = ()) -> ImageFeatures:
         pixels = _pixels(images, compute)
-        [features] = _trunk_features(self.trunk, pixels)
+        [features] = _trunk_features(self.trunk, pixels, len(images))
         block = (1, resnet.STRIDE, resnet.STRIDE, 1)
         colours = jax.lax.reduce_window(pixels, 0.0, jax.lax.add, block, block, "VALID") / resnet.STRIDE**2
-        return ImageFeatures(self.encode(features, _by_pair(colours), CELLS))
+        return ImageFeatures(self.encode(features, _by_prompt(colours, len(images)), CELLS))
 
 
 class PyramidTower(Pyramid):
@@ -71,11 +71,8 @@ class PyramidTower(Pyramid):
     def frozen(self) -> list[nnx.Module]:
         return [self.trunk]
 
-    def frozen_features(self, images: Images, compute: Compute) -> list[Float[Array, "batch 2 _ _ _"]]:
-        return _trunk_features(self.trunk, _pixels(images, compute))
-
     def __call__(self, images: Images, compute: Compute, layers: tuple[int, ...] = ()) -> ImageFeatures:
-        fine, coarse = self.frozen_features(images, compute)
+        fine, coarse = _trunk_features(self.trunk, _pixels(images, compute), len(images))
         return ImageFeatures(self.encode(fine, coarse, CELLS))
 
 
@@ -83,11 +80,11 @@ def _pixels(images: Images, compute: Compute) -> Float[Array, "batch*images heig
     return constrain(jax.lax.collapse(normalise(images).astype(compute.dtype), 0, 2), "batch")
 
 
-def _trunk_features(trunk: resnet.Trunk, pixels: resnet.Maps) -> list[Float[Array, "batch 2 _ _ _"]]:
+def _trunk_features(trunk: resnet.Trunk, pixels: resnet.Maps, batch: int) -> list[Float[Array, "{batch} _ _ _ _"]]:
     """The first two stages' maps as one, at a stride of 8; then the third's, if there is one."""
     fine, coarse, *deep = trunk(pixels)
-    return [_by_pair(maps) for maps in (jnp.concatenate([space_to_depth(fine, 2), coarse], axis=-1), *deep)]
+    return [_by_prompt(maps, batch) for maps in (jnp.concatenate([space_to_depth(fine, 2), coarse], axis=-1), *deep)]
 
 
-def _by_pair(maps: resnet.Maps) -> Float[Array, "batch 2 _ _ _"]:
-    return maps.reshape(-1, 2, *maps.shape[1:])
+def _by_prompt(maps: resnet.Maps, batch: int) -> Float[Array, "{batch} _ _ _ _"]:
+    return maps.reshape(batch, -1, *maps.shape[1:])

@@ -1,4 +1,7 @@
-"""A few convolutions over both dates' frozen features, so that each date's tokens already tell what changed."""
+"""A few convolutions over both dates' frozen features, so that each date's tokens already tell what changed.
+
+A single image stands for both dates.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -23,18 +26,19 @@ class PairEncoder(nnx.Module):
 
     def encode(
         self,
-        features: Float[Array, "batch 2 rows columns features"],
-        colours: Float[Array, "batch 2 rows columns 3"],
+        features: Float[Array, "batch images rows columns features"],
+        colours: Float[Array, "batch images rows columns 3"],
         cells: int,
-    ) -> Float[Array, "batch 2 rows//{cells} columns//{cells} channels"]:
+    ) -> Float[Array, "batch images rows//{cells} columns//{cells} channels"]:
         """One vector for each date and each square of `cells` x `cells`."""
-        before, after = jnp.unstack(jax.nn.gelu(self.each_date(self.trunk_norm(features))), axis=1)
+        dates = jax.nn.gelu(self.each_date(self.trunk_norm(features)))
+        before, after = dates[:, 0], dates[:, -1]
         x = self.both_dates(jnp.concatenate([before, after, abs(after - before)], axis=-1))
         for mixer in self.mixers:
             x += mixer(x)
         # A trace speaks of light and colour, which the layers above learn to ignore.
-        x = self.output(jnp.concatenate([self.norm(x), *jnp.unstack(colours, axis=1)], axis=-1))
-        return jnp.stack([space_to_depth(half, cells) for half in jnp.split(x, 2, axis=-1)], axis=1)
+        x = self.output(jnp.concatenate([self.norm(x), colours[:, 0], colours[:, -1]], axis=-1))
+        return jnp.stack([space_to_depth(half, cells) for half in jnp.split(x, 2, axis=-1)[: dates.shape[1]]], axis=1)
 
 
 class Mixer(nnx.Module):

@@ -1,4 +1,7 @@
-"""Compares two dates at three scales. What it finds is the same whichever date comes first."""
+"""Compares two dates at three scales. What it finds is the same whichever date comes first.
+
+A single image stands for both dates.
+"""
 
 from collections.abc import Iterable
 
@@ -11,7 +14,7 @@ from quakecd.train.models.layers import LayerNorm, Linear
 from quakecd.train.models.towers.pair_encoder import Cells, Mixer
 from quakecd.train.models.vit import space_to_depth
 
-Dates = Float[Array, "batch 2 rows columns width"]
+Dates = Float[Array, "batch images rows columns width"]
 WIDER = 4 / 3
 """The coarse levels, against the fine one."""
 
@@ -36,10 +39,10 @@ class Pyramid(nnx.Module):
 
     def encode(
         self,
-        fine: Float[Array, "batch 2 rows columns fine"],
-        coarse: Float[Array, "batch 2 rows//2 columns//2 coarse"],
+        fine: Float[Array, "batch images rows columns fine"],
+        coarse: Float[Array, "batch images rows//2 columns//2 coarse"],
         cells: int,
-    ) -> Float[Array, "batch 2 rows//{cells} columns//{cells} channels"]:
+    ) -> Float[Array, "batch images rows//{cells} columns//{cells} channels"]:
         """One vector for each date and each square of `cells` x `cells`. Swapping the dates swaps them."""
         coarse = jax.nn.gelu(self.read_coarse(_standardised(coarse)))
         fine = jax.nn.gelu(self.read_fine(_standardised(fine)) + _enlarged(self.lend(coarse)))
@@ -61,7 +64,7 @@ class Comparison(nnx.Module):
         """How the dates differ, in either order; and what each has that the other lacks."""
         own, other = jnp.split(self.sides(dates), 2, axis=-1)
         each = jax.nn.gelu(own + other[:, ::-1])
-        return self.output(jnp.concatenate([each[:, 0] + each[:, 1], abs(dates[:, 0] - dates[:, 1])], axis=-1)), each
+        return self.output(jnp.concatenate([each[:, 0] + each[:, -1], abs(dates[:, 0] - dates[:, -1])], axis=-1)), each
 
 
 def pyramid_products(fine: int, coarse: int, width: int, depth: int) -> float:

@@ -25,12 +25,12 @@ def quakecd(*arguments):
 
 
 def test_it_is_small_and_its_recipe_is_the_built_in_one():
-    assert sum(file.stat().length for file in locate("shipped").iterdir()) < 8e6
-    assert Recipe.load(locate("shipped") / "recipe.toml") == Recipe.load("shipped")
+    assert sum(file.stat().length for file in locate("levir").iterdir()) < 8e6
+    assert Recipe.load(locate("levir") / "recipe.toml") == Recipe.load("levir")
 
 
 def test_packing_rounds_to_float16_and_damage_is_named(tmp_path):
-    folder, mesh = shutil.copytree(locate("shipped"), tmp_path / "copy"), MeshShape().build()
+    folder, mesh = shutil.copytree(locate("levir"), tmp_path / "copy"), MeshShape().build()
     policy = jax.tree.map(lambda weight: np.asarray(weight) / 3, ModelAndTokenizer.load(folder, mesh).policy)
     packed.pack(policy, folder)
     rounded = jax.tree.map(lambda weight: weight.astype(np.float16), policy)
@@ -42,31 +42,29 @@ def test_packing_rounds_to_float16_and_damage_is_named(tmp_path):
 
 def test_a_folder_that_is_no_resnet_is_refused(tmp_path):
     write_scenes(tmp_path / "data", 3, 0)
-    result = quakecd(
-        "train", "shipped", "--data", tmp_path / "data", "-o", tmp_path / "run", f"tower.resnet={tmp_path}"
-    )
+    result = quakecd("train", "levir", "--data", tmp_path / "data", "-o", tmp_path / "run", f"tower.resnet={tmp_path}")
     assert result.exit_code == 2
     assert "is not a ResNet-18" in result.stderr
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("command", ["predict", "explain", "evaluate"])
-def test_it_is_also_named_levir_and_says_its_terms(command, tmp_path):
+def test_it_says_its_terms(command, tmp_path):
     write_scenes(tmp_path / "data", 1, 0)
     inputs = [tmp_path / "data"] if command == "evaluate" else [tmp_path / "data" / date for date in "AB"]
     result = quakecd(
         command, *inputs, "--model", "levir", "-o", tmp_path / ("maps" if command == "predict" else "page.html")
     )
     assert result.exit_code == 0
-    assert all(words in result.stderr for words in ("shipped model", "academic use only", "0.5 m", "built or removed"))
+    assert all(words in result.stderr for words in ("levir model", "academic use only", "0.5 m", "built or removed"))
 
 
 @pytest.mark.slow
 def test_evaluate_compares_models_with_the_last_first_and_samples_with_a_fixed_seed(tmp_path):
     write_scenes(tmp_path / "data", 1, 0)
-    models = ["--model", "shipped", "--model", shutil.copytree(locate("shipped"), tmp_path / "twin")]
+    models = ["--model", "levir", "--model", shutil.copytree(locate("levir"), tmp_path / "twin")]
     result = json.loads(quakecd("evaluate", tmp_path / "data", "-o", tmp_path, *models, "--samples", 3).stdout)
-    assert [method["name"] for method in result["methods"]] == ["twin", "shipped"]
+    assert [method["name"] for method in result["methods"]] == ["twin", "levir"]
     assert result["methods"][0]["statuses"]["VALID"] == 1
     assert (result["most_different"], result["comparisons"][0]["difference"]["f1"]) == ([], 0)
 
@@ -87,9 +85,9 @@ def test_it_finds_real_buildings(real_data, model):
 def test_tuning_moves_every_weight_but_the_resnets(tmp_path):
     write_scenes(tmp_path / "data", 3, 0)
     overrides = ["stages.traces.steps=2", "stages.traces.crop=64", "stages.traces.optimizer=adamw"]
-    train("tune", tmp_path / "data", tmp_path / "run", overrides=overrides)
+    train("tune", tmp_path / "data", tmp_path / "run", init="levir", overrides=overrides)
     before, after = (
-        ModelAndTokenizer.load(model, MeshShape().build()).policy for model in (locate("shipped"), tmp_path / "run")
+        ModelAndTokenizer.load(model, MeshShape().build()).policy for model in (locate("levir"), tmp_path / "run")
     )
     everything = toys.changed(before, jax.tree.map(lambda weight: np.asarray(weight) + 1, before))
     assert toys.changed(before, after) == {name for name in everything if ".trunk." not in name} != everything

@@ -1,0 +1,74 @@
+"""A model's manifest: all that is stored of it beside its weights, its config and its tokenizer."""
+
+import dataclasses
+from typing import Self
+
+import pydantic
+from etils.epath import Path, PathLike
+
+from quakecd.data.errors import InputError
+from quakecd.data.io.options import ImageryProfile
+from quakecd.maps.calibration import Calibration
+from quakecd.train.checkpoints import run_folder
+from quakecd.train.checkpoints.tokenizer_files import load_tokenizer
+from quakecd.train.distributed.folders import read_json, write_json
+from quakecd.train.models.hub import GENERAL, LEVIR
+from quakecd.train.models.lora import Lora
+from quakecd.train.policy.settings import PolicySettings
+from quakecd.train.policy.tokens import text_encoder
+
+FORMAT = 2
+TERMS = {
+    LEVIR: "It was trained on LEVIR-CD, whose terms allow academic use only.",
+    GENERAL: "It was trained on LEVIR-CD, CLCD, SZTAKI, OpenAerialMap and OpenStreetMap, and is for academic use only.",
+}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Manifest:
+    """The content of `quakecd.json`, or of a reward model's `reward.json`."""
+
+    format: int = FORMAT
+    policy: PolicySettings
+    dtype: str
+    """What the model computed in when it was trained."""
+    lora: Lora = dataclasses.field(default_factory=Lora)
+    imagery: ImageryProfile | None = None
+    terms: str | None = None
+    """What limits its use. A model that is tuned from it inherits them."""
+    calibrations: tuple[Calibration, ...] = ()
+    """One for each target, or none. They hold for these very weights, so training does not pass them on."""
+
+    @classmethod
+    def read(cls, model: PathLike, name: str = run_folder.POLICY) -> Self | None:
+        """None for a model that was never taught the mask language."""
+        path = run_folder.policy_folder(model) / name
+        if not path.exists():
+            return None
+        content = read_json(path)
+        if content.get("format") not in (1, FORMAT):
+            raise InputError(f"{path} has format {content.get('format')}, and this release reads 1 and 2. Upgrade it.")
+        try:
+            manifest = pydantic.TypeAdapter(cls).validate_python(content)
+        except pydantic.ValidationError as error:
+            raise InputError(f"{path} is damaged. Restore it. {error}") from error
+        if manifest.format == FORMAT:
+            return manifest
+        policy = manifest.policy.with_trace(content["policy"].get("writes_trace", True))
+        policy = _with_padding(dataclasses.replace(policy, wording=policy.tiles.default_wording), path.parent)
+        terms = manifest.terms or (TERMS[LEVIR] if run_folder.first_base(path.parent) == LEVIR else None)
+        return dataclasses.replace(manifest, format=FORMAT, policy=policy, terms=terms)
+
+    def write(self, path: PathLike) -> None:
+        write_json(path, dataclasses.asdict(self))
+
+
+def _with_padding(policy: PolicySettings, folder: Path) -> PolicySettings:
+    """In format 1, pad tokens made all targets' prompts as long as the longest, and were attended to."""
+    if len(policy.targets) < 2:
+        return policy
+    lengths = [len(ids) for ids in map(text_encoder(load_tokenizer(folder)), policy.instructions)]
+    padded = zip(policy.targets, lengths, strict=True)
+    return dataclasses.replace(
+        policy, targets=tuple(dataclasses.replace(it, padding=max(lengths) - n) for it, n in padded)
+    )

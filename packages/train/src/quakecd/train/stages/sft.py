@@ -1,0 +1,73 @@
+"""The stage of supervised fine-tuning."""
+
+import dataclasses
+import functools
+from typing import Literal
+
+import jax
+import optax
+from jaxtyping import PRNGKeyArray
+
+from quakecd.train.method.batch import Batch
+from quakecd.train.method.leaves import with_pseudo_labels
+from quakecd.train.method.sft import answer_loss, with_answers
+from quakecd.train.method.update import Frozen, Learner, Metrics, Step, bucketed, gradient_of, update
+from quakecd.train.policy.settings import PolicySettings
+from quakecd.train.stages.job import Job, Run, Work
+from quakecd.train.stages.policy_training import check_crop, shape_of, training, window_task
+from quakecd.train.training.batches import Tracing
+from quakecd.train.training.settings import PolicyTraining, Share, Weight
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Sft(PolicyTraining):
+    kind: Literal["sft"] = "sft"
+    target: Literal["mask", "trace_and_mask"] = "mask"
+    trace_dropout: Share = 0.0
+    trace_swap: Share = 0.0
+    expects_teacher: bool = False
+    leaf_weight: Weight = 0.0
+
+
+def build(stage: Sft) -> Job:
+    shape, step, has_traces = shape_of(stage), functools.partial(_step, stage), stage.target == "trace_and_mask"
+
+    def check(policy: PolicySettings) -> None:
+        check_crop(stage, policy)
+        if stage.leaf_weight:
+            policy.tiles.require_head("leaf_weight")
+        if has_traces and not policy.decoding.trace_budget:
+            raise ValueError("its target has a trace, so decoding.trace_budget must be above 0")
+        if stage.trace_dropout + stage.trace_swap >= 1:
+            raise ValueError("trace_dropout and trace_swap must add up to less than 1, or no trace is learned")
+
+    def prepare(run: Run) -> Work:
+        model, tracing = run.policy(), Tracing(stage.trace_dropout, stage.trace_swap) if has_traces else None
+        model.policy.settings = model.policy.settings.with_trace(has_traces)
+        task = window_task(run, stage, shape, model, run.prompter(model), step=step, tracing=tracing)
+        return training(run, task, model)
+
+    return Job(
+        shape=shape,
+        check=check,
+        prepare=prepare,
+        step=step,
+        reads=stage.subset,
+        writes_trace=has_traces,
+        expects_teacher=has_traces and stage.expects_teacher,
+        takes_reviews=True,
+    )
+
+
+def _step(stage: Sft, optimizer: optax.GradientTransformation) -> Step:
+    loss = functools.partial(answer_loss, leaf_weight=stage.leaf_weight, batch_size=stage.batch)
+
+    @jax.jit(donate_argnames="learner")
+    def step(learner: Learner, frozen: Frozen, batch: Batch, key: PRNGKeyArray) -> tuple[Learner, Metrics]:
+        batch = with_pseudo_labels(batch, frozen.reference_model)
+        examples, counts = with_answers(frozen.model(learner.weights), batch, key)
+        gradient = bucketed(gradient_of(loss, learner.weights, frozen), examples.ids.shape[-1], stage.steps)
+        learner, metrics = update(gradient, learner, examples, optimizer, stage.microbatches)
+        return learner, metrics | counts
+
+    return step

@@ -1,0 +1,51 @@
+"""The keys that stages share, as plain settings. `docs/recipes.md` explains each."""
+
+import dataclasses
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from quakecd.codec.alphabet import TILE
+from quakecd.train.policy.parts import Part
+
+type Share = Annotated[float, Field(ge=0, le=1)]
+type Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+type Weight = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+type Count = Annotated[int, Field(ge=1, strict=True)]
+type Subset = Literal["sft", "rl", "all"]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Stage:
+    steps: Annotated[int, Field(ge=0, strict=True)] | None = None
+    batch: Count
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Training(Stage):
+    """Of a stage that changes weights."""
+
+    epochs: Positive = 1.0
+    microbatches: Count = 1
+    trains: Annotated[tuple[Part, ...], Field(min_length=1)] = ("vision", "decoder")
+    optimizer: Literal["adamw", "muon"] = "adamw"
+    learning_rate: Positive
+    warmup: Annotated[float, Field(ge=0, lt=1)] = 0.03
+    final_rate: Share = 0.0
+    weight_decay: Weight = 0.0
+    max_gradient_norm: Positive = 1.0
+    validate_every: Count | None = None
+    profile: tuple[Count, Count] | None = None
+
+    def step_count(self, examples: int) -> int:
+        return max(1, round(self.epochs * examples / self.batch)) if self.steps is None else self.steps
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class PolicyTraining(Training):
+    """Of a stage that trains the policy on the corpus's windows."""
+
+    subset: Subset = "sft"
+    crop: Annotated[int, Field(gt=0, multiple_of=TILE)] | None = None
+    focus: Share = 0.0
+    order: Literal["shuffled", "shortest_first", "shortest_change_first"] = "shuffled"
