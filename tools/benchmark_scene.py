@@ -27,6 +27,7 @@ from quakecd.data.corpus.generated import generate_scene
 from quakecd.data.io.grids import Grid
 from quakecd.data.io.options import ImageryProfile
 from quakecd.data.io.rasters import gdal_settings
+from quakecd.data.io.review_settings import ReviewSettings
 from quakecd.maps.calibration import UNCALIBRATED
 from quakecd.maps.folders import predict_files
 from quakecd.maps.prediction import Prediction
@@ -39,6 +40,7 @@ class Threshold:
     """Marks the leaves whose first pixel differs much more than is usual in its window."""
 
     window, batch, profile = 256, 128, ImageryProfile(pixel_size=0.5)
+    images, review_settings = 2, ReviewSettings()
     grain, calibration = 8, UNCALIBRATED
 
     def __call__(self, pairs: UInt8[np.ndarray, "windows 2 side side 3"], prompts: object) -> Prediction:

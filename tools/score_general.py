@@ -29,8 +29,8 @@ from quakecd.eval.cases import Case, find_split, scored
 from quakecd.eval.methods import answers_of
 from quakecd.eval.metrics import Counts, summarise
 from quakecd.maps.prediction import Prediction
-from quakecd.train.inference.detector import Predictor
 from quakecd.train.inference.loading import load_for_inference
+from quakecd.train.inference.predictor import Predictor
 from quakecd.train.models.hub import LEVIR
 
 VALIDATION = {"levir/val": BUILDINGS, "whu/val": BUILDINGS, "clcd/val": ANY, "sztaki/val": ANY}
@@ -135,7 +135,7 @@ def main(data: Path, model: str | None, final: bool) -> None:
     validation: dict[str, list[tuple[Case, Prediction]]] = collections.defaultdict(list)
     for name, target in (VALIDATION | (ONCE if final else {})).items():
         cases = cases_of(data / name)
-        answers = list(answers_of(default.finding(target) if targets else default, cases))
+        answers = list(answers_of(default.asking(target) if targets else default, cases))
         masks = [answer.mask for answer in answers]
         print(f"{name}, {target}: {f1(cases, masks)}; unrefined, {f1(cases, [*map(unrefined, masks)])}", flush=True)
         validation[target] += zip(cases, answers, strict=True) if name in VALIDATION else []

@@ -12,6 +12,7 @@ from quakecd.cli.main import app
 from quakecd.data.corpus.generated import write_scenes
 from quakecd.data.errors import OutputError
 from quakecd.data.io.options import ImageryProfile
+from quakecd.data.io.review_settings import ReviewSettings
 from quakecd.maps.calibration import UNCALIBRATED
 from quakecd.maps.folders import predict_files
 from quakecd.maps.prediction import Prediction
@@ -63,6 +64,7 @@ def test_a_command_that_runs_out_of_room_leaves_nothing(command):
 
 class Specks:
     window, batch, profile = 64, 1, ImageryProfile()
+    images, review_settings = 2, ReviewSettings()
     grain, calibration = 1, UNCALIBRATED
 
     def __call__(self, pairs, prompts):

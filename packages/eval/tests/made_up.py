@@ -6,6 +6,7 @@ import numpy as np
 
 from quakecd.data.io.options import ImageryProfile
 from quakecd.data.io.rasters import write_image, write_mask
+from quakecd.data.io.review_settings import ReviewSettings
 from quakecd.eval.methods import Method
 from quakecd.eval.representations import Pixels
 from quakecd.maps.calibration import UNCALIBRATED
@@ -44,6 +45,7 @@ class StandIn:
     """A model that answers by a function of its images."""
 
     batch, profile, calibration = 8, ImageryProfile(), UNCALIBRATED
+    images, review_settings = 2, ReviewSettings()
 
     def __init__(self, predict, window=SIDE):
         self.predict, self.window = predict, window

@@ -69,7 +69,8 @@ def test_it_equals_predicting_then_scoring_though_windows_fail_and_labels_have_h
         write_mask(Path("masks", path.name), found.change, found.answered)
     scores = score_files(Path("masks"), Path("set/test/label"))
     result = evaluate(load=loader(by_brightness), predictions=["masks"])
-    assert scores.items() <= result.items()
+    assert scores.items() <= result["methods"][0]["scenes"].items()
+    assert (result["accumulated"], result["per_image"]) == (scores["accumulated"], scores["per_image"])
     assert scores.items() <= result["methods"][1]["scenes"].items()
     assert scores["accumulated"]["precision"] == (416 + 300) / (416 + 400)
     assert [method["statuses"] and method["statuses"]["TRUNCATED"] for method in result["methods"]] == [1, None]

@@ -15,6 +15,7 @@ from made_up import SIDE, boxes, loader, whiteness, write_scene
 from quakecd.codec import Codec, Status
 from quakecd.data.corpus.building import build_corpus
 from quakecd.data.io.options import ImageryProfile
+from quakecd.data.io.review_settings import ReviewSettings
 from quakecd.data.traces.exchange import import_traces
 from quakecd.eval.card import write_card
 from quakecd.eval.explain import explain_files
@@ -81,6 +82,7 @@ class Looker:
     """Its first three nodes look at their own tile of the later date, and the last at the first tile of the earlier."""
 
     window, batch, profile, calibration = SIDE, 1, ImageryProfile(), UNCALIBRATED
+    images, review_settings = 2, ReviewSettings()
 
     def __call__(self, pairs, prompts):
         symbols = Codec(SIDE, SIDE).from_text("<seg><FG>|<BG>\n<BG>|<FG></seg>")[1:]

@@ -14,6 +14,7 @@ from made_up import boxes
 from quakecd.data.corpus.building import build_corpus
 from quakecd.data.errors import InputError
 from quakecd.data.io.options import ImageryProfile, ReadOptions, SinglePair
+from quakecd.data.io.review_settings import ReviewSettings
 from quakecd.eval.methods import Method
 from quakecd.eval.metrics import Counts, summarise
 from quakecd.eval.report import evaluate_files
@@ -33,6 +34,7 @@ class Reddening:
     """It tells red from blue, so it notices bands in the wrong order."""
 
     window, batch, profile = 32, 4, ImageryProfile()
+    images, review_settings = 2, ReviewSettings()
     grain, calibration = 1, UNCALIBRATED
 
     def __call__(self, pairs, prompts):
@@ -122,7 +124,7 @@ def test_any_spelling_scores_as_the_clean_one_does_or_is_refused_until_it_is_set
                 evaluate(pair, folder / "report", ReadOptions.parse(bands=bands))
         options = ReadOptions.parse(bands=bands, change_values=[needed] if needed else [])
         assert predict_then_score(pair, folder, options) == expected
-        assert expected.items() <= evaluate(pair, folder / "report", options).items()
+        assert expected.items() <= evaluate(pair, folder / "report", options)["methods"][0]["scenes"].items()
 
 
 @pytest.fixture
@@ -138,7 +140,7 @@ def test_evaluating_is_predicting_then_scoring_at_any_resolution(resolution, pai
     scores = predict_then_score(pair, tmp_path, options)
     result = evaluate(pair, tmp_path / "report", options, predictions=[str(tmp_path / "map.tif")])
     assert 0.4 < scores["accumulated"]["f1"] < 0.9
-    assert scores.items() <= result.items()
+    assert scores.items() <= result["methods"][0]["scenes"].items()
     assert scores.items() <= result["methods"][1]["scenes"].items()
 
 

@@ -8,10 +8,12 @@ import rasterio
 import shapely
 
 from quakecd.data.io.options import ImageryProfile, ReadOptions
+from quakecd.data.io.review_settings import ReviewSettings
 from quakecd.data.traces import brief
 from quakecd.maps.calibration import UNCALIBRATED
 from quakecd.maps.folders import predict_files
 from quakecd.maps.prediction import Prediction
+from quakecd.maps.windows import MaskOptions
 
 UTM = {"crs": "EPSG:32633", "transform": rasterio.Affine(0.5, 0, 500_000, 0, -0.5, 6_650_000)}
 GREY = 125
@@ -21,6 +23,7 @@ class Brightening:
     """It is blind in a `margin` of leaves along the edges of its windows."""
 
     window, batch, grain, profile = 64, 4, 4, ImageryProfile()
+    images, review_settings = 2, ReviewSettings()
 
     def __init__(self, margin=0, calibration=UNCALIBRATED, trace=brief.DENIAL):
         self.margin, self.calibration, self.trace, self.fingerprint = margin, calibration, trace, ""
@@ -47,10 +50,18 @@ def three_regions():
     return difference
 
 
-def predict(model=None, dates=("before.tif", "after.tif"), output="map.tif", **options):
+def predict(model=None, dates=("before.tif", "after.tif"), output="map.tif", threshold=None, overlap=False, **options):
     options = {name: Path(value) if isinstance(value, str) else value for name, value in options.items()}
     load, reading = lambda: model or Brightening(), ReadOptions(register=False)
-    return predict_files(load, *dates, Path(output), options=reading, overwrite=True, **options)
+    return predict_files(
+        load,
+        *dates,
+        Path(output),
+        options=reading,
+        mask_options=MaskOptions(threshold, overlap),
+        overwrite=True,
+        **options,
+    )
 
 
 def read(name="map.tif"):

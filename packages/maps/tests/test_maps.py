@@ -21,6 +21,7 @@ from quakecd.data.errors import InputError
 from quakecd.data.io.bands import Bands
 from quakecd.data.io.labels import read_label
 from quakecd.data.io.options import ImageryProfile, ReadOptions
+from quakecd.data.io.review_settings import ReviewSettings
 from quakecd.eval import scoring
 from quakecd.eval.metrics import Counts, summarise
 from quakecd.eval.scoring import score_files
@@ -41,6 +42,7 @@ class Differences:
     """Its windows are numbered as they come, in their trace."""
 
     window, batch, profile = 32, 8, ImageryProfile(pixel_size=0.5)
+    images, review_settings = 2, ReviewSettings()
     fingerprint, grain, calibration = "one model", 1, UNCALIBRATED
 
     def __init__(self, fails=()):

@@ -11,6 +11,7 @@ import shapely
 from PIL import Image
 
 from quakecd.data.errors import InputError
+from quakecd.data.io.review_settings import ReviewSettings, read_settings
 from quakecd.maps.calibration import UNCALIBRATED, Calibration, tally
 from quakecd.maps.summary import in_words
 from stand_in import UTM, Brightening, predict, read, read_features, three_regions, write_dates
@@ -40,6 +41,18 @@ def test_a_threshold_marks_exactly_what_the_calibrated_confidence_puts_over_it(o
         np.testing.assert_array_equal(read() == 255, read("chance.tif") > np.float32(threshold))
     with rasterio.open("chance.tif") as raster:
         assert (raster.dtypes, raster.transform, raster.read(1).max()) == (("float32",), UTM["transform"], 0.5)
+
+
+@pytest.mark.parametrize("calibrated", [False, True])
+def test_confidence_that_is_not_calibrated_says_so_wherever_it_goes(calibrated):
+    model = Brightening()
+    model.review_settings = ReviewSettings(calibrated=calibrated)
+    result = predict(model, polygons="change.gpkg")
+    assert any("not calibrated" in note for note in result["notes"]) != calibrated
+    assert result["calibrated"] == read_settings("change.gpkg").calibrated == calibrated
+    predict(model, confidence="chance.tif")
+    with rasterio.open("chance.tif") as raster:
+        assert raster.tags()["QUAKECD_CALIBRATED"] == ("yes" if calibrated else "no")
 
 
 def test_confidence_is_missing_where_the_map_is():

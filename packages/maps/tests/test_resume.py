@@ -9,8 +9,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from quakecd.data.errors import InputError
 from quakecd.data.io.options import ImageryProfile, ReadOptions
 from quakecd.data.io.rasters import write_image
+from quakecd.data.io.review_settings import ReviewSettings
 from quakecd.data.work import Team
 from quakecd.maps.calibration import UNCALIBRATED
 from quakecd.maps.folders import predict_files
@@ -23,6 +25,7 @@ class Marker:
     """Marks what differs. The earlier date of scene n is 10 + n all over."""
 
     window, batch, profile = 32, 1, ImageryProfile()
+    images, review_settings = 2, ReviewSettings()
     grain, calibration = 1, UNCALIBRATED
 
     def __init__(self, stop_at=None, fingerprint="one"):
@@ -63,6 +66,21 @@ def test_a_stopped_command_goes_on_from_its_finished_scenes():
     assert predict(model := Marker(), "maps") == predict(Marker(), "whole")
     assert model.scenes == {3, 4}
     assert not list(Path().glob(".*"))
+
+
+def test_a_command_that_fails_deletes_no_finished_scene(monkeypatch):
+    def refuse(*arguments):
+        raise InputError("refused")
+
+    stop_in_the_fourth_scene()
+    with pytest.raises(InputError):
+        predict_files(refuse, "A", "B", Path("maps"))
+    with monkeypatch.context() as patch:
+        patch.setattr("quakecd.maps.outputs.write_styles", refuse)
+        with pytest.raises(InputError):
+            predict(second := Marker(), "maps")
+    predict(third := Marker(), "maps")
+    assert (second.scenes, third.scenes) == ({3, 4}, set())
 
 
 @pytest.mark.parametrize(

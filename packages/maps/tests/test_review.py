@@ -14,9 +14,13 @@ from quakecd.data.corpus.building import build_corpus
 from quakecd.data.corpus.scenes import open_scenes
 from quakecd.data.corpus.sources import find_scenes
 from quakecd.data.errors import InputError
-from quakecd.data.io.options import AS_IS, SinglePair
+from quakecd.data.io.options import AS_IS, ReadOptions, SinglePair
+from quakecd.data.io.review_settings import ReviewSettings, read_settings
 from quakecd.data.work import quietly
 from quakecd.maps import page as page_module
+from quakecd.maps.folders import predict_files
+from quakecd.maps.prediction import Prediction
+from quakecd.maps.summary import in_words
 from stand_in import GREY, UTM, Brightening, predict, read_features, three_regions, write_dates
 
 TRACE = "</script><script>window.ran = 1</script><img src=x onerror='window.ran = 1'> {{ 1 + 1 }}"
@@ -78,6 +82,12 @@ def test_verdicts_survive_a_reload_and_come_back_as_labels(page, place):
     download.value.save_as("review.geojson")
     change, known = truth_of("review.geojson")
     np.testing.assert_array_equal([change, known], [SURE, SURE | SMALL])
+    assert read_settings("review.geojson") == ReviewSettings(register=False)
+
+    write_dates(three_regions() * ~SMALL, place)
+    predict(page="review.html")
+    page.reload()
+    assert page.locator("#progress").inner_text() == "1 accepted, 0 rejected, 1 to review"
 
     write_dates(three_regions()[::-1], place)
     predict(page="review.html")
@@ -159,3 +169,78 @@ def test_geojson_that_was_never_reviewed_is_refused():
         feature["properties"] = {"verdict": "guilty"}  # Another program's field of that name.
     Path("other.geojson").write_text(json.dumps(content))
     np.testing.assert_array_equal(truth_of("other.geojson"), [change, known])
+
+
+@pytest.mark.parametrize(("verdict", "drawn"), [("rejected", False), ("rejectd", False), ("", True)])
+def test_not_even_overwrite_replaces_a_reviewers_work(verdict, drawn):
+    predict(polygons=edited([""] * 3))
+    name = edited([verdict, "", ""], drawn and shapely.box(500_050, 6_649_970, 500_060, 6_649_980))
+    kept = Path(name).read_bytes()
+    with pytest.raises(InputError, match="never overwritten"):
+        predict(polygons=name)
+    assert Path(name).read_bytes() == kept
+
+
+def test_verdicts_that_are_given_during_a_prediction_are_kept():
+    def load():
+        Path("change.geojson").write_text(reviewed)
+        return Brightening()
+
+    predict(polygons="change.geojson")
+    reviewed = json.dumps(json.loads(Path("change.geojson").read_text())).replace(
+        '"verdict": ""', '"verdict": "accept"'
+    )
+    with pytest.raises(InputError, match="never overwritten"):
+        predict_files(load, "before.tif", "after.tif", Path("map.tif"), polygons=Path("change.geojson"), overwrite=True)
+    assert Path("change.geojson").read_text() == reviewed
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # A Shapefile cuts names and text short.
+@pytest.mark.parametrize("name", ["change.gpkg", "change.geojson"])
+def test_polygons_carry_their_settings_into_any_format(name):
+    def as_shapefile(prompt):
+        model.review_settings = ReviewSettings(model="mine", prompt=prompt)
+        paths = {"output": Path("map.tif"), "polygons": Path(name)}
+        predict_files(lambda: model, "before.tif", "after.tif", options=options, overwrite=True, **paths)
+        assert read_settings(name).prompt == prompt
+        shapes, fields = read_features(name)
+        columns = list(fields.values()), [field.upper() for field in fields]
+        pyogrio.raw.write("saved.shp", shapely.to_wkb(shapes), *columns, geometry_type="Polygon", crs=UTM["crs"])
+        return "saved.shp"
+
+    model, options = Brightening(), ReadOptions.parse(bands="1", resolution=1, nodata="none", register=False)
+    settings = read_settings(as_shapefile('"крыши"'))
+    assert (settings.model, settings.prompt, settings.filling(AS_IS)) == ("mine", '"крыши"', options)
+    assert settings.filling(ReadOptions(resolution=2)).resolution == 2
+    with pytest.raises(InputError, match="cut short"):
+        read_settings(as_shapefile("roofs " * 50))
+    assert read_settings("map.tif") is None
+
+
+class Bright(Brightening):
+    """It marks what is bright in one image."""
+
+    images, review_settings = 1, ReviewSettings(prompt=TRACE)
+
+    def __call__(self, pairs, prompts):
+        return Prediction(pairs[:, 0, ..., 0] > GREY + 50, np.zeros(len(pairs), int), [""] * len(pairs))
+
+
+def test_single_images_are_mapped_and_reviewed_with_no_word_of_change(page):
+    write_dates(three_regions(), names=("images/plain.tif", "images/two.tif"))
+    result = predict(Bright(), ("images", None), "maps", polygons="found.gpkg", page="review.html")
+    assert (result["pairs"], in_words(result)) == (2, "2 region(s), covering 729 m².")
+    page.goto(Path("review.html").resolve().as_uri())
+    press(page, "aa")
+    assert page.locator("#progress").inner_text() == "1 accepted, 0 rejected, 1 to review"
+    assert (page.locator("#prompt").inner_text(), page.locator("article figure").count()) == (f"Prompt\n{TRACE}", 2)
+    assert not {"change", "changed", "before", "before:"} & set(page.locator("body").inner_text().lower().split())
+
+
+@pytest.mark.parametrize(
+    ("model", "after", "message"), [(Bright, "after.tif", "reads one image"), (Brightening, None, "compares two dates")]
+)
+def test_the_wrong_number_of_images_is_refused(model, after, message):
+    with pytest.raises(InputError, match=message):
+        predict(model(), ("before.tif", after))
+    assert sorted(path.name for path in Path().iterdir()) == ["after.tif", "before.tif"]

@@ -6,7 +6,7 @@ import toys
 from quakecd.codec import Status
 from quakecd.train.checkpoints.model_folder import ModelAndTokenizer
 from quakecd.train.distributed.sharding import MeshShape
-from quakecd.train.inference.explainer import Explainer
+from quakecd.train.inference.predictor import Explainer
 from quakecd.train.models import decoder
 from quakecd.train.models.attention import KeyValues, attend, attend_with_cache
 from quakecd.train.models.lora import Lora

@@ -5,6 +5,7 @@ from quakecd.data.errors import InputError
 from quakecd.data.io.labels import read_label
 from quakecd.data.io.options import ImageryProfile
 from quakecd.data.io.rasters import write_mask
+from quakecd.data.io.review_settings import ReviewSettings
 from quakecd.maps.calibration import UNCALIBRATED
 from quakecd.maps.prediction import Prediction
 from quakecd.train.inference.detector import Detector
@@ -12,6 +13,7 @@ from quakecd.train.inference.detector import Detector
 
 class Differences:
     window, batch, profile = 32, 4, ImageryProfile()
+    images, review_settings = 2, ReviewSettings()
     grain, calibration = 1, UNCALIBRATED
 
     def __call__(self, pairs, prompts):

@@ -29,13 +29,14 @@ from quakecd.cli.options import (
     one_of,
     single_pair,
 )
-from quakecd.cli.predicting import Overlap, Threshold
+from quakecd.cli.predicting import FirstImage, LaterImage, Overlap, PaperProtocol, Prompt, Threshold
 from quakecd.cli.tables import percent, table
 from quakecd.data.errors import InputError
 from quakecd.data.io.options import ReadOptions
 from quakecd.data.work import tell_nobody, tell_stderr, with_progress
 
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
+MOST_PROMPTS, PROMPT_WIDTH = 20, 60
 _DATA = "A corpus, or a data set's folder, zip file or CSV manifest."
 
 
@@ -50,9 +51,11 @@ def evaluate(
         ),
     ] = None,
     find: Find = None,
+    prompt: Prompt = None,
     no_refine: NoRefine = False,
     threshold: Threshold = None,
-    overlap: Overlap = False,
+    overlap: Overlap = None,
+    paper_protocol: PaperProtocol = False,
     samples: Annotated[
         int, Option(min=1, max=64, help="Sample so many answers, and keep the mask that overlaps most with the rest.")
     ] = 1,
@@ -86,13 +89,13 @@ def evaluate(
     from quakecd.eval.methods import Method
     from quakecd.eval.report import evaluate_files
     from quakecd.eval.reranker import Reranker
-    from quakecd.maps.windows import MaskOptions
+    from quakecd.maps.windows import choose_protocol
     from quakecd.train.distributed import hosts
 
     def load(name: str | None) -> Method:
         from quakecd.train.inference.evaluation import load_method
 
-        return load_method(name, samples, find, refine=not no_refine, options=MaskOptions(threshold, overlap))
+        return load_method(name, samples, find, prompt, refine=not no_refine, options=mask_options)
 
     names: list[str | None] = [*model] if model else [] if predictions else [None]
     loaders = [functools.partial(load, name) for name in names]
@@ -109,6 +112,9 @@ def evaluate(
             unchanged,
             False if no_register else None,
             labels_on,
+        )
+        options, mask_options = choose_protocol(
+            options, threshold=threshold, overlap=overlap, refine=not no_refine, paper_protocol=paper_protocol
         )
         result = evaluate_files(
             one_of("DATA", _data_path(data) if data else None, single_pair(before, after, labels, labelled)),
@@ -127,14 +133,16 @@ def evaluate(
 
 
 def explain(
-    before: Annotated[str, Argument(help="The earlier image, a quoted glob of one file a band, or a folder.")],
-    after: Annotated[str, Argument(help="The later one. In a folder, the same names.")],
+    before: FirstImage,
     page: Annotated[Path, Option("--output", "-o", help="The page to write (.html).")],
+    after: LaterImage = None,
     model: Model = None,
     find: Find = None,
+    prompt: Prompt = None,
     no_refine: NoRefine = False,
     threshold: Threshold = None,
-    overlap: Overlap = False,
+    overlap: Overlap = None,
+    paper_protocol: PaperProtocol = False,
     bands: Bands = None,
     resolution: Resolution = None,
     nodata: Nodata = None,
@@ -143,16 +151,52 @@ def explain(
 ) -> None:
     """Show where a model looks as it writes each token of a mask."""
     from quakecd.eval.explain import explain_files
-    from quakecd.maps.windows import MaskOptions
-    from quakecd.train.inference.explainer import Explainer
+    from quakecd.maps.windows import choose_protocol
+    from quakecd.train.inference.predictor import Explainer
 
     with output.clear_errors():
-        options = ReadOptions.parse(bands=bands, resolution=resolution, nodata=nodata, register=not no_register)
-        load = functools.partial(Explainer.load, model, find, refine=not no_refine)
-        result = explain_files(
-            load, before, after, page, options, with_progress, tell_stderr, MaskOptions(threshold, overlap)
+        options, mask_options = choose_protocol(
+            ReadOptions.parse(
+                bands=bands, resolution=resolution, nodata=nodata, register=False if no_register else None
+            ),
+            threshold=threshold,
+            overlap=overlap,
+            refine=not no_refine,
+            paper_protocol=paper_protocol,
         )
+        load = functools.partial(Explainer.load, model, find, prompt, refine=not no_refine)
+        result = explain_files(load, before, after, page, options, with_progress, tell_stderr, mask_options)
     output.show(result, as_json, _describe_attention)
+
+
+def calibrate(
+    model: Annotated[str, Argument(help="A run or an export; or, with -o, `general`, `levir` or a name on the Hub.")],
+    data: Annotated[list[str], Argument(help=f"{_DATA} Its val split is read, or all of it if it is not divided.")],
+    copy: Annotated[
+        Path | None, Option("--output", "-o", help="Write a calibrated copy here, and leave the model as it is.")
+    ] = None,
+    find: Find = None,
+    prompt: Prompt = None,
+    bands: Bands = None,
+    resolution: Resolution = None,
+    nodata: Nodata = None,
+    change_values: ChangeValues = None,
+    ignore_values: IgnoreValues = None,
+    unchanged: Unchanged = None,
+    no_register: NoRegister = False,
+    as_json: AsJson = False,
+) -> None:
+    """Fit a model's confidence to how often it is right, on labelled scenes that it did not train on."""
+    from quakecd.train.inference.calibrating import calibrate
+
+    with output.clear_errors():
+        register = False if no_register else None
+        options = ReadOptions.parse(bands, resolution, nodata, change_values, ignore_values, unchanged, register)
+        sources = [_data_path(each) for each in data]
+        result = calibrate(
+            model, sources, copy, find=find, prompt=prompt, options=options, track=with_progress, tell=tell_stderr
+        )
+    output.show(result, as_json, _describe_calibration)
 
 
 def sweep(
@@ -213,6 +257,7 @@ def _describe_evaluation(result: dict[str, Any]) -> str:
     titles = ["", "precision", "recall", "F1", "95% interval", "F1 per window", "oracle F1", "normalised"]
     lines = [table(titles, [row(method) for method in result["methods"]])]
     for method in result["methods"]:
+        lines += [_describe_prompts(method)] if method["prompts"] else []
         if faults := [f"{n} {status}" for status, n in (method["statuses"] or {}).items() if n and status != "VALID"]:
             lines.append(f"Answers of {method['name']} that are not valid: {', '.join(faults)}.")
         if reranked := method["traces"] and method["traces"]["reranker"]:
@@ -220,19 +265,44 @@ def _describe_evaluation(result: dict[str, Any]) -> str:
             lines.append(f"The reranker gives the traces of {method['name']} {reranked['score']:.2f}{floor}.")
         if (agreement := method["traces"] and method["traces"]["agreement"]) and agreement["changed"] is not None:
             lines.append(
-                f"On changed windows, the traces of {method['name']} have an agreement of {agreement['changed']:.1%}."
+                f"Where the label is not empty, the traces of {method['name']} "
+                f"have an agreement of {agreement['changed']:.1%}."
             )
     lines += [result["summary"], *filter(None, (each["no_interval"] for each in result["comparisons"][:1]))]
-    scope = (
-        f"{result['images']} scene(s) of the split {result['split']}, accumulated, in percent: {result['protocol']}."
-    )
+    scope = f"The split is {result['split']}. Scores are accumulated, in percent: {result['protocol']}."
     return "\n".join([*lines, scope, f"The report is {result['page']}, and its numbers are in {result['json']}."])
+
+
+def _describe_prompts(method: dict[str, Any]) -> str:
+    from quakecd.eval.summary import prompts_shown
+
+    def row(title: str, scores: dict[str, float]) -> list[str]:
+        return [title, *(percent(scores[name]) for name in ("precision", "recall", "f1", "iou"))]
+
+    scores, shown = method["prompts"], prompts_shown(method, MOST_PROMPTS)
+    # `repr` keeps a prompt's newlines and escape codes off the terminal.
+    rows = [row(repr(text[:PROMPT_WIDTH]) + "..." * (len(text) > PROMPT_WIDTH), scores[text]) for text in shown]
+    rows.append(row(f"mean of {len(scores):,} prompt(s)", method["prompt_mean"]))
+    title = f"{method['name']} by prompt" + ", the best and the worst" * (len(shown) < len(scores))
+    return table([title, "precision", "recall", "F1", "IoU"], rows)
+
+
+def _describe_calibration(result: dict[str, Any]) -> str:
+    def row(target: dict[str, Any]) -> list[str]:
+        errors = (target[f"error_{key}"] for key in ("before", "after", "across_halves"))
+        return [target["target"] or "-", str(target["scenes"]), *("-" if it is None else f"{it:.3f}" for it in errors)]
+
+    titles = ["expected calibration error", "scenes", "before", "after", "across halves"]
+    return (
+        f"{table(titles, [row(target) for target in result['targets']])}\n"
+        f"{result['model']} is calibrated. On other scenes like these, expect the error across halves."
+    )
 
 
 def _describe_attention(result: dict[str, Any]) -> str:
     rows = [
         [title, str(result[key]["tokens"]), percent(result[key]["share"])]
-        for key, title in (("own_tile", "describe a tile"), ("own_tile_of_change", "mark change"))
+        for key, title in (("own_tile", "describe a tile"), ("own_tile_of_change", "mark something"))
     ]
     return (
         f"{table(['tokens that', 'count', 'peak in their own tile, %'], rows)}\n"
@@ -257,4 +327,4 @@ def _describe_sweep(result: dict[str, Any]) -> str:
     )
 
 
-COMMANDS = (evaluate, explain, sweep)
+COMMANDS = (evaluate, explain, calibrate, sweep)

@@ -1,4 +1,4 @@
-"""The command that maps change."""
+"""The command that writes maps."""
 
 from pathlib import Path
 from typing import Annotated, Any
@@ -23,18 +23,29 @@ Threshold = Annotated[
     float | None, Option(metavar="P", help="Mark what has more confidence than this. A lower one finds more.")
 ]
 Overlap = Annotated[
-    bool, Option("--overlap", help="Blend overlapping windows: no seams, in six to nine times as long.")
+    bool | None,
+    Option(
+        "--overlap/--no-overlap",
+        help="Blend overlapping windows, so that the map has no seams.  [default: unless --no-refine]",
+    ),
 ]
+PaperProtocol = Annotated[
+    bool, Option("--paper-protocol", help="Cut scenes as the paper does: no overlap, registration or resampling.")
+]
+Prompt = Annotated[str | None, Option(metavar="TEXT", help="What to ask of a model that was trained on prompts.")]
+FirstImage = Annotated[
+    str, Argument(help="The earlier or the only image: a file, a URL, a quoted glob of one file a band, or a folder.")
+]
+LaterImage = Annotated[str | None, Argument(help="The later one. In a folder, the same names.")]
 
 
 def predict(
-    before: Annotated[
-        str, Argument(help="The earlier image or its URL, a quoted glob of one file a band, or a folder of images.")
-    ],
-    after: Annotated[str, Argument(help="The later one. In a folder, the same names.")],
+    before: FirstImage,
     maps: Annotated[Path, Option("--output", "-o", help="The map to write (.tif or .png), or a folder for them.")],
+    after: LaterImage = None,
     model: Model = None,
     find: Find = None,
+    prompt: Prompt = None,
     no_refine: NoRefine = False,
     bands: Bands = None,
     resolution: Resolution = None,
@@ -44,40 +55,52 @@ def predict(
         str | None,
         Option(metavar="AREA", help="Only here: a file of polygons, or XMIN,YMIN,XMAX,YMAX in the imagery's CRS."),
     ] = None,
-    polygons: Annotated[Path | None, Option(help="Also write the change as polygons (.gpkg or .geojson).")] = None,
+    polygons: Annotated[Path | None, Option(help="Also write the regions as polygons (.gpkg or .geojson).")] = None,
     min_area: Annotated[float, Option(metavar="M2", help="Leave out polygons of fewer square metres.")] = 0,
     simplify: Annotated[
         bool, Option("--simplify", help="Give polygons clean outlines, not the pixels' edges.")
     ] = False,
     confidence: Annotated[
-        Path | None, Option(help="Also write each pixel's chance of change (.tif), or a folder of such rasters.")
+        Path | None, Option(help="Also write each pixel's confidence (.tif), or a folder of such rasters.")
     ] = None,
     threshold: Threshold = None,
-    overlap: Overlap = False,
+    overlap: Overlap = None,
+    paper_protocol: PaperProtocol = False,
     page: Annotated[Path | None, Option(help="Also write a page on which to review the regions (.html).")] = None,
-    overwrite: Annotated[bool, Option("--overwrite", help="Replace outputs that exist.")] = False,
+    overwrite: Annotated[
+        bool, Option("--overwrite", help="Replace outputs that exist, unless they hold verdicts.")
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Write change maps: 255 for change, 0 for none, nodata for no answer. Beside each go its windows' traces."""
+    """Write maps: 255 for change or what was asked for, 0 for none, nodata for no answer. Traces go beside each."""
     from quakecd.maps.folders import predict_files
+    from quakecd.maps.windows import choose_protocol
     from quakecd.train.distributed import hosts
-    from quakecd.train.inference.detector import Predictor
+    from quakecd.train.inference.predictor import Predictor
 
     with output.clear_errors():
         hosts.join()
+        options, mask_options = choose_protocol(
+            ReadOptions.parse(
+                bands=bands, resolution=resolution, nodata=nodata, register=False if no_register else None
+            ),
+            threshold=threshold,
+            overlap=overlap,
+            refine=not no_refine,
+            paper_protocol=paper_protocol,
+        )
         result = predict_files(
-            lambda: Predictor.load(model, find, refine=not no_refine),
+            lambda: Predictor.load(model, find, prompt, refine=not no_refine),
             before,
             after,
             maps,
-            options=ReadOptions.parse(bands=bands, resolution=resolution, nodata=nodata, register=not no_register),
+            options=options,
             aoi=aoi,
             polygons=polygons,
             min_area=min_area,
             simplify=simplify,
             confidence=confidence,
-            threshold=threshold,
-            overlap=overlap,
+            mask_options=mask_options,
             page=page,
             overwrite=overwrite,
             model_files=Path(model).rglob("*.json") if model else (),
@@ -93,7 +116,7 @@ def _describe_prediction(result: dict[str, Any]) -> str:
 
     windows = ", ".join(f"{count} {status}" for status, count in result["windows"].items() if count)
     polygons = "" if result["polygons"] is None else f" {result['polygons']} polygon(s)."
-    changed = f"{result['changed_share']:.2%} changed"
+    changed = f"{result['changed_share']:.2%} {'changed' if result['dates'] == 2 else 'marked'}"
     return (
         f"{result['pairs']} map(s) in {result['output']}: {changed}.{polygons} Windows: {windows}.\n{in_words(result)}"
     )

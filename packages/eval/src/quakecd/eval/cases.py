@@ -2,14 +2,15 @@
 
 import collections
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Bool
+from jaxtyping import Bool, Shaped
 
 from quakecd.data.corpus.sources import SPLITS, find_scenes
-from quakecd.data.corpus.storage import Corpus
+from quakecd.data.corpus.storage import Corpus, Entry
 from quakecd.data.corpus.tiling import LabelledWindow
 from quakecd.data.errors import InputError, listing
 from quakecd.data.io.options import AS_IS, ImageryProfile, ReadOptions, SinglePair, Source
@@ -35,9 +36,9 @@ class Footprint(NamedTuple):
     under_window: Indexes
     """The scene's pixel for each of the window's."""
 
-    def of(self, mask: Bool[np.ndarray, "side side"]) -> Bool[np.ndarray, "rows columns"]:
-        """A window's mask, as a map would show it."""
-        return mask[self.in_window[0]][:, self.in_window[1]]
+    def of(self, plane: Shaped[np.ndarray, "side side"]) -> Shaped[np.ndarray, "rows columns"]:
+        """A window's mask or confidence, as a map would show it."""
+        return plane[self.in_window[0]][:, self.in_window[1]]
 
 
 class Case(NamedTuple):
@@ -62,6 +63,8 @@ class Case(NamedTuple):
     """The scene's, unless it comes from a corpus."""
     target: str | None = None
     """What a corpus says that its label marks."""
+    prompt: str | None = None
+    """What its row of a manifest asks."""
 
     @property
     def id(self) -> str:
@@ -87,19 +90,36 @@ def scored(cases: Iterable[Case]) -> Iterator[Case]:
 class Cases(NamedTuple):
     each: Iterator[Case]
     labels: dict[str, Any] | None
-    """What the labels of each source were taken to mean. A corpus of the first release does not say."""
+    """What the labels of each source were taken to mean. A corpus of format 1 may not say."""
+
+
+class Row(NamedTuple):
+    """What is known of a scene before it is opened."""
+
+    split: str
+    imagery: str
+    """Rows that ask different things of one image share this name, and are resampled together in a bootstrap."""
+    prompt: str | None
+    target: str | None = None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Split:
     name: str
-    scenes: Sequence[str]
+    data: str
+    rows: Mapping[str, Row]
+    """By the scene's id."""
+    images: int
     side: int | None
     """A corpus is already cut. A data set can be cut to any size."""
     open: Callable[[int, ImageryProfile | None, Sequence[str]], Cases]
     """Takes the side of a window, how the model's own imagery was prepared, and the scenes to read."""
     left_to_model: tuple[str, ...] = ()
     """The fields of that profile by which the windows are read, since no option overrules them."""
+
+    @property
+    def scenes(self) -> list[str]:
+        return list(self.rows)
 
 
 def find_split(
@@ -119,17 +139,33 @@ def find_split(
     return _of_corpus(Corpus(data), name, track)
 
 
+def find_validation(
+    data: Source, options: ReadOptions = AS_IS, track: Track = quietly, tell: Tell = tell_nobody
+) -> Split:
+    """The validation split, or all of a data set that is not divided. It is never a test or a training split."""
+    whole = find_split(data, ALL, options, track, tell, registers=True)
+    if rows := {scene: row for scene, row in whole.rows.items() if row.split == "val"}:
+        return dataclasses.replace(whole, name="val", rows=rows)
+    is_named = whole.side is not None or Path(whole.data).stem.casefold() in SPLITS
+    if is_named or any(row.split != "train" for row in whole.rows.values()):
+        raise InputError(f"{data} has no val split. Give labelled scenes that are for neither training nor testing.")
+    return whole
+
+
 def _of_corpus(corpus: Corpus, name: str | None, track: Track) -> Split:
     name = _choose(corpus.folder, name, {entry.split for entry in corpus.entries})
-    entries = [entry for entry in corpus.entries if name in (ALL, entry.split)]
+    entries: dict[str, list[Entry]] = collections.defaultdict(list)
+    for entry in corpus.entries:
+        if name in (ALL, entry.split):
+            entries[f"{entry.source}/{entry.scene}"].append(entry)
     shapes: dict[tuple[str, str], tuple[int, int]] = collections.defaultdict(lambda: (0, 0))
     for entry in corpus.entries:
         height, width = shapes[entry.source, entry.scene]
         shapes[entry.source, entry.scene] = max(height, entry.top + 1), max(width, entry.left + 1)
 
-    def cases(wanted: set[str]) -> Iterator[Case]:
+    def cases(wanted: Sequence[str]) -> Iterator[Case]:
         traces, pixels = corpus.read_traces(), np.arange(corpus.side)
-        own = [entry for entry in entries if f"{entry.source}/{entry.scene}" in wanted]
+        own = [entry for scene in wanted for entry in sorted(entries[scene], key=lambda it: (it.top, it.left))]
         for entry in track(own, len(own), "scoring"):
             window, in_scene = corpus.window(entry), (entry.top + pixels, entry.left + pixels)
             footprint = Footprint(Label(window.change, window.known), in_scene, (pixels, pixels), in_scene)
@@ -137,17 +173,44 @@ def _of_corpus(corpus: Corpus, name: str | None, track: Track) -> Split:
             shape, trace = shapes[entry.source, entry.scene], traces[entry.id].trace
             target = corpus.sources[entry.source].target
             valid = window.known | window.pair.any((0, -1))
-            yield Case(*place, window, valid, footprint, shape, slack=corpus.side - 1, trace=trace, target=target)
+            yield Case(
+                *place,
+                window,
+                valid,
+                footprint,
+                shape,
+                slack=corpus.side - 1,
+                trace=trace,
+                target=target,
+                prompt=entry.prompt,
+            )
 
     def open_cases(side: int, trained: ImageryProfile | None, wanted: Sequence[str]) -> Cases:
         if side != corpus.side:
             raise InputError(
                 f"{corpus.folder} has windows of {corpus.side} px, and the model reads {side}. Give its sources."
             )
-        return Cases(cases(set(wanted)), corpus.manifest.get("labels"))
+        return Cases(cases(wanted), corpus.manifest.get("labels"))
 
-    scenes = list(dict.fromkeys(f"{entry.source}/{entry.scene}" for entry in entries))
-    return Split(name=name, scenes=scenes, side=corpus.side, open=open_cases)
+    return Split(
+        name=name,
+        data=str(corpus.folder),
+        rows=_rows_of(corpus, entries),
+        images=corpus.images,
+        side=corpus.side,
+        open=open_cases,
+    )
+
+
+def _rows_of(corpus: Corpus, scenes: Mapping[str, Sequence[Entry]]) -> dict[str, Row]:
+    """Scenes share imagery if a window of each has its pixels in one record."""
+    rows, owners = dict[str, Row](), dict[tuple[int, int], str]()
+    for scene, entries in scenes.items():
+        records = [(it.shard, it.record if it.image_record is None else it.image_record) for it in entries]
+        imagery = next((owners[record] for record in records if record in owners), scene)
+        owners.update(dict.fromkeys(records, imagery))
+        rows[scene] = Row(entries[0].split, imagery, entries[0].prompt, corpus.sources[entries[0].source].target)
+    return rows
 
 
 def _of_data_set(data: Source, name: str | None, options: ReadOptions, track: Track, tell: Tell) -> Split:
@@ -162,7 +225,10 @@ def _of_data_set(data: Source, name: str | None, options: ReadOptions, track: Tr
     found = find_scenes([data], options.unchanged)
     require_none(found.faults)
     name = _choose(data, name, {scene.split for scene in found.scenes})
-    scenes = dict.fromkeys(scene.id for scene in found.scenes if name in (ALL, scene.split))
+    chosen = [scene for scene in found.scenes if name in (ALL, scene.split)]
+    scenes = {scene.id: Row(scene.split, scene.imagery, scene.prompt) for scene in chosen}
+    if len({scene.images for scene in chosen}) > 1:
+        raise InputError(f"{data} mixes single images with pairs, and a model reads one of the two. Divide it.")
 
     def cases(pairs: Sequence["LabelledPair"], side: int) -> Iterator[Case]:
         findings = list[Finding]()
@@ -182,7 +248,9 @@ def _of_data_set(data: Source, name: str | None, options: ReadOptions, track: Tr
         return Cases(cases([each for each in pairs if each.scene.id in own], side), legends)
 
     unset = tuple(option for option in ("bands", "resolution") if not getattr(options, option))
-    return Split(name=name, scenes=list(scenes), side=None, open=open_cases, left_to_model=unset)
+    return Split(
+        name=name, data=str(data), rows=scenes, images=chosen[0].images, side=None, open=open_cases, left_to_model=unset
+    )
 
 
 def _cases_of(scene: "LabelledPair", side: int, on_finding: Callable[..., object], track: Track) -> Iterator[Case]:
@@ -194,7 +262,7 @@ def _cases_of(scene: "LabelledPair", side: int, on_finding: Callable[..., object
         footprint = Footprint(label, (rows, columns), cutout.in_window, cutout.in_map)
         place = scene.scene.source, scene.scene.id, *cutout.corner
         assert cutout.seen is not None
-        yield Case(*place, window, cutout.seen.valid, footprint, grid.shape, grid=grid)
+        yield Case(*place, window, cutout.seen.valid, footprint, grid.shape, grid=grid, prompt=scene.scene.prompt)
 
 
 def _choose(data: object, name: str | None, present: set[str]) -> str:

@@ -17,7 +17,7 @@ from quakecd.eval.cases import Split
 from quakecd.eval.comparison import compare
 from quakecd.eval.judging import CASES_SHOWN, Findings, Shown, Verdict, galleries, judge
 from quakecd.eval.methods import Method, short_names
-from quakecd.eval.metrics import assess, sum_by
+from quakecd.eval.metrics import assess, by_prompt, sum_by
 from quakecd.eval.objects import recall_by_size
 
 
@@ -38,14 +38,16 @@ class Evaluation(NamedTuple):
 
 def evaluate(split: Split, methods: Sequence[Method], rerank: Rerank | None = None, team: Team = ALONE) -> Evaluation:
     """Each process of the team reads and judges its own scenes, and all get the whole result."""
-    _require_same_windows(methods, split.left_to_model)
+    _require_same_windows(methods, split)
     side = methods[0].side or split.side or WINDOW
-    cases, labels = split.open(side, methods[0].profile, team.share(split.scenes))
+    cases, labels = split.open(side, methods[0].profile_for(split), team.share(split.scenes))
     parts: list[Findings] = team.each(lambda: judge(cases, methods, references=rerank is not None))
     if not (windows := [window for part in parts for window in part["windows"]]):
         raise InputError(f"No pixel of the {split.name} split has both imagery and a label. Check their nodata.")
     numbers = {scene: number for number, scene in enumerate(split.scenes)}
     scenes = np.array([numbers[window["scene"]] for window in windows])
+    shared = {name: number for number, name in enumerate(dict.fromkeys(row.imagery for row in split.rows.values()))}
+    imagery = np.array([shared[split.rows[window["scene"]].imagery] for window in windows])
     sources, references = np.array([window["source"] for window in windows]), [each["reference"] for each in windows]
     sizes, *hits = np.concatenate([part["objects"] for part in parts if part["objects"] is not None]).T
 
@@ -57,22 +59,24 @@ def evaluate(split: Split, methods: Sequence[Method], rerank: Rerank | None = No
             "name": name,
             "path": methods[index].path,
             "representation": methods[index].representation.name,
-            **_mask_scores(verdicts, scenes, sources),
+            "overlap": options.overlap if (options := methods[index].options) else None,
+            **_mask_scores(verdicts, np.stack([scenes, imagery], axis=-1), sources),
+            **by_prompt(np.array([verdict["counts"] for verdict in verdicts]), [each["prompt"] for each in windows]),
             "traces": _trace_scores(verdicts, references, rerank),
             "objects": recall_by_size(sizes, hits[index]),
         }
 
     comparisons = [
-        {"name": names[0], "against": name, **compare(by_method[0], verdicts, scenes, split.scenes)}
+        {"name": names[0], "against": name, **compare(by_method[0], verdicts, imagery, list(shared))}
         for name, verdicts in zip(names[1:], by_method[1:], strict=True)
     ]
     return Evaluation(side, labels, [summary(*each) for each in enumerate(names)], comparisons, _shown(parts))
 
 
-def _require_same_windows(methods: Sequence[Method], options: Sequence[str]) -> None:
+def _require_same_windows(methods: Sequence[Method], split: Split) -> None:
     def needs(method: Method) -> dict[str, Any]:
-        imagery = method.profile or ImageryProfile()
-        return {"window": method.side} | {f"--{option}": getattr(imagery, option) for option in options}
+        imagery = method.profile_for(split) or ImageryProfile()
+        return {"window": method.side} | {f"--{option}": getattr(imagery, option) for option in split.left_to_model}
 
     first, *others = [method for method in methods if method.side] or methods[:1]
     for other in others:
@@ -92,7 +96,7 @@ def _shown(parts: Sequence[Findings]) -> dict[str, list[Shown]]:
 
 
 def _mask_scores(
-    verdicts: Sequence[Verdict], scenes: Int[np.ndarray, "windows"], sources: Shaped[np.ndarray, "windows"]
+    verdicts: Sequence[Verdict], scenes: Int[np.ndarray, "windows 2"], sources: Shaped[np.ndarray, "windows"]
 ) -> dict[str, Any]:
     counts = np.array([(verdict["counts"], verdict["oracle"]) for verdict in verdicts], np.int64)
     statuses, names = collections.Counter(verdict["status"] for verdict in verdicts), dict.fromkeys(sources.tolist())
@@ -127,7 +131,7 @@ def _agreement(verdicts: Sequence[Verdict]) -> dict[str, float | None]:
     }
 
 
-def _levels(counts: Int[np.ndarray, "windows 2 3"], scenes: Int[np.ndarray, "windows"]) -> dict[str, Any]:
-    """The scores with each window as an image, and with each whole scene as one."""
-    whole = sum_by(scenes, counts)
-    return {"tiles": assess(counts, scenes), "scenes": assess(whole, np.arange(len(whole)))}
+def _levels(counts: Int[np.ndarray, "windows 2 3"], scenes: Int[np.ndarray, "windows 2"]) -> dict[str, Any]:
+    """The scores with each window as an image, and with each scene as one. `scenes` numbers it, and its imagery."""
+    imagery_by_scene = np.unique(scenes, axis=0)[:, 1]
+    return {"tiles": assess(counts, scenes[:, 1]), "scenes": assess(sum_by(scenes[:, 0], counts), imagery_by_scene)}

@@ -20,7 +20,7 @@ from quakecd.data.io.pairs import Cutout, Finding, Pair
 from quakecd.data.work import Tell, Track, quietly, tell_nobody
 from quakecd.eval.page import write_page
 from quakecd.maps.prediction import Attention, SceneWindow
-from quakecd.maps.windows import DEFAULT_MASKS, MaskOptions, Model, predict_windows
+from quakecd.maps.windows import DEFAULT_MASKS, MaskOptions, Model, predict_windows, require_images
 
 WINDOWS_SHOWN = 16
 
@@ -28,14 +28,14 @@ WINDOWS_SHOWN = 16
 def explain_files(
     load: Callable[[], Model],
     before: Path | str,
-    after: Path | str,
+    after: Path | str | None,
     page: Path,
     options: ReadOptions = AS_IS,
     track: Track = quietly,
     tell: Tell = tell_nobody,
     mask_options: MaskOptions = DEFAULT_MASKS,
 ) -> dict[str, Any]:
-    """Two dates, or two folders. Every window counts; the page shows those with the longest masks."""
+    """Two dates, one image, or folders of either. Every window counts; the page shows those with the longest masks."""
     if page.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"{page} is no name for a page. End it in .html.")
     names = match_dates(before, after)
@@ -44,7 +44,8 @@ def explain_files(
             Pair.find(*dates, options)
 
     with staged(page) as draft:
-        model = load()
+        model, given = load(), [str(name) for name in (before, after) if name is not None]
+        require_images(model.images, len(given), " with ".join(given))
         pairs = [Pair.find(*dates, options.registering().for_model(model.profile)) for dates in names]
         shown, symbols, at_home = list[SceneWindow[Cutout]](), [], []
         for each in predict_windows(model, _windows(pairs, model.window, track, tell), mask_options):
@@ -53,7 +54,9 @@ def explain_files(
                 at_home.append(_peaks_at_home(_attention(each)))
                 shown = heapq.nlargest(WINDOWS_SHOWN, [*shown, each], _length)
         if not shown:
-            raise InputError(f"No pixel has imagery in both {before} and {after}. Check their nodata.")
+            raise InputError(
+                f"No pixel has imagery in {'both ' * (len(given) - 1)}{' and '.join(given)}. Check the nodata values."
+            )
 
         written, hits, columns = np.concatenate(symbols), np.concatenate(at_home), model.window // TILE
         result = {
@@ -64,7 +67,15 @@ def explain_files(
             "chance": 1 / columns**2,
         }
         views = [_view(Path(pairs[int(each.scene)].before.name).stem, each) for each in shown]
-        write_page(draft, "explain.html", result=result, before=before, after=after, windows=views, columns=columns)
+        write_page(
+            draft,
+            "explain.html",
+            result=result,
+            given=given,
+            prompt=model.review_settings.prompt,
+            windows=views,
+            columns=columns,
+        )
     return result
 
 

@@ -1,7 +1,6 @@
 """One pass over some windows, and all that scoring keeps of it. That is plain data, so hosts can exchange it."""
 
 import heapq
-import itertools
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TypedDict
@@ -11,8 +10,8 @@ from jaxtyping import Bool, Int, UInt8
 
 from quakecd.data.traces.claims import agreement_of, agrees, check_both
 from quakecd.data.traces.template import describe, measure
-from quakecd.eval.cases import Case, scored
-from quakecd.eval.methods import Method
+from quakecd.eval.cases import Case
+from quakecd.eval.methods import Method, answered_cases
 from quakecd.eval.metrics import Counts
 from quakecd.eval.objects import Objects
 from quakecd.eval.representations import Pixels, Representation
@@ -38,6 +37,7 @@ class Judged(TypedDict):
     id: str
     scene: str
     source: str
+    prompt: str | None
     reference: str
     """The trace to compare with, if one was asked for."""
     verdicts: list[Verdict]
@@ -62,14 +62,14 @@ class Findings(TypedDict):
 def judge(cases: Iterable[Case], methods: Sequence[Method], *, references: bool) -> Findings:
     found = Findings(windows=[], objects=None, galleries={name: [] for name in _GALLERIES})
     objects, scenes = Objects(), dict[str, int]()
-    own, *copies = itertools.tee(cases, 1 + len(methods))
-    by_method = (method.answer(copy) for method, copy in zip(methods, copies, strict=True))
-    for case, *answers in zip(scored(own), *by_method, strict=True):
+    for case, answers in answered_cases(cases, methods):
         window, masks = case.window, [answer.mask for answer in answers]
         objects.add((scenes.setdefault(case.scene, len(scenes)), case.top, case.left), window.change, masks)
         verdicts = [_verdict(case, it, method.representation) for method, it in zip(methods, answers, strict=True)]
         reference = _reference(case) if references else ""
-        judged = Judged(id=case.id, scene=case.scene, source=case.source, reference=reference, verdicts=verdicts)
+        judged = Judged(
+            id=case.id, scene=case.scene, source=case.source, prompt=case.prompt, reference=reference, verdicts=verdicts
+        )
         found["windows"].append(judged)
         shown = Shown(**judged, pair=window.pair, change=window.change, known=window.known, masks=masks)
         found["galleries"] = galleries({name: [*kept, shown] for name, kept in found["galleries"].items()})
@@ -121,7 +121,8 @@ def _verdict(case: Case, answer: Prediction, representation: Representation) -> 
         oracle = footprint.label.change
     else:
         oracle = footprint.of(representation.round_trip(window.change)[0])
-    answered = window._replace(change=answer.mask & window.known, kinds=answer.change_types)
+    own = answer if answer.unblended is None else answer._replace(mask=answer.unblended)  # What its trace speaks of.
+    answered = window._replace(change=own.mask & window.known, kinds=own.change_types)
     has_trace_and_mask = bool(answer.trace) and not answer.failed
     return Verdict(
         counts=[*Counts.of(predicted, *footprint.label)],

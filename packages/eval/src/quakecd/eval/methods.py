@@ -16,10 +16,10 @@ from quakecd.data.errors import InputError, listing
 from quakecd.data.io.lines import numbered_lines, parse_lines
 from quakecd.data.io.names import folded, is_raster
 from quakecd.data.io.options import ImageryProfile
-from quakecd.eval.cases import Case, scored
+from quakecd.eval.cases import Case, Row, Split, scored
 from quakecd.eval.representations import Pixels, Representation, representation_named
 from quakecd.maps.prediction import Prediction, SceneWindow
-from quakecd.maps.windows import DEFAULT_MASKS, MaskOptions, Model, predict_windows
+from quakecd.maps.windows import DEFAULT_MASKS, MaskOptions, Model, predict_windows, require_images
 
 MOST_CHARACTERS = 1_000_000
 
@@ -32,15 +32,31 @@ class Method:
     """Takes all the windows of some scenes, and answers those that are scored."""
     side: int | None = None
     """The size of window that it needs, if any."""
-    profile: ImageryProfile | None = None
-    """That of the imagery that it was trained on."""
+    images: int | None = None
+    """How many it needs in a window."""
+    profile: Callable[[Row], ImageryProfile | None] = lambda row: None
+    """That of the imagery that it was trained on, for what a row asks."""
+    options: MaskOptions | None = None
+
+    def profile_for(self, split: Split) -> ImageryProfile | None:
+        """Raises InputError if it cannot answer that split."""
+        require_images(self.images or split.images, split.images, split.data)
+        return self.profile(next(iter(split.rows.values())))
 
     @classmethod
     def of_model(
         cls, path: str, model: Model, representation: Representation, options: MaskOptions = DEFAULT_MASKS
     ) -> "Method":
         answer = functools.partial(answers_of, model, options=options)
-        return cls(path=path, representation=representation, answer=answer, side=model.window, profile=model.profile)
+        return cls(
+            path=path,
+            representation=representation,
+            answer=answer,
+            side=model.window,
+            images=model.images,
+            profile=lambda row: model.profile,
+            options=options,
+        )
 
     @classmethod
     def on_disk(cls, argument: str, scenes: Sequence[str]) -> "Method":
@@ -56,8 +72,15 @@ class Method:
 
 def answers_of(model: Model, cases: Iterable[Case], options: MaskOptions = DEFAULT_MASKS) -> Iterator[Prediction]:
     """For the cases that are scored, just what `predict` would map."""
-    windows = (SceneWindow(case.scene, case) for case in cases)
+    windows = (SceneWindow(case.scene, case, case.prompt) for case in cases)
     return (each.answer for each in predict_windows(model, windows, options) if each.answer)
+
+
+def answered_cases(cases: Iterable[Case], methods: Sequence[Method]) -> Iterator[tuple[Case, list[Prediction]]]:
+    """Each case that is scored, with each method's answer. The cases are read once."""
+    own, *copies = itertools.tee(cases, 1 + len(methods))
+    by_method = (method.answer(copy) for method, copy in zip(methods, copies, strict=True))
+    return ((case, answers) for case, *answers in zip(scored(own), *by_method, strict=True))
 
 
 def trace_of(answer: str) -> str:

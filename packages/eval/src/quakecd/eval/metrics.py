@@ -1,12 +1,13 @@
 """Precision, recall, F1 and IoU of the change class."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float, Int, Num
 
 PROTOCOL = "the change class, against the original labels; per image, empty against empty scores 1"
+PROTOCOL_OF_ONE_IMAGE = PROTOCOL.replace("the change class", "the labelled class")
 RESAMPLES = 2000
 SCORES = ("precision", "recall", "f1", "iou")
 
@@ -44,6 +45,18 @@ def summarise(images: Iterable[Counts]) -> dict[str, Any]:
         "per_changed_image": _named(per_image[changed].mean(0)) if changed.any() else None,
         "false_alarm_rate": float((counts[~changed, 1] > 0).mean()) if not changed.all() else None,
     }
+
+
+def by_prompt(counts: Int[np.ndarray, "windows 3"], prompts: Sequence[str | None]) -> dict[str, Any]:
+    """The accumulated scores of each distinct prompt, and their unweighted mean. None where no row has a prompt."""
+    sums: dict[str, np.ndarray] = {}
+    for prompt, own in zip(prompts, counts, strict=True):
+        if prompt is not None:
+            sums[prompt] = sums.get(prompt, 0) + own
+    if not sums:
+        return {"prompts": None, "prompt_mean": None}
+    scores = scores_of(np.array(list(sums.values())))
+    return {"prompts": dict(zip(sums, map(_named, scores), strict=True)), "prompt_mean": _named(scores.mean(0))}
 
 
 def assess(counts: Int[np.ndarray, "images 2 3"], scenes: Int[np.ndarray, "images"]) -> dict[str, Any]:

@@ -18,11 +18,12 @@ from quakecd.eval.cases import find_split
 from quakecd.eval.evaluation import Evaluation, Rerank, evaluate
 from quakecd.eval.judging import Shown
 from quakecd.eval.methods import Method
-from quakecd.eval.metrics import RESAMPLES
+from quakecd.eval.metrics import PROTOCOL, PROTOCOL_OF_ONE_IMAGE, RESAMPLES
 from quakecd.eval.page import write_page
-from quakecd.eval.summary import summary
+from quakecd.eval.summary import prompts_shown, summary
 
-FORMAT = 1
+FORMAT = 2
+MOST_PROMPTS = 100
 COLOURS = {
     "no change": (24, 24, 24),
     "missed": (86, 180, 233),
@@ -49,8 +50,8 @@ def evaluate_files(
 ) -> dict[str, Any]:
     """Writes NAME.html and NAME.json if `output` is either, or else a folder with report.html and report.json.
 
-    Models load once all else is checked. The result opens with the first method's scores on whole scenes, as
-    `score_files` would give them. Of a team, the first process writes.
+    Models load once all else is checked. The result opens with the first method's two main scores on whole
+    scenes, as `score_files` would give them. Of a team, the first process writes.
     """
     if not load and not predictions:
         raise InputError("There is nothing to score. Give a model, predictions, or both.")
@@ -62,18 +63,22 @@ def evaluate_files(
     with staged_together([page, scores]) if team.leads else contextlib.nullcontext() as drafts:
         methods = [Method.on_disk(argument, found.scenes) for argument in predictions]
         evaluation = evaluate(found, [*(each() for each in (load, *load_others) if each), *methods], rerank, team)
-        result = evaluation.methods[0]["scenes"] | {
+        first = evaluation.methods[0]["scenes"]
+        result = {
+            "protocol": PROTOCOL if found.images == 2 else PROTOCOL_OF_ONE_IMAGE,
+            **{key: first[key] for key in ("images", "accumulated", "per_image")},
             "format": FORMAT,
             "version": importlib.metadata.version("quakecd"),
             "data": str(data),
             "split": found.name,
             "labels": evaluation.labels,
+            "dates": found.images,
             "window": evaluation.side,
             "resamples": RESAMPLES,
             "reranker": rerank and rerank.name,
             "methods": evaluation.methods,
             "comparisons": evaluation.comparisons,
-            "summary": summary(evaluation.methods, evaluation.comparisons),
+            "summary": summary(evaluation.methods, evaluation.comparisons, found.images),
             **{name: [shown["id"] for shown in gallery] for name, gallery in evaluation.galleries.items()},
         }
         if drafts:
@@ -83,7 +88,8 @@ def evaluate_files(
 
 def _write(page: Path, scores: Path, result: dict[str, Any], evaluation: Evaluation) -> None:
     galleries = {name: list(map(_with_maps, gallery)) for name, gallery in evaluation.galleries.items()}
-    write_page(page, "report.html", result=result, colours=COLOURS, **galleries)
+    prompts = prompts_shown(evaluation.methods[0], MOST_PROMPTS)
+    write_page(page, "report.html", result=result, colours=COLOURS, prompts=prompts, **galleries)
     scores.write_text(json.dumps(result, indent=1) + "\n", encoding="utf-8")
 
 

@@ -4,18 +4,27 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 
-def summary(methods: Sequence[Mapping[str, Any]], comparisons: Sequence[Mapping[str, Any]]) -> str:
+def summary(methods: Sequence[Mapping[str, Any]], comparisons: Sequence[Mapping[str, Any]], images: int = 2) -> str:
     """A sentence on the first method, and one for each that it is compared with."""
     name, level = methods[0]["name"], methods[0]["scenes"]
     precision, recall, f1 = (100 * level["accumulated"][key] for key in ("precision", "recall", "f1"))
-    scenes = f"{level['images']:,} scene{'s' * (level['images'] != 1)}"
+    prompts, labelled = methods[0]["prompts"], "labelled change" if images == 2 else "labelled area"
+    scenes = f"{level['images']:,} {'row' if prompts else 'scene'}{'s' * (level['images'] != 1)}"
     if level["per_changed_image"]:
-        found = f"finds {recall:.0f}% of the labelled change"
+        found = f"finds {recall:.0f}% of the {labelled}"
         first = f"On {scenes}, {name} {found}" + (f", and {precision:.0f}% of what it marks is right" if recall else "")
         first += f": F1 {f1:.1f}."
     else:
-        first = f"On {scenes} with no labelled change, {name} raises an alarm in {level['false_alarm_rate']:.0%}."
+        first = f"On {scenes} with no {labelled}, {name} raises an alarm in {level['false_alarm_rate']:.0%}."
+    if prompts and len(prompts) > 1:
+        first += f" Its mean IoU over {len(prompts):,} prompts is {100 * methods[0]['prompt_mean']['iou']:.1f}."
     return " ".join([first, *map(_against, comparisons)])
+
+
+def prompts_shown(method: Mapping[str, Any], most: int) -> list[str]:
+    """All of its prompts, the best first; or, of more than `most`, the best and the worst."""
+    ranked = sorted(method["prompts"] or (), key=lambda prompt: -method["prompts"][prompt]["iou"])
+    return ranked if len(ranked) <= most else ranked[: most // 2] + ranked[-(most // 2) :]
 
 
 def _against(comparison: Mapping[str, Any]) -> str:

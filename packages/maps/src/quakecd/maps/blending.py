@@ -3,7 +3,6 @@
 They are cut from two rows of the grid's own windows, so files, arrays and a corpus are blended alike.
 """
 
-import functools
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -12,10 +11,14 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from quakecd.data.io.windows import Slices
-from quakecd.maps.prediction import Corner, Images, Prediction, SceneWindow, upsampled
+from quakecd.maps.prediction import Corner, Images, Prediction, SceneWindow, interpolation
 
-SHIFTS = ((43, 107), (85, 214), (126, 45), (172, 153), (215, 84))
-"""Of five more grids, in 256ths of a window. Each also cuts the tiles and the leaves in other places."""
+SHIFTS = ((51, 102), (102, 205), (154, 51), (205, 154))
+"""Of four more grids, in 256ths of a window. Fifths of a window also cut its tiles and leaves in fifths."""
+TAPER = 1 / 16
+"""The share of a window's side, at each edge, over which its weight rises."""
+LEAST_CONFIDENCE = 0.1
+"""A shifted window is skipped unless the grid's own answers pass this somewhere under it."""
 
 
 class _Shifted(NamedTuple):
@@ -68,7 +71,7 @@ def _shifted_windows(band: Sequence[SceneWindow[Any]], side: int) -> Iterator[Sc
     for corner in sorted(corners):
         spans = (range(start // side * side, start + side, side) for start in corner)
         under = [grid[at] for at in itertools.product(*spans) if at in grid]
-        if any(each.answer and each.answer.confidence is not None for each in under):
+        if any(_holds_a_find(each, corner, side) for each in under):
             images, valid = map(np.zeros_like, under[0].window.seen)
             for window in (each.window for each in under):
                 here, there = _shared(corner, window.corner, side)
@@ -76,21 +79,34 @@ def _shifted_windows(band: Sequence[SceneWindow[Any]], side: int) -> Iterator[Sc
             yield SceneWindow(first.scene, _Shifted(corner, (images, valid), valid), first.prompt)
 
 
+def _holds_a_find(answered: SceneWindow[Any], corner: Corner, side: int) -> bool:
+    """Under the window at `corner`. A model that gives no confidence has nothing to blend."""
+    if answered.answer is None or (leaves := answered.answer.confidence) is None:
+        return False
+    leaf, (there, _) = side // len(leaves), _shared(answered.window.corner, corner, side)
+    return bool(leaves[*(slice(span.start // leaf, -(-span.stop // leaf)) for span in there)].max() > LEAST_CONFIDENCE)
+
+
 def _blend(corner: Corner, own: Prediction, shifted: dict[Corner, Prediction], side: int) -> Prediction:
     """Each answer counts most at its own window's centre."""
     near = {at: each for at, each in shifted.items() if max(abs(at[0] - corner[0]), abs(at[1] - corner[1])) < side}
+    if not near:
+        return own
+    shared = [_shared(corner, at, side) for at in (corner, *near)]
+    taper = np.minimum(np.minimum(np.arange(side), np.arange(side)[::-1]) + 1, TAPER * side).astype(np.float32)
 
-    def mean(field: str) -> Float[np.ndarray, "side side"] | None:
-        if getattr(own, field) is None:
-            return None
+    def mean(planes: Sequence[Any]) -> Float[np.ndarray, "side side"]:
         total, weights = np.zeros((2, side, side), np.float32)
-        for at, each in ({corner: own} | near).items():
-            here, there = _shared(corner, at, side)
-            total[here] += upsampled(getattr(each, field), side)[there] * _taper(side)[there]
-            weights[here] += _taper(side)[there]
+        for (here, (rows, columns)), leaves in zip(shared, planes, strict=True):
+            tapered = interpolation(len(leaves), side) * taper[:, None]
+            total[here] += tapered[rows] @ leaves @ tapered[columns].T
+            weights[here] += np.outer(taper[rows], taper[columns])
         return total / weights
 
-    return own._replace(confidence=mean("confidence"), built=mean("built"))
+    answers = [own, *near.values()]
+    confidence = mean([each.confidence for each in answers])
+    built = None if own.built is None else mean([each.built for each in answers])
+    return own._replace(mask=confidence > 0.5, confidence=confidence, built=built, unblended=own.mask)
 
 
 def _extent(valid: Bool[np.ndarray, "side side"]) -> list[int]:
@@ -106,9 +122,3 @@ def _shared(corner: Corner, other: Corner, side: int) -> tuple[Slices, Slices]:
 
     down, right = other[0] - corner[0], other[1] - corner[1]
     return (span(down), span(right)), (span(-down), span(-right))
-
-
-@functools.cache
-def _taper(side: int) -> Float[np.ndarray, "side side"]:
-    ramp = np.minimum(np.minimum(np.arange(side), np.arange(side)[::-1]) + 1, side / 4).astype(np.float32)
-    return np.outer(ramp, ramp)

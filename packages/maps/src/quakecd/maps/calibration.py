@@ -47,6 +47,10 @@ class Calibration:
         gaps = np.bincount((10 * said).astype(int).clip(max=9), pixels * said - changed)
         return float(np.abs(gaps).sum() / max(pixels.sum(), 1))
 
+    def precision_and_recall(self, counts: Tally, threshold: float) -> dict[str, float]:
+        marked, hits = counts[:, self._table > np.float32(threshold)].sum(1).tolist()
+        return {"precision": hits / max(marked, 1), "recall": hits / max(float(counts[1].sum()), 1)}
+
     @functools.cached_property
     def _table(self) -> Float[np.ndarray, "steps"]:
         return (_step_of(np.interp(_steps(), self.said, self.true)) / STEPS).astype(np.float32)

@@ -9,6 +9,7 @@ import shapely
 from jaxtyping import Float
 from rasterio.crs import CRS
 
+from quakecd.data.io import review_settings
 from quakecd.data.io.grids import Grid, is_on_earth, transformer
 from quakecd.data.traces.template import PLACES
 from quakecd.maps.regions import Region
@@ -24,6 +25,7 @@ FIELDS: dict[str, dict[str, type]] = {
         "description": object,
         "trace_agrees": bool,
         "verdict": object,
+        review_settings.FIELD: object,
     },
     "windows": {"image": object, "status": object, "trace": object, "trace_agrees": bool},
 }
@@ -45,7 +47,9 @@ class Features:
         """`grid` is the window's own."""
         return "windows", self._stored(grid.outline, grid), image, status, trace, trace_agrees
 
-    def of_regions(self, image: str, grid: Grid, regions: Sequence[Region], grain: float) -> Iterator[Feature]:
+    def of_regions(
+        self, image: str, grid: Grid, regions: Sequence[Region], grain: float, settings: str
+    ) -> Iterator[Feature]:
         """`grain` is the size of the steps in their edges, in the map's pixels."""
         shapes, areas = np.array([region.outline() for region in regions]), areas_of(regions, grid)
         descriptions = _describe(shapes, regions, areas, grid)
@@ -53,7 +57,7 @@ class Features:
         for region, shape, area, description in zip(regions, grid.place(shapes), areas, descriptions, strict=True):
             (trace, agrees), confidence = region.trace, round(region.means.confidence, 4)
             fields = image, region.pixels, float(area), trace, region.change_type, confidence, description, agrees, ""
-            yield "change", self._stored(shape, grid), *fields
+            yield "change", self._stored(shape, grid), *fields, settings
 
     def _stored(self, shape: shapely.Polygon, grid: Grid) -> str:
         if grid.crs != self.crs:

@@ -17,18 +17,21 @@ from quakecd.data.io.options import AS_IS, ReadOptions
 from quakecd.data.io.pairs import Bounds, Pair
 from quakecd.data.io.rasters import gdal_settings
 from quakecd.data.work import ALONE, Team, Tell, Track, quietly, tell_nobody
-from quakecd.maps.calibration import UNCALIBRATED
 from quakecd.maps.features import Features
 from quakecd.maps.outputs import Outputs
 from quakecd.maps.scenes import NO_IMAGERY, Products, Scene, predict_scenes, scene_key
 from quakecd.maps.summary import in_words, summarise
-from quakecd.maps.windows import MaskOptions, Model
+from quakecd.maps.windows import DEFAULT_MASKS, MaskOptions, Model, require_images
+
+UNCALIBRATED_NOTE = (
+    "This model is not calibrated, so its confidence is a ranking and no probability. `quakecd calibrate` mends that."
+)
 
 
 def predict_files(
     load: Callable[[], Model],
     before: str | Path,
-    after: str | Path,
+    after: str | Path | None,
     output: Path,
     *,
     options: ReadOptions = AS_IS,
@@ -37,8 +40,7 @@ def predict_files(
     min_area: float = 0,
     simplify: bool = False,
     confidence: Path | None = None,
-    threshold: float | None = None,
-    overlap: bool = False,
+    mask_options: MaskOptions = DEFAULT_MASKS,
     page: Path | None = None,
     overwrite: bool = False,
     model_files: Iterable[Path] = (),
@@ -46,13 +48,14 @@ def predict_files(
     tell: Tell = tell_nobody,
     team: Team = ALONE,
 ) -> dict[str, Any]:
-    """Writes a map for two dates, or a folder of maps for two folders. The model loads once the input is checked.
+    """Writes a map for two dates or one image, or a folder of maps for folders.
 
-    The processes of a team share the scenes, and the first writes the outputs.
+    The model loads once the input is checked. The processes of a team share the scenes, and the first writes.
     """
-    outputs = Outputs(output, polygons, confidence, page, in_folders=is_folder(before) or is_folder(after))
+    given = [name for name in (before, after) if name is not None]
+    outputs = Outputs(output, polygons, confidence, page, in_folders=any(map(is_folder, given)))
     outputs.require_folders(before)
-    names, mask_options, options = match_dates(before, after), MaskOptions(threshold, overlap), options.registering()
+    names, options = match_dates(before, after), options.registering()
     if simplify and not (polygons or page):
         raise InputError("--simplify changes outlines, so it needs --polygons or --page.")
     kept = [Path(str(aoi)), *model_files]
@@ -65,7 +68,8 @@ def predict_files(
 
     with contextlib.suppress(UnnamedBandsError):  # The model may name them.
         find_pairs(options)
-    outputs.require_right_kinds()
+    outputs.require_right_formats()
+    outputs.require_verdicts_kept()
     for path in [] if overwrite else outputs.paths:
         require_unused(path, "Remove it, choose another output, or add --overwrite.")
 
@@ -82,18 +86,24 @@ def predict_files(
         def claim() -> str:
             staged = held.enter_context(staged_together(outputs.paths, overwrite=overwrite))
             drafts.update(zip(outputs.paths, staged, strict=True))
-            return str(held.enter_context(_finished_scenes(drafts[output])))
+            return str(held.enter_context(_finished_scenes(drafts[output], resumable=len(names) > 1)))
 
         finished, model = Path(team.lead(claim)), load()
+        require_images(model.images, len(given), " with ".join(map(str, given)))
         pairs = find_pairs(options.for_model(model.profile))
         say(notes_on_imagery(pairs))
+        settings = model.review_settings.with_options(options)
+        if (confidence or polygons or page or mask_options.threshold) and not settings.calibrated:
+            say([UNCALIBRATED_NOTE])
         if polygons and pairs[0].grid.resolution is None:
             say(["The imagery has no CRS on the Earth, so the polygons are in its own coordinates, and have no area."])
-        if (confidence or page or threshold) and model.calibration == UNCALIBRATED:
-            say(["This model is not calibrated, so its confidence ranks pixels, and is not their chance of change."])
         features = Features(pairs[0].grid.crs, simplify) if polygons or page else None
         products = Products(
-            mask_options=mask_options, confidence=bool(confidence), features=features, min_area=min_area
+            mask_options=mask_options,
+            confidence=bool(confidence),
+            features=features,
+            min_area=min_area,
+            settings=settings,
         )
         maps = [outputs.map_of(pair).resolve().name for pair in pairs]
         keys = team.lead(lambda: _keys(pairs, maps, model, products))
@@ -108,32 +118,29 @@ def predict_files(
                 raise InputError(f"{lost} did not reach the first host. Choose an output on a disk that all share.")
             result = summarise(scenes)
             if not any(count for status, count in result["windows"].items() if status != NO_IMAGERY):
-                raise InputError(
-                    f"{before} and {after} have no pixel with imagery in common. Check their nodata values."
-                )
-            outputs.write(drafts, scenes, in_words(result), [*notes, *result["notes"]])
+                cause = f"{before} and {after} have no pixel with imagery in common" if after else f"{before} is empty"
+                raise InputError(f"{cause}. Check the nodata values.")
+            outputs.write(drafts, scenes, in_words(result), [*notes, *result["notes"]], settings)
+            outputs.require_verdicts_kept()  # The reviewer may have been at work meanwhile.
             held.close()  # So that every process hears if the outputs cannot be moved into place.
+            shutil.rmtree(finished, ignore_errors=True)
             return result
 
         result = team.lead(finish)
     say(result.pop("notes"))
     counts = {"pairs": len(pairs), "polygons": result["regions"] if polygons else None}
-    return {"output": str(output), **counts, **result, "notes": notes}
+    return {"output": str(output), **counts, **result, "calibrated": settings.calibrated, "notes": notes}
 
 
 @contextlib.contextmanager
-def _finished_scenes(draft: Path) -> Iterator[Path]:
-    """A folder that outlives a kill or Ctrl-C, and nothing else. The lock on the draft's output covers it."""
-    folder = draft.parent.with_name(f".{draft.name}.scenes{PARTIAL}")
+def _finished_scenes(draft: Path, *, resumable: bool) -> Iterator[Path]:
+    """A folder that outlives any failure, if it holds scenes to go on from. The lock on the output covers it."""
+    folder = draft.parent.with_name(f".{draft.name}.{'scenes' if resumable else 'scene'}{PARTIAL}")
     folder.mkdir(exist_ok=True)
-    is_kept = False
     try:
         yield folder
-    except KeyboardInterrupt:
-        is_kept = any(folder.iterdir())
-        raise
     finally:
-        if not is_kept:
+        if not (resumable and any(folder.iterdir())):
             shutil.rmtree(folder)
 
 

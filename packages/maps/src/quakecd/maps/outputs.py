@@ -6,9 +6,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from quakecd.data.errors import InputError
+from quakecd.data.io import verdicts
 from quakecd.data.io.names import is_raster, is_remote
 from quakecd.data.io.pairs import Pair
 from quakecd.data.io.rasters import files_read_by, mask_driver
+from quakecd.data.io.review_settings import ReviewSettings, attribute_tables
 from quakecd.maps.polygons import GEOJSON, open_polygons, require_polygon_format
 from quakecd.maps.scenes import Scene
 from quakecd.maps.styles import Look, write_styles
@@ -38,15 +40,16 @@ class Outputs:
         for path in filter(None, (self.maps, self.confidence) if self.in_folders else ()):
             if is_raster(path.name):
                 raise InputError(
-                    f"Two folders give a folder of maps, and {path} is named as one map. Choose another output, or, if "
-                    f"each folder is one date with a file for each band, give quoted globs: '{Path(before) / '*'}'."
+                    f"A folder of images gives a folder of maps, and {path} is named as one map. "
+                    "Choose another output, or, if each folder is "
+                    f"one date with a file for each band, give quoted globs: '{Path(before) / '*'}'."
                 )
             if path.is_file():
                 raise InputError(
-                    f"{path} already exists as a file, and two folders need a folder. Choose another output."
+                    f"{path} already exists as a file, and several maps need a folder. Choose another output."
                 )
 
-    def require_right_kinds(self) -> None:
+    def require_right_formats(self) -> None:
         rasters = [path for path in (self.maps, self.confidence) if path]
         if not self.in_folders:
             mask_driver(self.maps)
@@ -67,13 +70,28 @@ class Outputs:
         each = [path for pair in pairs for path in (self.map_of(pair), self._confidence_of(pair)) if path]
         if not (existing := [path for path in (*self.paths, *each) if path.exists()]):
             return
-        dates = [source.file for pair in pairs for date in (pair.before, pair.after) for source in date.sources]
+        dates = [source.file for pair in pairs for date in pair.dates for source in date.sources]
         inputs = {file for date in dates for file in files_read_by(date)}
         inputs |= {path.resolve() for path in (*others, *(Path(date).parent for date in dates if not is_remote(date)))}
         if clash := next((path for path in existing if path.resolve() in inputs), None):
             raise InputError(f"{clash} already exists, and is an input. Choose another output.")
 
-    def write(self, drafts: Mapping[Path, Path], scenes: Sequence[Scene], summary: str, notes: Sequence[str]) -> None:
+    def require_verdicts_kept(self) -> None:
+        """Not even `--overwrite` replaces a reviewer's work."""
+        if self.polygons and self.polygons.is_file() and _holds_verdicts(self.polygons):
+            raise InputError(
+                f"{self.polygons} holds a reviewer's verdicts or drawn polygons, which are never overwritten. "
+                "Choose another name for --polygons, or move that file."
+            )
+
+    def write(
+        self,
+        drafts: Mapping[Path, Path],
+        scenes: Sequence[Scene],
+        summary: str,
+        notes: Sequence[str],
+        settings: ReviewSettings,
+    ) -> None:
         """`drafts` has where to write each of `paths`."""
 
         def draft_of(path: Path) -> Path:
@@ -101,11 +119,19 @@ class Outputs:
         if self.page:
             from quakecd.maps.page import write_page
 
-            write_page(drafts[self.page], scenes, crs, summary, notes)
+            write_page(drafts[self.page], scenes, crs, summary, notes, settings)
 
     def _confidence_of(self, pair: Pair) -> Path | None:
         in_folder = self.confidence and self.confidence / f"{self.map_of(pair).stem}.tif"
         return in_folder if self.in_folders else self.confidence
+
+
+def _holds_verdicts(path: Path) -> bool:
+    try:
+        layers = [verdicts.read_verdicts(columns, path) or () for columns in attribute_tables(path)]
+    except InputError:  # A mistyped verdict is someone's work too.
+        return True
+    return any(verdict != verdicts.UNREVIEWED for layer in layers for verdict in layer)
 
 
 def _traces_of(path: Path) -> Path:

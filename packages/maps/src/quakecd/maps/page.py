@@ -21,6 +21,7 @@ from quakecd.data.io.grids import Grid, is_on_earth, transformer
 from quakecd.data.io.names import without_query
 from quakecd.data.io.pairs import Read
 from quakecd.data.io.rasters import open_raster
+from quakecd.data.io.review_settings import ReviewSettings
 from quakecd.maps.features import FIELDS
 from quakecd.maps.rasters import COLOURS, FORMAT
 from quakecd.maps.scenes import Scene
@@ -41,7 +42,9 @@ class _Region(NamedTuple):
     fields: dict[str, Any]
 
 
-def write_page(path: Path, scenes: Sequence[Scene], crs: CRS | None, summary: str, notes: Sequence[str]) -> None:
+def write_page(
+    path: Path, scenes: Sequence[Scene], crs: CRS | None, summary: str, notes: Sequence[str], settings: ReviewSettings
+) -> None:
     """Shows the regions that hold most change, by their size times their confidence."""
     tallies = [scene.summary()[0] for scene in scenes]
     total = sum(tally["regions"] for tally in tallies)
@@ -63,11 +66,20 @@ def write_page(path: Path, scenes: Sequence[Scene], crs: CRS | None, summary: st
     for _, card in sorted(cards.items()):
         if (size := len(json.dumps(card))) <= room:
             shown, room = [*shown, card], room - size
-    # Verdicts are kept under this key, so those of another map never show up here.
-    key = hashlib.sha256(json.dumps([card["feature"] for card in shown]).encode()).hexdigest()[:16]
-    data = {"key": key, "format": FORMAT, "name": path.stem, "scenes": views, "regions": shown}
+    for card in shown:  # The browser keeps a verdict under this key, so a region keeps it from one page to the next.
+        identity = views[card["scene"]]["dates"], settings.find, settings.prompt, card["feature"]["geometry"]
+        card["key"] = hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:16]
+    data = {"format": FORMAT, "name": path.stem, "scenes": views, "regions": shown, "calibrated": settings.calibrated}
     left_out = {"regions": total - len(shown), "scenes": len(scenes) - len(fullest)}
-    page = render("review.html", data=data, summary=summary, notes=notes, left_out=left_out)
+    page = render(
+        "review.html",
+        data=data,
+        summary=summary,
+        notes=notes,
+        left_out=left_out,
+        prompt=settings.prompt,
+        is_pair=scenes[0].pair.images == 2,
+    )
     path.write_text(page, encoding="utf-8", errors="replace")
 
 
@@ -75,12 +87,12 @@ def _overview(scene: Scene, read: Read, most_pixels: int) -> dict[str, Any]:
     grid = scene.pair.grid
     shrink = max(math.sqrt(math.prod(grid.shape) / most_pixels), max(grid.shape) / 8192, 1)
     small = grid.resized((math.ceil(grid.shape[0] / shrink), math.ceil(grid.shape[1] / shrink)))
-    before, after = _read_in_parts(read, small)
+    images = _read_in_parts(read, small)
     with open_raster(scene.map) as raster:
         change = Image.fromarray((raster.read(1, out_shape=small.shape) == 255).astype(np.uint8))
     change.putpalette([0, 0, 0, 0, *COLOURS[255], 130], "RGBA")
-    dates = [Path(without_query(date.name)).name for date in (scene.pair.before, scene.pair.after)]
-    pictures = {"before": _jpeg(before), "after": _jpeg(after), "change": _url(change, "png", bits=1)}
+    dates = [Path(without_query(date.name)).name for date in scene.pair.dates]
+    pictures = {"images": [_jpeg(image) for image in images], "change": _url(change, "png", bits=1)}
     return {"dates": dates, "height": grid.shape[0], "width": grid.shape[1], "shrink": round(shrink, 1), **pictures}
 
 
@@ -113,7 +125,7 @@ def _transformed(shape: shapely.Polygon, function: Callable[..., Any]) -> shapel
     return shapely.transform(shape, function, interleaved=False)
 
 
-def _read_in_parts(read: Read, grid: Grid) -> UInt8[np.ndarray, "2 height width 3"]:
+def _read_in_parts(read: Read, grid: Grid) -> UInt8[np.ndarray, "images height width 3"]:
     """A few rows of a coarse grid may be a great many pixels."""
     parts = grid.blocks(ROWS_AT_ONCE, grid.shape[1])
     return np.concatenate([read(grid.part(part)).images for part in parts], axis=1)
@@ -123,6 +135,6 @@ def _jpeg(pixels: UInt8[np.ndarray, "height width 3"]) -> str:
     return _url(Image.fromarray(pixels), "jpeg", quality=75)
 
 
-def _url(image: Image.Image, kind: str, **options: Any) -> str:
-    image.save(content := io.BytesIO(), kind, **options)
-    return f"data:image/{kind};base64,{base64.b64encode(content.getvalue()).decode()}"
+def _url(image: Image.Image, image_format: str, **options: Any) -> str:
+    image.save(content := io.BytesIO(), image_format, **options)
+    return f"data:image/{image_format};base64,{base64.b64encode(content.getvalue()).decode()}"

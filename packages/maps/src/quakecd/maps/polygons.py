@@ -43,14 +43,14 @@ class PolygonWriter:
             self.flush()
 
     def flush(self) -> None:
-        with _hearing_errors():
+        with _as_write_errors():
             self._write_waiting()
 
     def _write_waiting(self) -> None:
         for layer, fields in FIELDS.items():
             rows = self._waiting[layer]
-            kinds: list[Any] = [object, *fields.values()]
-            columns = [np.array([row[i] for row in rows], kind) for i, kind in enumerate(kinds)]
+            dtypes: list[Any] = [object, *fields.values()]
+            columns = [np.array([row[i] for row in rows], dtype) for i, dtype in enumerate(dtypes)]
             pyogrio.raw.write(
                 self._path,
                 columns[0],
@@ -73,7 +73,7 @@ def open_polygons(path: Path, crs: CRS | None) -> Iterator[PolygonWriter]:
     draft = path.with_name(f"draft-{path.suffix[1:]}{GEOPACKAGE}" if path.suffix.lower() in GEOJSON else path.name)
     yield (writer := PolygonWriter(draft, crs))
     writer.flush()
-    with _hearing_errors():
+    with _as_write_errors():
         for layer in FIELDS:  # GDAL does not report every write that fails.
             is_indexed = pyogrio.read_info(draft, layer=layer)["capabilities"]["fast_spatial_filter"]
             if len(pyogrio.read_bounds(draft, layer=layer)[0]) != writer.counts[layer] or not is_indexed:
@@ -115,7 +115,7 @@ def _as_geojson(geopackage: Path, on_earth: bool) -> io.BytesIO:
 
 
 @contextlib.contextmanager
-def _hearing_errors() -> Iterator[None]:
+def _as_write_errors() -> Iterator[None]:
     try:
         with warnings.catch_warnings(action="ignore"):  # The user is told of a missing CRS in our own words.
             yield

@@ -46,6 +46,8 @@ class Prediction(NamedTuple):
     work: Int[np.ndarray, "*batch 2"] | None = None
     """The answer's tokens, and the positions that the decoder ran for it."""
     attention: Attention | None = None
+    unblended: Bool[np.ndarray, "side side"] | None = None
+    """The mask that its own tokens drew, if other windows were blended in."""
     in_scene: Bool[np.ndarray, "_ _"] | None = None
     """Another program's mask on the window's ground, at the scene's own resolution."""
 
@@ -104,11 +106,12 @@ class SceneWindow[W: Window](NamedTuple):
 
 def upsampled(leaves: Float[np.ndarray, "rows columns"], side: int) -> Float[np.ndarray, "{side} {side}"]:
     """Bilinear, between the centres of the leaves."""
-    weights = _interpolation(len(leaves), side)
+    weights = interpolation(len(leaves), side)
     return leaves if len(leaves) == side else weights @ leaves @ weights.T
 
 
 @functools.cache
-def _interpolation(leaves: int, side: int) -> Float[np.ndarray, "{side} {leaves}"]:
+def interpolation(leaves: int, side: int) -> Float[np.ndarray, "{side} {leaves}"]:
+    """The weight of each leaf at each pixel, along one axis."""
     places = ((np.arange(side) + 0.5) * leaves / side - 0.5).clip(0, leaves - 1)
     return (1 - np.abs(places[:, None] - np.arange(leaves)[None])).clip(0).astype(np.float32)

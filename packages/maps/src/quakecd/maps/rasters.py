@@ -21,7 +21,7 @@ from quakecd.data.io.rasters import FORMAT_TAG, NO_ANSWER, mask_driver, through_
 
 FORMAT = 1
 COLOURS = {0: (0, 0, 0), NO_ANSWER: (128, 128, 128), 255: (255, 48, 32)}
-_FAILED_TAG = "QUAKECD_FAILED"
+_FAILED_TAG, _CALIBRATED_TAG = "QUAKECD_FAILED", "QUAKECD_CALIBRATED"
 _CREATION: dict[str, dict[str, Any]] = {
     "GTiff": {"driver": "COG", "compress": "deflate", "resampling": "nearest", "bigtiff": "if_safer"},
     "PNG": {"driver": "PNG", "write_metadata_as_text": True},
@@ -64,7 +64,9 @@ def open_map(path: Path, grid: Grid) -> Iterator[MapWriter]:
 
 
 @contextlib.contextmanager
-def open_confidence(path: Path, grid: Grid) -> Iterator[Callable[[Window, Float[np.ndarray, "h w"]], None]]:
+def open_confidence(
+    path: Path, grid: Grid, *, calibrated: bool
+) -> Iterator[Callable[[Window, Float[np.ndarray, "h w"]], None]]:
     """Yields a function that writes a window. It is too large to hold, so it goes to the disk and is read back."""
     profile = {"count": 1, "dtype": "float32", "nodata": np.nan, "tiled": True, "compress": "deflate", "zlevel": 1}
     profile |= {"crs": grid.crs, "transform": grid.transform} if grid.is_placed else {}
@@ -78,7 +80,8 @@ def open_confidence(path: Path, grid: Grid) -> Iterator[Callable[[Window, Float[
     try:
         with rasterio.open(path, "w", "GTiff", width, height, bigtiff="if_safer", **profile) as raster:
             yield write
-            raster.update_tags(**{FORMAT_TAG: FORMAT})
+            raster.update_tags(**{FORMAT_TAG: FORMAT, _CALIBRATED_TAG: "yes" if calibrated else "no"})
+            raster.descriptions = ["calibrated confidence" if calibrated else "uncalibrated confidence"]
             raster.build_overviews([4**level for level in range(1, 6) if max(grid.shape) >> 2 * level >= 512])
         with rasterio.open(path) as raster:
             unread -= sum(np.isfinite(raster.read(1, window=block)).sum() for block in grid.blocks(256, 4096))

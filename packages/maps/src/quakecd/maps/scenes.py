@@ -22,6 +22,7 @@ from quakecd.data.io.names import without_query
 from quakecd.data.io.pairs import Cutout, Finding, Pair
 from quakecd.data.io.rasters import files_read_by
 from quakecd.data.io.registration import Offset
+from quakecd.data.io.review_settings import ReviewSettings
 from quakecd.data.work import Track, ahead
 from quakecd.maps.features import Feature, Features, areas_of
 from quakecd.maps.prediction import Prediction, SceneWindow
@@ -33,7 +34,7 @@ NO_IMAGERY = "NO_IMAGERY"
 STATUSES = (*(status.name for status in Status), NO_IMAGERY)
 _MAP, _TRACES, _FEATURES, _SUMMARY = "map", "traces.jsonl", "features.jsonl", "summary.json"
 _CONFIDENCE = "confidence.tif"
-_FINDINGS: dict[str, type[Finding]] = {kind.__name__: kind for kind in (Fill, Offset)}
+_FINDINGS: dict[str, type[Finding]] = {each.__name__: each for each in (Fill, Offset)}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -44,6 +45,7 @@ class Products:
     confidence: bool
     features: Features | None
     min_area: float
+    settings: ReviewSettings
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,7 +67,7 @@ class Scene:
     def summary(self) -> tuple[Counter[str], list[Finding]]:
         """Counts of its windows, pixels and regions; and what reading it showed."""
         tally, findings = json.loads((self.folder / _SUMMARY).read_bytes())
-        return Counter(tally), [_FINDINGS[kind](*values) for kind, *values in findings]
+        return Counter(tally), [_FINDINGS[name](*values) for name, *values in findings]
 
     def features(self) -> Iterator[Feature]:
         with (self.folder / _FEATURES).open("rb") as lines:
@@ -80,10 +82,10 @@ class Scene:
 
 def scene_key(pair: Pair, name: str, settings: Any) -> str:
     """Changes with anything that the scene's outputs depend on: its files, the options, and `settings`."""
-    files = {file for date in (pair.before, pair.after) for each in date.sources for file in files_read_by(each.file)}
+    files = {file for date in pair.dates for each in date.sources for file in files_read_by(each.file)}
     stamps = [(file, file.stat().st_size, file.stat().st_mtime_ns) for file in sorted(files) if file.exists()]
     area = pair.area and [shape.wkb for shape in pair.area.geometries]
-    dates = [[source.file for source in date.sources] for date in (pair.before, pair.after)]
+    dates = [[source.file for source in date.sources] for date in pair.dates]
     everything = importlib.metadata.version("quakecd"), name, dates, stamps, pair.options, area, settings
     return hashlib.sha256(repr(everything).encode()).hexdigest()[:32]
 
@@ -105,20 +107,25 @@ def predict_scenes(model: Model, scenes: Sequence[Scene], products: Products, tr
         for number, windows in itertools.groupby(counted, key=lambda each: int(each.scene)):
             scene, pair = scenes[number], pairs[number]
             grain = model.grain * pair.grid.shape[1] / pair.model_grid.shape[1]
-            names = without_query(pair.before.name), without_query(pair.after.name)
+            # The reader is past this scene's first window, so it has measured the offset.
+            names = [without_query(date.name) for date in pair.dates]
+            moved = [(it.right, it.down) for it in [*findings] if isinstance(it, Offset) and it.file in names]
+            settings = products.settings.to_json(**({"offset": moved[-1]} if moved and any(moved[-1]) else {}))
             with staged(scene.folder) as draft:
-                tally = _write(dataclasses.replace(scene, folder=draft), windows, products, grain)
+                tally = _write(dataclasses.replace(scene, folder=draft), windows, products, grain, settings)
                 own = [(type(it).__name__, *it) for it in [*findings] if it.file in names]
                 (draft / _SUMMARY).write_text(json.dumps([tally, own], default=float))
 
 
-def _write(scene: Scene, windows: Iterable[SceneWindow[Cutout]], products: Products, grain: float) -> Counter[str]:
+def _write(
+    scene: Scene, windows: Iterable[SceneWindow[Cutout]], products: Products, grain: float, settings: str
+) -> Counter[str]:
     tally, grid, features, image = Counter[str](), scene.pair.grid, products.features, scene.map.stem
     finder = RegionFinder(grid.shape, outlined=features is not None)
     scene.map.parent.mkdir(parents=True)
     with (
         open_map(scene.map, grid) as raster,
-        open_confidence(scene.confidence, grid)
+        open_confidence(scene.confidence, grid, calibrated=products.settings.calibrated)
         if products.confidence
         else contextlib.nullcontext() as write_confidence,
         (scene.folder / _TRACES).open("w", encoding="utf-8") as traces,
@@ -145,7 +152,7 @@ def _write(scene: Scene, windows: Iterable[SceneWindow[Cutout]], products: Produ
             regions = _counted(finder.add(place, answer, agrees), grid, products.min_area, tally)
             if features:
                 own = features.of_window(image, grid.part(place), status, answer.trace, agrees)
-                made = features.of_regions(image, grid, regions, grain) if regions else ()
+                made = features.of_regions(image, grid, regions, grain, settings) if regions else ()
                 rows.writelines(json.dumps(row) + "\n" for row in (own, *made))
     return tally
 

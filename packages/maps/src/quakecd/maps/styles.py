@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from quakecd.maps.templating import templates_in
 
-KIND_COLOURS = {"built": "#ff3020", "removed": "#00b4ff", "other": "#ffd400"}
+CHANGE_TYPE_COLOURS = {"built": "#ff3020", "removed": "#00b4ff", "other": "#ffd400"}
 MARK = "<!-- Written by quakecd, which replaces it. Saved from QGIS, it is kept. -->"
 
 type Look = Literal["map", "confidence", "polygons", "windows"]
@@ -15,7 +15,7 @@ _TEMPLATES = templates_in(Path(__file__).with_name("templates"))
 
 
 def render(template: str, /, **values: Any) -> str:
-    return _TEMPLATES.get_template(template).render(values, colours=KIND_COLOURS)
+    return _TEMPLATES.get_template(template).render(values, colours=CHANGE_TYPE_COLOURS)
 
 
 def style(*looks: Look) -> str:

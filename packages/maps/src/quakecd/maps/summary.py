@@ -10,7 +10,7 @@ from quakecd.data.io.pairs import Finding
 from quakecd.data.io.registration import Offset
 from quakecd.maps.scenes import STATUSES, Scene
 
-KINDS = {"built": "built", "removed": "removed", "other": "changed"}
+CHANGE_TYPES = {"built": "built", "removed": "removed", "other": "changed"}
 TOO_MUCH = 0.25
 """Of a scene's pixels."""
 
@@ -21,7 +21,7 @@ def summarise(scenes: Sequence[Scene]) -> dict[str, Any]:
         counts, found = scene.summary()
         tally.update(counts)
         findings += found
-        if counts["changed"] > TOO_MUCH * counts["answered"]:
+        if scene.pair.images == 2 and counts["changed"] > TOO_MUCH * counts["answered"]:
             swamped.append((counts["changed"] / counts["answered"], scene.name))
     notes, offsets = list(notes_on_findings(findings)), [each for each in findings if isinstance(each, Offset)]
     if swamped:
@@ -33,16 +33,17 @@ def summarise(scenes: Sequence[Scene]) -> dict[str, Any]:
         )
     on_earth = all(scene.pair.grid.resolution for scene in scenes) and math.isfinite(tally.total())
     return {
+        "dates": scenes[0].pair.images,
         "changed_share": tally["changed"] / max(tally["answered"], 1),
         "windows": {status: tally[status] for status in STATUSES},
         "regions": tally["regions"],
         "kinds": {
-            kind: {
-                "regions": tally[kind],
-                "pixels": tally[f"{kind} pixels"],
-                "area_m2": tally[f"{kind} m2"] if on_earth else None,
+            name: {
+                "regions": tally[name],
+                "pixels": tally[f"{name} pixels"],
+                "area_m2": tally[f"{name} m2"] if on_earth else None,
             }
-            for kind in KINDS
+            for name in CHANGE_TYPES
         },
         "offsets": [offset._asdict() for offset in offsets],
         "useful_share": tally["tokens"] / tally["positions"] if tally["positions"] else None,
@@ -54,8 +55,10 @@ def in_words(summary: dict[str, Any]) -> str:
     def size(of: dict[str, Any]) -> str:
         return f"{of['pixels']:,} pixels" if of["area_m2"] is None else f"{of['area_m2']:,.0f} m²"
 
-    kinds = summary["kinds"]
-    told = [kind for kind in ("built", "removed") if kinds["built"]["regions"] or kinds["removed"]["regions"]]
-    told += ["other"] * bool(kinds["other"]["regions"])
-    parts = ", ".join(f"{size(kinds[kind])} {KINDS[kind]} in {kinds[kind]['regions']:,}" for kind in told)
-    return f"{summary['regions']:,} region(s): {parts}." if parts else "No region of change."
+    found, count = summary["kinds"], f"{summary['regions']:,} region(s)"
+    if summary["dates"] == 1:
+        return f"{count}, covering {size(found['other'])}." if summary["regions"] else "No region was found."
+    told = ["built", "removed"] if found["built"]["regions"] or found["removed"]["regions"] else []
+    told += ["other"] * bool(found["other"]["regions"])
+    parts = ", ".join(f"{size(found[name])} {CHANGE_TYPES[name]} in {found[name]['regions']:,}" for name in told)
+    return f"{count}: {parts}." if parts else "No region of change."

@@ -9,7 +9,8 @@ from jaxtyping import UInt8
 
 from quakecd.codec import Status
 from quakecd.data.errors import InputError
-from quakecd.data.io.options import ImageryProfile
+from quakecd.data.io.options import ImageryProfile, ReadOptions
+from quakecd.data.io.review_settings import ReviewSettings
 from quakecd.maps.blending import blended, with_shifted_windows
 from quakecd.maps.calibration import Calibration
 from quakecd.maps.prediction import Prediction, SceneWindow, Window, upsampled
@@ -21,6 +22,8 @@ MOST_WAITING = 4
 class Model(Protocol):
     window: int
     """The side of its windows in pixels."""
+    images: int
+    """In each window: two dates, or one image."""
     batch: int
     """How many windows keep all of its devices busy."""
     grain: float
@@ -34,6 +37,10 @@ class Model(Protocol):
     def calibration(self) -> Calibration: ...
 
     @property
+    def review_settings(self) -> ReviewSettings:
+        """Its name, and what it is asked."""
+
+    @property
     def fingerprint(self) -> str:
         """Differs between models that may answer differently."""
 
@@ -44,7 +51,7 @@ class Model(Protocol):
 
 @dataclasses.dataclass(frozen=True)
 class MaskOptions:
-    """How answers become a mask. With neither option, it is what each window's tokens spell."""
+    """How answers become a mask. Without overlap or a threshold, it is what each window's tokens spell."""
 
     threshold: float | None = None
     overlap: bool = False
@@ -54,7 +61,39 @@ class MaskOptions:
             raise InputError(f"--threshold is {self.threshold:g}. Give a confidence between 0 and 1, such as 0.3.")
 
 
-DEFAULT_MASKS = MaskOptions()
+DEFAULT_MASKS, ONE_GRID = MaskOptions(), MaskOptions(overlap=False)
+
+
+def choose_protocol(
+    options: ReadOptions,
+    *,
+    threshold: float | None = None,
+    overlap: bool | None = None,
+    refine: bool = True,
+    paper_protocol: bool = False,
+) -> tuple[ReadOptions, MaskOptions]:
+    """From the user's flags. Blending would round the square leaves that `--no-refine` asks for."""
+    if paper_protocol:
+        if overlap or options.resolution or options.register:
+            raise InputError(
+                "--paper-protocol has no overlap, resampling or registration. "
+                "Drop it, or drop --overlap, --resolution and --labels-on."
+            )
+        options, overlap = dataclasses.replace(options, register=False, resample=False), False
+    return options, MaskOptions(threshold, DEFAULT_MASKS.overlap and refine if overlap is None else overlap)
+
+
+def require_images(needed: int, given: int, data: object) -> None:
+    """`needed` is how many a model reads."""
+    if needed == 2 and given == 1:
+        raise InputError(
+            f"The model compares two dates, and {data} gives one image. "
+            "Give the later date too, or a --model that was trained on single images."
+        )
+    if needed == 1 and given == 2:
+        raise InputError(
+            f"The model reads one image, and {data} gives two dates. Give one, or a --model that was trained on pairs."
+        )
 
 
 def predict_windows[W: Window](
@@ -100,8 +139,8 @@ def _finished(answer: Prediction, window: Window, model: Model, options: MaskOpt
     side, mask, built = model.window, answer.mask, answer.built
     own = mask.astype(np.float32) if answer.confidence is None else upsampled(answer.confidence, side)
     confidence = model.calibration(own)
-    if options.overlap or options.threshold:
-        mask = confidence > np.float32(options.threshold or 0.5)
+    if options.threshold:
+        mask = confidence > np.float32(options.threshold)
     return answer._replace(
         mask=mask & window.seen[1] & (not answer.failed),
         status=Status(answer.status),

@@ -5,7 +5,8 @@ const AGREEMENT = {
 };
 const $ = (selector, within = document) => within.querySelector(selector);
 const set = (element, attributes) => Object.entries(attributes).forEach((pair) => element.setAttribute(...pair));
-const { key, format, name, scenes, regions } = JSON.parse($("#data").textContent);
+const { format, name, scenes, regions, calibrated } = JSON.parse($("#data").textContent);
+const isPair = scenes[0].dates.length == 2;
 let ordered = [], current = null;
 
 // Each verdict has its own entry, so that two tabs do not undo each other's work.
@@ -17,13 +18,13 @@ function store(action) {
   }
 }
 
-function build(region, number) {
+function build(region) {
   const card = $("template").content.firstElementChild.cloneNode(true), fields = region.feature.properties;
-  Object.assign(region, { card, fields, entry: `quakecd:${key}:${number}` });
+  Object.assign(region, { card, fields, entry: `quakecd:${region.key}` });
   card.region = region;
   const scene = scenes.length > 1 ? ` in ${fields.image}` : "";
-  const kind = { built: "Built", removed: "Removed", other: "Changed" }[fields.kind];
-  $("h2", card).textContent = `${kind}${scene}, confidence ${fields.confidence.toFixed(2)}`;
+  const title = { built: "Built", removed: "Removed", other: isPair ? "Changed" : "Region" }[fields.kind];
+  $("h2", card).textContent = `${title}${scene}, ${calibrated ? "" : "uncalibrated "}confidence ${fields.confidence.toFixed(2)}`;
   $("p", card).textContent = fields.description;
   Object.assign($("blockquote", card), { hidden: !fields.trace, className: fields.trace_agrees });
   $("blockquote small", card).textContent = AGREEMENT[fields.trace_agrees];
@@ -88,9 +89,11 @@ function showScene() {
   const number = +$("#scene").value, scene = scenes[number];
   set($("#swipe svg"), { viewBox: `0 0 ${scene.width} ${scene.height}` });
   $("#swipe").style.maxWidth = `max(16rem, ${(75 * scene.width) / scene.height}vh)`;
-  for (const layer of ["before", "after", "change"]) set($(`#${layer}`), { href: scene[layer] });
-  $("#swipe figcaption").firstChild.textContent = `before: ${scene.dates[0]}`;
-  $("#swipe figcaption").lastChild.textContent = `after: ${scene.dates[1]}`;
+  set($("#after"), { href: scene.images.at(-1) });
+  set($("#change"), { href: scene.change });
+  if (isPair) set($("#before"), { href: scene.images[0] });
+  $("#swipe figcaption").firstChild.textContent = isPair ? `before: ${scene.dates[0]}` : scene.dates[0];
+  $("#swipe figcaption").lastChild.textContent = isPair ? `after: ${scene.dates[1]}` : "";
   $("#scale").textContent = scene.shrink > 1 ? `The overview is ${scene.shrink} times coarser than the map.` : "";
   $("#outlines").replaceChildren(...regions.filter((region) => region.scene == number).map((region) => {
     region.path = document.createElementNS($("#outlines").namespaceURI, "path");
@@ -125,11 +128,14 @@ addEventListener("keydown", (event) => {
   visit(ordered[ordered.indexOf(current) + ({ k: -1, u: 0 }[pressed] ?? 1)]);
 });
 addEventListener("storage", restore);
-$("#swipe svg").onpointermove = (event) => {
-  const { left, width } = $("#swipe svg").getBoundingClientRect();
-  if (event.buttons) swipe(Math.min(Math.max((100 * (event.clientX - left)) / width, 0), 100));
-};
-$("#position").oninput = (event) => swipe(event.target.value);
+if (isPair) {
+  $("#swipe svg").onpointermove = (event) => {
+    const { left, width } = $("#swipe svg").getBoundingClientRect();
+    if (event.buttons) swipe(Math.min(Math.max((100 * (event.clientX - left)) / width, 0), 100));
+  };
+  $("#position").oninput = (event) => swipe(event.target.value);
+  swipe(50);
+}
 $("#show").onchange = (event) => ($("#overlay").style.display = event.target.checked ? "" : "none");
 $("#scene").replaceChildren(...scenes.map((scene, number) => new Option(scene.dates[0], number)));
 Object.assign($("#scene"), { hidden: scenes.length < 2, onchange: showScene });
@@ -140,4 +146,3 @@ regions.forEach(build);
 restore();
 sort();
 showScene();
-swipe(50);

@@ -1,0 +1,85 @@
+"""The one walker: what it blends, what it skips, and the flags that choose."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from quakecd.data.corpus.building import build_corpus
+from quakecd.data.errors import InputError
+from quakecd.data.io.options import AS_IS, ReadOptions
+from quakecd.data.io.rasters import write_image, write_mask
+from quakecd.eval.methods import Method
+from quakecd.eval.metrics import Counts, summarise
+from quakecd.eval.report import evaluate_files
+from quakecd.eval.representations import Pixels
+from quakecd.maps.detection import cut_arrays, detect
+from quakecd.maps.windows import ONE_GRID, MaskOptions, choose_protocol
+from stand_in import GREY, Brightening, predict, read
+
+BLENDED = MaskOptions(overlap=True)
+
+
+class Counting(Brightening):
+    seen = 0
+
+    def __call__(self, pairs, prompts):
+        self.seen += len(pairs)
+        return super().__call__(pairs, prompts)
+
+
+def dates(change):
+    return [np.uint8(GREY + 100 * change * later)[..., None].repeat(3, -1) for later in (0, 1)]
+
+
+@pytest.mark.parametrize("options", [ONE_GRID, BLENDED, MaskOptions(0.3, overlap=True)])
+def test_files_arrays_a_data_set_and_its_corpus_get_one_mask(options, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    change, known = np.zeros((150, 170), bool), np.ones((150, 170), bool)
+    change[40:145, 30:166], known[:60, :64] = True, False
+    for folder, image in zip("AB", dates(change), strict=True):
+        Path("set/test", folder).mkdir(parents=True)
+        write_image(Path("set/test", folder, "1.png"), image)
+    Path("set/test/label").mkdir()
+    write_mask(Path("set/test/label/1.png"), change, known)
+    model, reading = Brightening(margin=1), ReadOptions(register=False)
+
+    found = detect(model, cut_arrays(dates(change), 64), options).change
+    assert found[50:135, 40:156].all() == options.overlap
+    predict(model, ("set/test/A/1.png", "set/test/B/1.png"), threshold=options.threshold, overlap=options.overlap)
+    np.testing.assert_array_equal(read() == 255, found)
+    build_corpus([Path("set")], Path("corpus"), side=64)
+    for data in ("set", "corpus"):
+        result = evaluate_files(
+            Path(data),
+            Path(f"{data}.html"),
+            load=lambda: Method.of_model("", model, Pixels(), options),
+            options=reading,
+        )
+        assert result["accumulated"] == summarise([Counts.of(found, change, known)])["accumulated"]
+
+
+def test_shifted_windows_run_only_over_what_the_grid_found():
+    change = np.zeros((256, 512), bool)
+    detect(model := Counting(), cut_arrays(dates(change), 64), BLENDED)
+    assert model.seen == 32
+    change[100:104, 100:104] = True
+    detect(model := Counting(), cut_arrays(dates(change), 64), BLENDED)
+    assert 32 + 4 <= model.seen <= 32 + 8  # One or two of each shifted grid hold that leaf.
+
+
+def test_a_scene_of_one_window_keeps_the_mask_that_its_tokens_spell():
+    images = dates(np.random.default_rng(0).random((16, 16)).repeat(4, 0).repeat(4, 1))
+    plain, blended = (detect(Brightening(), cut_arrays(images, 64), it).change for it in (ONE_GRID, BLENDED))
+    assert 0.3 < plain.mean() < 0.7
+    np.testing.assert_array_equal(blended, plain)
+
+
+def test_the_papers_protocol_has_no_overlap_registration_or_resampling():
+    options, masks = choose_protocol(AS_IS, paper_protocol=True)
+    assert (options.registering().register, options.resample, masks) == (False, False, ONE_GRID)
+    assert choose_protocol(AS_IS, refine=False)[1] == ONE_GRID
+    assert choose_protocol(AS_IS, refine=False, overlap=True)[1] == BLENDED
+    for options, overlap in ((AS_IS, True), (ReadOptions(resolution=1), None)):
+        with pytest.raises(InputError, match="--paper-protocol has no"):
+            choose_protocol(options, overlap=overlap, paper_protocol=True)
