@@ -29,6 +29,7 @@ from quakecd.eval.cases import Case, find_split, scored
 from quakecd.eval.methods import answers_of
 from quakecd.eval.metrics import Counts, summarise
 from quakecd.maps.prediction import Prediction
+from quakecd.maps.windows import ONE_GRID
 from quakecd.train.inference.loading import load_for_inference
 from quakecd.train.inference.predictor import Predictor
 from quakecd.train.models.hub import LEVIR
@@ -87,7 +88,9 @@ def report_traces(name: str, answered: Sequence[tuple[Case, Prediction]]) -> Non
 
 def report_swap(predictor: Predictor, answered: Sequence[tuple[Case, Prediction]]) -> None:
     cases = [case._replace(window=case.window._replace(pair=case.window.pair[::-1])) for case, _ in answered]
-    both = [(first, second) for (_, first), second in zip(answered, answers_of(predictor, cases), strict=True)]
+    both = [
+        (first, second) for (_, first), second in zip(answered, answers_of(predictor, cases, ONE_GRID), strict=True)
+    ]
     iou = sum((one.mask & other.mask).sum() for one, other in both) / sum(
         (one.mask | other.mask).sum() for one, other in both
     )
@@ -100,7 +103,7 @@ def report_kinds(predictor: Predictor, footprints: Path) -> None:
         cases = cases_of(
             Path(build_corpus([Footprints(footprints)], Path(folder, "pairs"), seed=CORPUS_SEED).folder), "val"
         )
-    answers = list(answers_of(predictor, cases))
+    answers = list(answers_of(predictor, cases, ONE_GRID))
     kinds = np.array(
         [kind for case, it in zip(cases, answers, strict=True) for kind in kinds_against(it, case.window.kinds)]
     )
@@ -135,7 +138,7 @@ def main(data: Path, model: str | None, final: bool) -> None:
     validation: dict[str, list[tuple[Case, Prediction]]] = collections.defaultdict(list)
     for name, target in (VALIDATION | (ONCE if final else {})).items():
         cases = cases_of(data / name)
-        answers = list(answers_of(default.asking(target) if targets else default, cases))
+        answers = list(answers_of(default.asking(target) if targets else default, cases, ONE_GRID))
         masks = [answer.mask for answer in answers]
         print(f"{name}, {target}: {f1(cases, masks)}; unrefined, {f1(cases, [*map(unrefined, masks)])}", flush=True)
         validation[target] += zip(cases, answers, strict=True) if name in VALIDATION else []

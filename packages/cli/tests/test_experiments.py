@@ -22,7 +22,10 @@ def test_scoring_alone_needs_no_model():
     table = run("evaluate data -o first --predictions data/predicted@flat").stdout.splitlines()
     assert table[1].split() == ["predicted", "50.00", "100.00", "66.67", "-", "66.67", "40.00", "166.67"]
     result = json.loads(run("evaluate data -o second --predictions data/predicted --json").stdout)
-    assert json.loads(run("score data/predicted data/label --json").stdout).items() <= result.items()
+    assert (
+        json.loads(run("score data/predicted data/label --json").stdout).items()
+        <= result["methods"][0]["scenes"].items()
+    )
 
 
 def test_the_flat_oracle_is_printed_beside_the_quadtree():

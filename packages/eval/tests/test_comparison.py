@@ -42,7 +42,7 @@ def test_two_models_by_hand():
     write(10)
     result = evaluate(loader(name="child"), loader(top_half, name="parent"), loader(name="twin"))
     alone = evaluate(loader(name="child"))
-    assert all(result[key] == alone[key] for key in ("accumulated", "per_image", "intervals", "worst", "best"))
+    assert all(result[key] == alone[key] for key in ("accumulated", "per_image", "worst", "best"))
     assert result["methods"][0] == alone["methods"][0]
     parent, twin = result["comparisons"]
     assert parent["difference"] == pytest.approx({"precision": 0, "recall": 1 / 2, "f1": 1 / 3, "iou": 1 / 2})
@@ -102,7 +102,7 @@ def test_agreement_is_reported_and_compared():
     assert result["comparisons"][0]["difference"]["agreement"] == 1
 
 
-@pytest.mark.parametrize("change", [{"side": 128}, {"profile": ImageryProfile(resolution=2.0)}])
+@pytest.mark.parametrize("change", [{"side": 128}, {"profile": lambda row: ImageryProfile(resolution=2.0)}])
 def test_models_that_need_other_windows_are_refused(change):
     write(1)
     with pytest.raises(InputError, match="cannot be shown the same windows"):
@@ -112,7 +112,7 @@ def test_models_that_need_other_windows_are_refused(change):
 def test_an_option_settles_what_two_models_remember_differently():
     write(1)
     other, options = (
-        dataclasses.replace(loader(name="other")(), profile=ImageryProfile(bands=("3", "2", "1"))),
+        dataclasses.replace(loader(name="other")(), profile=lambda row: ImageryProfile(bands=("3", "2", "1"))),
         ReadOptions.parse("1,2,3"),
     )
     result = evaluate_files(Path("set"), Path("report"), load=loader(), load_others=[lambda: other], options=options)

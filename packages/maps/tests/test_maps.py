@@ -420,7 +420,8 @@ def test_polygons_across_the_antimeridian_are_cut_there_and_read_back_whole(crs,
     west, _, east, _ = shapely.bounds(shapely.get_parts(read_features("change.geojson")[0])).T
     assert (west.min(), east.max(), len(west)) == (-180, 180, 3)
     assert (east - west).max() < 0.001
-    assert score_files(Path("map.tif"), Path("change.geojson"))["accumulated"]["f1"] == 1
+    as_labels = ReadOptions(change_values=("polygons",))
+    assert score_files(Path("map.tif"), Path("change.geojson"), as_labels)["accumulated"]["f1"] == 1
 
 
 def test_overwriting_a_folder_keeps_its_other_files():

@@ -78,6 +78,7 @@ def test_a_scene_of_one_window_keeps_the_mask_that_its_tokens_spell():
 def test_the_papers_protocol_has_no_overlap_registration_or_resampling():
     options, masks = choose_protocol(AS_IS, paper_protocol=True)
     assert (options.registering().register, options.resample, masks) == (False, False, ONE_GRID)
+    assert choose_protocol(AS_IS) == (AS_IS, BLENDED)
     assert choose_protocol(AS_IS, refine=False)[1] == ONE_GRID
     assert choose_protocol(AS_IS, refine=False, overlap=True)[1] == BLENDED
     for options, overlap in ((AS_IS, True), (ReadOptions(resolution=1), None)):

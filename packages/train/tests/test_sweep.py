@@ -38,7 +38,7 @@ def trained(tmp_path, monkeypatch):
         if recipes[output].seed == 13:
             raise InputError("Training diverged.")
 
-    def load_method(run):
+    def load_method(run, options):
         rows = recipes[run].seed
         mask = boxes((SIDE, SIDE), (0, 0, rows, SIDE))
         return loader(lambda pairs: whiteness(pairs, "x" * rows)._replace(mask=[mask] * len(pairs)))()

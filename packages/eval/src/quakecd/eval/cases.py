@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Bool, Shaped
 
 from quakecd.data.corpus.sources import SPLITS, find_scenes
+from quakecd.data.corpus.splits import split_in
 from quakecd.data.corpus.storage import Corpus, Entry
 from quakecd.data.corpus.tiling import LabelledWindow
 from quakecd.data.errors import InputError, listing
@@ -146,7 +147,7 @@ def find_validation(
     whole = find_split(data, ALL, options, track, tell, registers=True)
     if rows := {scene: row for scene, row in whole.rows.items() if row.split == "val"}:
         return dataclasses.replace(whole, name="val", rows=rows)
-    is_named = whole.side is not None or Path(whole.data).stem.casefold() in SPLITS
+    is_named = whole.side is not None or split_in(Path(whole.data).stem)
     if is_named or any(row.split != "train" for row in whole.rows.values()):
         raise InputError(f"{data} has no val split. Give labelled scenes that are for neither training nor testing.")
     return whole

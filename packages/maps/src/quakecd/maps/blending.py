@@ -10,12 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float
 
-from quakecd.data.io.windows import Slices
 from quakecd.maps.prediction import Corner, Images, Prediction, SceneWindow, interpolation
 
 SHIFTS = ((51, 102), (102, 205), (154, 51), (205, 154))
 """Of four more grids, in 256ths of a window. Fifths of a window also cut its tiles and leaves in fifths."""
-TAPER = 1 / 16
+TAPER = 1 / 8
 """The share of a window's side, at each edge, over which its weight rises."""
 LEAST_CONFIDENCE = 0.1
 """A shifted window is skipped unless the grid's own answers pass this somewhere under it."""
@@ -114,11 +113,10 @@ def _extent(valid: Bool[np.ndarray, "side side"]) -> list[int]:
     return [len(np.trim_zeros(valid.any(axis), "b")) for axis in (1, 0)]
 
 
-def _shared(corner: Corner, other: Corner, side: int) -> tuple[Slices, Slices]:
+def _shared(corner: Corner, other: Corner, side: int) -> tuple[tuple[slice, ...], tuple[slice, ...]]:
     """The ground that two windows share, in the pixels of each."""
-
-    def span(offset: int) -> slice:
-        return slice(max(offset, 0), side + min(offset, 0))
-
-    down, right = other[0] - corner[0], other[1] - corner[1]
-    return (span(down), span(right)), (span(-down), span(-right))
+    here, there = (
+        tuple(slice(max(end - start, 0), side + min(end - start, 0)) for start, end in zip(own, across, strict=True))
+        for own, across in ((corner, other), (other, corner))
+    )
+    return here, there

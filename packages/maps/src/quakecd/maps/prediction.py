@@ -71,11 +71,9 @@ class Prediction(NamedTuple):
 
     def on_map(self, pixels: Indexes, wanted: Bool[np.ndarray, "rows columns"]) -> Self:
         """On a map's grid. `pixels` has the window's row and column for each of the map's."""
-
-        def taken(plane: Any) -> Any:
-            return None if plane is None else plane.take(pixels[0], 0).take(pixels[1], 1)
-
-        return self._replace(mask=taken(self.mask) & wanted, confidence=taken(self.confidence), built=taken(self.built))
+        planes = self.mask, self.confidence, self.built
+        mask, confidence, built = jax.tree.map(lambda plane: plane.take(pixels[0], 0).take(pixels[1], 1), planes)
+        return self._replace(mask=mask & wanted, confidence=confidence, built=built)
 
 
 class Window(Protocol):

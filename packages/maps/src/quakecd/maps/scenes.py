@@ -154,6 +154,8 @@ def _write(
                 own = features.of_window(image, grid.part(place), status, answer.trace, agrees)
                 made = features.of_regions(image, grid, regions, grain, settings) if regions else ()
                 rows.writelines(json.dumps(row) + "\n" for row in (own, *made))
+            if (top + height, left + width) == grid.shape:  # The next scene may fail before its first window comes.
+                break
     return tally
 
 

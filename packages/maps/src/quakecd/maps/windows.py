@@ -54,7 +54,7 @@ class MaskOptions:
     """How answers become a mask. Without overlap or a threshold, it is what each window's tokens spell."""
 
     threshold: float | None = None
-    overlap: bool = False
+    overlap: bool = True
 
     def __post_init__(self) -> None:
         if self.threshold is not None and not 0 < self.threshold < 1:
@@ -80,7 +80,7 @@ def choose_protocol(
                 "Drop it, or drop --overlap, --resolution and --labels-on."
             )
         options, overlap = dataclasses.replace(options, register=False, resample=False), False
-    return options, MaskOptions(threshold, DEFAULT_MASKS.overlap and refine if overlap is None else overlap)
+    return options, MaskOptions(threshold, refine if overlap is None else overlap)
 
 
 def require_images(needed: int, given: int, data: object) -> None:
@@ -113,24 +113,22 @@ def predict_windows[W: Window](
 def _answered(model: Model, windows: Iterable[SceneWindow[Any]]) -> Iterator[SceneWindow[Any]]:
     """Asks the model about those that are wanted and have no answer yet."""
     waiting, asked = list[SceneWindow[Any]](), list[int]()
-
-    def flush() -> Iterator[SceneWindow[Any]]:
-        if asked:
-            answers = model(
-                np.stack([waiting[at].window.seen[0] for at in asked]), [waiting[at].prompt for at in asked]
-            )
-            for index, at in enumerate(asked):
-                waiting[at] = waiting[at]._replace(answer=answers.at(index))
-        yield from waiting
-
     for each in windows:
         if each.answer is None and each.window.wanted.any():
             asked.append(len(waiting))
         waiting.append(each)
         if len(asked) in (0, model.batch) or len(waiting) == MOST_WAITING * model.batch:
-            yield from flush()
+            yield from _with_answers(model, waiting, asked)
             waiting, asked = [], []
-    yield from flush()
+    yield from _with_answers(model, waiting, asked)
+
+
+def _with_answers(model: Model, windows: list[SceneWindow[Any]], asked: Sequence[int]) -> list[SceneWindow[Any]]:
+    if asked:
+        answers = model(np.stack([windows[at].window.seen[0] for at in asked]), [windows[at].prompt for at in asked])
+        for index, at in enumerate(asked):
+            windows[at] = windows[at]._replace(answer=answers.at(index))
+    return windows
 
 
 def _finished(answer: Prediction, window: Window, model: Model, options: MaskOptions) -> Prediction:

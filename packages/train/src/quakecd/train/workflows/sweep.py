@@ -25,6 +25,7 @@ from quakecd.eval import plots
 from quakecd.eval.cases import ALL, find_split
 from quakecd.eval.report import evaluate_files
 from quakecd.eval.reranker import Reranker
+from quakecd.maps.windows import ONE_GRID
 from quakecd.train.checkpoints.run_folder import RUN
 from quakecd.train.distributed import hosts
 from quakecd.train.distributed.folders import write_json
@@ -93,7 +94,7 @@ def sweep(
         page = folder / "reports" / f"{name}.html"
         for earlier in (page, page.with_suffix(".json")):
             earlier.unlink(missing_ok=True)
-        load = functools.partial(load_method, run)
+        load = functools.partial(load_method, run, options=ONE_GRID)
         scores = evaluate_files(source, page, load=load, split=split, rerank=rerank, track=with_progress)
         result["rows"].append({"values": point.swept, **_scores(scores["methods"][0]), "run": f"runs/{name}"})
         write_json(folder / RESULTS, result)
