@@ -8,10 +8,12 @@ import pytest
 import rasterio
 import shapely
 
+from quakecd.data.corpus.building import build_corpus
 from quakecd.data.corpus.scenes import open_scenes
 from quakecd.data.corpus.sources import find_scenes
 from quakecd.data.errors import InputError
 from quakecd.data.io.options import ReadOptions, SinglePair
+from quakecd.data.io.review_settings import ReviewSettings
 from quakecd.data.work import quietly, tell_nobody
 
 CRS = "EPSG:32633"
@@ -91,6 +93,20 @@ def test_a_review_means_the_same_however_it_was_saved(name, fields):
 def test_a_review_that_is_unclear_is_refused(fields, cause):
     with pytest.raises(InputError, match=cause):
         taught(review("review.geojson", **fields))
+
+
+def test_a_review_is_read_with_the_settings_that_it_was_predicted_with(tmp_path):
+    def built(name, settings, **options):
+        labels = review(f"{name}.shp", pixels=OWN, verdict=JUDGED, SETTINGS=[settings.to_json()] * 3 + [""])
+        return build_corpus([SinglePair(*ONE, labels)], tmp_path / name, side=32, options=ReadOptions.parse(**options))
+
+    settings = ReviewSettings(find="any", bands=("3", "2", "1"), register=False)
+    corpus = built("as predicted", settings)
+    assert (corpus.sources["one.tif"].target, corpus.profile.bands) == ("any", ("3", "2", "1"))
+    assert built("overruled", settings, bands="2").profile.bands == ("2",)
+    assert built("prompted", ReviewSettings(prompt="New roofs")).entries[0].prompt == "New roofs"
+    scenes = find_scenes([SinglePair(*ONE, "as predicted.shp")]).scenes
+    assert open_scenes(scenes, ReadOptions(), 1, quietly, tell_nobody).pairs[0].pair.options.register is False
 
 
 def test_polygons_that_were_drawn_in_a_layer_of_their_own_are_not_lost():

@@ -134,7 +134,13 @@ def _metadata(pairs: Sequence[LabelledPair], options: SourceOptions) -> dict[str
         own = [each for each in pairs if each.scene.source == source]
         measured = profile_of([each.pair for each in own]).pixel_size
         metadata = options.of(source, measured, single_date=own[0].scene.single_date)
-        return dataclasses.replace(metadata, reviewed=any(each.truth.is_review for each in own))
+        targets = {metadata.target} if metadata.target else {each.scene.target for each in own} - {None}
+        if len(targets) > 1:
+            raise InputError(
+                f"{source} has reviews of {' and '.join(sorted(map(str, targets)))}. Give each as a source."
+            )
+        reviewed = any(each.truth.is_review for each in own)
+        return dataclasses.replace(metadata, target=next(iter(targets), None), reviewed=reviewed)
 
     return {source: of(source) for source in dict.fromkeys(each.scene.source for each in pairs)}
 

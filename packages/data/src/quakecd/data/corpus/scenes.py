@@ -18,6 +18,7 @@ from quakecd.data.io.names import POLYGON_SUFFIXES, folded
 from quakecd.data.io.options import ReadOptions
 from quakecd.data.io.pairs import Cutout, OnFinding, Pair
 from quakecd.data.io.rasters import gdal_settings
+from quakecd.data.io.review_settings import read_settings
 from quakecd.data.io.verdicts import SceneNames
 from quakecd.data.io.windows import padded
 from quakecd.data.work import Tell, Track, in_parallel, quietly
@@ -99,8 +100,8 @@ def open_scenes(scenes: Sequence[Scene], options: ReadOptions, workers: int, tra
         layers = (distinct[id(member.labels), member.scene.value] for member in members)
         truths = map(Truth, layers, _masks(unchanged), _masks(labelled))
         opened.pairs.extend(map(LabelledPair, (member.scene for member in members), pairs, truths))
-    order = {scene: number for number, scene in enumerate(scenes)}
-    opened.pairs.sort(key=lambda each: order[each.scene])
+    order = {scene.id: number for number, scene in enumerate(scenes)}
+    opened.pairs.sort(key=lambda each: order[each.scene.id])
     return opened
 
 
@@ -108,7 +109,7 @@ def sharing_pixels(pairs: Iterable[LabelledPair]) -> list[list[LabelledPair]]:
     """Groups that one pass over the first one's `pair` serves."""
     groups = defaultdict(list)
     for each in pairs:
-        groups[each.scene.imagery, each.truth.is_review].append(each)
+        groups[each.scene.imagery, each.pair.options].append(each)
     return list(groups.values())
 
 
@@ -119,29 +120,33 @@ def _read_some(context: _Context, groups: Sequence[Sequence[Scene]]) -> list[tup
 
 def _read_group(context: _Context, scenes: Sequence[Scene]) -> Iterator[tuple[Scene, _Read | str]]:
     """Each of the scenes that share some imagery, or its fault."""
-    imagery, options = scenes[0].before, context.options
-    find_pair = functools.cache(lambda: Pair.find(imagery, scenes[0].after, options))
+    imagery, find_settings = scenes[0].before, functools.cache(read_settings)
+    find_pair = functools.cache(functools.partial(Pair.find, imagery, scenes[0].after))
 
     @functools.cache
-    def read_labels(file: str, words: tuple[str, ...]) -> Marks:
+    def read_labels(file: str, options: ReadOptions, words: tuple[str, ...]) -> Marks:
         names = SceneNames(_names(scenes[0]), frozenset(context.peers.get(file, ())))
-        return Marks.read(
-            file, find_pair().grid, imagery, dataclasses.replace(options, change_values=words), names=names
+        naming = dataclasses.replace(options, change_values=words)
+        return Marks.read(file, find_pair(options).grid, imagery, naming, names=names)
+
+    def read(scene: Scene) -> _Read:
+        options, words = context.options, tuple(sorted(context.values[scene.source]))
+        if _is_polygons(scene.label):  # They overlap, and those that are named win. A raster serves every value.
+            words = _change_values(scene, options)
+            if settings := find_settings(scene.label):  # They fit the imagery only as `predict` read it.
+                options = settings.filling(options)
+                scene = dataclasses.replace(scene, prompt=scene.prompt or settings.prompt, target=settings.find)
+        pair, labels = find_pair(options), read_labels(scene.label, options, words)
+        if labels.census.is_review:  # One that has no settings was registered, as by default.
+            pair = dataclasses.replace(pair, options=options.registering())
+        unchanged, labelled = (
+            Marks.read(file, pair.grid, imagery) if file else None for file in (scene.unchanged, scene.labelled)
         )
+        return _Read(scene, pair, labels, unchanged, labelled)
 
     for scene in scenes:
         try:
-            # Polygons overlap, and those that are named win. A raster is the same for every value.
-            words = (
-                _change_values(scene, options) if _is_polygons(scene.label) else sorted(context.values[scene.source])
-            )
-            pair, labels = find_pair(), read_labels(scene.label, tuple(words))
-            if labels.census.is_review:  # Its polygons were drawn on dates that `predict` had registered.
-                pair = dataclasses.replace(pair, options=options.registering())
-            unchanged, labelled = (
-                Marks.read(file, pair.grid, imagery) if file else None for file in (scene.unchanged, scene.labelled)
-            )
-            yield scene, _Read(scene, pair, labels, unchanged, labelled)
+            yield scene, read(scene)
         except InputError as error:
             yield scene, str(error)
 

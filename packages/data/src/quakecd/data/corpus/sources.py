@@ -45,6 +45,8 @@ class Scene:
     single_date: bool = dataclasses.field(default=False, kw_only=True)
     """Both dates are one file, and the label is the footprints of its buildings."""
     prompt: str | None = dataclasses.field(default=None, kw_only=True)
+    target: str | None = dataclasses.field(default=None, kw_only=True)
+    """What its review was predicted to find. It is known once the scene is opened."""
     value: str | None = dataclasses.field(default=None, kw_only=True)
     """Picks this scene's class from its label, as `--change-value` does."""
     usual_value: str | None = dataclasses.field(default=None, kw_only=True)
