@@ -1,6 +1,7 @@
 """Rules of the design that import-linter cannot state."""
 
 import ast
+import dataclasses
 import importlib
 import re
 import subprocess
@@ -13,6 +14,8 @@ import pytest
 
 from quakecd.train import sft_loss
 from quakecd.train.models.families import families
+from quakecd.train.policy.conditioners import TileOptions
+from quakecd.train.stages import STAGE_TYPES
 
 ROOT = Path(__file__).parents[1]
 SOURCES = sorted(ROOT.glob("packages/*/src/**/*.py"))
@@ -42,11 +45,68 @@ def test_nothing_outside_a_familys_own_folder_names_it():
         assert {path.parent.name for path in naming} == {folder}, naming
 
 
-def test_nothing_switches_on_a_stages_type():
-    kinds = "Stage|Training|PolicyTraining|Leaves|Sft|Preferences|Reward|Grpo"
-    switch = re.compile(rf"isinstance\([^()]*\b({kinds})\b|case ({kinds})\(|stage\.kind (==|!=|in)")
-    assert switch.search("isinstance(stage, Leaves | Grpo)")
-    assert [path for path in SOURCES if switch.search(path.read_text())] == []
+def names_a_tile_option(source):
+    """As an attribute of the options, in a key, or by a layer that only one conditioner has."""
+    options = "|".join(field.name for field in dataclasses.fields(TileOptions))
+    layers = "tile_encoder|prompt_film|leaf_head|tile_feed|scene_summary|draft_head|draft_feed|Draft|FeedConditioner"
+    return re.search(
+        rf"\b(tiles|options)\.({options})\b|TileOptions\(\w|(get|has)attr\([^,]*tiles|\b({layers})", source
+    )
+
+
+def names_a_stage_kind(source):
+    """By its settings' class, its file, its `kind`, or by switching on what it makes."""
+    classes, kinds = {each.__name__ for each in STAGE_TYPES}, {each.kind for each in STAGE_TYPES}
+    for node in ast.walk(ast.parse(source)):
+        text = (
+            ast.unparse(node) if isinstance(node, ast.ImportFrom | ast.Compare | ast.Attribute | ast.Subscript) else ""
+        )
+        words = (
+            {each.value for each in ast.walk(node) if isinstance(each, ast.Constant)}
+            if isinstance(node, ast.Tuple | ast.Set)
+            else set()
+        )
+        if (
+            (isinstance(node, ast.Name) and node.id in classes)
+            or re.match(rf"from quakecd\.train\.stages(\.| import .*\b)({'|'.join(kinds)})\b", text)
+            or re.fullmatch(r"\w*stage\w*(\.kind|\['kind'])", text)
+            or re.search(r"\.makes (is|==|!=|in) .*(PREFERENCES|REWARD_MODEL)", text)
+            or (len(words) > 1 and words <= kinds)
+        ):
+            return ast.unparse(node)
+    return None
+
+
+def test_only_a_conditioners_files_name_a_tile_option():
+    assert all(
+        map(names_a_tile_option, ["if settings.tiles.draft:", "policy.conditioner.leaf_head", "TileOptions(feed=True)"])
+    )
+    outside = [path for path in SOURCES if path.parent.name != "conditioners"]
+    assert {path.name: found[0] for path in outside if (found := names_a_tile_option(path.read_text()))} == {}
+
+
+@pytest.mark.parametrize(
+    "switch",
+    [
+        "isinstance(stage, Leaves | Grpo)",
+        "stage['kind'] not in NAMES",
+        "NAMES = ('preferences', 'reward')",
+        "stage.makes is Artifact.REWARD_MODEL",
+        "from quakecd.train.stages.sft import build",
+    ],
+)
+def test_each_sort_of_switch_on_a_stage_is_seen(switch):
+    assert names_a_stage_kind(switch)
+
+
+def test_only_a_stages_own_file_and_the_table_of_stages_name_its_kind():
+    own = {*(each.kind for each in STAGE_TYPES), "__init__"}
+    outside = [
+        path
+        for path in SOURCES
+        if "quakecd/train" in path.as_posix() and not (path.parent.name == "stages" and path.stem in own)
+    ]
+    assert {path.name: found for path in outside if (found := names_a_stage_kind(path.read_text()))} == {}
 
 
 @pytest.mark.parametrize("example", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.name)
@@ -62,8 +122,9 @@ def test_examples_use_public_names_only(example):
         assert re.search(rf"`(\w+\.)?{member}`", manual)
 
 
-def test_the_grpo_example_is_short():
-    assert len((ROOT / "examples" / "grpo_loop.py").read_text().splitlines()) < 80
+@pytest.mark.parametrize(("name", "limit"), [("grpo_loop.py", 80), ("own_objective.py", 60)])
+def test_the_loops_are_short(name, limit):
+    assert len((ROOT / "examples" / name).read_text().splitlines()) < limit
 
 
 def test_the_library_sets_no_global_state():

@@ -14,8 +14,8 @@ from typer.testing import CliRunner
 from quakecd.cli.main import app
 from quakecd.data.corpus.building import build_corpus
 from quakecd.data.corpus.generated import generate_scene, write_scenes
+from quakecd.train.workflows import initial_models
 from quakecd.train.workflows.recipe import Recipe
-from quakecd.train.workflows.stage_runner import StageRunner
 
 ROOT = Path(__file__).parents[1]
 PAGES = [
@@ -62,21 +62,26 @@ def write_files_that_the_manual_names():
     return {"before": scene.before, "after": scene.after}
 
 
+def shortened(recipe):
+    """Only its last stage, for one small step. That is the one which a reward of the manual's reaches."""
+    *skipped, last = recipe.stages
+    keys = ["steps=1", "batch=4", "microbatches=1", "crop=64", "optimizer=adamw"]
+    keys += ["mu=0", "group=2"] if recipe.stages[last].kind == "grpo" else []
+    return recipe.override(*(f"stages.{name}.steps=0" for name in skipped), *(f"stages.{last}.{key}" for key in keys))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("page", [page for page in PAGES if FENCED.search(page.read_text())], ids=lambda it: it.name)
-def test_every_fenced_example_runs_short_of_its_training_steps(page, tmp_path, monkeypatch):
-    def skip_stage(run, *_):
-        (run.folder / "stages").mkdir(exist_ok=True)
-        return {"steps": 0, "seconds": 0}
-
+def test_every_fenced_example_runs_with_its_training_cut_to_one_step(page, tmp_path, monkeypatch):
+    resolve = initial_models.resolve
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(StageRunner, "run", skip_stage)
+    monkeypatch.setattr(initial_models, "resolve", lambda recipe, **given: resolve(shortened(recipe), **given))
     names = write_files_that_the_manual_names()
     for language, block in FENCED.findall(page.read_text()):
         if language == "python":
             exec(block, names)
             continue
         assert len(commands(block)) == len(block.splitlines())
-        for line in commands(block.replace("--model run", "--model levir")):  # That run has no weights.
+        for line in commands(block):
             result = CliRunner().invoke(app, shlex.split(line, comments=True), catch_exceptions=False)
             assert result.exit_code == 0, (line, result.stderr)

@@ -17,9 +17,11 @@ from quakecd.data.io.pairs import Pair
 from quakecd.train import Detector, train
 from quakecd.train.checkpoints.model_folder import ModelAndTokenizer
 from quakecd.train.distributed.sharding import MeshShape
-from quakecd.train.training.data import TrainingData
+from quakecd.train.training.data import Prompter, TrainingData
 from quakecd.train.training.validation import outcomes
 from quakecd.train.workflows.recipe import Recipe
+
+pytestmark = pytest.mark.slow
 
 RECIPE = Path(__file__).with_name("toy.toml")
 
@@ -68,7 +70,7 @@ def test_sft_lowers_the_loss_and_grpo_raises_the_reward(data, run, tmp_path):
 
     corpus, mesh = build_corpus([data], tmp_path / "corpus", side=64), MeshShape().build()
     used = TrainingData(corpus=corpus, traces={}, most_validation=64)
-    windows = used.windows(used.validation * 8)
+    windows = Prompter(used, ModelAndTokenizer.load(run, mesh)).windows(used.validation * 8)
     policies = (ModelAndTokenizer.load(folder, mesh).policy for folder in (run / "stages" / "01-masks", run))
     sampled = (outcomes(policy, windows, mesh, jax.random.key(0)) for policy in policies)
     before, after = (outcome.reward.mean() for outcome in sampled)

@@ -2,6 +2,7 @@
 
 import fcntl
 import json
+import logging
 import os
 import shutil
 import signal
@@ -12,6 +13,7 @@ from pathlib import Path
 import grpo_loop
 import jax
 import numpy as np
+import own_objective
 import pytest
 import tiny
 from boundary_reward import BOUNDARY, boundary_f1
@@ -19,9 +21,10 @@ from PIL import Image
 from tensorboardX.proto.event_pb2 import Event
 from typer.testing import CliRunner
 
+import toys
 from quakecd.cli.main import app
-from quakecd.train import Detector, Rollout, train
-from quakecd.train.method.sft import Sft
+from quakecd.train import Detector, InputError, Rollout, load_policy, save_policy, train
+from quakecd.train.stages import sft
 from quakecd.train.training.monitor import Monitor, console
 
 pytestmark = pytest.mark.slow
@@ -135,11 +138,16 @@ def test_sigterm_saves_and_exits_in_every_stage_and_the_same_call_ends_with_the_
         assert stops[name] <= tiny.log(tmp_path, name)[-1]["step"] <= stops[name] + 2
     train(tiny.RECIPE, corpus, tmp_path, rewards=[BOUNDARY])
     assert tiny.outputs(tmp_path) == tiny.outputs(run)
-    assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+    assert (signal.getsignal(signal.SIGTERM), logging.getLogger("absl").filters) == (signal.SIG_DFL, [])
 
 
 def test_a_finished_run_returns_at_once_even_on_another_mesh(corpus, trained):
-    assert train(tiny.RECIPE, corpus, trained[0], overrides=["mesh.fsdp=2"], rewards=[BOUNDARY]) == trained[1]
+    assert (
+        train(
+            tiny.RECIPE, corpus, trained[0], overrides=["mesh.fsdp=2", "compute.tokens_per_pass=2"], rewards=[BOUNDARY]
+        )
+        == trained[1]
+    )
 
 
 def test_a_changed_recipe_reward_or_corpus_or_a_second_run_is_refused_with_the_difference(corpus, run, tmp_path):
@@ -178,7 +186,7 @@ def test_a_run_that_cannot_work_is_refused_at_the_start_and_leaves_nothing(overr
 
 
 def test_a_loss_that_is_not_finite_stops_the_run_with_the_last_good_checkpoint_intact(corpus, tmp_path, monkeypatch):
-    build = Sft.step
+    build = sft._step
 
     def poisoned(stage, optimizer):
         step, calls = build(stage, optimizer), iter(range(1, 99))
@@ -190,7 +198,7 @@ def test_a_loss_that_is_not_finite_stops_the_run_with_the_last_good_checkpoint_i
 
         return take
 
-    monkeypatch.setattr(Sft, "step", poisoned)
+    monkeypatch.setattr(sft, "_step", poisoned)
     with pytest.raises(ValueError, match="diverged at step 5 of stage sft"):
         train(tiny.RECIPE, corpus, tmp_path, overrides=["save_seconds=0"])
     assert tiny.saved_steps(tmp_path, "sft") == [3, 4]
@@ -215,3 +223,15 @@ def test_the_grpo_example_runs_on_a_runs_policy(corpus, run, capsys):
     *steps, before, after = capsys.readouterr().out.splitlines()
     assert [0 <= float(line.split()[-1]) <= 1 for line in (*steps, before, after)] == [True] * 5
     assert len({line.split()[-1] for line in steps}) > 1
+
+
+def test_the_objective_example_saves_a_model_that_the_commands_take(corpus, run, tmp_path, capsys):
+    own_objective.main(str(corpus), str(saved := tmp_path / "saved"), str(run), "2")
+    assert 0 <= float(capsys.readouterr().out.split()[-1]) <= 1
+    (before, _), (after, tokenizer) = load_policy(run), load_policy(saved)
+    assert all(name.startswith("model.language_model") for name in toys.changed(before, after) or ["nothing"])
+    assert Detector.load(saved)(*np.zeros((2, 8, 8, 3), np.uint8)).answered.all()
+    assert CliRunner().invoke(app, ["export", str(saved), "-o", str(tmp_path / "export")]).exit_code == 0
+    assert not toys.changed(after, load_policy(tmp_path / "export")[0])
+    with pytest.raises(InputError, match="already exists"):
+        save_policy(after, tokenizer, saved)

@@ -13,11 +13,8 @@ import numpy as np
 
 from quakecd.data.corpus.generated import write_scenes
 from quakecd.data.io.rasters import write_image, write_mask
-from quakecd.train import Detector, train
-from quakecd.train.checkpoints.model_folder import ModelAndTokenizer
-from quakecd.train.distributed.sharding import MeshShape
+from quakecd.train import Detector, encode_prompts, load_policy, sample, train
 from quakecd.train.inference.export import export
-from quakecd.train.policy.sampler import generate_after
 
 sys.path.insert(0, str(Path(__file__).parents[2] / "packages" / "train" / "tests"))
 import toys
@@ -28,55 +25,63 @@ COMMON += ["stages.masks.order=shuffled", "stages.masks.steps=150", "stages.mask
 COMMON += [f"stages.{stage}.{key}" for stage in ("masks", "grpo") for key in ("batch=2", "microbatches=1")]
 COMMON += [f"stages.{stage}.steps=0" for stage in ("traces", "preferences", "reward")]
 COMMON += ["stages.masks.subset=all", "stages.grpo.mu=0"]
-RUNS = {  # The recipe, whether the head is tied, and what differs.
-    "full": ("paper", False, ["stages.masks.learning_rate=6e-3"]),
-    "lora": ("qwen-2b-lora", True, ["stages.masks.learning_rate=4e-3", "lora.rank=16", "lora.alpha=32"]),
+RUNS = {  # The recipe, whether the head is tied, any prompts, and what differs.
+    "full": ("paper", False, ["Roofs.", "Where are the fields that were paved?"], ["stages.masks.learning_rate=6e-3"]),
+    "lora": ("qwen-2b-lora", True, [], ["stages.masks.learning_rate=4e-3", "lora.rank=16", "lora.alpha=32"]),
 }
 
 
-def write_data(folder: Path) -> tuple[np.ndarray, np.ndarray]:
-    """Two pairs with different masks, few enough to learn by heart: only the images tell the answers apart."""
-    pairs = np.random.default_rng(0).integers(0, 100, (2, 2, 256, 256, 3), np.uint8)
-    pairs[1] += 150
+def write_data(folder: Path, prompts: list[str]) -> tuple[np.ndarray, np.ndarray]:
+    """Two examples with different masks, few enough to learn by heart: pairs, or single images with `prompts`."""
+    images = np.random.default_rng(0).integers(0, 100, (2, 2, 256, 256, 3), np.uint8)[:, : 1 if prompts else 2]
+    images[1] += 150
     masks = np.zeros((2, 256, 256), bool)
     masks[0, :8, :8] = masks[1, :32, :96] = True
-    for name in ("A", "B", "label"):
-        (folder / name).mkdir(parents=True)
-    for index in range(2):
-        write_image(folder / "A" / f"{index}.png", pairs[index, 0])
-        write_image(folder / "B" / f"{index}.png", pairs[index, 1])
-        write_mask(folder / "label" / f"{index}.png", masks[index])
-    return pairs, masks
+    write_scenes(folder, 1, seed=0)
+    rows = [["image", "prompt"] if prompts else ["before", "after"]]
+    rows += [[f"{index}-0.png", prompts[index] if prompts else f"{index}-1.png"] for index in range(2)]
+    rows += [["A/00000.png", prompts[0] if prompts else "B/00000.png"]]
+    rest = ["label,split", "0.png,train", "1.png,train", "label/00000.png,val"]
+    (folder / "rows.csv").write_text("".join(f"{','.join([*row, end])}\n" for row, end in zip(rows, rest, strict=True)))
+    for index, mask in enumerate(masks):
+        write_mask(folder / f"{index}.png", mask)
+        for date, image in enumerate(images[index]):
+            write_image(folder / f"{index}-{date}.png", image)
+    return images, masks
 
 
-def record(run: Path, pairs: np.ndarray) -> dict[str, np.ndarray]:
+def record(run: Path, images: np.ndarray, texts: list[str]) -> dict[str, np.ndarray]:
     """The run's own greedy answers, adapters unmerged, and its logits over prompt and answer."""
-    policy = ModelAndTokenizer.load(run, MeshShape().build()).policy
-    model, grammar = policy.model, policy.grammar(256)
-    answers = jax.jit(lambda policy: generate_after(policy, policy.prefill(policy.prompt(pairs)), grammar).ids[:, 0])(
-        policy
-    )
-    ids = np.concatenate([policy.prompt(pairs).ids, answers], axis=1)
+    policy, tokenizer = load_policy(run)
+    prompt = encode_prompts(policy, tokenizer, images, texts) if texts else policy.prompt(images)
+    samples = sample(policy, prompt)
+    ids = np.concatenate([prompt.ids, samples.ids[:, 0]], axis=1)
+    ids = np.take_along_axis(ids, np.argsort(ids == policy.tokens.pad, axis=1, stable=True), axis=1)
     valid = ids != policy.tokens.pad
-    logits = jax.jit(lambda model: model.logits(model.prefill(ids, valid, model.encode_images(pairs))[0]))(model)
-    return {"ids": ids, "valid": valid, "logits": np.asarray(logits)}
+    logits = jax.jit(lambda model: model.logits(model.prefill(ids, valid, model.encode_images(images))[0]))(
+        policy.model
+    )
+    return {"ids": ids, "valid": valid, "logits": np.asarray(logits), "masks": np.asarray(samples.masks[:, 0])}
 
 
 def main(torch_python: str) -> None:
     with tempfile.TemporaryDirectory() as scratch:
-        data = Path(scratch) / "data"
-        pairs, labels = write_data(data / "train")
-        write_scenes(data / "val", 1, seed=0)
-        for name, (recipe, tied, overrides) in RUNS.items():
+        for name, (recipe, tied, prompts, overrides) in RUNS.items():
             folder = Path(scratch) / name
+            images, labels = write_data(folder / "data", prompts)
             # LoRA cannot grow the last norm, and under a norm of 1 no frozen row can outweigh 151,000 others.
             toys.write_pretrained(folder / "base", tied, width=64, loudness=3 if name == "lora" else 1)
-            train(recipe, data, folder / "run", init=folder / "base", overrides=COMMON + overrides)
+            train(
+                recipe, folder / "data" / "rows.csv", folder / "run", init=folder / "base", overrides=COMMON + overrides
+            )
             export(folder / "run", folder / "exported")
-            detector = Detector.load(folder / "exported")
-            masks = np.stack([detector(*pair).change for pair in pairs])
-            np.testing.assert_array_equal(masks, labels, "the model did not learn its two masks")
-            np.savez(folder / "ours.npz", pairs=pairs, masks=masks, **record(folder / "run", pairs))
+            ours, detector = (
+                record(folder / "run", images, prompts),
+                Detector.load(folder / "exported", prompt=next(iter(prompts), None)),
+            )
+            np.testing.assert_array_equal(ours["masks"], labels, "the model did not learn its two masks")
+            np.testing.assert_array_equal(detector(*images[0]).change, labels[0], "its export gives another mask")
+            np.savez(folder / "ours.npz", pairs=images, prompts=prompts, **ours)
             subprocess.run([torch_python, Path(__file__).with_name("serve_export.py"), folder], check=True)
 
 

@@ -34,8 +34,8 @@ def main(folder: Path) -> None:
     # The masks come from the model card's own example.
     (folder / "example.py").write_text(re.findall(r"```python(.*?)```", (exported / "README.md").read_text(), re.S)[0])
     detect = runpy.run_path(str(folder / "example.py"))["detect"]
-    for pair, expected in zip(pairs, ours["masks"], strict=True):
-        mask, status = detect(exported, *pair)
+    for index, (pair, expected) in enumerate(zip(pairs, ours["masks"], strict=True)):
+        mask, status = detect(exported, *pair, *ours["prompts"][index : index + 1].tolist())
         assert status == Status.VALID
         np.testing.assert_array_equal(mask, expected)
     print(f"{folder.name}: logits within {error:.1e}, and generate writes the same masks")

@@ -194,3 +194,17 @@ def test_rollout_through_update_traces_abstractly_and_lowers_with_no_callback():
     program = step.trace(*arguments).lower(lowering_platforms=("tpu",)).as_text()
     assert "stablehlo.while" in program
     assert "callback" not in program
+
+
+def test_with_no_gate_a_repair_costs_nothing_and_a_failure_is_an_empty_mask_and_unknown_ground_never_counts():
+    grammar, batch = toys.policy(TRACED).grammar(toys.SIDE), toys.batch(1)
+    texts = ["<seg><BG>*2\n<BG>*2</seg>", "<seg><BG>*3</seg>", "<seg><FG>", "<seg><FG>|<BG>\n<BG>*2</seg>"]
+    samples, known = toys.samples(grammar, toys.answers(texts, grammar.length)[None]), np.ones((1, 64, 64), bool)
+    known[:, :32, :32] = False
+
+    def rewards(batch, **keys):
+        step = GrpoStep(Grpo(batch=1, group=4, learning_rate=1, **keys))
+        return jax.jit(lambda: step.reward(grammar, samples, batch, Frozen(None, None))[0])()[0].tolist()
+
+    assert rewards(batch, gate=False, mask_weight=2) == [2, 2, 2, 0]
+    assert rewards(toys.relabelled(batch, known=known)) == [1, 0.5, 0, 1]

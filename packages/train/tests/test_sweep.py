@@ -10,6 +10,7 @@ import pytest
 import toys
 from made_up import SIDE, boxes, loader, whiteness, write_scene
 from quakecd.data.errors import InputError
+from quakecd.train.distributed.folders import write_json
 from quakecd.train.workflows import sweep as module
 from quakecd.train.workflows.recipe import Recipe
 
@@ -69,6 +70,14 @@ def test_a_sweep_that_fails_keeps_its_rows_and_goes_on_in_the_same_run_folders()
     (first,) = json.loads(Path("out/sweep.json").read_text())["rows"]
     rows = sweep("seed=4,2", split="test")["rows"]
     assert (rows[1]["run"], rows[1]["recall"], rows[1]["reranker"]) == (first["run"], 2 / 16, None)
+
+
+def test_a_stored_run_is_found_by_its_recipe_whatever_its_folder_is_named(trained):
+    sweep("seed=2,4")
+    settings = Recipe.load("recipe.toml", ["seed=4", WINDOW]).to_dict() | {"stage_order": ["grpo"], "rewards": {}}
+    del settings["images"], settings["stages"]["grpo"]["gate"]  # Keys that it was stored without.
+    write_json("out/runs/seed=4-0123abcd/run.json", {"format": 1, "base": None, "settings": settings})
+    assert sweep("seed=2,4")["rows"][1]["run"] == "runs/seed=4-0123abcd"
 
 
 def test_values_stay_text_in_the_table_the_plot_and_the_folders(trained):

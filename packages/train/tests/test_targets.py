@@ -14,8 +14,11 @@ from quakecd.data.corpus.metadata import SourceOptions
 from quakecd.data.corpus.tiling import LabelledWindow
 from quakecd.data.errors import InputError
 from quakecd.train import sample
+from quakecd.train.checkpoints.manifest import Manifest
 from quakecd.train.method.batch import Batch
+from quakecd.train.method.leaves import leaf_losses
 from quakecd.train.models.compute import Compute
+from quakecd.train.models.hub import locate
 from quakecd.train.models.towers.convolutional import ConvConfig
 from quakecd.train.policy.conditioners import Labels, TileOptions
 from quakecd.train.policy.conditioners.draft import DraftHead
@@ -111,6 +114,23 @@ def test_zooming_and_reversing_keep_the_label_and_its_kind_true():
         areas.add(int(view.kinds.sum()))
     assert min(areas) < 0
     assert max(map(abs, areas)) > change.sum()
+
+
+def test_a_model_looks_for_the_target_that_it_was_just_taught(corpus):
+    tuned = with_targets(RECIPE.replace(targets=(Target(name="water"),)), corpus, "roads")[0].targets
+    assert tuned[target_index(tuned, None)].name == "any"
+
+
+def test_a_leaf_loss_weighs_change_as_its_target_was_taught():
+    batch = toys.relabelled(toys.batch(1), masks=np.ones((1, 64, 64), bool))
+
+    def loss(weight):
+        policy = toys.policy(tiles=TileOptions(draft=True), targets=(Target(name="any", change_weight=weight),))
+        return leaf_losses(policy, np.ones((1, 2, 2, 2, 32), np.float32), batch)[0]
+
+    assert loss(2.5) == pytest.approx(2.5 * loss(1))
+    taught = Recipe.load("general").stages["balance"].change_weights
+    assert {it.name: it.change_weight for it in Manifest.read(locate("general")).policy.targets} == taught
 
 
 def test_swapping_the_dates_keeps_a_pyramids_draft_and_swaps_its_kinds():
