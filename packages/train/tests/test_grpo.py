@@ -1,5 +1,6 @@
 import dataclasses
 import functools
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -37,7 +38,7 @@ TRL_CASES = {
     "dr_grpo": {"loss_type": "dr_grpo", "scale_rewards": False},
     "entropy": {"entropy_coef": 0.3},
 }
-TRLS_LONGEST = 24
+TRLS_LONGEST, TEMPERATURE = 24, 1.3
 TRACED = Decoding(constrained=False, trace_budget=4, mask_budget=12)
 
 
@@ -58,28 +59,64 @@ def policy_like_trls(fixture):
     return Policy(model, tokens, settings, nnx.Rngs(0)), ids.reshape(2, 4, -1)
 
 
+class Scored(NamedTuple):
+    """Stands in for a policy whose scores are known. So every loss shares one compiled model."""
+
+    values: jax.Array
+    entropy: jax.Array | None = None
+
+    def grammar(self, *_):
+        return None
+
+    prefill = grammar
+
+    def log_probs(self, *_):
+        return self.values
+
+    def log_probs_and_entropy(self, *_):
+        return self
+
+
+@jax.jit
+def scores_and_pullback(policy, prompt, ids, cotangents):
+    def scores(policy):
+        return Scored(*policy.log_probs_and_entropy(policy.prefill(prompt), ids, policy.grammar(64), TEMPERATURE))
+
+    scored, pullback = jax.vjp(scores, policy)
+    return scored, *pullback(cotangents)
+
+
 @functools.partial(jax.jit, static_argnums=0)
-def loss_and_gradient(stage, policy, experience, reference):
-    return jax.value_and_grad(GrpoStep(stage).loss, has_aux=True)(policy, experience, reference)
+def rewards(grammar, ids, batch):
+    return GrpoStep(Grpo(batch=2, learning_rate=1)).reward(
+        grammar, toys.samples(grammar, ids), batch, Frozen(None, None)
+    )[0]
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def loss_and_cotangents(stage, scored, experience, reference):
+    return jax.value_and_grad(GrpoStep(stage).loss, has_aux=True)(scored, experience, reference)
 
 
 @pytest.mark.parametrize("case", TRL_CASES)
 def test_advantages_loss_and_gradient_equal_trls(case):
     """The fixtures come from `tools/reference/make_grpo_fixture.py`."""
     fixture = np.load(toys.FIXTURES / "trl" / f"{case}.npz")
-    stage = Grpo(batch=2, group=4, learning_rate=1, temperature=1.3, **TRL_CASES[case])
+    stage = Grpo(batch=2, group=4, learning_rate=1, temperature=TEMPERATURE, **TRL_CASES[case])
     (policy, ids), (reference, _), pairs = policy_like_trls(fixture), policy_like_trls(fixture), fixture["pairs"]
     reference.model.language_model.norm.weight[...] *= 0.5
     grammar = policy.grammar(64)
     step, batch = GrpoStep(stage), Batch(policy.prompt(pairs), Labels(fixture["masks"]))
-    advantages = step.advantages(step.reward(grammar, toys.samples(grammar, ids), batch, Frozen(None, None))[0])
+    advantages = step.advantages(rewards(grammar, ids, batch))
     assert_close(advantages.ravel(), fixture["advantages"], 1e-5)
 
     old = fixture["old_per_token_logps"].reshape(2, 4, -1)
     old = np.pad(old, [(0, 0), (0, 0), (0, TRLS_LONGEST - old.shape[-1])])
     experience = Experience.of(batch.prompt, advantages, ids, old, step.token_mask(ids, policy.tokens))
-    as_compiled = dataclasses.replace(stage, skip_unfinished=False)  # That is in the token mask.
-    (loss, metrics), gradient = loss_and_gradient(as_compiled, policy, experience, reference)
+    zeros = Scored(*jnp.zeros((2, *ids.shape)))
+    scored, by_reference = (scores_and_pullback(each, batch.prompt, ids, zeros)[0] for each in (policy, reference))
+    (loss, metrics), cotangents = loss_and_cotangents(stage, scored, experience, by_reference)
+    _, gradient = scores_and_pullback(policy, batch.prompt, ids, cotangents)
     assert 0.03 < metrics["clipped"] < 0.9
     assert metrics["kl"] > 0.01
     assert optax.tree.norm(gradient) > 0.1
@@ -124,11 +161,25 @@ def test_a_reward_term_needs_a_name_of_its_own_and_a_finite_weight(arguments):
         RewardTerm(arguments[0], lambda rollout: 0, arguments[1])
 
 
-@pytest.mark.parametrize("loss_type", ["grpo", "dapo", "dr_grpo"])
-def test_neither_microbatches_nor_their_shorter_lengths_change_the_gradient(loss_type, monkeypatch):
+@pytest.mark.parametrize("loss_type", ["grpo", "dapo", "dr_grpo", "gspo"])
+def test_the_losses_of_microbatches_add_up_whatever_length_each_runs_at(loss_type):
+    rng, stage = np.random.default_rng(0), Grpo(batch=2, group=2, learning_rate=1, loss_type=loss_type, entropy_coef=1)
+    token_mask = np.arange(8)[None, None] < np.array([[1, 3], [2, 8]])[..., None]
+    new, entropy, old, reference = rng.normal(-1, 0.3, (4, 2, 2, 8)).astype(np.float32)
+    whole = Experience.of(toys.batch(2).prompt, np.float32([[1, -1], [-0.5, 2]]), token_mask * 1, old, token_mask)
+
+    def loss(rows, length):
+        experience, at = jax.tree.map(lambda array: array[rows], whole).cut(length), (rows, ..., slice(length))
+        return GrpoStep(stage).loss(Scored(new[at], entropy[at]), experience, Scored(reference[at]))[0]
+
+    first, second, both = jax.jit(lambda: [loss(slice(1), 4), loss(slice(1, 2), 8), loss(slice(2), 8)])()
+    assert first + second == pytest.approx(both, rel=1e-6)
+
+
+def test_neither_microbatches_nor_their_shorter_lengths_change_the_gradient(monkeypatch):
     policy, stage = (
         toys.policy(TRACED),
-        Grpo(batch=2, group=2, learning_rate=1, kl=0, trains=("decoder",), loss_type=loss_type),
+        Grpo(batch=2, group=2, learning_rate=1, kl=0, trains=("decoder",)),
     )
     grammar, prompt = policy.grammar(toys.SIDE), toys.batch(2).prompt
     ids = toys.answers(["a<|im_end|>", "abc<seg><BG><|im_end|>", "b<|im_end|>", "<seg>" + "<FG>" * 12], grammar.length)
@@ -202,9 +253,9 @@ def test_with_no_gate_a_repair_costs_nothing_and_a_failure_is_an_empty_mask_and_
     samples, known = toys.samples(grammar, toys.answers(texts, grammar.length)[None]), np.ones((1, 64, 64), bool)
     known[:, :32, :32] = False
 
-    def rewards(batch, **keys):
+    def total(batch, **keys):
         step = GrpoStep(Grpo(batch=1, group=4, learning_rate=1, **keys))
         return jax.jit(lambda: step.reward(grammar, samples, batch, Frozen(None, None))[0])()[0].tolist()
 
-    assert rewards(batch, gate=False, mask_weight=2) == [2, 2, 2, 0]
-    assert rewards(toys.relabelled(batch, known=known)) == [1, 0.5, 0, 1]
+    assert total(batch, gate=False, mask_weight=2) == [2, 2, 2, 0]
+    assert total(toys.relabelled(batch, known=known)) == [1, 0.5, 0, 1]
