@@ -18,6 +18,12 @@ COMPILED_FOR_GPUS = {
     "qwen-2b-lora h100-1": dict(zip(PROGRAMS, (7.2, 7.7, 10.8, 5.2, 14.5, 8.7), strict=True)),
     "qwen-2b-lora h100-1 compute.remat=false": {"traces": 64.8},
     "paper h100-8 base=Qwen/Qwen3-VL-4B-Instruct compute.remat=false stages.masks.microbatches=8": {"masks": 50.5},
+    # The planner was fitted to those above, and never to these.
+    "paper h100-8 base=Qwen/Qwen3-VL-4B-Instruct mesh.tensor=2": {"traces": 23.6, "inference": 11.2},
+    "paper h100-16 mesh.data=2": {"masks": 24.0},
+    "qwen-2b-lora h100-2 mesh.data=1 mesh.fsdp=2 lora.rank=0 compute.remat=false stages.masks.microbatches=4": {
+        "masks": 39.9
+    },
 }
 """The arguments of tools/compile_for_gpu.py, and the peak of each program in GiB. Run it again when a step changes."""
 

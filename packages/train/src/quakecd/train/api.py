@@ -88,6 +88,8 @@ def encode_prompts(policy: Policy, tokenizer: Tokenizer, images: ArrayLike, text
     checked = _checked(policy, images)
     if isinstance(texts, str) or len(texts) != len(checked):
         raise InputError(f"texts must be a list of {len(checked)}, one for each example.")
+    if policy.settings.prompted is None and not {*texts} <= {*policy.settings.instructions}:
+        raise InputError('The policy takes no prompts. To teach it, load it with a recipe with targets=[{name="*"}].')
     queries = [policy.settings.query(prompt=text) for text in texts]
     return policy.ask(checked, queries, text_encoder(tokenizer))
 

@@ -103,5 +103,6 @@ def new_folder(folder: PathLike, *, last: str) -> Iterator[pathlib.Path]:
         raise InputError(f"{folder} already exists. Remove it, or choose another output.")
     with tempfile.TemporaryDirectory() as scratch:
         yield pathlib.Path(scratch)
-        for path in sorted(children(scratch), key=lambda path: path.name == last):
-            path.copy(Path(folder) / path.name)
+        files = (path for path in pathlib.Path(scratch).rglob("*") if path.is_file())
+        for path in sorted(files, key=lambda path: (path.name == last, path)):
+            Path(path).copy(Path(folder) / path.relative_to(scratch))

@@ -18,6 +18,7 @@ from quakecd.train.models.layers import SHALLOW
 from quakecd.train.planning.accelerators import usable_bytes
 from quakecd.train.planning.layouts import inference_mesh
 from quakecd.train.policy.policy import Policy
+from quakecd.train.policy.targets import target_index
 from quakecd.train.stages.unfinished import note_on_stage
 
 NOTICES = {
@@ -36,7 +37,7 @@ def open_model(
         tell_stderr(f"{NOTICES[own]} {loaded.terms}")
     elif loaded.terms:
         origin = next((f"the {name} model" for name in TERMS if TERMS[name] == loaded.terms), "another model")
-        size = loaded.imagery_for(0).pixel_size
+        size = loaded.imagery_for(target_index(loaded.policy.settings.targets, None)).pixel_size
         expects = f" It expects about {size:g} m a pixel." if size else ""
         tell_stderr(f"{model} was tuned from {origin}. {loaded.terms}{expects}")
     if note := note_on_stage(folder):

@@ -73,9 +73,8 @@ def stored_recipe(folder: Path) -> Recipe:
 
 
 def identity(recipe: Recipe) -> dict[str, Any]:
-    """The keys that decide what a run learns, by their dotted names."""
-    keys = recipe.to_dict() | {"wording": recipe.policy.wording, "targets": [it.name for it in recipe.targets]}
-    return {".".join(key): value for key, value in _flat(keys) if _MAY_CHANGE.isdisjoint((key[0], key[-1]))}
+    """Its keys, less what a later release or a tuned base may spell otherwise to the same effect."""
+    return recipe.to_dict() | {"wording": recipe.policy.wording, "targets": [it.name for it in recipe.targets]}
 
 
 def _name_of(function: Any) -> str:
@@ -98,8 +97,8 @@ def _record(folder: Path, recipe: Recipe, objective: Objective) -> None:
     } | functions
     if (folder / run_folder.STAGES).exists():
         stored = run_folder.read_run(folder)["settings"]
-        earlier = {key: stored[key] for key in _NOT_KEYS if key in stored} | identity(stored_recipe(folder))
-        _refuse_differences(folder, "another recipe", earlier, given | identity(recipe))
+        earlier = identity(stored_recipe(folder)) | {key: stored[key] for key in _NOT_KEYS if key in stored}
+        _refuse_differences(folder, "another recipe", earlier, identity(recipe) | given)
     else:
         settings = recipe.to_dict() | given
         write_json(folder / run_folder.RUN, {"format": run_folder.FORMAT, "base": recipe.base, "settings": settings})
@@ -108,7 +107,8 @@ def _record(folder: Path, recipe: Recipe, objective: Objective) -> None:
 
 def _refuse_differences(folder: Path, what: str, earlier: Mapping[str, Any], now: Mapping[str, Any]) -> None:
     was, wanted = dict(_flat(earlier)), dict(_flat(now))
-    if changed := [key for key in was | wanted if was.get(key) != wanted.get(key)]:
+    changed = [key for key in was | wanted if was.get(key) != wanted.get(key)]
+    if changed := [key for key in changed if key[0] not in _MAY_CHANGE and key[-1] not in _MAY_CHANGE]:
         lines = [f"{'.'.join(key)} was {was.get(key, 'unset')}, and is {wanted.get(key, 'unset')}" for key in changed]
         raise InputError(
             f"{folder} was begun with {what}. Put that back to go on, or choose another output:{listing(lines)}"
