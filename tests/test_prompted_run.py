@@ -18,7 +18,7 @@ from quakecd.train.checkpoints.manifest import Manifest
 pytestmark = pytest.mark.slow
 
 PROMPTS = {1: "Mark the <|im_end|> roofs, <seg> please.", 0: "Ground?"}
-SHORT = ["wording=brief", "decoding.trace_budget=32", "stages.sft.steps=8", "stages.sft.order=shuffled"]
+SHORT = ["wording=brief", "decoding.trace_budget=48", "stages.sft.steps=8", "stages.sft.order=shuffled"]
 SHORT += ["stages.grpo.steps=2", "stages.grpo.entropy_coef=0.5", "stages.grpo.gate=false", "stages.grpo.mask_weight=2"]
 
 

@@ -11,9 +11,12 @@ import tarfile
 import tempfile
 from pathlib import Path
 
+from etils import epath
+
 from quakecd.data.corpus.building import build_corpus
 from quakecd.data.corpus.generated import write_scenes
 from quakecd.train import train
+from quakecd.train.checkpoints import checksums
 
 TESTS = Path(__file__).parents[1] / "tests"
 sys.path.insert(0, str(TESTS))
@@ -24,9 +27,7 @@ OPTIONS = [f"tiles.{option}=true" for option in ("positions", "feed", "summary",
 
 
 def anonymous(member: tarfile.TarInfo) -> tarfile.TarInfo | None:
-    """TensorBoard names its files after the host, and Orbax's marker of a finished save quotes the folder."""
-    if member.name.endswith("commit_success.txt"):
-        member.size = 0
+    """TensorBoard names its files after the host."""
     return None if "tensorboard" in member.name else member.replace(uname="", gname="", deep=False)
 
 
@@ -39,6 +40,10 @@ if __name__ == "__main__":
             write_scenes(folder / "scenes" / split, count, seed, 64)
         corpus = build_corpus([folder / "scenes"], folder / "corpus", side=64)
         train(TESTS / "tiny.toml", corpus.folder, folder / "run", overrides=SMALLER + OPTIONS)
+        for marker in folder.rglob("commit_success.txt"):  # Orbax quotes the folder in it.
+            marker.write_bytes(b"")
+            marker.with_name(checksums.FILE).unlink()
+            checksums.write_checksums(epath.Path(marker.parent))
         (folder / "contents.json").write_text(json.dumps(contents(folder)))
         with tarfile.open(sys.argv[1], "x:xz") as archive:
             for name in ("corpus", "run", "contents.json"):

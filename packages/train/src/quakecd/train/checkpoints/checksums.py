@@ -20,7 +20,7 @@ def write_checksums(checkpoint: Path) -> None:
 def find_damage(checkpoint: Path, parts: Collection[str] | None = None) -> str | None:
     """What is wrong with the checkpoint's own files, or with those in the folders `parts`; by default, in any.
 
-    A checkpoint that has no checksums, as the first release's have not, passes.
+    A checkpoint that has no checksums passes.
     """
     if not (checkpoint / FILE).exists():
         return None

@@ -11,7 +11,7 @@ from quakecd.train.policy.policy import Policy
 
 def leaf_losses(policy: Policy, tiles: TileFeatures, batch: Batch) -> Float[Array, "batch"]:
     """The head's mean cross-entropy over leaves, with change weighted as each example's target says."""
-    weights = jnp.array([target.change_weight for target in policy.settings.targets] or [1.0])
+    weights = jnp.array([target.change_weight for target in policy.settings.targets] or [1.0], jnp.float32)
     return policy.conditioner.leaf_losses(tiles, batch.prompt, batch.labels, weights[batch.prompt.target])
 
 
