@@ -14,8 +14,9 @@ from quakecd.cli.main import app
 from quakecd.data.corpus.generated import generate_scene, write_scenes
 from quakecd.data.corpus.tiling import LabelledWindow
 from quakecd.data.io.rasters import write_image
+from quakecd.data.io.review_settings import ReviewSettings
 from quakecd.data.traces.claims import agrees
-from quakecd.train import Detector
+from quakecd.train import Callback, Detector, train
 from quakecd.train.checkpoints.manifest import Manifest
 from quakecd.train.models.hub import locate
 from quakecd.train.workflows.recipe import Recipe
@@ -119,3 +120,19 @@ def test_a_review_goes_straight_into_tune_which_says_whether_it_helped(tmp_path,
     assert not Manifest.read("run").calibrations
     refusal = quakecd("train", "nano", *pair, "-o", "nano", status=2)
     assert "stages.preferences needs labels for whole windows" in refusal.stderr
+
+
+@pytest.mark.parametrize(("drawn_by", "base"), [(None, "general"), ("levir", "levir")])
+def test_tune_starts_from_the_model_that_drew_a_review_or_else_from_the_default(drawn_by, base, tmp_path):
+    class Stop(Callback):
+        def on_start(self, run, recipe):
+            raise LookupError(recipe["base"])
+
+    write_scenes(tmp_path, 1, 0)
+    square = {"type": "Polygon", "coordinates": [[[20, 20], [60, 20], [60, 60], [20, 60], [20, 20]]]}
+    fields = {"verdict": "accepted", "settings": ReviewSettings(model=drawn_by).to_json()}
+    features = [{"type": "Feature", "geometry": square, "properties": fields}]
+    (tmp_path / "review.geojson").write_text(json.dumps({"type": "FeatureCollection", "features": features}))
+    data = tuple(tmp_path / name for name in ("A/00000.png", "B/00000.png", "review.geojson"))
+    with pytest.raises(LookupError, match=f"^{base}$"):
+        train("tune", data, tmp_path / "run", callbacks=[Stop()])

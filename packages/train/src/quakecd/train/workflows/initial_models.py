@@ -25,6 +25,7 @@ from quakecd.train.method.reward_model import RewardModel
 from quakecd.train.models.backbone import Backbone, ModelConfig
 from quakecd.train.models.families import parse_config, scratch_config, scratch_tokenizer
 from quakecd.train.models.hub import (
+    GENERAL,
     IN_WHEEL,
     locate,
     locate_weights,
@@ -54,6 +55,8 @@ def resolve(
     if init is not None:
         named = init if isinstance(init, str) else str(absolute(init))  # A path is never the wheel's model.
         recipe = recipe.replace(base=named, scratch=None)
+    elif recipe.names_no_model:
+        recipe = recipe.replace(base=GENERAL)
     if recipe.base is None:
         base, config = None, _scratch_architecture(recipe)
     else:
@@ -90,8 +93,7 @@ def _starting_from(recipe: Recipe, base: str, tuned: Manifest | None) -> Recipe:
 
 def _scratch_architecture(recipe: Recipe) -> ModelConfig:
     """Its vocabulary is not known until the tokenizer is trained, and is left empty."""
-    if recipe.scratch is None:
-        raise InputError("The recipe names no model. Give it a `base` or a [scratch] table, or pass --init.")
+    assert recipe.scratch is not None
     return parse_config(scratch_config(recipe.scratch, collections.defaultdict(int)))
 
 

@@ -114,6 +114,10 @@ class Recipe(pydantic.BaseModel, frozen=True, extra="forbid", allow_inf_nan=Fals
         )
 
     @property
+    def names_no_model(self) -> bool:
+        return self.base is None and self.scratch is None
+
+    @property
     def jobs(self) -> dict[str, Job]:
         """Of the stages that are not skipped."""
         return {name: build(stage) for name, stage in self.stages.items() if stage.steps != 0}

@@ -18,6 +18,7 @@ from quakecd.data.corpus.storage import Corpus
 from quakecd.data.errors import InputError
 from quakecd.data.io.files import reporting_no_room
 from quakecd.data.io.options import ImageryProfile, ReadOptions, SinglePair
+from quakecd.data.io.review_settings import read_settings
 from quakecd.data.traces import template
 from quakecd.data.work import with_progress
 from quakecd.train.checkpoints import run_folder
@@ -103,12 +104,14 @@ def train(
     options = ReadOptions.parse(bands, resolution, nodata, change_values, ignore_values, unchanged, register, labels_on)
     find = None if find is None else target_name(find)
     source = _source(data)  # Before a download that could take an hour.
+    if init is None and recipe.names_no_model and (init := _model_behind(source)):
+        report(f"The review was drawn by {init}, so training starts from that. For another model, give --init.")
     recipe, base, config = initial_models.resolve(recipe, init=init)
     _require_needs_met(recipe, base)
     _require_usable(objective, recipe)
     require_divisible(recipe.shapes, config, recipe.mesh.sizes(jax.device_count()))
     mesh = recipe.mesh.build()
-    options = options.for_model(_inherited_reading(base))
+    options = options.for_model(_inherited_profile(base))
     report(hosts.describe_devices())
 
     with (
@@ -167,7 +170,13 @@ def _source(data: PathLike | tuple[PathLike | None, ...]) -> Path | SinglePair:
     return SinglePair(*files)
 
 
-def _inherited_reading(base: Path | None) -> ImageryProfile | None:
+def _model_behind(source: Path | SinglePair) -> str | None:
+    """The one that predicted the polygons which are the labels, if they say."""
+    settings = read_settings(source.labels) if isinstance(source, SinglePair) else None
+    return settings.model if settings else None
+
+
+def _inherited_profile(base: Path | None) -> ImageryProfile | None:
     """A tuned model's bands and resampling hold for its next data too. Other pixel sizes are what tuning is for."""
     tuned = Manifest.read(base) if base else None
     return dataclasses.replace(tuned.imagery, pixel_size=None, stretched=False) if tuned and tuned.imagery else None
