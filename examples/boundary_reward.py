@@ -21,7 +21,7 @@ def widen(mask: Bool[Array, "side side"], pixels: int) -> Bool[Array, "side side
 
 def boundary_f1(rollout: Rollout) -> Float[Array, ""]:
     """The F1 of the outlines, where a pixel counts if the other outline is near. 0 if either mask is empty."""
-    ours, true = (mask & widen(~mask, 1) for mask in (rollout.mask, rollout.true_mask))
+    ours, true = (mask & widen(~mask & rollout.known, 1) & rollout.known for mask in (rollout.mask, rollout.true_mask))
     precision = (ours & widen(true, TOLERANCE)).sum() / jnp.maximum(ours.sum(), 1)
     recall = (true & widen(ours, TOLERANCE)).sum() / jnp.maximum(true.sum(), 1)
     return 2 * precision * recall / jnp.maximum(precision + recall, 1e-9)

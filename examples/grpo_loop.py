@@ -12,6 +12,7 @@ from flax import nnx
 
 from quakecd.codec import mask_reward
 from quakecd.train import (
+    encode_prompts,
     group_advantages,
     grpo_loss,
     load_policy,
@@ -30,14 +31,15 @@ optimizer = optax.adam(1e-4)
 def step(
     graph: nnx.GraphDef, weights: nnx.State, state: optax.OptState, fixed: tuple, batch: tuple, key: jax.Array
 ) -> tuple[nnx.State, optax.OptState, jax.Array]:
-    (frozen, start), (pairs, true_masks) = fixed, batch
+    (frozen, start), (prompt, true_masks, known) = fixed, batch
     policy = nnx.merge(graph, weights, frozen)
-    samples = sample(policy, pairs, key, group=GROUP, temperature=TEMPERATURE)
-    rewards = mask_reward(policy.codec, policy.vocabulary.to_symbols(samples.ids), true_masks[:, None])
+    samples = sample(policy, prompt, key, group=GROUP, temperature=TEMPERATURE)
+    symbols = policy.vocabulary.to_symbols(samples.ids)
+    rewards = mask_reward(policy.codec, symbols, true_masks[:, None], known=known[:, None])
     advantages = group_advantages(rewards)
 
     def log_probs_of(weights: nnx.State) -> jax.Array:
-        return log_probs(nnx.merge(graph, weights, frozen), pairs, samples.ids, temperature=TEMPERATURE)
+        return log_probs(nnx.merge(graph, weights, frozen), prompt, samples.ids, temperature=TEMPERATURE)
 
     def loss(weights: nnx.State) -> jax.Array:
         new, reference = log_probs_of(weights), log_probs_of(start)
@@ -47,23 +49,24 @@ def step(
     return optax.apply_updates(weights, updates), state, rewards.mean()
 
 
-def stacked(examples: list) -> tuple[np.ndarray, np.ndarray]:
-    return np.stack([example.pair for example in examples]), np.stack([example.mask for example in examples])
-
-
 def main(corpus: str, model: str = "general", steps: str = "100") -> None:
-    examples, rng = open_corpus(corpus), np.random.default_rng(0)
-    graph, start, frozen = split_policy(load_policy(model)[0], trains=["decoder"])
+    (policy, tokenizer), examples, rng = load_policy(model), open_corpus(corpus), np.random.default_rng(0)
+
+    def stacked(some: list) -> tuple:
+        pairs, masks, known, *asked = zip(*((e.pair, e.mask, e.known, e.prompt, e.target) for e in some), strict=True)
+        return encode_prompts(policy, tokenizer, np.stack(pairs), *asked), np.stack(masks), np.stack(known)
+
+    graph, start, frozen = split_policy(policy, trains=["decoder"])
     weights, state = start, optimizer.init(start)
     for number in range(int(steps)):
         batch = stacked([examples[index] for index in rng.choice(len(examples), PROMPTS)])
         weights, state, reward = step(graph, weights, state, (frozen, start), batch, jax.random.key(number))
         print(f"step {number + 1}: reward {reward:.3f}")
 
-    pairs, true_masks = stacked(open_corpus(corpus, "val")[:64])
+    prompt, true_masks, known = stacked(open_corpus(corpus, "val")[:64])
     for name, scored in (("before", start), ("after", weights)):
-        masks = sample(nnx.merge(graph, scored, frozen), pairs).masks[:, 0]
-        print(f"F1 {name}: {score_masks(masks, true_masks)['accumulated']['f1']:.3f}")
+        masks = sample(nnx.merge(graph, scored, frozen), prompt).masks[:, 0]
+        print(f"F1 {name}: {score_masks(masks, true_masks, known)['accumulated']['f1']:.3f}")
 
 
 if __name__ == "__main__":

@@ -116,8 +116,11 @@ def test_examples_use_public_names_only(example):
     imports = [node for node in nodes if isinstance(node, ast.ImportFrom) and node.module.startswith("quakecd")]
     assert imports
     for node in imports:
-        assert node.module in ("quakecd.codec", "quakecd.train")
-        assert {name.name for name in node.names} <= {*importlib.import_module(node.module).__all__}
+        module, names = node.module, {name.name for name in node.names}
+        if (module, names) == ("quakecd", {"train"}):
+            module, names = "quakecd.train", {*re.findall(r"\btrain\.(\w+)", example.read_text())}
+        assert module in ("quakecd.codec", "quakecd.train")
+        assert names <= {*importlib.import_module(module).__all__}
     for member in re.findall(r"\b(?:policy|samples|example)\.(\w+)", example.read_text()):
         assert re.search(rf"`(\w+\.)?{member}`", manual)
 

@@ -208,7 +208,9 @@ def test_a_loss_that_is_not_finite_stops_the_run_with_the_last_good_checkpoint_i
 def test_the_boundary_example_by_hand():
     true, near, far = np.zeros((3, 64, 64), bool)
     true[8:24, 8:24] = near[10:26, 8:24] = far[40:56, 40:56] = True
-    assert [boundary_f1(Rollout(mask, true, 0, None, None)) for mask in (true, near, far, true & far)] == [1, 1, 0, 0]
+    assert [
+        boundary_f1(Rollout(mask, true, 0, None, None, np.ones_like(true))) for mask in (true, near, far, true & far)
+    ] == [1, 1, 0, 0]
 
 
 def test_the_plain_loop_example_learns_its_mask():

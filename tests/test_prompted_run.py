@@ -45,7 +45,8 @@ def trained(tmp_path_factory):
             rows.writerows([f"{number}.png", f"{number}-label.png", *row, split] for row in PROMPTS.items())
     quakecd("corpus", folder / "rows.csv", "--window", 64, "-o", folder / "corpus")
 
-    def listen(prompts, images, **_):
+    def listen(prompts, images, known, **_):
+        assert np.shape(known) == (len(prompts), 64, 64)
         seen.extend(zip(prompts, map(np.shape, images), strict=True))
         return [0.0] * len(prompts)
 

@@ -101,6 +101,13 @@ def test_turns_reach_all_eight_orientations(corpus):
     assert len({Augment(turns=True).view(rng, tile, 128, on_change=False).change.tobytes() for _ in range(99)}) == 8
 
 
+def test_a_window_with_a_prompt_keeps_its_dates_in_order_and_its_directions(corpus):
+    examples = dataclasses.replace(batches(corpus, subset="all"), augment=Augment(turns=True, reverse=1))
+    examples.__dict__["_entries"] = [dataclasses.replace(corpus.entries[3], prompt="What was built at the top?")]
+    for pair in at(examples, 0).prompt.images:
+        np.testing.assert_array_equal(pair, corpus.window(corpus.entries[3]).pair)
+
+
 def test_shortest_first(corpus):
     ordered = batches(corpus, order="shortest_first", batch=2, steps=4, subset="all")
     assert [number for step in range(4) for number in numbers(at(ordered, step))] == list(range(8))

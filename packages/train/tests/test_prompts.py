@@ -1,6 +1,8 @@
 """A prompt for each example, on one image or two."""
 
 import dataclasses
+import json
+import shutil
 
 import jax
 import numpy as np
@@ -9,7 +11,7 @@ from flax import nnx
 
 import toys
 from quakecd.data.traces import brief, template
-from quakecd.train import InputError, encode_answers, encode_prompts, encode_text, log_probs, sample
+from quakecd.train import InputError, Recipe, encode_answers, encode_prompts, encode_text, log_probs, sample
 from quakecd.train.checkpoints.manifest import Manifest
 from quakecd.train.checkpoints.model_folder import tokens_for
 from quakecd.train.checkpoints.tokenizer_files import load_tokenizer, with_new_tokens
@@ -18,6 +20,7 @@ from quakecd.train.policy.conditioners import TileOptions, draft
 from quakecd.train.policy.policy import Policy
 from quakecd.train.policy.settings import Decoding, PolicySettings
 from quakecd.train.policy.targets import PROMPTED, Query, Target
+from quakecd.train.workflows.initial_models import resolve
 
 ASKED = Target(name=PROMPTED, examples=("Roads.", "Water."))
 TEXTS = ["Water.", "Where are the roads and the railways?"]
@@ -119,3 +122,18 @@ def test_a_tuned_conditioner_that_learns_to_read_prompts_starts_as_it_was():
 def test_a_drafts_summary_steps_where_the_brief_wording_changes_its_words():
     np.testing.assert_allclose(draft.AREA_STEPS, brief.STEPS)
     assert (draft.MOSTLY, draft.GREY_STEP) == (brief.MOSTLY, template.NOTICEABLE)
+
+
+def test_a_stored_instruction_that_spelled_added_tokens_is_still_read_so(tmp_path):
+    folder = shutil.copytree(locate("levir"), tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors"))
+    text = "Reason in <think></think>, then give the mask."
+    (folder / "quakecd.json").write_text(json.dumps({"format": 1, "policy": {"instruction": text}, "dtype": "float32"}))
+    tokenizer = load_tokenizer(folder)
+    tokens = tokens_for(tokenizer, read_config(folder).chat, Manifest.read(folder).policy)
+    assert tokens.named_prompts == (tuple(tokenizer.encode(text, add_special_tokens=False)),)
+    assert tokens.think in tokens.named_prompts[0]
+
+
+def test_a_tuned_base_loses_its_targets_with_another_number_of_images():
+    kept, lost = (resolve(Recipe.load("tune", keys))[0].policy for keys in ([], ["images=1"]))
+    assert (kept.images, len(kept.targets), lost.images, lost.targets) == (2, 2, 1, ())

@@ -75,7 +75,7 @@ def test_a_sweep_that_fails_keeps_its_rows_and_goes_on_in_the_same_run_folders()
 def test_a_stored_run_is_found_by_its_recipe_whatever_its_folder_is_named(trained):
     sweep("seed=2,4")
     settings = Recipe.load("recipe.toml", ["seed=4", WINDOW]).to_dict() | {"stage_order": ["grpo"], "rewards": {}}
-    del settings["images"], settings["stages"]["grpo"]["gate"]  # Keys that it was stored without.
+    del settings["instruction_tokens"], settings["stages"]["grpo"]["gate"]  # Keys that it was stored without.
     write_json("out/runs/seed=4-0123abcd/run.json", {"format": 1, "base": None, "settings": settings})
     assert sweep("seed=2,4")["rows"][1]["run"] == "runs/seed=4-0123abcd"
 

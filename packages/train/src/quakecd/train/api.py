@@ -22,7 +22,7 @@ from quakecd.train.checkpoints.model_folder import ModelAndTokenizer
 from quakecd.train.distributed.folders import new_folder
 from quakecd.train.distributed.sharding import MeshShape
 from quakecd.train.inference.loading import open_model
-from quakecd.train.method.sft import encode_targets
+from quakecd.train.method.sft import encode_targets, where_known
 from quakecd.train.models.lora import Lora
 from quakecd.train.policy.policy import Policy
 from quakecd.train.policy.prompt import Prompt
@@ -71,6 +71,8 @@ def save_policy(policy: Policy, tokenizer: Tokenizer, folder: str | PathLike[str
     origin = getattr(policy, "origin", None)
     if not isinstance(origin, _Origin):
         raise InputError("save_policy takes a policy from load_policy, or what nnx.merge makes of its parts.")
+    if jax.process_count() > 1:
+        raise InputError("save_policy runs in one process. On several hosts, use `train` with a loss of your own.")
     if not all(jnp.isfinite(weight).all() for weight in jax.tree.leaves(policy)):
         raise InputError("The policy has weights that are not finite, so it was not saved. Lower the learning rate.")
     saving.require_plain_path(epath.Path(folder))
@@ -80,17 +82,25 @@ def save_policy(policy: Policy, tokenizer: Tokenizer, folder: str | PathLike[str
         saver.save(saving.Progress(step=1), policy)
 
 
-def encode_prompts(policy: Policy, tokenizer: Tokenizer, images: ArrayLike, texts: Sequence[str]) -> Prompt:
+def encode_prompts(
+    policy: Policy,
+    tokenizer: Tokenizer,
+    images: ArrayLike,
+    texts: Sequence[str | None],
+    targets: Sequence[str | None] | None = None,
+) -> Prompt:
     """A `Prompt` with a text of its own for each of `uint8[batch, images, side, side, 3]`.
 
+    An example whose text is None asks for its name in `targets`, or else for the policy's default.
     Texts stay text, whatever tokens they spell. They are padded to a power of two, so that few lengths are compiled.
     """
-    checked = _checked(policy, images)
-    if isinstance(texts, str) or len(texts) != len(checked):
-        raise InputError(f"texts must be a list of {len(checked)}, one for each example.")
-    if policy.settings.prompted is None and not {*texts} <= {*policy.settings.instructions}:
+    checked, settings = _checked(policy, images), policy.settings
+    targets = [None] * len(checked) if targets is None else targets
+    if any(isinstance(each, str) or len(each) != len(checked) for each in (texts, targets)):
+        raise InputError(f"texts and targets must be lists of {len(checked)}, one for each example.")
+    if settings.prompted is None and not {*texts} <= {None, *settings.instructions}:
         raise InputError('The policy takes no prompts. To teach it, load it with a recipe with targets=[{name="*"}].')
-    queries = [policy.settings.query(prompt=text) for text in texts]
+    queries = [settings.query(find if text is None else None, text) for text, find in zip(texts, targets, strict=True)]
     return policy.ask(checked, queries, text_encoder(tokenizer))
 
 
@@ -141,12 +151,12 @@ def encode_text(tokenizer: Tokenizer, text: str) -> list[int]:
 
 
 def encode_answers(
-    policy: Policy, masks: ArrayLike, traces: Sequence[Sequence[int]] | None = None
+    policy: Policy, masks: ArrayLike, traces: Sequence[Sequence[int]] | None = None, known: ArrayLike | None = None
 ) -> tuple[Int[Array, "batch 1 length"], Bool[Array, "batch 1 length"]]:
     """The true answers for `bool[batch, side, side]` masks, as groups of one, and the token mask for `sft_loss`.
 
     `traces` holds the token ids of each one's trace. A trace over its budget is left out, and a mask over its budget
-    gets no token in the loss.
+    gets no token in the loss. Nor does a token that speaks of ground that is not `known`.
     """
     masks = jnp.asarray(masks, bool)
     if masks.ndim != 3 or (traces is not None and len(traces) != len(masks)):
@@ -167,7 +177,8 @@ def encode_answers(
     slots = np.full((len(masks), grammar.trace_budget + 1), NO_TOKEN, np.int32)
     for row, trace in zip(slots, () if traces is None else traces, strict=False):
         row[: len(trace)] = trace[: len(row)]
-    ids, token_mask = encode_targets(grammar, masks, jnp.asarray(slots), jnp.ones(len(masks), bool))
+    targets = encode_targets(grammar, masks, jnp.asarray(slots), jnp.ones(len(masks), bool))
+    ids, token_mask = targets if known is None else where_known(grammar, targets, jnp.asarray(known, bool))
     return ids[:, None], token_mask[:, None]
 
 

@@ -55,7 +55,7 @@ class Manifest:
         if manifest.format == FORMAT:
             return manifest
         policy = manifest.policy.with_trace(content["policy"].get("writes_trace", True))
-        policy = _with_padding(dataclasses.replace(policy, wording=policy.tiles.default_wording), path.parent)
+        policy = _with_prompts_as_taught(dataclasses.replace(policy, wording=policy.tiles.default_wording), path.parent)
         terms = manifest.terms or (TERMS[LEVIR] if run_folder.first_base(path.parent) == LEVIR else None)
         return dataclasses.replace(manifest, format=FORMAT, policy=policy, terms=terms)
 
@@ -63,12 +63,15 @@ class Manifest:
         write_json(path, dataclasses.asdict(self))
 
 
-def _with_padding(policy: PolicySettings, folder: Path) -> PolicySettings:
-    """In format 1, pad tokens made all targets' prompts as long as the longest, and were attended to."""
-    if len(policy.targets) < 2:
+def _with_prompts_as_taught(policy: PolicySettings, folder: Path) -> PolicySettings:
+    """Format 1 let a prompt hold added tokens, and made all as long as the longest with pads that were attended to."""
+    if len(policy.targets) < 2 and "<" not in policy.instruction:
         return policy
-    lengths = [len(ids) for ids in map(text_encoder(load_tokenizer(folder)), policy.instructions)]
-    padded = zip(policy.targets, lengths, strict=True)
-    return dataclasses.replace(
-        policy, targets=tuple(dataclasses.replace(it, padding=max(lengths) - n) for it, n in padded)
+    tokenizer = load_tokenizer(folder)
+    ids = [tokenizer.encode(text, add_special_tokens=False) for text in policy.instructions]
+    padded = (
+        dataclasses.replace(it, padding=max(map(len, ids)) - len(own))
+        for it, own in zip(policy.targets, ids, strict=False)
     )
+    has_tokens = ids[0] != text_encoder(tokenizer)(policy.instructions[0])
+    return dataclasses.replace(policy, targets=tuple(padded), instruction_tokens=has_tokens)

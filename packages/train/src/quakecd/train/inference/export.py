@@ -92,6 +92,14 @@ def write_serving_files(loaded: ModelAndTokenizer, folder: Path) -> None:
         f"`{text!r}` finds {it.name}." for it, text in zip(settings.targets, texts, strict=False) if it.name != PROMPTED
     ]
     prompts += [f"It also follows prompts like `{text!r}`." for target in settings.targets for text in target.examples]
+    if any(
+        loaded.tokenizer.encode(text, add_special_tokens=False) != [*ids]
+        for text, ids in zip(texts, tokens.named_prompts, strict=True)
+    ):
+        prompts.append(
+            "A prompt here spells a control token, which it was taught as text. Other programs will misread it."
+        )
+        tell_stderr(f"warning: {prompts[-1]}")
     is_pair = settings.images == 2
     card = Template(MODEL_CARD.read_text(encoding="utf-8")).substitute(
         dataclasses.asdict(settings.dialect),

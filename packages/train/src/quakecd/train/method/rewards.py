@@ -51,6 +51,8 @@ class Rollout(NamedTuple):
     pair: UInt8[Array, "images side side 3"]
     ids: Int[Array, "length"]
     """Its tokens, padded at the end."""
+    known: Bool[Array, "side side"] | None = None
+    """Where `true_mask` is a label. A term is always given it."""
 
 
 @jax.tree_util.register_static
@@ -71,8 +73,8 @@ class RewardTerm:
     def of(self, samples: Samples, batch: Batch) -> Rewards:
         """For every answer. A group shares its images and its true mask."""
         true_masks, images = jnp.asarray(batch.labels.masks), jnp.asarray(batch.prompt.images)
-        rollouts = Rollout(samples.masks, true_masks, samples.status, images, samples.ids)
-        values = jax.vmap(jax.vmap(self.function, (Rollout(0, None, 0, None, 0),)))(rollouts)  # type: ignore[arg-type]
+        rollouts = Rollout(samples.masks, true_masks, samples.status, images, samples.ids, batch.labels.known_pixels)
+        values = jax.vmap(jax.vmap(self.function, (Rollout(0, None, 0, None, 0, None),)))(rollouts)  # type: ignore[arg-type]
         if values.shape != rollouts.status.shape:
             raise InputError(f"The reward term {self.name!r} must return a scalar, not shape {values.shape[2:]}.")
         return values.astype(jnp.float32)

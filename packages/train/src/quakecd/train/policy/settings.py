@@ -60,6 +60,8 @@ class PolicySettings:
     images: Literal[1, 2] = 2
     """In each prompt."""
     instruction: str = INSTRUCTION
+    instruction_tokens: bool = False
+    """Whether added tokens that the instruction spells, such as `<think>`, are those tokens and not text."""
     dialect: Dialect = Dialect()
     tiles: TileOptions = TileOptions()  # noqa: RUF009
     tower: ConvConfig | None = None

@@ -27,7 +27,7 @@ class Target:
     default: bool = False
     """Whether it is what a model looks for unless told. If no target is, the first is."""
     examples: tuple[str, ...] = ()
-    """For PROMPTED, the commonest prompts in training."""
+    """For PROMPTED, the commonest prompts in training, and the longest."""
     padding: Annotated[int, Field(ge=0)] = 0
     """Pad tokens that it was taught to attend to, after its text. Models of format 1 have them."""
 

@@ -59,7 +59,11 @@ class Tokens:
         _require_same_spelling(tokenizer, vocabulary)
         control = {index for index, token in tokenizer.added_tokens_decoder.items() if token.special}
         padding = [(ids[chat.pad],) * target.padding for target in settings.targets] or [()]
-        texts = map(text_encoder(tokenizer), settings.instructions)
+        as_text = text_encoder(tokenizer)
+        texts = [
+            encode(text) if settings.instruction_tokens and index != settings.prompted else as_text(text)
+            for index, text in enumerate(settings.instructions)
+        ]
         return cls(
             vocabulary=vocabulary,
             think=ids[chat.think],

@@ -1,7 +1,8 @@
 """Random changes to a training window. They come before its mask is encoded and its trace is written."""
 
 import dataclasses
-from typing import Annotated
+import re
+from typing import Annotated, Self
 
 import numpy as np
 from jaxtyping import UInt8
@@ -10,6 +11,10 @@ from pydantic import Field
 from quakecd.data.corpus.decoys import DECOYS, Decoy, resized, with_decoy
 from quakecd.data.corpus.tiling import LabelledWindow
 from quakecd.train.training.settings import Share
+
+_DIRECTION = re.compile(
+    r"\b(left|right|top|bottom|upper|lower|above|below|north|south|east|west|horizontal|vertical)", re.IGNORECASE
+)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -24,6 +29,17 @@ class Augment:
     """In half of the views both dates are enlarged or shrunk, by up to this factor. Only a crop can shrink."""
     decoys: dict[Decoy, Share] = dataclasses.field(default_factory=dict, hash=False)
     """The probability of each, on one of the dates."""
+
+    def under(self, prompt: str | None) -> Self:
+        """What keeps a window's own prompt true of its label. Any prompt may speak of the order of the dates.
+
+        >>> [Augment(turns=True).under(text).turns for text in (None, "Lakes.", "The northern lake.", "北の湖")]
+        [True, True, False, False]
+        """
+        if prompt is None:
+            return self
+        may_give_direction = _DIRECTION.search(prompt) or any(each.isalpha() and not each.isascii() for each in prompt)
+        return dataclasses.replace(self, reverse=0.0, turns=self.turns and not may_give_direction)
 
     def view(self, rng: np.random.Generator, window: LabelledWindow, crop: int, *, on_change: bool) -> LabelledWindow:
         """A crop, which holds a changed pixel if `on_change`, in one of the eight orientations, and recoloured."""

@@ -87,7 +87,7 @@ class WindowExamples:
         index, focused = self._plan[number]
         rng, entry = np.random.default_rng([*self.seed, number]), self._entries[index]
         window, side = self.data.window(entry), self.stage.crop or self.policy.dialect.window
-        view_of = functools.partial(self.augment.view, rng, crop=side, on_change=bool(focused))
+        view_of = functools.partial(self.augment.under(entry.prompt).view, rng, crop=side, on_change=bool(focused))
         if self.tracing is None:
             view = view_of(window)
             return Batch(self.prompt(entry, view.pair), self.data.labels(view))

@@ -91,7 +91,7 @@ class PreferenceData:
                 return self._mined(self.training[order[number]])
             side = self._data.corpus.side
             entry = entries[rng.integers(len(entries))]
-            view = augment.view(rng, self._data.corpus.window(entry), side, on_change=False)
+            view = augment.under(entry.prompt).view(rng, self._data.corpus.window(entry), side, on_change=False)
             facts = template.measure(view)
             texts = [wording.describe(facts, self._wording, rng)]
             texts += [wording.falsified(facts, side, self._wording, rng) for _ in range(SLOTS - 1)]

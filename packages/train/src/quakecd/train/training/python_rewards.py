@@ -55,6 +55,7 @@ class Columns(NamedTuple):
     images: list[UInt8[np.ndarray, "images side side 3"]]
     statuses: list[Status]
     kinds: list[Int8[np.ndarray, "side side"] | None]
+    known: Sequence[Bool[np.ndarray, "side side"]] = ()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -143,16 +144,17 @@ class HostScorer:
             self._own_rows(array).reshape(-1, *array.shape[2:])
             for array in (samples.ids, samples.token_mask, samples.traces, samples.masks, samples.status)
         )
-        true_masks, prompt = jax.tree.map(
+        true_masks, known, prompt = jax.tree.map(
             lambda array: self._own_rows(array).repeat(samples.ids.shape[1], 0),
-            (batch.labels.masks, batch.prompt._replace(features=None)),
+            (batch.labels.masks, batch.labels.known, batch.prompt._replace(features=None)),
         )
         images, valid = prompt.images, [None] * len(ids) if prompt.valid is None else prompt.valid
         words = [
             [token for token in it if token != self._template.pad]
             for it in map(self._template.words, prompt.ids, valid)
         ]
-        for array in (masks, true_masks, images):
+        known = np.ones_like(true_masks) if known is None else known
+        for array in (masks, true_masks, known, images):
             array.flags.writeable = False  # The next reward reads them too.
         answers = [row[kept].tolist() for row, kept in zip(ids, token_mask, strict=True)]
         built: Any = [None] * len(answers)
@@ -168,6 +170,7 @@ class HostScorer:
             images=list(images),
             statuses=list(map(Status, status.tolist())),
             kinds=list(map(region_kinds, masks, built)),
+            known=list(known),
         )
 
     def _own_rows(self, array: Shaped[Array | np.ndarray, "prompts *rest"]) -> Shaped[np.ndarray, "own *rest"]:
@@ -208,7 +211,7 @@ def score(reward: PythonReward, columns: Columns) -> dict[str, list[Any]]:
     except Exception as error:
         if count == 1:
             return {"values": [math.nan], "faults": [f"failed with {error!r:.200}"], "retried": []}
-        alone = [score(reward, Columns(*([item] for item in row))) for row in zip(*columns, strict=True)]
+        alone = [score(reward, Columns._make(column[row : row + 1] for column in columns)) for row in range(count)]
         joined = {key: [item for one in alone for item in one[key]] for key in ("values", "faults")}
         return joined | {"retried": [f"failed on a whole batch with {error!r:.200}"]}
     values = list(map(_number, results))

@@ -30,6 +30,7 @@ _MAY_CHANGE = {
     "tokens_per_pass",
     "microbatches",
     "profile",
+    "instruction_tokens",  # A run that has begun keeps its own.
 }
 """Keys that fit a run to its machines, and change nothing that it learns."""
 _NOT_KEYS = ("stage_order", "rewards", "loss", "advantages")
@@ -74,7 +75,11 @@ def stored_recipe(folder: Path) -> Recipe:
 
 def identity(recipe: Recipe) -> dict[str, Any]:
     """Its keys, less what a later release or a tuned base may spell otherwise to the same effect."""
-    return recipe.to_dict() | {"wording": recipe.policy.wording, "targets": [it.name for it in recipe.targets]}
+    return recipe.to_dict() | {
+        "images": recipe.policy.images,
+        "wording": recipe.policy.wording,
+        "targets": [it.name for it in recipe.targets],
+    }
 
 
 def _name_of(function: Any) -> str:

@@ -82,13 +82,16 @@ def _starting_from(recipe: Recipe, base: str, tuned: Manifest | None) -> Recipe:
         budget = max(decoding.mask_budget, tuned.policy.decoding.mask_budget)
         decoding = dataclasses.replace(decoding, mask_budget=budget)
     decoding = dataclasses.replace(decoding, refine_edges=decoding.refine_edges or tuned.policy.decoding.refine_edges)
-    taught = {target.name: target for target in tuned.policy.targets}
+    images = recipe.images or tuned.policy.images
+    taught = {target.name: target for target in tuned.policy.targets if images == tuned.policy.images}
     targets = (*taught.values(), *(target for target in recipe.targets if target.name not in taught))
-    kept = {name: getattr(tuned.policy, name) for name in ("instruction", "dialect", "tiles", "tower")}
+    kept = {
+        name: getattr(tuned.policy, name) for name in ("instruction", "instruction_tokens", "dialect", "tiles", "tower")
+    }
     if changed := [it for it, value in kept.items() if getattr(recipe, it) not in (value, getattr(_UNSET, it))]:
         report(f"{recipe.base} is tuned, and keeps its own {', '.join(changed)}.")
     wording = recipe.wording or tuned.policy.wording
-    return recipe.replace(decoding=decoding, targets=targets, images=tuned.policy.images, wording=wording, **kept)
+    return recipe.replace(decoding=decoding, targets=targets, images=images, wording=wording, **kept)
 
 
 def _scratch_architecture(recipe: Recipe) -> ModelConfig:

@@ -49,8 +49,9 @@ class Recipe(pydantic.BaseModel, frozen=True, extra="forbid", allow_inf_nan=Fals
     base: Annotated[str | None, AfterValidator(stored_base)] = None
     scratch: Scratch | None = None
     tower: ConvConfig | None = None
-    images: Literal[1, 2] = 2
+    images: Literal[1, 2] | None = None
     instruction: str = INSTRUCTION
+    instruction_tokens: bool = False
     wording: Wording | None = None
     targets: tuple[Target, ...] = ()
     sources: dict[str, Weight] = Field(default_factory=dict)
@@ -102,8 +103,9 @@ class Recipe(pydantic.BaseModel, frozen=True, extra="forbid", allow_inf_nan=Fals
     @property
     def policy(self) -> PolicySettings:
         return PolicySettings(
-            images=self.images,
-            instruction=INSTRUCTIONS[self.images] if self.instruction in INSTRUCTIONS.values() else self.instruction,
+            images=(images := self.images or 2),
+            instruction_tokens=self.instruction_tokens,
+            instruction=INSTRUCTIONS[images] if self.instruction in INSTRUCTIONS.values() else self.instruction,
             wording=self.wording or self.tiles.default_wording,
             dialect=self.dialect,
             tiles=self.tiles,

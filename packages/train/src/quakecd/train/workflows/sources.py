@@ -20,7 +20,8 @@ def with_targets(recipe: Recipe, corpus: Corpus, find: str | None = None) -> tup
 
     `find` names that of the sources which have none. Windows with a prompt of their own teach PROMPTED instead.
     """
-    if recipe.base and recipe.images != corpus.images:  # What it was taught on other imagery is no longer asked for.
+    if recipe.base and recipe.images not in (None, corpus.images):
+        report(f"The data has {corpus.images} image(s) a window, so the targets of {recipe.base} are not kept.")
         recipe = recipe.replace(targets=())
     recipe, training = recipe.replace(images=corpus.images), corpus.training("all")
     known = {each.name: each for each in recipe.targets}
@@ -61,7 +62,7 @@ def _taught(target: Target, entries: Sequence[Entry], corpus: Corpus, recipe: Re
         target,
         kinds=target.kinds or any(each.kind for each in sources),
         pixel_size=statistics.median_low(sizes) if sizes else recipe.resolution or target.pixel_size,
-        examples=tuple(text for text, _ in prompts.most_common(MOST_EXAMPLES)),
+        examples=tuple(dict.fromkeys([*dict(prompts.most_common(MOST_EXAMPLES)), *sorted(prompts, key=len)[-1:]])),
     )
 
 

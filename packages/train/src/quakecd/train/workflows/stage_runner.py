@@ -41,7 +41,7 @@ class StageRunner:
         path = self.site.folder / run_folder.RESULT
         if hosts.on_lead(path.exists):
             return read_json(path)
-        work = job.prepare(dataclasses.replace(self, recipe=self._with_taught_targets()))
+        work = job.prepare(dataclasses.replace(self, recipe=self._with_taught_prompts()))
         with self.site.interruptions:
             if (result := work()) is not None:
                 hosts.on_lead(lambda: write_json(path, result))
@@ -93,9 +93,13 @@ class StageRunner:
     def _cache(self, model: Policy) -> FeatureCache:
         return FeatureCache(model, self.recipe.tiles.tower_layers, self.site.mesh)
 
-    def _with_taught_targets(self) -> Recipe:
-        """Once a run has a policy, that knows its targets best: training adds to what is stored of them."""
+    def _with_taught_prompts(self) -> Recipe:
+        """Once a run has a policy, that knows its prompts best: training adds to what is stored of them."""
         begun = hosts.on_lead((self.site.folder / run_folder.POLICY).exists)
         folder = self.site.folder if begun else run_folder.own_output(self.site.run, run_folder.POLICY)
         taught = Manifest.read(folder) if folder else None
-        return self.recipe.replace(targets=taught.policy.targets) if taught else self.recipe
+        return (
+            self.recipe.replace(targets=taught.policy.targets, instruction_tokens=taught.policy.instruction_tokens)
+            if taught
+            else self.recipe
+        )

@@ -22,7 +22,7 @@ from quakecd.train.workflows.recipe import Recipe
 
 TEMPLATE_TOKENS = 12
 """About what a chat template adds to the images and the text."""
-CHARACTERS_PER_TOKEN = 4
+BYTES_PER_TOKEN = 4
 
 
 def stand_in_tokens(config: ModelConfig, settings: PolicySettings) -> Tokens:
@@ -31,6 +31,7 @@ def stand_in_tokens(config: ModelConfig, settings: PolicySettings) -> Tokens:
     ids = [token for token in range(FOREIGN + 5) if token != image]
     think, end_think, end, word = ids[FOREIGN : FOREIGN + 4]
     head, tail = (word, image) * settings.images, (word,) * (TEMPLATE_TOKENS - settings.images)
+    texts = [*settings.instructions, *(text for target in settings.targets for text in target.examples)]
     return Tokens(
         vocabulary=Vocabulary(tuple(ids[:FOREIGN])),
         think=think,
@@ -39,7 +40,7 @@ def stand_in_tokens(config: ModelConfig, settings: PolicySettings) -> Tokens:
         banned=(image,),
         used=config.text.vocab_size,
         template=ChatTemplate(head=head, tail=tail, image=image, pad=ids[0]),
-        named_prompts=tuple((word,) * (len(text) // CHARACTERS_PER_TOKEN) for text in settings.instructions),
+        named_prompts=tuple((word,) * (len(text.encode()) // BYTES_PER_TOKEN) for text in texts),
     )
 
 

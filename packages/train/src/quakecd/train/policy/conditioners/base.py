@@ -54,6 +54,10 @@ class Labels(NamedTuple):
     pseudo_labels: Float[ArrayLike, "*batch leaves leaves"] | None = None
     """The share of each leaf that is unknown, and that the starting model's head takes for change."""
 
+    @property
+    def known_pixels(self) -> Bool[Array, "*batch side side"]:
+        return jnp.ones_like(self.masks, bool) if self.known is None else jnp.asarray(self.known)
+
 
 class Conditioning(NamedTuple):
     """What is added to the decoder's inputs as it answers each prompt."""
