@@ -173,7 +173,7 @@ def test_the_losses_of_microbatches_add_up_whatever_length_each_runs_at(loss_typ
         return GrpoStep(stage).loss(Scored(new[at], entropy[at]), experience, Scored(reference[at]))[0]
 
     first, second, both = jax.jit(lambda: [loss(slice(1), 4), loss(slice(1, 2), 8), loss(slice(2), 8)])()
-    assert first + second == pytest.approx(both, rel=1e-6)
+    np.testing.assert_allclose(first + second, both, rtol=1e-6)
 
 
 def test_neither_microbatches_nor_their_shorter_lengths_change_the_gradient(monkeypatch):

@@ -128,7 +128,7 @@ def test_a_leaf_loss_weighs_change_as_its_target_was_taught():
         policy = toys.policy(tiles=TileOptions(draft=True), targets=(Target(name="any", change_weight=weight),))
         return leaf_losses(policy, np.ones((1, 2, 2, 2, 32), np.float32), batch)[0]
 
-    assert loss(2.5) == pytest.approx(2.5 * loss(1))
+    np.testing.assert_allclose(loss(2.5), 2.5 * loss(1), rtol=1e-6)
     taught = Recipe.load("general").stages["balance"].change_weights
     assert {it.name: it.change_weight for it in Manifest.read(locate("general")).policy.targets} == taught
 
