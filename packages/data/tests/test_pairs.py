@@ -211,10 +211,12 @@ def ramp(shape, crs, transform):
 )
 def test_dates_on_different_grids_are_aligned_over_their_overlap(shape, place):
     names = write("a.tif", ramp((40, 56), **UTM)), write("b.tif", ramp(shape, **place), place)
-    before, after, seen = read(*names)
-    grid = Pair.find(*names).grid
+    pair = Pair.find(*names, ReadOptions(resample=False))
+    (images, seen), grid = pair.read_whole(), pair.grid
+    before, after = images.transpose(0, 3, 1, 2)
     assert seen.mean() > 0.6
-    np.testing.assert_array_equal(before, ramp(grid.shape, grid.crs, grid.transform) * seen[None])
+    finer = after if pair.after.grid.resolution < 9.5 else before
+    np.testing.assert_array_equal(finer, ramp(grid.shape, grid.crs, grid.transform) * seen[None])
     assert np.abs(before.astype(int) - after)[:, seen].mean() < 0.6  # Half a pixel's error would be 1.5.
 
 
@@ -241,7 +243,8 @@ def test_a_transform_without_a_crs_still_aligns():
     before, after, _ = read(
         "a.tif", write("b.tif", RGB[..., 6:].repeat(2, 1).repeat(2, 2), moved(6, 0, 0.5) | {"crs": None})
     )
-    np.testing.assert_array_equal([before, after], [RGB[..., 6:]] * 2)
+    np.testing.assert_array_equal(after, RGB[..., 6:].repeat(2, 1).repeat(2, 2))  # On the finer date's grid.
+    assert np.corrcoef(before.ravel(), after.ravel())[0, 1] > 0.8  # Half of a coarse pixel's error gives 0.65.
 
 
 def test_coarser_pixels_are_averages_and_a_wild_resolution_is_refused():
@@ -327,7 +330,7 @@ def test_a_model_supplies_the_bands_and_the_resolution_of_its_own_imagery():
     np.testing.assert_array_equal(later.read_whole().images, taught.read_whole().images)
     assert [note for note in notes_on_imagery([later]) if "model" in note] == [
         "The model was trained with --bands 3,2,1, which is used here too.",
-        "The model was trained with --resolution 20, which is used here too.",
+        "The imagery is resampled to 20 m a pixel, which the model works at.",
     ]
     asked = Pair.find("six.tif", "six.tif", ReadOptions.parse(bands="1,2,3", resolution=10).for_model(trained))
     assert (asked.before.bands, asked.model_grid.shape) == ("bands 1, 2, 3", (40, 56))

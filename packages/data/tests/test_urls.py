@@ -37,7 +37,8 @@ def server(tmp_path, monkeypatch):
 
 
 def test_only_the_area_of_interest_and_the_blocks_that_register_it_are_fetched(tmp_path, server, monkeypatch):
-    monkeypatch.setattr("quakecd.data.io.registration.BLOCKS", 2)
+    for module in ("registration", "pairs"):
+        monkeypatch.setattr(f"quakecd.data.io.{module}.BLOCKS", 2)
     url, scene = server, np.random.default_rng(0).integers(1, 4000, (3172, 3172), np.uint16)
     dates = scene[50:-50, 50:-50], scene[43:-57, 41:-59]
     files = [write(tmp_path / f"{name}.tif", it, "COG", blocksize=256) for name, it in zip("ab", dates, strict=True)]
@@ -47,10 +48,17 @@ def test_only_the_area_of_interest_and_the_blocks_that_register_it_are_fetched(t
     assert (before == after).all()
     assert np.corrcoef(before.ravel(), dates[0][1020:1420, 1040:1440].ravel())[0, 1] > 0.99
     sent = sum(map(int, (tmp_path / "sent.log").read_text().split()))
-    assert sent < (0.05 + 2 / 144) * sum(file.stat().st_size for file in files)
+    assert sent < (0.05 + 2 * 4 / 144) * sum(file.stat().st_size for file in files)
     assert findings[0][:3] == (f"{url}/b.tif", 7, 9)
     with pytest.raises(InputError, match=r"absent\.tif cannot be read"):
         Pair.find(f"{url}/a.tif", f"{url}/absent.tif")
+
+
+def test_a_plain_area_of_a_url_is_stretched_as_its_whole_scene_is(tmp_path, server):
+    file = write(tmp_path / "a.tif", np.arange(1000, 1512, dtype=np.uint16)[None].repeat(256, 0), "COG")
+    aoi = 500_100, 6_649_950, 500_110, 6_649_960
+    local, remote = (Pair.find(name, None, aoi=aoi).read_whole().images for name in (file, f"{server}/a.tif"))
+    np.testing.assert_array_equal(remote, local)
 
 
 @pytest.mark.parametrize(

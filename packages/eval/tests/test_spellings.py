@@ -113,7 +113,8 @@ def test_any_spelling_scores_as_the_clean_one_does_or_is_refused_until_it_is_set
     dates[date][:, MISSING] = fills[which]
     label = np.where(TRUE[..., None], np.uint8([[change]]), np.uint8([[ground]])).transpose(2, 0, 1)
     bands = [order.index(colour) + 1 for colour in range(3)]
-    expected = summarise([Counts.of(BUILT, TRUE, ~MISSING)])
+    scale = 2 if grids[1] == "finer" else 1  # The map is on the finer date's grid.
+    expected = summarise([Counts.of(*(each.repeat(scale, 0).repeat(scale, 1) for each in (BUILT, TRUE, ~MISSING)))])
 
     with tempfile.TemporaryDirectory() as name:
         folder, profile = Path(name), {"nodata": fills[which]} if tagged else {}
@@ -122,7 +123,7 @@ def test_any_spelling_scores_as_the_clean_one_does_or_is_refused_until_it_is_set
         if needed:
             with pytest.raises(InputError, match="--change-value"):
                 evaluate(pair, folder / "report", ReadOptions.parse(bands=bands))
-        options = ReadOptions.parse(bands=bands, change_values=[needed] if needed else [])
+        options = ReadOptions.parse(bands, 1 if scale == 2 else None, change_values=[needed] if needed else [])
         assert predict_then_score(pair, folder, options) == expected
         assert expected.items() <= evaluate(pair, folder / "report", options)["methods"][0]["scenes"].items()
 

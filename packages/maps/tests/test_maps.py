@@ -41,7 +41,7 @@ CHANGE[40:44, 70:74] = False
 class Differences:
     """Its windows are numbered as they come, in their trace."""
 
-    window, batch, profile = 32, 8, ImageryProfile(pixel_size=0.5)
+    window, batch, profile = 32, 8, ImageryProfile()
     images, review_settings = 2, ReviewSettings()
     fingerprint, grain, calibration = "one model", 1, UNCALIBRATED
 
@@ -234,12 +234,13 @@ def test_a_resampled_scene_is_mapped_on_its_own_grid(metres, windows):
 
 @pytest.mark.parametrize(
     ("pixel", "resolution", "warning"),
-    [(0.3, None, ""), (0.1, None, "Add --resolution 0.5"), (0.1, 0.5, ""), (2, None, "at 2 m"), (2, 0.5, "at 2 m")],
+    [(0.3, None, ""), (0.1, None, ""), (0.1, 0.1, "at 0.1 m"), (1, None, ""), (2, 2, "at 2 m")],
 )
 def test_a_resolution_far_from_the_models_is_warned_of(pixel, resolution, warning):
     write_dates(CHANGE[:20, :20], UTM | {"transform": UTM["transform"] @ Affine.scale(2 * pixel)})
-    told = []
-    assert predict(resolution=resolution, tell=told.append)["notes"] == told
+    told, model = [], Differences()
+    model.profile = ImageryProfile(pixel_size=0.5)
+    assert predict(model=model, resolution=resolution, tell=told.append)["notes"] == told
     assert [warning in note for note in told if note.startswith("warning")] == [True] * bool(warning)
 
 

@@ -18,7 +18,6 @@ from rasterio.crs import CRS
 from rasterio.windows import Window
 
 from quakecd.data.io.grids import Grid, is_on_earth, transformer
-from quakecd.data.io.names import without_query
 from quakecd.data.io.pairs import Read
 from quakecd.data.io.rasters import open_raster
 from quakecd.data.io.review_settings import ReviewSettings
@@ -91,7 +90,7 @@ def _overview(scene: Scene, read: Read, most_pixels: int) -> dict[str, Any]:
     with open_raster(scene.map) as raster:
         change = Image.fromarray((raster.read(1, out_shape=small.shape) == 255).astype(np.uint8))
     change.putpalette([0, 0, 0, 0, *COLOURS[255], 130], "RGBA")
-    dates = [Path(without_query(date.name)).name for date in scene.pair.dates]
+    dates = [Path(date.name).name for date in scene.pair.dates]
     pictures = {"images": [_jpeg(image) for image in images], "change": _url(change, "png", bits=1)}
     return {"dates": dates, "height": grid.shape[0], "width": grid.shape[1], "shrink": round(shrink, 1), **pictures}
 

@@ -18,7 +18,6 @@ from quakecd.codec import Status
 from quakecd.data.io.files import staged
 from quakecd.data.io.fill import Fill
 from quakecd.data.io.grids import Grid
-from quakecd.data.io.names import without_query
 from quakecd.data.io.pairs import Cutout, Finding, Pair
 from quakecd.data.io.rasters import files_read_by
 from quakecd.data.io.registration import Offset
@@ -108,7 +107,7 @@ def predict_scenes(model: Model, scenes: Sequence[Scene], products: Products, tr
             scene, pair = scenes[number], pairs[number]
             grain = model.grain * pair.grid.shape[1] / pair.model_grid.shape[1]
             # The reader is past this scene's first window, so it has measured the offset.
-            names = [without_query(date.name) for date in pair.dates]
+            names = [date.name for date in pair.dates]
             moved = [(it.right, it.down) for it in [*findings] if isinstance(it, Offset) and it.file in names]
             settings = products.settings.to_json(**({"offset": moved[-1]} if moved and any(moved[-1]) else {}))
             with staged(scene.folder) as draft:

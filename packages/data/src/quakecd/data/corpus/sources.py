@@ -22,9 +22,9 @@ from quakecd.data.io.names import (
     is_folder,
     is_raster,
     match_dates,
-    without_query,
 )
 from quakecd.data.io.options import Footprints, SinglePair, Source
+from quakecd.data.redaction import redacted
 
 MANIFEST_SUFFIXES = (".csv", ".tsv")
 
@@ -135,7 +135,7 @@ def _named_by_files(pair: SinglePair) -> list[Scene]:
 
 def _short_name(date: Path | str) -> str:
     """A glob is known by its folder."""
-    path = Path(without_query(str(date)))
+    path = Path(redacted(date))
     return (path.parent.name if glob.has_magic(path.name) and not path.exists() else "") or path.name
 
 

@@ -158,6 +158,12 @@ class Grid:
         area = self.pixel_areas(np.array([self.shape[::-1]]) / 2).item()
         return math.sqrt(area) if area > 0 else None
 
+    @property
+    def aspect(self) -> float:
+        """A pixel's longer side over its shorter one, on the ground."""
+        lengths, _ = self._pixel_sides(np.array([self.shape[::-1]]) / 2)
+        return float(lengths.max() / lengths.min())
+
     def at_resolution(self, metres: float) -> Grid:
         """The same ground in pixels that are square on it."""
         lengths, _ = self._pixel_sides(np.array([self.shape[::-1]]) / 2)

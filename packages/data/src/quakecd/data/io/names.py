@@ -6,7 +6,6 @@ from collections import defaultdict
 from pathlib import Path, PurePosixPath
 
 from quakecd.data.errors import InputError, listing
-from quakecd.data.redaction import redacted
 
 SUFFIXES = frozenset({".bmp", ".gif", ".jp2", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp"})
 POLYGON_SUFFIXES = frozenset({".fgb", ".geojson", ".gpkg", ".json", ".kml", ".shp"})
@@ -26,10 +25,6 @@ def is_remote(name: Path | str) -> bool:
 
 def is_folder(name: Path | str) -> bool:
     return not is_remote(name) and Path(name).is_dir()  # A signed URL may be longer than any file's name can be.
-
-
-def without_query(name: str) -> str:
-    return redacted(name)
 
 
 def folded(name: str) -> str:

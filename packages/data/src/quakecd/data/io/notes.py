@@ -5,13 +5,13 @@ import statistics
 from collections.abc import Iterator, Sequence
 
 from quakecd.data.io.fill import Fill
-from quakecd.data.io.names import is_remote
-from quakecd.data.io.options import ImageryProfile
+from quakecd.data.io.options import ImageryProfile, PixelRange
 from quakecd.data.io.pairs import Finding, Pair
 from quakecd.data.io.registration import Offset
+from quakecd.data.io.resampling import CLOSE, coarser_date, finer_date
 from quakecd.data.io.stretch import PERCENTILES
 
-FAR = 2
+FAR = 1.5
 """Resolutions that differ by more than this factor are far apart."""
 
 
@@ -21,10 +21,15 @@ def profile_of(pairs: Sequence[Pair]) -> ImageryProfile:
     layouts = {(source.named, source.band_count) for source in sources}
     bands, count = layouts.pop() if len(layouts) == 1 else ((), None)
     sizes = [size for pair in pairs if (size := _pixel_size(pair))]
+    seen = [float(f"{size:.3g}") for pair in pairs if (size := pair.resolution or pair.model_grid.resolution)]
+    # A date that is coarser than the other is resampled too, and its pixel size is not the one that the model sees.
+    is_resampled = any(
+        pair.resolution or (_pixel_size(pair) or 0) > CLOSE * (pair.model_grid.resolution or 0) for pair in pairs
+    )
     return ImageryProfile(
         bands=bands,
         band_count=count,
-        resolution=pairs[0].resolution,
+        resolution=statistics.median_low(seen) if seen and is_resampled else None,
         pixel_size=float(f"{statistics.median(sizes):.3g}") if len(sizes) == len(pairs) else None,
         stretched=not all(pair.is_8_bit for pair in pairs),
     )
@@ -37,18 +42,18 @@ def notes_on_imagery(pairs: Sequence[Pair]) -> Iterator[str]:
     if not all(pair.is_8_bit for pair in pairs):
         low, high = PERCENTILES
         yield f"Imagery that is not 8-bit is stretched, band by band, from {low}% to {high}% of its values."
-        if any(pair.grid != pair.overlap and is_remote(date.name) for pair in pairs for date in pair.dates):
-            yield "To fetch less, that is measured within the bounds of --aoi alone."
     if apart := [pair for pair in pairs if not pair.before.grid.matches(pair.after.grid)]:
         first, (height, width) = apart[0], apart[0].overlap.shape
         others = f" So are {len(apart) - 1} more pair(s)." if len(apart) > 1 else ""
         yield (
             f"{first.before.name} and {first.after.name} lie on different grids. "
-            f"They are aligned on the first one's, over their overlap of {height} x {width} pixels.{others}"
+            f"They are aligned on the {'first' if finer_date(first.dates) is first.before else 'second'} one's, "
+            f"over their overlap of {height} x {width} pixels.{others}"
         )
     if pairs and (trained := pairs[0].options.trained):
         yield from _notes_on_profile(pairs, trained)
-        yield from _notes_on_pixel_size(pairs, trained)
+        if trained.working_range:
+            yield from _notes_on_pixel_size(pairs, trained.working_range)
 
 
 def notes_on_findings(findings: Sequence[Finding]) -> Iterator[str]:
@@ -99,31 +104,24 @@ def _notes_on_profile(pairs: Sequence[Pair], trained: ImageryProfile) -> Iterato
             yield f"The model was trained with {flag}, which is used here too."
         else:
             yield f"warning: the model was trained with {flag}. If this imagery is laid out as that was, add it."
-    if options.resolution is None and any(pair.resolution for pair in pairs):
-        yield f"The model was trained with --resolution {trained.resolution:g}, which is used here too."
     if trained.stretched and all(pair.is_8_bit for pair in pairs):
         yield "warning: the model was trained on imagery that was stretched to 8 bits, and this is used as it is."
 
 
-def _notes_on_pixel_size(pairs: Sequence[Pair], profile: ImageryProfile) -> Iterator[str]:
-    """Of the first pair that is far from the model's training imagery."""
-    trained = profile.pixel_size
-    for pair in pairs:
-        seen, detail = pair.model_grid.resolution, _pixel_size(pair)
-        if not (trained and seen and detail):
-            continue
-        coarsest = max(pair.dates, key=lambda date: date.grid.resolution or 0)
-        if detail > FAR * trained:
-            metres, advice = (
-                detail,
-                "Expect it to miss most of what it looks for. Train on imagery like this, or use finer imagery.",
-            )
-        elif seen < trained / FAR and (pair.resolution is None or pair.resolution != profile.resolution):
-            metres, advice = seen, f"Add --resolution {trained:g}."
-        else:
-            continue
-        yield (
-            f"warning: {coarsest.name} is seen at {metres:.3g} m a pixel, and the model was trained on "
-            f"{trained:g} m. {advice}"
-        )
+def _notes_on_pixel_size(pairs: Sequence[Pair], wanted: PixelRange) -> Iterator[str]:
+    options = pairs[0].options
+    if options.resolution is None and options.resample:
+        if sizes := dict.fromkeys(f"{pair.resolution:g}" for pair in pairs if pair.resolution):
+            yield f"The imagery is resampled to {' or '.join(sizes)} m a pixel, which the model works at."
         return
+    # Only the user's own choice leaves imagery outside the model's range.
+    for pair in () if options.training else pairs:
+        if not ((seen := pair.model_grid.resolution) and (detail := _pixel_size(pair))):
+            continue
+        if detail > wanted.limit * CLOSE or not wanted.finest / FAR < seen < wanted.coarsest * FAR:
+            yield (
+                f"warning: {coarser_date(pair.dates).name} has {detail:.3g} m of detail and is seen at {seen:.3g} m a "
+                f"pixel. The model works at {wanted.finest:g} to {wanted.coarsest:g} m, and needs {wanted.limit:g} m "
+                "or finer, so expect it to miss much."
+            )
+            return

@@ -1,6 +1,7 @@
 """Which files the user wants read and how, and how imagery was prepared. This imports no raster library."""
 
 import dataclasses
+import math
 from collections.abc import Iterable, Sequence
 from os import PathLike
 from pathlib import Path
@@ -38,6 +39,20 @@ type Source = Path | SinglePair
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
+class PixelRange:
+    """The pixel sizes that a model works at, in metres. Imagery beyond them is resampled to the nearer end."""
+
+    finest: float
+    coarsest: float
+    limit: float
+    """Coarser imagery than this lacks the detail that the model needs, however it is resampled."""
+
+    def __post_init__(self) -> None:
+        if not 0 < self.finest <= self.coarsest <= self.limit < math.inf:
+            raise InputError(f"{self} must have sizes above 0, each at least the one before.")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class ImageryProfile:
     """How imagery became a model's input. A corpus stores it, and so does a model that is trained on the corpus."""
 
@@ -46,10 +61,20 @@ class ImageryProfile:
     band_count: int | None = None
     """How many bands they were chosen from. It is 1 where each band had a file of its own."""
     resolution: float | None = None
-    """What `--resolution` resampled to, if anything."""
+    """What it was resampled to, if anything."""
     pixel_size: float | None = None
     """The size in metres of the finest detail that the model saw, if the imagery had a CRS."""
     stretched: bool = False
+    pixel_range: PixelRange | None = None
+    """If it was measured."""
+
+    @property
+    def working_range(self) -> PixelRange | None:
+        """Where none was measured, one around what the model saw, in the proportions of those that were."""
+        if self.pixel_range or not (seen := self.resolution or self.pixel_size):
+            return self.pixel_range
+        limit = max(6 * seen, 1.5 * (self.pixel_size or 0))
+        return PixelRange(finest=self.resolution or round(0.7 * seen, 6), coarsest=seen, limit=round(limit, 6))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -72,6 +97,8 @@ class ReadOptions:
     """The date that stays in place when it is."""
     trained: ImageryProfile | None = None
     """The model's own, which supplies the bands and the resolution that the user leaves out."""
+    training: bool = False
+    """Whether the model is to learn from this imagery. What it cannot read yet is then kept as it is, not refused."""
 
     @classmethod
     def parse(
@@ -108,7 +135,10 @@ class ReadOptions:
 
     def notes_on_corpus(self, corpus: object) -> list[str]:
         """A corpus holds pixels that are already read, so these options cannot apply to it."""
-        if dataclasses.replace(self, trained=None, resample=True, register=self.register or None) == AS_IS:
+        if (
+            dataclasses.replace(self, trained=None, training=False, resample=True, register=self.register or None)
+            == AS_IS
+        ):
             return []
         return [f"warning: {corpus} is already built, so the options for imagery and labels have no effect on it."]
 

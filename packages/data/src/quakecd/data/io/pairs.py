@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -21,14 +22,13 @@ from quakecd.data.io.names import is_remote
 from quakecd.data.io.options import AS_IS, ReadOptions
 from quakecd.data.io.polygons import burn, read_polygons
 from quakecd.data.io.rasters import require_readable_size
-from quakecd.data.io.registration import Offset, measure_offset, pyramid
+from quakecd.data.io.registration import BLOCKS, Offset, measure_offset, pyramid, spread_blocks
+from quakecd.data.io.resampling import choose_resolution, coarser_date, finer_date, resampled
 from quakecd.data.io.stretch import Stretch, fit_stretches
 from quakecd.data.io.windows import padded
 from quakecd.data.work import Track, quietly
 
 WINDOWS_PER_READ = 8
-FINEST, COARSEST = 1 / 64, 32
-"""How far resampling may go, as multiples of the imagery's pixel."""
 SAMPLE = 2**20
 """The most pixels that a stretch is fitted on."""
 MANY_BLOCKS = 16
@@ -75,7 +75,7 @@ class Pair:
     """The earlier and the later one, or a single image."""
     options: ReadOptions
     overlap: Grid
-    """The earlier date's grid, where the later one covers it."""
+    """The finer date's grid, where the other one covers it."""
     grid: Grid
     """The map's: `overlap`, within the area of interest."""
     model_grid: Grid
@@ -97,26 +97,28 @@ class Pair:
         if len(dates) == 2:
             grids = in_one_space([date.name for date in dates], dates[0].grid, dates[1].grid)
             dates = [dataclasses.replace(date, grid=grid) for date, grid in zip(dates, grids, strict=True)]
-        first, second = dates[0], dates[-1]
-        if not (shared := first.grid.window_around(first.grid.shared_ground(second.grid))):
+        first, second, finer = dates[0], dates[-1], finer_date(dates)
+        if not (
+            shared := finer.grid.window_around(finer.grid.shared_ground((second if finer is first else first).grid))
+        ):
             raise InputError(
                 f"{first.name} and {second.name} do not overlap. Give two dates of one place, and check their CRS."
             )
-        overlap = grid = first.grid.part(shared)
-        area = None if aoi is None else _read_area(aoi, overlap, first.name)
+        overlap = grid = finer.grid.part(shared)
+        area = None if aoi is None else _read_area(aoi, overlap, first)
         if area is not None:
             inside = shapely.GeometryCollection(list(shapely.make_valid(area.geometries) & overlap.outline))
             if not (window := overlap.window_around(inside)):
-                bounds = ",".join(f"{edge:.10g}" for edge in overlap.outline.bounds)
+                bounds = ",".join(f"{edge:.10g}" for edge in first.grid.outline_of(overlap.outline, overlap.crs).bounds)
                 raise InputError(f"--aoi covers no pixel of {first.name}. Choose an area within {bounds}.")
             grid = overlap.part(window)
-        metres = _resolution(options, grid)
+        metres = choose_resolution(dates, overlap, options)
         return cls(
             dates=tuple(dates),
             options=options,
             overlap=overlap,
             grid=grid,
-            model_grid=grid if metres is None else _resampled(grid, metres, first.name),
+            model_grid=resampled(grid, metres, options, finer.name),
             resolution=metres,
             area=area,
         )
@@ -190,7 +192,8 @@ class Pair:
                 shifts = [(-x, -y), (0, 0)] if self.options.labels_on == "after" else [(0, 0), (x, y)]
             stretches = [Stretch()] * (3 * self.images)
             if not self.is_8_bit:
-                stretches = _measure_stretches(read_dates, self.images, needed, track)
+                surveyed = _survey_stretches(read_dates, self.overlap) if needed != self.overlap else None
+                stretches = surveyed or _measure_stretches(read_dates, self.images, needed, track)
 
             def read(grid: Grid) -> Seen:
                 bands, valid = _bands_and_mask(read_dates(grid))
@@ -207,8 +210,7 @@ class Pair:
         It depends on the files alone, and not on the area, the options or the model, so every command finds the same.
         """
         before, after = (reader.as_tagged() for reader in readers)
-        sizes = [date.grid.resolution or 0 for date in self.dates]
-        finest = max(1, round(max(sizes) / self.overlap.resolution)) if self.overlap.resolution else 1
+        finest = max(1, round((coarser_date(self.dates).grid.resolution or 1) / (self.overlap.resolution or math.inf)))
         shrinks = pyramid(self.overlap.shape, finest, min(before.most_shrink, after.most_shrink))
         offset = measure_offset(
             lambda first, second: (before.read(first), after.read(second)), self.overlap, shrinks, self.after.name
@@ -237,36 +239,26 @@ def _measure_stretches(read: _ReadDates, images: int, grid: Grid, track: Track) 
     return fit_stretches(sample.reshape(images, 3, *shape), valid)
 
 
-def _read_area(aoi: str | Path | Bounds, grid: Grid, imagery: str) -> shapely.STRtree:
+def _survey_stretches(read: _ReadDates, grid: Grid) -> list[Stretch] | None:
+    """For a small area of a URL, from the blocks that registration fetches. The area alone would look harsh."""
+    blocks = (_bands_and_mask(read(grid.part(place))) for place in spread_blocks(grid.shape))
+    if not (some := list(itertools.islice((block for block in blocks if block[1].any()), BLOCKS))):
+        return None
+    sample, valid = (np.concatenate(part, axis=-1) for part in zip(*some, strict=True))
+    return fit_stretches(sample.astype(np.float32).reshape(-1, 3, *valid.shape), valid)
+
+
+def _read_area(aoi: str | Path | Bounds, grid: Grid, first: Date) -> shapely.STRtree:
+    """In the grid's coordinates. Bounds are given in the earlier date's."""
     if isinstance(aoi, str | Path) and Path(aoi).exists():
-        if not len((area := read_polygons(aoi, grid, imagery).tree).geometries):
+        if not len((area := read_polygons(aoi, grid, first.name).tree).geometries):
             raise InputError(f"{aoi} holds no polygons. Draw the area in it, or drop --aoi.")
         return area
     with contextlib.suppress(ValueError):
         left, bottom, right, top = map(float, str(aoi).split(",") if isinstance(aoi, str | Path) else aoi)
         if -math.inf < left < right < math.inf and -math.inf < bottom < top < math.inf:
-            return shapely.STRtree([shapely.box(left, bottom, right, top)])
+            return shapely.STRtree([grid.outline_of(shapely.box(left, bottom, right, top), first.grid.crs)])
     raise InputError(f"--aoi is {aoi}. Give a file of polygons, or XMIN,YMIN,XMAX,YMAX in the imagery's coordinates.")
-
-
-def _resolution(options: ReadOptions, grid: Grid) -> float | None:
-    """The user's; or else the one that the model's imagery was resampled to, if this imagery can be too."""
-    trained = options.trained.resolution if options.trained and options.resample else None
-    if options.resolution is None and trained and grid.resolution and FINEST <= trained / grid.resolution <= COARSEST:
-        return trained
-    return options.resolution
-
-
-def _resampled(grid: Grid, metres: float, imagery: str) -> Grid:
-    if grid.resolution is None:
-        raise InputError(f"{imagery} has no CRS, so its resolution is unknown. Assign one, or drop --resolution.")
-    finest, coarsest = FINEST * grid.resolution, COARSEST * grid.resolution
-    if not finest <= metres <= coarsest:
-        raise InputError(
-            f"{imagery} has {grid.resolution:.3g} m a pixel, too far from --resolution {metres:g}. "
-            f"Choose between {finest:.3g} and {coarsest:.3g}."
-        )
-    return grid.at_resolution(metres)
 
 
 def _centres(count: int, other_count: int) -> Int[np.ndarray, "pixels"]:

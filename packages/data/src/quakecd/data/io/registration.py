@@ -138,7 +138,7 @@ def _match(read: ReadBoth, scene: Grid, shrink: int, start: Shift) -> _Match:
     level = scene.resized((-(-height // shrink), -(-width // shrink)))
     moved = level.moved(*scene.step(*start))
     # The coarser the level, the fewer blocks, so that the ground that is read grows slowly.
-    places = itertools.islice(_places(level.shape), max(PLACES_A_SIDE**2 // shrink, 4))
+    places = itertools.islice(spread_blocks(level.shape), max(PLACES_A_SIDE**2 // shrink, 4))
     blocks = (read(level.part(place), moved.part(place)) for place in places if min(level.shape) >= SMALLEST_SIDE)
     parts = list(itertools.islice((_correlate(*dates) for dates in blocks if all(map(_is_usable, dates))), BLOCKS))
 
@@ -152,7 +152,7 @@ def _match(read: ReadBoth, scene: Grid, shrink: int, start: Shift) -> _Match:
     return _Match(peak(parts) if parts else _Peak(start), [peak([part]) for part in parts])
 
 
-def _places(shape: tuple[int, int]) -> Iterator[Window]:
+def spread_blocks(shape: tuple[int, int]) -> Iterator[Window]:
     """Every other row and column of the lattice comes first, so that the first blocks already span the scene.
 
     They start at multiples of their side, as a file's own tiles do.

@@ -103,10 +103,8 @@ class ModelAndTokenizer:
         return cls(policy, tokenizer, content, manifest.lora, imagery, manifest.terms, manifest.calibrations)
 
     def imagery_for(self, target: int) -> ImageryProfile:
-        """With the pixel size at which that target was taught."""
         targets = self.policy.settings.targets
-        size = targets[target].pixel_size if targets else None
-        return dataclasses.replace(self.imagery, pixel_size=size or self.imagery.pixel_size)
+        return targets[target].imagery(self.imagery) if targets else self.imagery
 
     def learning_from(self, imagery: ImageryProfile | None, stated_size: float | None) -> Self:
         """Its pixel size is the imagery's; or else the one that a recipe states; or else stays as it was.
@@ -114,7 +112,7 @@ class ModelAndTokenizer:
         Its calibration goes, since its weights will change.
         """
         size = (imagery and imagery.pixel_size) or stated_size or self.imagery.pixel_size
-        profile = dataclasses.replace(imagery or self.imagery, pixel_size=size)
+        profile = dataclasses.replace(imagery or self.imagery, pixel_size=size, pixel_range=None)
         return dataclasses.replace(self, imagery=profile, calibrations=())
 
     @functools.cached_property

@@ -8,6 +8,7 @@ from pydantic import AfterValidator, Field
 
 from quakecd.data.corpus.metadata import ANY, BUILDINGS, target_name
 from quakecd.data.errors import InputError
+from quakecd.data.io.options import ImageryProfile, PixelRange
 
 PROMPTED = "*"
 """The target of all examples that bring their own prompt."""
@@ -22,6 +23,8 @@ class Target:
     """Whether its labels told built from removed."""
     pixel_size: Annotated[float, Field(gt=0)] | None = None
     """Of the imagery that it was taught on, in metres."""
+    pixel_range: PixelRange | None = None
+    """The sizes that it was found to work at. If None, a range around `pixel_size`."""
     change_weight: Annotated[float, Field(gt=0)] = 1.0
     """Of a set leaf against an unset one in a head's loss. More buys recall with precision."""
     default: bool = False
@@ -30,6 +33,12 @@ class Target:
     """For PROMPTED, the commonest prompts in training, and the longest."""
     padding: Annotated[int, Field(ge=0)] = 0
     """Pad tokens that it was taught to attend to, after its text. Models of format 1 have them."""
+
+    def imagery(self, shared: ImageryProfile) -> ImageryProfile:
+        """The model's profile, with this target's pixel sizes."""
+        if not self.pixel_size:
+            return shared
+        return dataclasses.replace(shared, pixel_size=self.pixel_size, pixel_range=self.pixel_range)
 
     def prompt(self, instruction: str, images: int) -> str:
         if self.name == PROMPTED:

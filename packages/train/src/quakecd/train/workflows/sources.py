@@ -58,10 +58,13 @@ def _taught(target: Target, entries: Sequence[Entry], corpus: Corpus, recipe: Re
     sources = [corpus.sources[entry.source] for entry in entries]
     sizes = [each.pixel_size for each in sources if each.pixel_size]
     prompts = collections.Counter(entry.prompt for entry in entries if entry.prompt)
+    size = statistics.median_low(sizes) if sizes else recipe.resolution or target.pixel_size
+    is_seen_alike = size == target.pixel_size and not (corpus.profile and corpus.profile.resolution)
     return dataclasses.replace(
         target,
         kinds=target.kinds or any(each.kind for each in sources),
-        pixel_size=statistics.median_low(sizes) if sizes else recipe.resolution or target.pixel_size,
+        pixel_size=size,
+        pixel_range=target.pixel_range if is_seen_alike else None,
         examples=tuple(dict.fromkeys([*dict(prompts.most_common(MOST_EXAMPLES)), *sorted(prompts, key=len)[-1:]])),
     )
 

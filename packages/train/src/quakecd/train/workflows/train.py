@@ -13,12 +13,12 @@ import jax
 from etils.epath import Path, PathLike
 from jax.sharding import Mesh
 
-from quakecd.data.corpus.metadata import target_name
+from quakecd.data.corpus.metadata import BUILDINGS, target_name
 from quakecd.data.corpus.storage import Corpus
 from quakecd.data.errors import InputError
 from quakecd.data.io.files import reporting_no_room
 from quakecd.data.io.options import ImageryProfile, ReadOptions, SinglePair
-from quakecd.data.io.review_settings import read_settings
+from quakecd.data.io.review_settings import ReviewSettings, read_settings
 from quakecd.data.traces import template
 from quakecd.data.work import with_progress
 from quakecd.train.checkpoints import run_folder
@@ -28,6 +28,7 @@ from quakecd.train.distributed.folders import in_bucket
 from quakecd.train.method.rewards import RewardTerm
 from quakecd.train.planning.accelerators import peak_flops
 from quakecd.train.planning.divisibility import require_divisible
+from quakecd.train.policy.targets import target_index
 from quakecd.train.stages.job import OPTIONAL_ARRAYS, Artifact, Objective
 from quakecd.train.training.callbacks import Callback, Callbacks
 from quakecd.train.training.data import TrainingData
@@ -104,14 +105,15 @@ def train(
     options = ReadOptions.parse(bands, resolution, nodata, change_values, ignore_values, unchanged, register, labels_on)
     find = None if find is None else target_name(find)
     source = _source(data)  # Before a download that could take an hour.
-    if init is None and recipe.names_no_model and (init := _model_behind(source)):
+    if init is None and recipe.names_no_model and (init := _settings_behind(source).model):
         report(f"The review was drawn by {init}, so training starts from that. For another model, give --init.")
     recipe, base, config = initial_models.resolve(recipe, init=init)
     _require_needs_met(recipe, base)
     _require_usable(objective, recipe)
     require_divisible(recipe.shapes, config, recipe.mesh.sizes(jax.device_count()))
     mesh = recipe.mesh.build()
-    options = options.for_model(_inherited_profile(base))
+    profile = _inherited_profile(base, find or _settings_behind(source).find)
+    options = dataclasses.replace(options, trained=profile, training=True)
     report(hosts.describe_devices())
 
     with (
@@ -170,16 +172,21 @@ def _source(data: PathLike | tuple[PathLike | None, ...]) -> Path | SinglePair:
     return SinglePair(*files)
 
 
-def _model_behind(source: Path | SinglePair) -> str | None:
-    """The one that predicted the polygons which are the labels, if they say."""
-    settings = read_settings(source.labels) if isinstance(source, SinglePair) else None
-    return settings.model if settings else None
+def _settings_behind(source: Path | SinglePair) -> ReviewSettings:
+    """Those that predicted the polygons which are the labels, if they say."""
+    return (read_settings(source.labels) if isinstance(source, SinglePair) else None) or ReviewSettings()
 
 
-def _inherited_profile(base: Path | None) -> ImageryProfile | None:
-    """A tuned model's bands and resampling hold for its next data too. Other pixel sizes are what tuning is for."""
-    tuned = Manifest.read(base) if base else None
-    return dataclasses.replace(tuned.imagery, pixel_size=None, stretched=False) if tuned and tuned.imagery else None
+def _inherited_profile(base: Path | None, find: str | None) -> ImageryProfile | None:
+    """Training reads imagery as `predict` does with the model that it starts from. A new target has no pixel size."""
+    if not (tuned := Manifest.read(base) if base else None):
+        return None
+    profile, targets = tuned.imagery or ImageryProfile(pixel_size=tuned.policy.resolution), tuned.policy.targets
+    if find not in (None, *([target.name for target in targets] or [BUILDINGS])):
+        profile = dataclasses.replace(profile, pixel_size=None, pixel_range=None)
+    elif targets:
+        profile = targets[target_index(targets, find)].imagery(profile)
+    return dataclasses.replace(profile, stretched=False)
 
 
 def _require_needs_met(recipe: Recipe, base: Path | None) -> None:
