@@ -33,8 +33,8 @@ class Reranker:
 
         try:
             config = json.loads(fetch("config.json").read_bytes())
-            kind = config.get("architectures"), config.get("hidden_act"), len(config.get("id2label", ()))
-            if kind != (["BertForSequenceClassification"], "gelu", 1):
+            architecture = config.get("architectures"), config.get("hidden_act"), len(config.get("id2label", ()))
+            if architecture != (["BertForSequenceClassification"], "gelu", 1):
                 raise ValueError("it is not a BERT cross-encoder with one score")
             self._tokenizer = tokenizers.Tokenizer.from_file(str(fetch("tokenizer.json")))
             weights = safetensors.numpy.load_file(fetch("model.safetensors"))
@@ -83,7 +83,7 @@ def _score(
         return (x - x.mean(-1, keepdims=True)) * jax.lax.rsqrt(x.var(-1, keepdims=True) + epsilon) * scale + shift
 
     indices = {"word": ids, "token_type": types, "position": jnp.arange(ids.shape[1])[None]}
-    embeddings = (weights[f"bert.embeddings.{kind}_embeddings.weight"][index] for kind, index in indices.items())
+    embeddings = (weights[f"bert.embeddings.{table}_embeddings.weight"][index] for table, index in indices.items())
     x = norm("bert.embeddings", functools.reduce(jnp.add, embeddings))
     for layer in (f"bert.encoder.layer.{depth}" for depth in range(layers)):
         queries, keys, values = (
