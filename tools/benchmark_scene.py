@@ -31,6 +31,7 @@ from quakecd.data.io.review_settings import ReviewSettings
 from quakecd.maps.calibration import UNCALIBRATED
 from quakecd.maps.folders import predict_files
 from quakecd.maps.prediction import Prediction
+from quakecd.maps.windows import ONE_GRID
 
 DATES = ("before.tif", "after.tif")
 PLACE = {"crs": "EPSG:2193", "transform": rasterio.Affine(0.5, 0, 1_560_000, 0, -0.5, 5_180_000)}
@@ -70,7 +71,12 @@ def predict(folder: Path, everything: bool) -> tuple[dict[str, Any], float, floa
     others = {"confidence": folder / "chance.tif", "page": folder / "a.html", "simplify": True} if everything else {}
     start = time.process_time()
     result = predict_files(
-        Threshold, *(folder / name for name in DATES), folder / "map.tif", polygons=folder / "a.gpkg", **others
+        Threshold,
+        *(folder / name for name in DATES),
+        folder / "map.tif",
+        polygons=folder / "a.gpkg",
+        mask_options=ONE_GRID,
+        **others,
     )
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
     return result, time.process_time() - start, peak

@@ -15,6 +15,7 @@ from made_up import SIDE, boxes, loader, whiteness, write_scene
 from quakecd.codec import Codec, Status
 from quakecd.data.corpus.building import build_corpus
 from quakecd.data.io.options import ImageryProfile
+from quakecd.data.io.pairs import Pair
 from quakecd.data.io.review_settings import ReviewSettings
 from quakecd.data.traces.exchange import import_traces
 from quakecd.eval.card import write_card
@@ -126,6 +127,17 @@ def test_pointing_at_a_token_shows_its_attention_and_boxes_its_tile(visit):
         "<FG> describes row 2, column 2. The images get 50.0% of its attention; "
         "88.0% of that goes to its peak, row 1, column 1."
     )
+
+
+def test_the_page_of_attention_names_a_url_without_its_key(tmp_path, monkeypatch):
+    write_scene(tmp_path, "1", *[boxes((SIDE, SIDE))] * 2)
+    pair = Pair.find(tmp_path / "A/1.png", tmp_path / "B/1.png")
+    monkeypatch.setattr(Pair, "find", lambda *given: pair)  # So nothing is fetched.
+    explain_files(
+        Looker, "https://me:secret@host.invalid/a.tif", "https://host.invalid/b.tif?sig=secret", tmp_path / "page.html"
+    )
+    page = (tmp_path / "page.html").read_text()
+    assert ("secret" in page, page.count("https://host.invalid/")) == (False, 2)
 
 
 def test_the_data_card(visit, monkeypatch):

@@ -17,6 +17,7 @@ from quakecd.data.io.names import match_dates
 from quakecd.data.io.notes import notes_on_findings, notes_on_imagery
 from quakecd.data.io.options import AS_IS, ReadOptions
 from quakecd.data.io.pairs import Cutout, Finding, Pair
+from quakecd.data.redaction import redacted
 from quakecd.data.work import Tell, Track, quietly, tell_nobody
 from quakecd.eval.page import write_page
 from quakecd.maps.prediction import Attention, SceneWindow
@@ -44,7 +45,7 @@ def explain_files(
             Pair.find(*dates, options)
 
     with staged(page) as draft:
-        model, given = load(), [str(name) for name in (before, after) if name is not None]
+        model, given = load(), [redacted(name) for name in (before, after) if name is not None]
         require_images(model.images, len(given), " with ".join(given))
         pairs = [Pair.find(*dates, options.registering().for_model(model.profile)) for dates in names]
         shown, symbols, at_home = list[SceneWindow[Cutout]](), [], []

@@ -13,6 +13,7 @@ from jaxtyping import UInt8
 from quakecd.data.errors import InputError
 from quakecd.data.io.files import require_unused, staged_together
 from quakecd.data.io.options import AS_IS, ReadOptions, Source
+from quakecd.data.redaction import redacted
 from quakecd.data.work import ALONE, Team, Tell, Track, quietly, tell_nobody
 from quakecd.eval.cases import find_split
 from quakecd.eval.evaluation import Evaluation, Rerank, evaluate
@@ -69,7 +70,7 @@ def evaluate_files(
             **{key: first[key] for key in ("images", "accumulated", "per_image")},
             "format": FORMAT,
             "version": importlib.metadata.version("quakecd"),
-            "data": str(data),
+            "data": redacted(data),
             "split": found.name,
             "labels": evaluation.labels,
             "dates": found.images,
