@@ -66,9 +66,12 @@ def test_the_public_names():
         "mask_reward",
         "trl_reward",
     ]
-    classes = "Callback Detector InputError Policy PythonReward Recipe RewardTerm Rollout WandbCallback"
-    functions = "encode_answers group_advantages grpo_loss load_policy log_probs open_corpus reward_model_loss sample"
-    assert quakecd.train.__all__ == f"{classes} {functions} score_masks sft_loss split_policy train".split()
+    names = """
+        Callback Detector InputError Policy Prompt PythonReward Recipe RewardTerm Rollout WandbCallback
+        encode_answers encode_prompts encode_text group_advantages grpo_loss load_policy log_probs open_corpus
+        reward_model_loss sample save_policy score_masks sft_loss split_policy train
+    """
+    assert quakecd.train.__all__ == names.split()
     manual = (ROOT / "docs" / "api.md").read_text()
     assert [name for name in quakecd.train.__all__ if f"`{getattr(quakecd.train, name).__name__}" not in manual] == []
     assert quakecd.cli.__all__ == quakecd.data.__all__ == quakecd.eval.__all__ == quakecd.maps.__all__ == []
