@@ -116,7 +116,7 @@ def test_a_review_goes_straight_into_tune_which_says_whether_it_helped(tmp_path,
     short = ["stages.traces.steps=2", "stages.traces.crop=64", "stages.traces.optimizer=adamw"]
     said = CliRunner().invoke(app, ["train", "tune", *pair, "-o", "run", *short], catch_exceptions=False)
     assert "inherits the terms of general" in said.stderr
-    assert "on the windows that were held out, F1 in percent went from" in said.stdout
+    assert "on the windows that were held out, F1 in percent" in said.stdout
     assert not Manifest.read("run").calibrations
     refusal = quakecd("train", "nano", *pair, "-o", "nano", status=2)
     assert "stages.preferences needs labels for whole windows" in refusal.stderr

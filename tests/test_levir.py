@@ -82,15 +82,21 @@ def test_it_finds_real_buildings(real_data, model):
 
 
 @pytest.mark.slow
-def test_tuning_moves_every_weight_but_the_resnets(tmp_path):
+@pytest.mark.parametrize("f1", [0.6, 0.4])
+def test_tuning_moves_every_weight_but_the_resnets_unless_that_lowers_f1(f1, tmp_path, monkeypatch):
+    scores = iter([0.5, f1])
+    monkeypatch.setattr("quakecd.train.training.validation.answer_scores", lambda *_, **__: {"f1": next(scores)})
     write_scenes(tmp_path / "data", 3, 0)
     overrides = ["stages.traces.steps=2", "stages.traces.crop=64", "stages.traces.optimizer=adamw"]
-    train("tune", tmp_path / "data", tmp_path / "run", init="levir", overrides=overrides)
+    result = train("tune", tmp_path / "data", tmp_path / "run", init="levir", overrides=overrides)
+    assert result["stages"]["traces"]["f1"] == max(f1, 0.5)
     before, after = (
         ModelAndTokenizer.load(model, MeshShape().build()).policy for model in (locate("levir"), tmp_path / "run")
     )
     everything = toys.changed(before, jax.tree.map(lambda weight: np.asarray(weight) + 1, before))
-    assert toys.changed(before, after) == {name for name in everything if ".trunk." not in name} != everything
+    trained = {name for name in everything if ".trunk." not in name}
+    assert trained != everything
+    assert toys.changed(before, after) == (trained if f1 > 0.5 else set())
 
 
 @pytest.mark.slow

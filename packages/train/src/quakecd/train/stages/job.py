@@ -74,6 +74,9 @@ class Run(Protocol):
     def augment(self) -> Augment: ...
     @property
     def objective(self) -> Objective: ...
+    @property
+    def tunes(self) -> bool:
+        """Whether the stage's policy is one that was trained before this run."""
 
     def policy(self) -> ModelAndTokenizer:
         """As the last stage left it, or else as the run starts from it."""

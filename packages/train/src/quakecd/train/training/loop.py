@@ -81,6 +81,8 @@ class Task:
     reward_model: RewardModel | None = None
     terms: tuple[RewardTerm, ...] = ()
     has_reviews: bool = False
+    start: Callable[[], Policy] | None = None
+    """Loads the model as it began, if that is to be handed on where no checkpoint scores as well."""
 
 
 def train_stage(site: StageSite, task: Task, model: Policy) -> dict[str, Any] | None:
@@ -110,7 +112,7 @@ def train_stage(site: StageSite, task: Task, model: Policy) -> dict[str, Any] | 
     batches = read_ahead(task.examples, stage.batch, progress.step, site.mesh)
     with jax.set_mesh(site.mesh), monitor, Saver(site.folder, progress) as saver, _profiler(site, stage) as profile:
         if not progress.step and (scores := task.validate(frozen.model(learner.weights), 0, monitor.log)):
-            monitor.validated(0, scores)  # What the stage has to beat. It is no candidate for the best checkpoint.
+            monitor.validated(0, scores)  # What the stage has to beat.
             progress = dataclasses.replace(progress, start_scores=scores)
         if site.callbacks.stop(site.mesh):
             return None
@@ -132,6 +134,11 @@ def train_stage(site: StageSite, task: Task, model: Policy) -> dict[str, Any] | 
                 monitor.validated(step, scores)
                 if scores[task.metric] >= progress.best_scores.get(task.metric, -math.inf):
                     progress = dataclasses.replace(progress, best_step=step, best_scores=scores)
+            if step == steps and task.start and _is_lowered(task.metric, progress):
+                report(f"No checkpoint of {site.name} beat the model that it started from, so that model is kept.")
+                jax.tree.map(lambda array: array.delete(), learner.optimizer_state)  # The start needs its room.
+                model = task.start()
+                progress = dataclasses.replace(progress, best_step=step, best_scores=progress.start_scores)
             progress = dataclasses.replace(progress, step=step, seconds=monitor.seconds, totals=dict(totals))
             saver.save(progress, model, (learner.optimizer_state, frozen.reference) if step < steps else None)
             site.interruptions.saved()
@@ -175,11 +182,15 @@ def _profiler(site: StageSite, stage: Training) -> Iterator[Callable[[int, Any],
         yield before
 
 
+def _is_lowered(metric: str, progress: Progress) -> bool:
+    return metric in progress.start_scores and progress.start_scores[metric] > progress.best_scores[metric]
+
+
 def _result(name: str, metric: str, progress: Progress) -> dict[str, Any]:
     for key, count in progress.totals.items():
         if count:
             report(f"warning: {name} {WARNINGS[key].format(count)}.")
-    if metric in progress.start_scores and progress.start_scores[metric] > progress.best_scores[metric]:
+    if _is_lowered(metric, progress):
         start, best = (shown_score(metric, scores[metric]) for scores in (progress.start_scores, progress.best_scores))
         report(f"warning: {name} lowered the validation {metric} from {start} to {best}.")
     facts = {"steps": progress.step, "chosen_step": progress.chosen, "seconds": round(progress.seconds, 1)}

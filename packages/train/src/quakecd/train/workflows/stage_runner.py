@@ -51,6 +51,11 @@ class StageRunner:
     def augment(self) -> Augment:
         return self.recipe.augment
 
+    @property
+    def tunes(self) -> bool:
+        is_first = not run_folder.own_output(self.site.run, run_folder.POLICY)
+        return is_first and self.base is not None and Manifest.read(self.base) is not None
+
     def policy(self) -> ModelAndTokenizer:
         if folder := run_folder.own_output(self.site.run, run_folder.POLICY):
             model = ModelAndTokenizer.load(folder, self.site.mesh, self.recipe.compute)
