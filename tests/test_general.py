@@ -16,6 +16,7 @@ from quakecd.data.corpus.tiling import LabelledWindow
 from quakecd.data.io.rasters import write_image
 from quakecd.data.io.review_settings import ReviewSettings
 from quakecd.data.traces.claims import agrees
+from quakecd.maps.calibration import UNCALIBRATED
 from quakecd.train import Callback, Detector, train
 from quakecd.train.checkpoints.manifest import Manifest
 from quakecd.train.models.hub import locate
@@ -92,12 +93,12 @@ def test_tuning_adds_a_target_and_inherits_the_rest(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_prediction_imports_no_slow_library(tmp_path):
+def test_a_prediction_imports_no_training_library(tmp_path):
     write_scenes(tmp_path, 1, 0)
     program = (
         "import sys; from quakecd.train import Detector\n"
         "Detector.load().predict('A/00000.png', 'B/00000.png', 'map.png')\n"
-        "assert not {'transformers', 'orbax.checkpoint'} & set(sys.modules)"
+        "assert not {'grain', 'orbax.checkpoint'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True)
 
@@ -117,7 +118,11 @@ def test_a_review_goes_straight_into_tune_which_says_whether_it_helped(tmp_path,
     said = CliRunner().invoke(app, ["train", "tune", *pair, "-o", "run", *short], catch_exceptions=False)
     assert "inherits the terms of general" in said.stderr
     assert "on the windows that were held out, F1 in percent" in said.stdout
-    assert not Manifest.read("run").calibrations
+    buildings, other = Manifest.read("run").calibrations
+    assert buildings not in (UNCALIBRATED, Manifest.read(locate("general")).calibrations[0])
+    assert other == UNCALIBRATED
+    scored = json.loads(quakecd("evaluate", *pair, "-o", "report", "--model", "run").stdout)
+    assert (scored["left_out"], scored["methods"][0]["tiles"]["images"]) == (2, 1)
     refusal = quakecd("train", "nano", *pair, "-o", "nano", status=2)
     assert "stages.preferences needs labels for whole windows" in refusal.stderr
 

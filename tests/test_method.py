@@ -237,3 +237,28 @@ def test_the_objective_example_saves_a_model_that_the_commands_take(corpus, run,
     assert not toys.changed(after, load_policy(tmp_path / "export")[0])
     with pytest.raises(InputError, match="already exists"):
         save_policy(after, tokenizer, saved)
+
+
+def test_grpo_that_lowers_f1_hands_on_its_start_and_the_ground_that_it_trained_on(corpus, run, tmp_path, monkeypatch):
+    scores = iter([0.5, 0.4])
+    monkeypatch.setattr("quakecd.train.training.validation.answer_scores", lambda *_, **__: {"f1": next(scores)})
+    overrides = [*tiny.only("grpo"), "stages.grpo.steps=2", "stages.grpo.keep_start=true", "stages.grpo.mu=0"]
+    result = train(tiny.RECIPE, corpus, tmp_path / "run", init=run, overrides=overrides)
+    assert result["stages"]["grpo"]["f1"] == 0.5
+    assert all(record["gradient_norm"] > 0 for record in tiny.log(tmp_path / "run", "grpo"))
+    (start, _), (kept, tokenizer) = load_policy(run), load_policy(tmp_path / "run")
+    assert not toys.changed(start, kept)
+    save_policy(kept, tokenizer, tmp_path / "saved")
+    arguments = [
+        "evaluate",
+        corpus,
+        "--split",
+        "all",
+        "--model",
+        tmp_path / "saved",
+        "-o",
+        tmp_path / "report",
+        "--json",
+    ]
+    scored = json.loads(CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False).stdout)
+    assert (scored["left_out"], scored["images"]) == (24, 2)

@@ -221,7 +221,6 @@ def test_an_option_that_cannot_be_what_was_meant_is_an_error(change, ignore, mes
     ("values", "change", "warning"),
     [
         (ONES * 0, [], "are all empty"),
-        (255 - ONES * 255, [], "are mostly change"),
         (ONES, [1, 7], "--change-value 7 matches nothing"),
     ],
 )
@@ -229,6 +228,15 @@ def test_labels_that_look_like_a_mistake_get_a_warning(values, change, warning, 
     _, (_, told) = read_set(saved(tmp_path, values), *change)
     assert told.startswith("warning")
     assert warning in told
+
+
+def test_labels_that_may_be_inverted_are_refused_until_change_is_named(tmp_path):
+    files = saved(tmp_path, 255 - ONES * 255)
+    with pytest.raises(InputError, match="may be inverted"):
+        read_set(files)
+    for word, change in (("black", ONES == 1), ("not black", ONES == 0)):
+        (label,), _ = read_set(files, word)
+        np.testing.assert_array_equal(label.change, change)
 
 
 def test_change_that_is_tagged_as_nodata_can_be_named(tmp_path):

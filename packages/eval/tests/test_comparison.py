@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import rasterio
 from scipy import stats
 
 from made_up import SIDE, boxes, loader, whiteness, write_scene
@@ -102,11 +103,24 @@ def test_agreement_is_reported_and_compared():
     assert result["comparisons"][0]["difference"]["agreement"] == 1
 
 
-@pytest.mark.parametrize("change", [{"side": 128}, {"profile": lambda row: ImageryProfile(resolution=2.0)}])
+@pytest.mark.parametrize("change", [{"side": 128}, {"profile": lambda row: ImageryProfile(bands=("3", "2", "1"))}])
 def test_models_that_need_other_windows_are_refused(change):
     write(1)
     with pytest.raises(InputError, match="cannot be shown the same windows"):
         evaluate(loader(), lambda: dataclasses.replace(loader(name="other")(), **change))
+
+
+def test_models_are_compared_only_if_they_would_see_one_pixel_size():
+    def seeing(**profile):
+        return lambda: dataclasses.replace(loader(name=str(profile))(), profile=lambda row: ImageryProfile(**profile))
+
+    write(1)
+    for path in Path("set").glob("*/*.png"):
+        with rasterio.open(path, "r+") as raster:
+            raster.crs, raster.transform = "EPSG:32633", rasterio.Affine(1, 0, 5e5, 0, -1, 5e6)
+    assert len(evaluate(seeing(pixel_size=0.5), seeing(resolution=0.5))["methods"]) == 2
+    with pytest.raises(InputError, match="differ in --resolution"):
+        evaluate(seeing(pixel_size=0.5), seeing(pixel_size=1.0))
 
 
 def test_an_option_settles_what_two_models_remember_differently():

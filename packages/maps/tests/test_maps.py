@@ -1,5 +1,6 @@
 """From rasters to maps and polygons, with a model that marks what differs."""
 
+import dataclasses
 import json
 from pathlib import Path
 
@@ -77,6 +78,7 @@ def write_dates(change=CHANGE, place=UTM, seen=True):
 
 def predict(output="map.tif", model=None, dates=("before.tif", "after.tif"), bands=None, resolution=None, **others):
     options = ReadOptions.parse(bands=bands, resolution=resolution, register=False)
+    options = dataclasses.replace(options, resample=others.pop("resample", True))
     return predict_files(lambda: model or Differences(), *dates, Path(output), options=options, **others)
 
 
@@ -258,7 +260,7 @@ def test_a_resolution_far_from_the_models_is_warned_of(pixel, resolution, warnin
 )
 def test_polygons_are_whole_and_lie_on_the_map_with_square_metres(name, crs, transform, pixel_area):
     write_dates(place={"crs": crs, "transform": transform})
-    assert predict(polygons=Path(name))["polygons"] == 2
+    assert predict(polygons=Path(name), resample=False)["polygons"] == 2
     shapes, fields = read_features(name)
     written_in = pyogrio.read_info(name, layer="change")["crs"]
     assert written_in == ("EPSG:4326" if name.endswith("json") else crs)

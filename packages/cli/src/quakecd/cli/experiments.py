@@ -70,6 +70,9 @@ def evaluate(
     split: Annotated[
         str | None, Option(help="train, val, test or all.  [default: test, or all if the data is not divided]")
     ] = None,
+    keep_leaks: Annotated[
+        bool, Option("--keep-leaks", help="Also score ground that a model trained on, as --split train does.")
+    ] = False,
     reranker: Annotated[str, Option(help=f"A cross-encoder to score the traces, such as {RERANKER}.")] = "none",
     before: Before = None,
     after: After = None,
@@ -123,6 +126,7 @@ def evaluate(
             load_others=loaders[:-1],
             predictions=predictions or (),
             split=split,
+            keep_leaks=keep_leaks,
             rerank=None if reranker == "none" else Reranker(reranker),
             options=options,
             track=with_progress,

@@ -92,6 +92,8 @@ class Cases(NamedTuple):
     each: Iterator[Case]
     labels: dict[str, Any] | None
     """What the labels of each source were taken to mean. A corpus of format 1 may not say."""
+    resolutions: Callable[[ImageryProfile | None], list[float | None]] = lambda trained: []
+    """What each scene would be resampled to, for a model of that profile."""
 
 
 class Row(NamedTuple):
@@ -115,8 +117,8 @@ class Split:
     """A corpus is already cut. A data set can be cut to any size."""
     open: Callable[[int, ImageryProfile | None, Sequence[str]], Cases]
     """Takes the side of a window, how the model's own imagery was prepared, and the scenes to read."""
-    left_to_model: tuple[str, ...] = ()
-    """The fields of that profile by which the windows are read, since no option overrules them."""
+    has_own_bands: bool = True
+    """False if the windows are read by that profile's bands, since no option overrules them."""
 
     @property
     def scenes(self) -> list[str]:
@@ -137,7 +139,7 @@ def find_split(
         return _of_data_set(data, name, options.registering() if registers else options, track, tell)
     for note in options.notes_on_corpus(data):
         tell(note)
-    return _of_corpus(Corpus(data), name, track)
+    return of_corpus(Corpus(data), name, track)
 
 
 def find_validation(
@@ -153,7 +155,11 @@ def find_validation(
     return whole
 
 
-def _of_corpus(corpus: Corpus, name: str | None, track: Track) -> Split:
+def of_corpus(
+    corpus: Corpus, name: str | None, track: Track = quietly, *, targets: Mapping[str, str] | None = None
+) -> Split:
+    """`targets` are what some sources' labels mark, in place of what the corpus says."""
+    marked = {source: each.target for source, each in corpus.sources.items()} | dict(targets or {})
     name = _choose(corpus.folder, name, {entry.split for entry in corpus.entries})
     entries: dict[str, list[Entry]] = collections.defaultdict(list)
     for entry in corpus.entries:
@@ -172,7 +178,6 @@ def _of_corpus(corpus: Corpus, name: str | None, track: Track) -> Split:
             footprint = Footprint(Label(window.change, window.known), in_scene, (pixels, pixels), in_scene)
             place = entry.source, f"{entry.source}/{entry.scene}", entry.top, entry.left
             shape, trace = shapes[entry.source, entry.scene], traces[entry.id].trace
-            target = corpus.sources[entry.source].target
             valid = window.known | window.pair.any((0, -1))
             yield Case(
                 *place,
@@ -182,7 +187,7 @@ def _of_corpus(corpus: Corpus, name: str | None, track: Track) -> Split:
                 shape,
                 slack=corpus.side - 1,
                 trace=trace,
-                target=target,
+                target=marked[entry.source],
                 prompt=entry.prompt,
             )
 
@@ -196,21 +201,21 @@ def _of_corpus(corpus: Corpus, name: str | None, track: Track) -> Split:
     return Split(
         name=name,
         data=str(corpus.folder),
-        rows=_rows_of(corpus, entries),
+        rows=_rows_of(entries, marked),
         images=corpus.images,
         side=corpus.side,
         open=open_cases,
     )
 
 
-def _rows_of(corpus: Corpus, scenes: Mapping[str, Sequence[Entry]]) -> dict[str, Row]:
+def _rows_of(scenes: Mapping[str, Sequence[Entry]], targets: Mapping[str, str | None]) -> dict[str, Row]:
     """Scenes share imagery if a window of each has its pixels in one record."""
     rows, owners = dict[str, Row](), dict[tuple[int, int], str]()
     for scene, entries in scenes.items():
         records = [(it.shard, it.record if it.image_record is None else it.image_record) for it in entries]
         imagery = next((owners[record] for record in records if record in owners), scene)
         owners.update(dict.fromkeys(records, imagery))
-        rows[scene] = Row(entries[0].split, imagery, entries[0].prompt, corpus.sources[entries[0].source].target)
+        rows[scene] = Row(entries[0].split, imagery, entries[0].prompt, targets[entries[0].source])
     return rows
 
 
@@ -218,6 +223,7 @@ def _of_data_set(data: Source, name: str | None, options: ReadOptions, track: Tr
     from quakecd.data.corpus.scenes import open_scenes
     from quakecd.data.io.notes import notes_on_findings, notes_on_imagery
     from quakecd.data.io.pairs import Finding
+    from quakecd.data.io.resampling import choose_resolution
 
     def require_none(faults: Sequence[str]) -> None:
         if faults:
@@ -225,6 +231,8 @@ def _of_data_set(data: Source, name: str | None, options: ReadOptions, track: Tr
 
     found = find_scenes([data], options.unchanged)
     require_none(found.faults)
+    for note in found.notes:
+        tell(note)
     name = _choose(data, name, {scene.split for scene in found.scenes})
     chosen = [scene for scene in found.scenes if name in (ALL, scene.split)]
     scenes = {scene.id: Row(scene.split, scene.imagery, scene.prompt) for scene in chosen}
@@ -246,11 +254,20 @@ def _of_data_set(data: Source, name: str | None, options: ReadOptions, track: Tr
         for note in notes_on_imagery([each.pair for each in pairs]):
             tell(note)
         own, legends = set(wanted), {source: legend.stored() for source, legend in opened.legends.items()}
-        return Cases(cases([each for each in pairs if each.scene.id in own], side), legends)
 
-    unset = tuple(option for option in ("bands", "resolution") if not getattr(options, option))
+        def resolutions(other: ImageryProfile | None) -> list[float | None]:
+            return [choose_resolution(it.pair.dates, it.pair.overlap, options.for_model(other)) for it in pairs]
+
+        return Cases(cases([each for each in pairs if each.scene.id in own], side), legends, resolutions)
+
     return Split(
-        name=name, data=str(data), rows=scenes, images=chosen[0].images, side=None, open=open_cases, left_to_model=unset
+        name=name,
+        data=str(data),
+        rows=scenes,
+        images=chosen[0].images,
+        side=None,
+        open=open_cases,
+        has_own_bands=bool(options.bands),
     )
 
 

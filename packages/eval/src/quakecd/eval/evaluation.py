@@ -11,10 +11,12 @@ from quakecd.codec import Status
 from quakecd.data.errors import InputError
 from quakecd.data.io.options import ImageryProfile
 from quakecd.data.io.windows import WINDOW
+from quakecd.data.redaction import redacted
 from quakecd.data.traces.claims import tally
 from quakecd.data.work import ALONE, Team
-from quakecd.eval.cases import Split
+from quakecd.eval.cases import Cases, Split
 from quakecd.eval.comparison import compare
+from quakecd.eval.held_out import HeldOut
 from quakecd.eval.judging import CASES_SHOWN, Findings, Shown, Verdict, galleries, judge
 from quakecd.eval.methods import Method, short_names
 from quakecd.eval.metrics import assess, by_prompt, sum_by
@@ -34,15 +36,31 @@ class Evaluation(NamedTuple):
     comparisons: list[dict[str, Any]]
     """Of the first method with each other."""
     galleries: dict[str, list[Shown]]
+    left_out: int
+    """The windows of ground that a model trained on."""
 
 
-def evaluate(split: Split, methods: Sequence[Method], rerank: Rerank | None = None, team: Team = ALONE) -> Evaluation:
+def evaluate(
+    split: Split,
+    methods: Sequence[Method],
+    rerank: Rerank | None = None,
+    team: Team = ALONE,
+    *,
+    keep_leaks: bool = False,
+) -> Evaluation:
     """Each process of the team reads and judges its own scenes, and all get the whole result."""
-    _require_same_windows(methods, split)
     side = methods[0].side or split.side or WINDOW
-    cases, labels = split.open(side, methods[0].profile_for(split), team.share(split.scenes))
-    parts: list[Findings] = team.each(lambda: judge(cases, methods, references=rerank is not None))
-    if not (windows := [window for part in parts for window in part["windows"]]):
+    cases = split.open(side, methods[0].profile_for(split), team.share(split.scenes))
+    _require_same_windows(methods, split, cases)
+    held_out = HeldOut([] if keep_leaks or split.name == "train" else methods)
+    parts: list[Findings] = team.each(lambda: judge(held_out(cases.each), methods, references=rerank is not None))
+    windows = [window for part in parts for window in part["windows"]]
+    if (left_out := sum(team.each(lambda: held_out.left_out))) and not windows:
+        raise InputError(
+            f"All of {redacted(split.data)} is ground that the model trained on, so a score would flatter it. "
+            "Give other scenes, or add --keep-leaks."
+        )
+    if not windows:
         raise InputError(f"No pixel of the {split.name} split has both imagery and a label. Check their nodata.")
     numbers = {scene: number for number, scene in enumerate(split.scenes)}
     scenes = np.array([numbers[window["scene"]] for window in windows])
@@ -70,13 +88,16 @@ def evaluate(split: Split, methods: Sequence[Method], rerank: Rerank | None = No
         {"name": names[0], "against": name, **compare(by_method[0], verdicts, imagery, list(shared))}
         for name, verdicts in zip(names[1:], by_method[1:], strict=True)
     ]
-    return Evaluation(side, labels, [summary(*each) for each in enumerate(names)], comparisons, _shown(parts))
+    return Evaluation(
+        side, cases.labels, [summary(*each) for each in enumerate(names)], comparisons, _shown(parts), left_out
+    )
 
 
-def _require_same_windows(methods: Sequence[Method], split: Split) -> None:
+def _require_same_windows(methods: Sequence[Method], split: Split, cases: Cases) -> None:
     def needs(method: Method) -> dict[str, Any]:
         imagery = method.profile_for(split) or ImageryProfile()
-        return {"window": method.side} | {f"--{option}": getattr(imagery, option) for option in split.left_to_model}
+        bands = None if split.has_own_bands else imagery.bands
+        return {"window": method.side, "--bands": bands, "--resolution": cases.resolutions(imagery)}
 
     first, *others = [method for method in methods if method.side] or methods[:1]
     for other in others:

@@ -11,6 +11,7 @@ from typing import Annotated
 
 import pydantic
 
+from quakecd.data.corpus import leaks
 from quakecd.data.corpus.sources import SPLITS, find_labels
 from quakecd.data.errors import InputError, listing
 from quakecd.data.io.lines import numbered_lines, parse_lines
@@ -37,6 +38,7 @@ class Method:
     profile: Callable[[Row], ImageryProfile | None] = lambda row: None
     """That of the imagery that it was trained on, for what a row asks."""
     options: MaskOptions | None = None
+    trained_ground: leaks.Placed = dataclasses.field(default_factory=leaks.NO_GROUND.copy, compare=False)
 
     def profile_for(self, split: Split) -> ImageryProfile | None:
         """Raises InputError if it cannot answer that split."""

@@ -43,6 +43,7 @@ def evaluate_files(
     load_others: Sequence[Callable[[], Method]] = (),
     predictions: Sequence[str] = (),
     split: str | None = None,
+    keep_leaks: bool = False,
     rerank: Rerank | None = None,
     options: ReadOptions = AS_IS,
     track: Track = quietly,
@@ -63,7 +64,8 @@ def evaluate_files(
     found = find_split(data, split, options, track, tell, registers=load is not None)
     with staged_together([page, scores]) if team.leads else contextlib.nullcontext() as drafts:
         methods = [Method.on_disk(argument, found.scenes) for argument in predictions]
-        evaluation = evaluate(found, [*(each() for each in (load, *load_others) if each), *methods], rerank, team)
+        models = [each() for each in (load, *load_others) if each]
+        evaluation = evaluate(found, [*models, *methods], rerank, team, keep_leaks=keep_leaks)
         first = evaluation.methods[0]["scenes"]
         result = {
             "protocol": PROTOCOL if found.images == 2 else PROTOCOL_OF_ONE_IMAGE,
@@ -72,6 +74,7 @@ def evaluate_files(
             "version": importlib.metadata.version("quakecd"),
             "data": redacted(data),
             "split": found.name,
+            "left_out": evaluation.left_out,
             "labels": evaluation.labels,
             "dates": found.images,
             "window": evaluation.side,
@@ -79,7 +82,7 @@ def evaluate_files(
             "reranker": rerank and rerank.name,
             "methods": evaluation.methods,
             "comparisons": evaluation.comparisons,
-            "summary": summary(evaluation.methods, evaluation.comparisons, found.images),
+            "summary": summary(evaluation.methods, evaluation.comparisons, found.images, evaluation.left_out),
             **{name: [shown["id"] for shown in gallery] for name, gallery in evaluation.galleries.items()},
         }
         if drafts:

@@ -4,7 +4,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 
-def summary(methods: Sequence[Mapping[str, Any]], comparisons: Sequence[Mapping[str, Any]], images: int = 2) -> str:
+def summary(
+    methods: Sequence[Mapping[str, Any]], comparisons: Sequence[Mapping[str, Any]], images: int = 2, left_out: int = 0
+) -> str:
     """A sentence on the first method, and one for each that it is compared with."""
     name, level = methods[0]["name"], methods[0]["scenes"]
     precision, recall, f1 = (100 * level["accumulated"][key] for key in ("precision", "recall", "f1"))
@@ -18,7 +20,8 @@ def summary(methods: Sequence[Mapping[str, Any]], comparisons: Sequence[Mapping[
         first = f"On {scenes} with no {labelled}, {name} raises an alarm in {level['false_alarm_rate']:.0%}."
     if prompts and len(prompts) > 1:
         first += f" Its mean IoU over {len(prompts):,} prompts is {100 * methods[0]['prompt_mean']['iou']:.1f}."
-    return " ".join([first, *map(_against, comparisons)])
+    seen = f"Ground that was trained on is left out: {left_out:,} window{'s' * (left_out != 1)}."
+    return " ".join([first, *map(_against, comparisons), *[seen] * bool(left_out)])
 
 
 def prompts_shown(method: Mapping[str, Any], most: int) -> list[str]:

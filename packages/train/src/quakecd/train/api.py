@@ -13,6 +13,7 @@ from etils import epath
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, UInt8
 
 from quakecd.codec.alphabet import TILE
+from quakecd.data.corpus import leaks
 from quakecd.data.corpus.storage import Corpus
 from quakecd.data.errors import InputError
 from quakecd.data.io.options import ImageryProfile
@@ -40,6 +41,7 @@ class _Origin:
     lora: Lora
     imagery: ImageryProfile
     terms: str | None
+    trained_ground: bytes = dataclasses.field(repr=False)
 
 
 def load_policy(model: str | PathLike[str] | None = None, recipe: Recipe | None = None) -> tuple[Policy, Tokenizer]:
@@ -59,14 +61,16 @@ def load_policy(model: str | PathLike[str] | None = None, recipe: Recipe | None 
         loaded = loaded.learning_from(None, recipe.resolution)
         taught = any(job.writes_trace for job in recipe.jobs.values())
         loaded.policy.settings = recipe.policy.with_trace(taught or loaded.policy.settings.writes_trace)
-    loaded.policy.origin = _Origin(json.dumps(loaded.config), loaded.lora, loaded.imagery, loaded.terms)
+    seen = loaded.trained_ground.tobytes()
+    loaded.policy.origin = _Origin(json.dumps(loaded.config), loaded.lora, loaded.imagery, loaded.terms, seen)
     return loaded.policy, loaded.tokenizer
 
 
 def save_policy(policy: Policy, tokenizer: Tokenizer, folder: str | PathLike[str]) -> None:
     """Writes a new folder that every command takes as a model, and that `load_policy` reads back bit for bit.
 
-    It keeps the terms of the model that `load_policy` gave, and no calibration, since the weights may have changed.
+    It keeps the terms and the trained ground of the model that `load_policy` gave. It keeps no calibration, since the
+    weights may have changed.
     """
     origin = getattr(policy, "origin", None)
     if not isinstance(origin, _Origin):
@@ -76,7 +80,8 @@ def save_policy(policy: Policy, tokenizer: Tokenizer, folder: str | PathLike[str
     if not all(jnp.isfinite(weight).all() for weight in jax.tree.leaves(policy)):
         raise InputError("The policy has weights that are not finite, so it was not saved. Lower the learning rate.")
     saving.require_plain_path(epath.Path(folder))
-    model = ModelAndTokenizer(policy, tokenizer, json.loads(origin.config), origin.lora, origin.imagery, origin.terms)
+    config, seen = json.loads(origin.config), np.frombuffer(origin.trained_ground, leaks.PLACED)
+    model = ModelAndTokenizer(policy, tokenizer, config, origin.lora, origin.imagery, origin.terms, trained_ground=seen)
     with new_folder(folder, last=run_folder.POLICY) as draft, saving.Saver(epath.Path(draft)) as saver:
         model.save_metadata(draft)
         saver.save(saving.Progress(step=1), policy)

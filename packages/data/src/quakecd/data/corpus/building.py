@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from quakecd.data.corpus import leaks, storage
+from quakecd.data.corpus import ground, leaks, storage
 from quakecd.data.corpus.curation import FEWEST_SCENES, Candidate, Place, Survey, curate, held_out
 from quakecd.data.corpus.metadata import NO_SOURCE_OPTIONS, SourceMetadata, SourceOptions
 from quakecd.data.corpus.scenes import MANY_SCENES, LabelledPair, Opened, open_scenes, sharing_pixels
@@ -99,6 +99,7 @@ def build_corpus(
         traces = run(build.template_traces, kept)
         storage.write_lines(draft / storage.TRACES, itertools.chain.from_iterable(track(traces, len(kept), "tracing")))
         storage.write_lines(draft / storage.INDEX, itertools.chain.from_iterable(kept))
+        (draft / ground.FILE).write_bytes(_training_ground(candidates))
         manifest = _manifest(build, candidates, opened, faults)
         manifest["index_checksum"] = storage.index_checksum(draft)
         (draft / storage.MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n", encoding="utf-8")
@@ -230,7 +231,7 @@ def _store(
 ) -> Iterator[tuple[Scene, tuple[int, int | None, Survey]]]:
     """Writes the images once, and each distinct mask once. Gives each scene's record, image record and survey."""
     first = next(iter(windows.values()))
-    landmarks = leaks.landmarks(first._replace(known=np.any([it.known for it in windows.values()], axis=0)))
+    landmarks = leaks.landmarks(first.pair, np.any([it.known for it in windows.values()], axis=0))
     image_record = append(first.to_bytes())
     stored: dict[bytes, tuple[int, int | None, Survey]] = {
         first.packed_masks(): (image_record, None, Survey.of(first, landmarks))
@@ -263,6 +264,16 @@ def _entry(window: Candidate) -> Entry:
         prompt=window.scene.prompt,
         image_record=window.image_record,
     )
+
+
+def _training_ground(candidates: Sequence[Candidate]) -> bytes:
+    """Stored now, so that a run on a pod need not read every window before its first step."""
+    training = [it for it in candidates if it.split == "train" and not (it.dropped and it.copy_of)]
+    kept = {ground.record_of(_entry(it)) for it in training if not it.dropped}
+    distinct = {ground.record_of(_entry(it)): it.ground for it in training}
+    each = list(distinct.values())
+    records = np.repeat([it if it in kept else ground.NOISE for it in distinct], [len(it) for it in each] or 0)
+    return ground.to_bytes(np.concatenate([leaks.NO_GROUND, *each]), records=records)
 
 
 def _fingerprint(build: _Build, candidates: Sequence[Candidate]) -> str:

@@ -78,6 +78,10 @@ class Candidate:
         return self.scene.imagery + self._place
 
     @property
+    def ground(self) -> leaks.Placed:
+        return leaks.placed(self.scene.imagery, self.top, self.left, self.survey.landmarks)
+
+    @property
     def _place(self) -> str:
         return f"@{self.top},{self.left}{self.variant and '#'}{self.variant}"
 
@@ -116,14 +120,16 @@ def _leaks(suspects: Sequence[Candidate], held: Sequence[Candidate]) -> Iterator
     """Each suspect that shows held-out ground, with the scene that holds it."""
     # Shared pixels are indexed once, or their landmarks would be common enough to pass for a texture.
     distinct = {window.pixels: window for window in held}.values()
-    index = leaks.Index([(it.scene.imagery, it.top, it.left, it.survey.landmarks) for it in distinct])
+    index = leaks.Index(np.concatenate([leaks.NO_GROUND, *(it.ground for it in distinct)]))
+    names = {leaks.scene_key(it.scene.imagery): it.scene.imagery for it in distinct}
     # A manifest may list one image in two splits, however plain it is, and however small its windows.
     copies = {(it.digest, it.top, it.left): it.scene.imagery for it in distinct}
     matches: dict[str, str | None] = {}
     for window in suspects:
         if window.pixels not in matches:
             copy = copies.get((window.digest, window.top, window.left)) if window.scene.shared else None
-            matches[window.pixels] = copy or index.find(window.survey.landmarks)
+            found = index.find(window.survey.landmarks)
+            matches[window.pixels] = copy or (None if found is None else names[found])
         if scene := matches[window.pixels]:
             yield window, scene
 

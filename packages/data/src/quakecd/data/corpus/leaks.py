@@ -5,13 +5,11 @@ surroundings, in the orientation that gives the least number. That survives comp
 crop. Two images share ground if several different landmarks match under one and the same displacement.
 """
 
-from collections.abc import Sequence
+import hashlib
 
 import numpy as np
 from jaxtyping import Bool, Int, Shaped, UInt8
 from scipy import ndimage
-
-from quakecd.data.corpus.tiling import LabelledWindow
 
 LANDMARKS_PER_IMAGE = 32
 MARGIN = 24
@@ -26,16 +24,38 @@ SLACK = 2
 
 LANDMARK = np.dtype([("key", np.int64), ("place", np.int16, 2), ("turn", np.int8)])
 type Landmarks = Shaped[np.ndarray, "landmarks"]
+PLACED = np.dtype([("key", "<i8"), ("place", "<i4", 2), ("turn", "i1"), ("scene", "<i8")])
+type Placed = Shaped[np.ndarray, "_"]
+"""Landmarks, at their places in their scenes."""
+NO_GROUND = np.empty(0, PLACED)
+DIGEST = -1
+"""The turn of a row whose key is no landmark's, but the digest of a whole window."""
 
 _TURNS = np.array([np.diag([down, right])[::swap] for swap in (1, -1) for down in (1, -1) for right in (1, -1)])
 _POINTS = np.einsum("tij,jp->tip", _TURNS, np.mgrid[-15:16:6, -15:16:6].reshape(2, -1))
 
 
-def landmarks(window: LabelledWindow) -> Landmarks:
-    """Those of every image."""
+def landmarks(images: UInt8[np.ndarray, "images side side 3"], known: Bool[np.ndarray, "side side"]) -> Landmarks:
+    """Those of every image; and last their digest, by which a copy is found however plain or small it is."""
     # Every edge of missing ground looks the same.
-    clear = window.known if window.known.all() else ndimage.minimum_filter(window.known, 2 * MARGIN + 1)
-    return np.concatenate([_describe(_blobs(image), clear) for image in window.pair])
+    clear = known if known.all() else ndimage.minimum_filter(known, 2 * MARGIN + 1)
+    digest = np.array([(_digest(images.tobytes()), (0, 0), DIGEST)], LANDMARK)
+    return np.concatenate([*(_describe(_blobs(image), clear) for image in images), digest])
+
+
+def placed(scene: str, top: int, left: int, found: Landmarks) -> Placed:
+    rows = np.empty(len(found), PLACED)
+    rows["key"], rows["turn"], rows["scene"] = found["key"], found["turn"], scene_key(scene)
+    rows["place"] = found["place"] + np.array([top, left], np.int32)
+    return rows
+
+
+def scene_key(name: str) -> int:
+    return _digest(name.encode(errors="backslashreplace"))
+
+
+def _digest(content: bytes) -> int:
+    return int.from_bytes(hashlib.sha256(content).digest()[:8], signed=True)
 
 
 def _blobs(image: UInt8[np.ndarray, "side side 3"]) -> Int[np.ndarray, "side side"]:
@@ -73,20 +93,21 @@ def _describe(blobs: Int[np.ndarray, "side side"], clear: Bool[np.ndarray, "side
 
 
 class Index:
-    """The landmarks of held-out windows."""
+    """The landmarks of some ground, to be searched."""
 
-    def __init__(self, windows: Sequence[tuple[str, int, int, Landmarks]]) -> None:
-        """Each window comes as its scene, its top, its left and its landmarks."""
-        self._scenes, scenes = np.unique([scene for scene, *_ in windows], return_inverse=True)
-        corners = np.array([(top, left) for _, top, left, _ in windows], np.int32).reshape(-1, 2)
-        found = np.concatenate([np.empty(0, LANDMARK), *(marks for *_, marks in windows)])
-        owner = np.repeat(np.arange(len(windows)), [len(marks) for *_, marks in windows]).astype(int)
-        order = np.argsort(found["key"], kind="stable")
-        self._keys, self._turns, self._scene = found["key"][order], found["turn"][order], scenes[owner[order]]
-        self._places = (found["place"] + corners[owner])[order]
+    def __init__(self, ground: Placed) -> None:
+        self._digests, ground = set(ground["key"][ground["turn"] == DIGEST].tolist()), ground[ground["turn"] != DIGEST]
+        order = np.argsort(ground["key"], kind="stable")
+        self._keys, self._places, self._turns, self._scene = (
+            ground[field][order] for field in ("key", "place", "turn", "scene")
+        )
 
-    def find(self, query: Landmarks) -> str | None:
-        """A scene that shows the same ground, if there is one."""
+    def has_copy(self, query: Landmarks) -> bool:
+        return not self._digests.isdisjoint(query["key"][query["turn"] == DIGEST].tolist())
+
+    def find(self, query: Landmarks) -> int | None:
+        """The key of a scene that shows the same ground, if there is one."""
+        query = query[query["turn"] != DIGEST]
         starts, stops = (np.searchsorted(self._keys, query["key"], side) for side in ("left", "right"))
         counts = np.where(stops - starts > MOST_REPEATS, 0, stops - starts)
         if np.count_nonzero(counts) < VOTES:
@@ -98,5 +119,5 @@ class Index:
         for scene, turn, shift in zip(self._scene[theirs], turns, shifts, strict=True):
             agree = (self._scene[theirs] == scene) & (turns == turn).all((1, 2)) & (abs(shifts - shift) <= SLACK).all(1)
             if len(set(ours["key"][agree])) >= VOTES:
-                return str(self._scenes[scene])
+                return int(scene)
         return None

@@ -119,9 +119,9 @@ class Shards:
                 (first,) = self._reader(entry.shard).read([entry.image_record])
                 content = first[: 3 * self.images * self.side**2] + content
         except (RuntimeError, IndexError) as error:
-            raise _damaged(self.path(entry.shard), str(error).partition(";")[0]) from error
+            raise damaged(self.path(entry.shard), str(error).partition(";")[0]) from error
         if entry.checksum not in (None, zlib.crc32(content)):
-            raise _damaged(self.path(entry.shard), f"{entry.id} does not match its checksum")
+            raise damaged(self.path(entry.shard), f"{entry.id} does not match its checksum")
         return LabelledWindow.from_bytes(content, self.side, self.images)
 
     def _open(self, shard: int) -> ArrayRecordReader:
@@ -170,7 +170,7 @@ class Corpus:
     def read_traces(self) -> dict[str, Trace]:
         traces = {trace.id: trace for trace in _read_lines(Trace, self.folder / TRACES, len(self.entries))}
         if lacking := next((entry.id for entry in self.entries if entry.id not in traces), None):
-            raise _damaged(self.folder / TRACES, f"it has no trace for {lacking}")
+            raise damaged(self.folder / TRACES, f"it has no trace for {lacking}")
         return traces
 
 
@@ -206,7 +206,7 @@ def _read_lines[T](schema: type[T], path: epath.PathLike, count: int, checksum: 
     try:
         content = epath.Path(path).read_bytes()
     except FileNotFoundError as error:
-        raise _damaged(path, "it is missing") from error
+        raise damaged(path, "it is missing") from error
     records = [_parse(schema, path, line) for line in content.splitlines()]
     if len(records) != count or checksum not in (None, zlib.crc32(content)):
         raise InputError(f"{path} is cut off or was edited. {_REBUILD}")
@@ -221,8 +221,8 @@ def _parse[T](schema: type[T], path: epath.PathLike, content: bytes) -> T:
         return _adapter(schema).validate_json(content)  # type: ignore[arg-type]
     except pydantic.ValidationError as error:
         first = error.errors()[0]
-        raise _damaged(path, " ".join(map(str, (*first["loc"], first["msg"])))) from error
+        raise damaged(path, " ".join(map(str, (*first["loc"], first["msg"])))) from error
 
 
-def _damaged(path: epath.PathLike, cause: str) -> InputError:
+def damaged(path: epath.PathLike, cause: str) -> InputError:
     return InputError(f"{path} is damaged ({cause}). {_REBUILD}")

@@ -22,6 +22,8 @@ from quakecd.data.io.values import (
 from quakecd.data.io.verdicts import ACCEPTED, DRAWN, NEVER_REVIEWED, UNREVIEWED
 
 BLACK, WHITE = 0.0, 255.0
+MOST_CHANGE = 2 / 3
+"""Labels that mark more than this share are as likely to be inverted as right."""
 MOST_STRAYS = 4
 """So few grey pixels in otherwise empty labels are slips of a brush."""
 
@@ -49,8 +51,6 @@ class Legend:
     pixels: Counter[Value]
     unmatched: tuple[str, ...] = ()
     """The options that named no value."""
-    is_named: bool = False
-    """Whether the user said what means change."""
 
     @property
     def unchanged(self) -> set[Value]:
@@ -77,8 +77,6 @@ class Legend:
             yield f"warning: {option} matches nothing in the labels of {labels}."
         if not self.change:
             yield f"warning: the labels of {labels} are all empty. If a value means change, give --change-value."
-        elif self.changed_share > 0.5 and not self.is_named and not self.change <= {ACCEPTED, DRAWN}:
-            yield f"warning: the labels of {labels} are mostly change. If they are inverted, set --change-value."
 
 
 def decide(censuses: Sequence[Census], options: ReadOptions | None, named_by: str = "--change-value") -> Legend:
@@ -134,13 +132,15 @@ def decide(censuses: Sequence[Census], options: ReadOptions | None, named_by: st
             f"{survey.holdings()}. With {in_words(unlabelled)} ignored, none means no change, so marking everything "
             "would be right. Drop that --ignore-value; if some ground is known not to have changed, give --unchanged."
         )
-    return Legend(
-        change=frozenset(change),
-        ignored=frozenset(ignored),
-        pixels=survey.pixels,
-        unmatched=tuple(unmatched),
-        is_named=is_named,
+    legend = Legend(
+        change=frozenset(change), ignored=frozenset(ignored), pixels=survey.pixels, unmatched=tuple(unmatched)
     )
+    if options and not is_named and legend.unchanged == {BLACK} and MOST_CHANGE < legend.changed_share < 1:
+        raise InputError(
+            f"{survey.holdings()}, and {legend.changed_share:.0%} of the pixels would be change, so the labels may be "
+            f"inverted. If they are, add --change-value black; if not, --change-value 'not black'."
+        )
+    return legend
 
 
 def _has_holes(census: Census, ignored: set[Value]) -> bool:

@@ -16,6 +16,7 @@ from flax import nnx
 from jax.sharding import Mesh
 from jaxtyping import Int, UInt8
 
+from quakecd.data.corpus import ground, leaks
 from quakecd.data.errors import InputError
 from quakecd.data.io.options import ImageryProfile
 from quakecd.data.traces.wording import usual_traces
@@ -23,7 +24,7 @@ from quakecd.maps.calibration import Calibration
 from quakecd.train.checkpoints import packed, run_folder, saving
 from quakecd.train.checkpoints.manifest import Manifest
 from quakecd.train.checkpoints.tokenizer_files import load_tokenizer, save_tokenizer
-from quakecd.train.distributed.folders import read_json, write_json
+from quakecd.train.distributed.folders import read_json, write_json, write_whole
 from quakecd.train.method.reward_model import RewardModel
 from quakecd.train.models.chat import ChatFormat
 from quakecd.train.models.compute import Compute
@@ -55,6 +56,8 @@ class ModelAndTokenizer:
     """How the imagery that it learned from was prepared."""
     terms: str | None = None
     calibrations: tuple[Calibration, ...] = ()
+    trained_ground: leaks.Placed = dataclasses.field(default_factory=leaks.NO_GROUND.copy)
+    """That of every run that it descends from."""
 
     @classmethod
     def load(
@@ -99,8 +102,8 @@ class ModelAndTokenizer:
         else:
             policy = model_class(load_model(folder, compute, mesh), tokens, manifest.policy, nnx.Rngs(0))
         imagery = manifest.imagery or ImageryProfile(pixel_size=manifest.policy.resolution)
-        content = read_json(folder / "config.json")
-        return cls(policy, tokenizer, content, manifest.lora, imagery, manifest.terms, manifest.calibrations)
+        content, seen = read_json(folder / "config.json"), ground.of_model(folder)
+        return cls(policy, tokenizer, content, manifest.lora, imagery, manifest.terms, manifest.calibrations, seen)
 
     def imagery_for(self, target: int) -> ImageryProfile:
         targets = self.policy.settings.targets
@@ -138,4 +141,6 @@ class ModelAndTokenizer:
         )
         write_json(Path(folder) / "config.json", self.config)
         save_tokenizer(self.tokenizer, folder)
+        if len(self.trained_ground) and type(self.policy) is Policy:
+            write_whole(Path(folder) / ground.FILE, ground.to_bytes(self.trained_ground))
         manifest.write(Path(folder) / MANIFESTS[type(self.policy)])

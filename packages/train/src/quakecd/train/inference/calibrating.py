@@ -1,9 +1,10 @@
 """Fitting a model's confidence to how often it is right, on held-out windows."""
 
 import dataclasses
+import math
 import shutil
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +12,14 @@ import numpy as np
 from etils import epath
 from jax.sharding import Mesh
 
+from quakecd.data.corpus.storage import Corpus
+from quakecd.data.corpus.tiling import spread
 from quakecd.data.errors import InputError
 from quakecd.data.io.files import require_unused, staged
 from quakecd.data.io.options import AS_IS, ReadOptions, Source
 from quakecd.data.work import Tell, Track, quietly, tell_nobody
-from quakecd.eval.cases import Split, find_validation
+from quakecd.eval.cases import Split, find_validation, of_corpus
+from quakecd.eval.held_out import HeldOut
 from quakecd.eval.methods import answered_cases
 from quakecd.maps.calibration import STEPS, UNCALIBRATED, Calibration, Tally, tally
 from quakecd.train.checkpoints import run_folder
@@ -63,6 +67,21 @@ def calibrate(
     return {"model": str(output or model), "targets": targets}
 
 
+def calibrate_run(run: epath.Path, corpus: Corpus, targets: Mapping[str, str], most: int) -> None:
+    """On about `most` of the validation windows that a run held out. `targets` has what each source taught."""
+    folder = run_folder.policy_folder(run)
+    if not (stored := Manifest.read(folder)) or stored.calibrations:
+        return
+    if not (windows := sum(entry.split == "val" for entry in corpus.entries)):
+        raise InputError("No window was held out.")
+    whole = of_corpus(corpus, "val", targets=targets)
+    scenes = spread(whole.scenes, math.ceil(len(whole.scenes) * most / windows))
+    split = dataclasses.replace(whole, rows={scene: whole.rows[scene] for scene in scenes})
+    loaded, mesh = load_for_inference(folder, tell=tell_nobody)
+    curves, _ = fit_calibrations(loaded, mesh, [split])
+    dataclasses.replace(stored, calibrations=curves).write(folder / run_folder.POLICY)
+
+
 def fit_calibrations(
     loaded: ModelAndTokenizer,
     mesh: Mesh,
@@ -75,15 +94,18 @@ def fit_calibrations(
     """The model's curves, with new ones for the targets that the splits ask for; and a report on each of those."""
     asking = Asking(Predictor(dataclasses.replace(loaded, calibrations=()), mesh, name=name), find, prompt)
     method, settings = method_of(asking), loaded.policy.settings
+    held_out = HeldOut([method])
     halves: dict[int, np.ndarray] = defaultdict(lambda: np.zeros((2, 2, STEPS + 1)))
     scenes: dict[int, dict[tuple[int, str], int]] = defaultdict(dict)
     for number, split in enumerate(splits):
         cases = split.open(settings.dialect.window, method.profile_for(split), split.scenes).each
-        for case, (answer,) in answered_cases(cases, [method]):
+        for case, (answer,) in answered_cases(held_out(cases), [method]):
             if not answer.failed and answer.confidence is not None:
                 target, (change, known) = asking.target_of(case), case.footprint.label
                 scene = scenes[target].setdefault((number, split.rows[case.scene].imagery), len(scenes[target]))
                 halves[target][scene % 2] += tally(case.footprint.of(answer.confidence)[known], change[known])
+    if held_out.left_out and not halves:
+        raise InputError("The model trained on all of that ground, where it is right too often. Give other scenes.")
     if not halves:
         raise InputError("No validation window has a label and an answer that parses, so there is nothing to fit.")
 

@@ -69,4 +69,5 @@ def method_of(asking: Asking, options: MaskOptions = DEFAULT_MASKS) -> Method:
         images=asking.model.images,
         profile=lambda row: asking.predictor_for(row.target, row.prompt).profile,
         options=options,
+        trained_ground=asking.model.trained_ground,
     )

@@ -2,14 +2,13 @@
 
 import dataclasses
 from collections.abc import Callable
-from pathlib import Path
 
 import jax
 import numpy as np
 from etils.epath import PathLike
 from jax.sharding import AxisType, Mesh
 
-from quakecd.data.work import tell_stderr
+from quakecd.data.work import Tell, tell_stderr
 from quakecd.train.checkpoints.manifest import TERMS
 from quakecd.train.checkpoints.model_folder import ModelAndTokenizer
 from quakecd.train.models.attention import is_fused
@@ -29,23 +28,23 @@ NOTICES = {
 
 
 def open_model(
-    model: PathLike | None, mesh: Mesh | Callable[[Policy], Mesh], *, cast: bool = False
+    model: PathLike | None, mesh: Mesh | Callable[[Policy], Mesh], *, cast: bool = False, tell: Tell = tell_stderr
 ) -> ModelAndTokenizer:
     """It tells the user what the model is for, and its terms."""
     loaded = ModelAndTokenizer.load(folder := locate(model), mesh, cast=cast)
     if own := next((name for name in NOTICES if IN_WHEEL[name] == folder), None):
-        tell_stderr(f"{NOTICES[own]} {loaded.terms}")
+        tell(f"{NOTICES[own]} {loaded.terms}")
     elif loaded.terms:
         origin = next((f"the {name} model" for name in TERMS if TERMS[name] == loaded.terms), "another model")
         size = loaded.imagery_for(target_index(loaded.policy.settings.targets, None)).pixel_size
         expects = f" It expects about {size:g} m a pixel." if size else ""
-        tell_stderr(f"{model} was tuned from {origin}. {loaded.terms}{expects}")
+        tell(f"{model} was tuned from {origin}. {loaded.terms}{expects}")
     if note := note_on_stage(folder):
-        tell_stderr(note)
+        tell(note)
     return loaded
 
 
-def load_for_inference(model: str | Path | None) -> tuple[ModelAndTokenizer, Mesh]:
+def load_for_inference(model: PathLike | None, *, tell: Tell = tell_stderr) -> tuple[ModelAndTokenizer, Mesh]:
     """Every weight is in the precision that the model computes in, and is split only if memory demands it."""
 
     def choose_mesh(shapes: Policy) -> Mesh:
@@ -53,7 +52,7 @@ def load_for_inference(model: str | Path | None) -> tuple[ModelAndTokenizer, Mes
         planned = inference_mesh(shapes, jax.local_device_count(), usable_bytes(), fused=fused)
         return Mesh(np.reshape(jax.local_devices(), planned.axis_sizes), planned.axis_names, (AxisType.Auto,) * 3)
 
-    loaded = open_model(model, choose_mesh, cast=True)
+    loaded = open_model(model, choose_mesh, cast=True, tell=tell)
     backbone = loaded.policy.model
     is_shallow = backbone.config.text.num_hidden_layers <= SHALLOW
     # The mesh has the weights split already, if they need to be.

@@ -50,6 +50,7 @@ class Predictor:
         self.settings = settings = model.policy.settings
         self.window, self.refines = settings.dialect.window, refine and settings.decoding.refine_edges
         self.images: int = settings.images
+        self.trained_ground = model.trained_ground
         self.batch = shards("batch", mesh) * WINDOWS_PER_DEVICE
         self.grain = settings.dialect.leaf / (2 if self.refines else 1)
         self._query: Query | None = None

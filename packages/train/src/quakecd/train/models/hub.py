@@ -28,7 +28,7 @@ def locate(model: PathLike | None, *, weights: bool = True) -> Path:
     if (path := Path(model).expanduser()).is_dir():
         return path
     read_config(folder := _download(model, _FILES))
-    return _download(model, [*_FILES, "*.safetensors"]) if weights else folder
+    return _download(model, [*_FILES, "*.safetensors", "*.npz"]) if weights else folder
 
 
 def names_wheel_model(model: PathLike) -> bool:

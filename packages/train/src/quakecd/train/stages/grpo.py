@@ -73,6 +73,7 @@ class Grpo(PolicyTraining):
     beta: Weight = 0.7
     mu: Weight = 0.0
     agreement: Weight = 0.0
+    keep_start: bool = True
     rewards: dict[str, NamedReward] = dataclasses.field(default_factory=dict, hash=False)
 
     def __post_init__(self) -> None:
@@ -101,6 +102,8 @@ def build(stage: Grpo) -> Job:
         steps, prompter = GrpoStep(stage, run.objective), run.prompter(model)
         on_host = [term for term in terms if isinstance(term, PythonReward)]
         on_host += itertools.starmap(PythonReward.named, (agreement | stage.rewards).items())
+        # Other rewards and losses may be meant to trade F1 for something else.
+        can_stand = stage.keep_start and not (run.objective or on_host)
         task = window_task(
             run,
             stage,
@@ -110,6 +113,7 @@ def build(stage: Grpo) -> Job:
             step=functools.partial(steps.split, score=HostScorer(on_host, model, mesh)) if on_host else steps.whole,
             reward_model=run.reward_model(model.policy, prompter) if stage.mu else None,
             terms=tuple(term for term in terms if isinstance(term, RewardTerm)),
+            start=(lambda: run.policy().policy) if can_stand else None,
         )
 
         def validate(policy: Policy, step: int, log: StageLog) -> dict[str, float]:

@@ -27,6 +27,7 @@ class Sft(PolicyTraining):
     trace_swap: Share = 0.0
     expects_teacher: bool = False
     leaf_weight: Weight = 0.0
+    keep_start: bool = True
 
 
 def build(stage: Sft) -> Job:
@@ -44,7 +45,7 @@ def build(stage: Sft) -> Job:
     def prepare(run: Run) -> Work:
         model, tracing = run.policy(), Tracing(stage.trace_dropout, stage.trace_swap) if has_traces else None
         # A start that writes no trace cannot stand for a stage that teaches them, whatever its masks score.
-        can_stand = run.tunes and (model.policy.settings.writes_trace or not has_traces)
+        can_stand = stage.keep_start and run.tunes and (model.policy.settings.writes_trace or not has_traces)
         start = (lambda: run.policy().policy) if can_stand else None
         model.policy.settings = model.policy.settings.with_trace(has_traces)
         task = window_task(run, stage, shape, model, run.prompter(model), step=step, tracing=tracing, start=start)

@@ -6,6 +6,7 @@ from typing import Any
 
 from etils.epath import Path
 
+from quakecd.data.corpus import ground
 from quakecd.data.errors import InputError
 from quakecd.train.checkpoints import run_folder
 from quakecd.train.checkpoints.manifest import Manifest
@@ -65,6 +66,8 @@ class StageRunner:
             texts = [self.data.traces[entry.id].trace for entry in entries]
             prompts = [entry.prompt for entry in entries if entry.prompt]
             model = initial_models.initial_policy(self.recipe, self.base, self.site.mesh, texts, prompts)
+            seen = ground.joined(model.trained_ground, ground.of_entries(self.data.corpus, entries))
+            model = dataclasses.replace(model, trained_ground=seen)
         return model.learning_from(self.data.corpus.profile, self.recipe.resolution)
 
     def new_reward_model(self, *, from_policy: bool, trains: Iterable[Part]) -> ModelAndTokenizer:
