@@ -89,7 +89,8 @@ def test_tuning_adds_a_target_and_inherits_the_rest(tmp_path):
     assert tuned.policy.decoding.refine_edges
     result = quakecd("predict", *dates, "-o", tmp_path / "map.png", "--model", run, "--find", "sheds")
     assert json.loads(result.stdout)["windows"]["VALID"] == 1
-    assert all(words in result.stderr for words in ("tuned from the general model", "academic use only", "0.5 m"))
+    assert all(words in result.stderr for words in ("tuned from the general model", "academic use only"))
+    assert "m a pixel" not in result.stderr  # The sheds' pictures did not say.
 
 
 @pytest.mark.slow
