@@ -24,10 +24,11 @@ BRIEF = ["stages.traces.steps=2", "stages.traces.batch=4"]
 
 def write_pair(folder, metres=None):
     """16-bit, with five bands of which the first three are blue, green and red."""
-    scene = generate_scene(np.random.default_rng(0), 512)
+    side = round(256 / (metres or 0.5))
+    scene = generate_scene(np.random.default_rng(0), side)
     place = {"crs": "EPSG:32614", "transform": rasterio.Affine(metres, 0, 5e5, 0, -metres, 33e5)} if metres else {}
     for name, pixels in (("a.tif", scene.before), ("b.tif", scene.after)):
-        with rasterio.open(folder / name, "w", None, 512, 512, 5, dtype="uint16", **place) as raster:
+        with rasterio.open(folder / name, "w", None, side, side, 5, dtype="uint16", **place) as raster:
             raster.write(np.uint16(pixels).transpose(2, 0, 1)[[2, 1, 0, 0, 0]] * 16)
     write_mask(folder / "label.png", scene.change)
     return folder / "a.tif", folder / "b.tif", folder / "label.png"
@@ -46,16 +47,17 @@ def test_a_tuned_model_keeps_its_parents_pixel_size_and_terms_and_its_own_bands(
     )
     assert Manifest.read(tuned).policy.resolution == 0.5
     alone = shutil.copytree(tuned / "stages" / "01-traces", tmp_path / "alone")
-    notes = Detector.load(alone).predict(*write_pair(tmp_path, metres=3)[:2], tmp_path / "map.tif")["notes"]
+    notes = Detector.load(alone).predict(*write_pair(tmp_path, metres=2)[:2], tmp_path / "map.tif")["notes"]
     assert notes[0] == "Red, green and blue are read from bands 3, 2, 1."
-    assert "seen at 3 m a pixel, and the model was trained on 0.5 m" in notes[-1]
+    assert "The imagery is resampled to 0.5 m a pixel, which the model works at." in notes
     assert "tuned from the levir model. It was trained on LEVIR-CD, whose terms" in capsys.readouterr().err
 
 
 def test_tuning_again_reads_the_same_bands_and_takes_the_new_pixel_size(tuned, tmp_path):
-    train("tune", write_pair(tmp_path, metres=3), tmp_path / "run", init=tuned, overrides=BRIEF)
+    train("tune", write_pair(tmp_path, metres=2), tmp_path / "run", init=tuned, overrides=BRIEF)
     manifest = Manifest.read(tmp_path / "run")
-    assert (manifest.imagery.bands, manifest.imagery.pixel_size) == (("3", "2", "1"), 3)
+    assert (manifest.imagery.bands, manifest.imagery.pixel_size) == (("3", "2", "1"), 2)
+    assert manifest.imagery.resolution == 0.5
     assert "academic use only" in manifest.terms
 
 
@@ -97,7 +99,7 @@ def test_a_real_pair_is_trained_on_and_evaluated_as_it_comes(
     known = ["--unchanged", real_data / unchanged] if unchanged else []
     pair = ["--before", before, "--after", after, "--labels", labels, *known]
     run("train", "tune", *pair, "--bands", bands, "-o", "run", "stages.traces.steps=10")
-    evaluated = run("evaluate", *pair, "--model", "run", "-o", "report")  # The model remembers its bands.
+    evaluated = run("evaluate", *pair, "--model", "run", "-o", "report", "--keep-leaks")  # It remembers its bands.
     run("predict", before, after, "--model", "run", "-o", "map.tif")
     assert evaluated["accumulated"] == run("score", "map.tif", labels, *known)["accumulated"]
     assert evaluated["methods"][0]["tiles"]["images"] == 4

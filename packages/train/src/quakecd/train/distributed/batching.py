@@ -35,6 +35,12 @@ class Lazy[Item]:
         return self.make(self.items[number])
 
 
+def windows_per_device(mesh: Mesh) -> int:
+    """CPU devices share their host's cores, so a larger batch would only add padding."""
+    is_cpu = mesh.devices.flat[0].platform == "cpu"
+    return max(WINDOWS_PER_DEVICE // mesh.size, 1) if is_cpu else WINDOWS_PER_DEVICE
+
+
 def stacked(examples: Examples, numbers: Sequence[int]) -> Any:
     return jax.tree.map(lambda *rows: np.stack(rows), *(examples[number] for number in numbers))
 
@@ -57,12 +63,11 @@ def gathered(results: Any, mesh: Mesh) -> Any:
     return jax.device_get(jax.device_put(results, NamedSharding(mesh, PartitionSpec())))
 
 
-def in_batches(
-    function: Callable[[Any], Any], examples: Examples, mesh: Mesh, per_device: int = WINDOWS_PER_DEVICE
-) -> Any:
+def in_batches(function: Callable[[Any], Any], examples: Examples, mesh: Mesh, per_device: int | None = None) -> Any:
     """A compiled function's result for each example. The last batch is filled up, and what filled it is dropped."""
     count, devices = len(examples), shards("batch", mesh)
-    size = devices * (1 if count <= devices else per_device)  # One window does not pay for a whole batch.
+    # One window does not pay for a whole batch.
+    size = devices * (1 if count <= devices else per_device or windows_per_device(mesh))
     with jax.set_mesh(mesh):
         results = [
             function(global_batch(examples, [min(start + row, count - 1) for row in range(size)], mesh))

@@ -20,7 +20,7 @@ from quakecd.data.io.review_settings import ReviewSettings
 from quakecd.maps.calibration import UNCALIBRATED, Calibration
 from quakecd.maps.prediction import Attention, Prediction
 from quakecd.train.checkpoints.model_folder import ModelAndTokenizer
-from quakecd.train.distributed.batching import WINDOWS_PER_DEVICE, Lazy, in_batches
+from quakecd.train.distributed.batching import Lazy, in_batches, windows_per_device
 from quakecd.train.distributed.sharding import shards
 from quakecd.train.inference.loading import load_for_inference
 from quakecd.train.models.hub import GENERAL, names_wheel_model
@@ -51,7 +51,7 @@ class Predictor:
         self.window, self.refines = settings.dialect.window, refine and settings.decoding.refine_edges
         self.images: int = settings.images
         self.trained_ground = model.trained_ground
-        self.batch = shards("batch", mesh) * WINDOWS_PER_DEVICE
+        self.batch = shards("batch", mesh) * windows_per_device(mesh)
         self.grain = settings.dialect.leaf / (2 if self.refines else 1)
         self._query: Query | None = None
 
@@ -107,7 +107,8 @@ class Predictor:
         prompt = self._model.prompts(pairs, [queries[text] for text in texts])
         rows = Lazy(range(len(pairs)), lambda row: jax.tree.map(operator.itemgetter(row), prompt))
         options = {"samples": self._samples, "refine": self.refines, "with_attention": self.with_attention}
-        per_device = max(WINDOWS_PER_DEVICE // self._samples, 1)  # The cache stays as large as was planned for.
+        # The cache stays as large as was planned for.
+        per_device = max(windows_per_device(self._mesh) // self._samples, 1)
         found = in_batches(functools.partial(_predict, self._model.policy, **options), rows, self._mesh, per_device)
         return found._replace(trace=[self._model.detokenize(ids).strip() for ids in found.trace])
 
