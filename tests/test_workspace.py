@@ -62,8 +62,10 @@ def test_the_public_names():
         "MaskLogitsProcessor",
         "Status",
         "Vocabulary",
+        "gbnf",
         "leaf_reward",
         "mask_reward",
+        "text_reward",
         "trl_reward",
     ]
     names = """

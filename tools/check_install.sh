@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # Installs the wheel, the last commit by its git URL, and the codec alone, each in an empty environment elsewhere.
+# It needs uv and micromamba.
 set -euo pipefail
 repository=$(cd "$(dirname "$0")/.." && pwd)
 scratch=$(mktemp -d)
@@ -29,3 +30,10 @@ install bare jax
 diff <(packages codec | grep -vx quakecd-codec) <(packages bare)
 codec/bin/python "$repository/examples/plain_loop.py"
 ls codec/lib/*/site-packages/quakecd/codec/py.typed >/dev/null
+
+# The codec again, on the oldest Python, JAX and NumPy that it names.
+micromamba create --yes --quiet --prefix "$scratch/oldest" --channel conda-forge python=3.10
+uv pip install --quiet --no-sources --python oldest/bin/python --resolution lowest-direct \
+    --requirements "$repository/packages/codec/pyproject.toml" "$repository/packages/codec" 'pytest>=8' 'hypothesis>=6.100' 'pillow>=11'
+cd "$repository/packages/codec/tests"
+XLA_FLAGS=--xla_backend_optimization_level=0 "$scratch/oldest/bin/pytest" --quiet --config-file oldest.ini

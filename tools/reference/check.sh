@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Checks against a live transformers, TRL and torchvision: real weights, exports, the GRPO loss, the ResNet, the benchmark,
-# and the codec in TRL.
+# the codec in TRL, and the example for verl against its source.
 set -euo pipefail
 cd "$(dirname "$0")/../.."
 tools/reference/environment.sh
@@ -19,4 +19,6 @@ export XLA_FLAGS=--xla_backend_optimization_level=0  # The rest take longer to c
 uv run tools/reference/check_resnet.py compare "$scratch"
 uv run tools/benchmark.py "$scratch/benchmark" --repeats 0
 "$python" tools/reference/check_trl.py "$scratch/benchmark/model"
+uv pip install --quiet --no-deps --target "$scratch/verl" verl==0.9.1
+uv run tools/reference/check_verl.py "$scratch/verl"
 wait "$exports"

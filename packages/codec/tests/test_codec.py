@@ -137,7 +137,7 @@ def test_jit_vmap_and_a_sharded_batch_change_nothing(axis_type):
     expected = everything(masks)
     jax.tree.map(np.testing.assert_array_equal, jax.jit(jax.vmap(everything))(masks), expected)
 
-    mesh = jax.make_mesh((4,), ("batch",), (axis_type,))
+    mesh = jax.make_mesh((4,), ("batch",), axis_types=(axis_type,))
     sharded = jax.device_put(masks, NamedSharding(mesh, PartitionSpec("batch")))
     with jax.set_mesh(mesh):
         results = jax.jit(everything)(sharded)

@@ -3,9 +3,10 @@
 from quakecd.codec.alphabet import TOKENS, Status
 from quakecd.codec.automaton import Automaton
 from quakecd.codec.codec import Codec
+from quakecd.codec.grammar import gbnf
 from quakecd.codec.logits import MaskLogitsProcessor
 from quakecd.codec.reward import leaf_reward, mask_reward
-from quakecd.codec.trl import trl_reward
+from quakecd.codec.trainers import text_reward, trl_reward
 from quakecd.codec.vocabulary import Vocabulary
 
 __all__ = [
@@ -15,7 +16,9 @@ __all__ = [
     "MaskLogitsProcessor",
     "Status",
     "Vocabulary",
+    "gbnf",
     "leaf_reward",
     "mask_reward",
+    "text_reward",
     "trl_reward",
 ]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import re
 from typing import TYPE_CHECKING
 
@@ -25,8 +24,8 @@ def spell(symbols: Int[np.ndarray, "length"]) -> str:
 
 def read(text: str) -> list[int]:
     """The wrapper tokens of a text, and the symbols that follow each <seg>."""
-    symbols = []
-    for wrapper, following in itertools.batched(_WRAPPER.split(text)[1:], 2):
+    symbols, parts = [], _WRAPPER.split(text)
+    for wrapper, following in zip(parts[1::2], parts[2::2], strict=True):
         if wrapper == SPELLINGS[CLOSE]:
             symbols.append(CLOSE)
         else:

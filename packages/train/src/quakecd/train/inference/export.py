@@ -8,13 +8,13 @@ from typing import Any
 import jax
 from etils.epath import PathLike
 
+from quakecd.codec import gbnf
 from quakecd.data.errors import InputError
 from quakecd.data.work import tell_stderr
 from quakecd.train.checkpoints.manifest import Manifest
 from quakecd.train.checkpoints.model_folder import ModelAndTokenizer
 from quakecd.train.distributed.folders import new_folder, write_json
 from quakecd.train.distributed.sharding import MeshShape
-from quakecd.train.inference.gbnf import answer_grammar
 from quakecd.train.models.backbone import Backbone
 from quakecd.train.models.hub import locate
 from quakecd.train.models.lora import Lora, merge_adapters
@@ -85,7 +85,7 @@ def write_serving_files(loaded: ModelAndTokenizer, folder: Path) -> None:
     }
     write_json(folder / "generation_config.json", generation)
     tags = (config.chat.think, config.chat.end_think) if settings.writes_trace else None
-    (folder / "grammar.gbnf").write_text(answer_grammar(policy.codec, tags) + "\n", encoding="utf-8")
+    (folder / "grammar.gbnf").write_text(gbnf(policy.codec, tags) + "\n", encoding="utf-8")
     padding = [config.chat.pad * target.padding for target in settings.targets] or [""]
     texts = [text + pads for text, pads in zip(settings.instructions, padding, strict=True)]
     prompts = [

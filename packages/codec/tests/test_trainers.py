@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from quakecd.codec import TOKENS, Codec, Vocabulary, mask_reward, trl_reward
+from quakecd.codec import TOKENS, Codec, Vocabulary, mask_reward, text_reward, trl_reward
 from quakecd.codec.alphabet import NEWLINE, SPELLINGS
 
 CODEC = Codec(32, 64)
@@ -53,3 +53,22 @@ def test_a_new_length_compiles_nothing():
 def test_masks_that_are_missing_or_unclear_are_refused(columns, message):
     with pytest.raises(ValueError, match=message):
         trl_reward(CODEC, VOCABULARY)(completion_ids=[[1]], **columns)
+
+
+def test_texts_of_any_length_share_one_program_and_earn_what_their_symbols_do(caplog):
+    codec, mask = Codec(32, 64), np.zeros((32, 64), np.uint8)
+    mask[:, :16] = 255
+    rewards = {
+        "<seg><FG>|<BG></seg>": 1 / 1.3,
+        "A roof. <seg><Q1010><FG><FG>|<BG></seg>": 1,
+        "<seg><Q1010><FG><FG></seg>": 0.5,
+        "<seg>" + "<FG>|" * 400: 0,
+        "": 0,
+    }
+    text_reward(codec, "<seg>", mask)
+    with jax.log_compiles():
+        assert {text: text_reward(codec, text, mask) for text in rewards} == pytest.approx(rewards)
+    assert "Compiling" not in caplog.text
+    for text, other in ((["<seg>"], mask), ("<seg>", mask // 2), ("<seg>", mask[None]), ("<seg>", mask.T)):
+        with pytest.raises(ValueError, match=r"must|may hold"):
+            text_reward(codec, text, other)

@@ -4,9 +4,8 @@ import re
 import numpy as np
 import pytest
 
-from quakecd.codec import Automaton, Codec
+from quakecd.codec import Automaton, Codec, gbnf
 from quakecd.codec.alphabet import BG, FOREIGN, SPELLINGS, STAR, ZERO
-from quakecd.train.inference.gbnf import answer_grammar
 
 
 def as_pattern(grammar):
@@ -16,7 +15,9 @@ def as_pattern(grammar):
     def expand(part):
         if part.startswith('"'):
             return re.escape(json.loads(part))
-        return f"(?:{''.join(map(expand, re.findall(r'"[^"]*"|[\w-]+|\S', rules[part])))})" if part in rules else part
+        if part not in rules:
+            return part
+        return "(?:" + "".join(map(expand, re.findall(r'"[^"]*"|[\w-]+|\S', rules[part]))) + ")"
 
     return re.compile(expand("root"))
 
@@ -35,7 +36,7 @@ def walk(automaton, choose, walks, length):
     "codec", [Codec(64, 96), Codec(32, 352, leaf=32), Codec(64, 64, compact=True), Codec(64, 64, leaf=16, runs=False)]
 )
 def test_it_accepts_what_the_automaton_does_and_nothing_else(codec):
-    automaton, pattern, rng = Automaton(codec), as_pattern(answer_grammar(codec)), np.random.default_rng(0)
+    automaton, pattern, rng = Automaton(codec), as_pattern(gbnf(codec)), np.random.default_rng(0)
     size = 1000, 2 * codec.max_length
     valid, closed = walk(automaton, lambda _, legal: (rng.random(legal.shape) * legal).argmax(-1), *size)
     assert closed.all()
@@ -54,7 +55,7 @@ def test_it_accepts_what_the_automaton_does_and_nothing_else(codec):
 
 
 def test_a_trace_comes_first_if_the_model_writes_one():
-    pattern = as_pattern(answer_grammar(Codec(32, 32), ("<think>", "</think>")))
+    pattern = as_pattern(gbnf(Codec(32, 32), ("<think>", "</think>")))
     assert pattern.fullmatch("<think>Two new houses.\nIn the north.</think><seg><FG></seg>")
     assert not pattern.fullmatch("<seg><FG></seg>")
     assert not pattern.fullmatch("<think><FG></think><seg><FG></seg>")

@@ -2,16 +2,16 @@
 
 import json
 
-from quakecd.codec import Codec
 from quakecd.codec.alphabet import FG, SPELLINGS
+from quakecd.codec.codec import Codec
 
 
-def answer_grammar(codec: Codec, trace_tags: tuple[str, str] | None = None) -> str:
+def gbnf(codec: Codec, trace_tags: tuple[str, str] | None = None) -> str:
     """Accepts exactly the masks that `Automaton(codec)` does, after a trace if there are tags for one.
 
     `tiles-n` fills the last n columns of a row, and `node-n` is a block that can be split n times more.
 
-    >>> print(answer_grammar(Codec(64, 64, leaf=32)))
+    >>> print(gbnf(Codec(64, 64, leaf=32)))
     root ::= "<seg>" tiles-2 "\\n" tiles-2 "</seg>"
     tiles-1 ::= node-0
     tiles-2 ::= node-0 ("|" tiles-1 | "*2")
