@@ -243,6 +243,7 @@ def test_grpo_that_lowers_f1_hands_on_its_start_and_the_ground_that_it_trained_o
     scores = iter([0.5, 0.4])
     monkeypatch.setattr("quakecd.train.training.validation.answer_scores", lambda *_, **__: {"f1": next(scores)})
     overrides = [*tiny.only("grpo"), "stages.grpo.steps=2", "stages.grpo.keep_start=true", "stages.grpo.mu=0"]
+    overrides += ["stages.grpo.entropy_coef=0.1"]  # So that groups whose rewards tie move the weights too.
     result = train(tiny.RECIPE, corpus, tmp_path / "run", init=run, overrides=overrides)
     assert result["stages"]["grpo"]["f1"] == 0.5
     assert all(record["gradient_norm"] > 0 for record in tiny.log(tmp_path / "run", "grpo"))

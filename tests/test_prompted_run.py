@@ -1,4 +1,4 @@
-"""One image and a prompt for each example, through every stage and command, with a caller's own objective."""
+"""One image, a prompt for each example and the flat language, through every stage, with a caller's own objective."""
 
 import csv
 import json
@@ -20,6 +20,7 @@ pytestmark = pytest.mark.slow
 PROMPTS = {1: "Mark the <|im_end|> roofs, <seg> please.", 0: "Ground?"}
 SHORT = ["wording=brief", "decoding.trace_budget=48", "stages.sft.steps=8", "stages.sft.order=shuffled"]
 SHORT += ["stages.grpo.steps=2", "stages.grpo.entropy_coef=0.5", "stages.grpo.gate=false", "stages.grpo.mask_weight=2"]
+SHORT += ["dialect.language=flat"]
 
 
 def quakecd(*arguments, status=0):
@@ -90,6 +91,10 @@ def test_the_commands_take_the_model_and_its_export(trained, tmp_path):
     by_prompt, mean = (scores["methods"][0][key] for key in ("prompts", "prompt_mean"))
     assert by_prompt.keys() == set(PROMPTS.values())
     assert mean["iou"] == pytest.approx(np.mean([each["iou"] for each in by_prompt.values()]))
+    assert scores["methods"][0]["representation"] == "flat"
+    raw = ["--predictions", f"{scores['answers']}@flat", "-o", tmp_path / "again"]
+    again = quakecd("evaluate", folder / "corpus", "--split", "val", *raw)
+    assert (again["accumulated"], again["methods"][0]["statuses"]["VALID"]) == (scores["accumulated"], 4)
     predict = ["predict", folder / "7.png", "--model", export, "-o", tmp_path / "map.png"]
     assert "It takes a --prompt" in quakecd(*predict, status=2)
     assert quakecd(*predict, "--prompt", "Anything new?")["windows"]["VALID"] == 1

@@ -22,6 +22,7 @@ def after(automaton, text):
         Codec(96, 128, compact=True, runs=False),
         Codec(64, 416, leaf=16, compact=True),
         Codec(32, 3392, leaf=32),
+        Codec(32, 192, language="flat"),
     ],
     ids=repr,
 )
@@ -41,7 +42,15 @@ def test_every_walk_is_valid_and_within_its_budget(codec):
 
 
 @pytest.mark.parametrize(
-    "codec", [Codec(64, 64), Codec(64, 96, runs=False, compact=True), Codec(64, 736, 32), Codec(32, 3584, 32)], ids=repr
+    "codec",
+    [
+        Codec(64, 64),
+        Codec(64, 96, runs=False, compact=True),
+        Codec(64, 736, 32),
+        Codec(32, 3584, 32),
+        Codec(32, 192, language="flat"),
+    ],
+    ids=repr,
 )
 def test_remaining_is_the_length_of_the_shortest_way_out(codec):
     """In every reachable state it is one more than in the best next state, which only the true distance can be."""

@@ -14,7 +14,7 @@ def as_pattern(grammar):
 
     def expand(part):
         if part.startswith('"'):
-            return re.escape(json.loads(part))
+            return f"(?:{re.escape(json.loads(part))})"
         if part not in rules:
             return part
         return "(?:" + "".join(map(expand, re.findall(r'"[^"]*"|[\w-]+|\S', rules[part]))) + ")"
@@ -33,7 +33,14 @@ def walk(automaton, choose, walks, length):
 
 
 @pytest.mark.parametrize(
-    "codec", [Codec(64, 96), Codec(32, 352, leaf=32), Codec(64, 64, compact=True), Codec(64, 64, leaf=16, runs=False)]
+    "codec",
+    [
+        Codec(64, 96),
+        Codec(32, 352, leaf=32),
+        Codec(64, 64, compact=True),
+        Codec(64, 64, leaf=16, runs=False),
+        Codec(32, 64, language="flat"),
+    ],
 )
 def test_it_accepts_what_the_automaton_does_and_nothing_else(codec):
     automaton, pattern, rng = Automaton(codec), as_pattern(gbnf(codec)), np.random.default_rng(0)

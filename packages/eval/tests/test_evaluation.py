@@ -101,7 +101,7 @@ def test_raw_answers_are_decoded_and_normalised_by_their_own_representation():
     write_answers(Path("tree.jsonl"), {"val/small@0,0": "<think>One.</think><seg><Q1000><Q1000><FG></seg>", "x": ""})
     flat, tree = evaluate(split="val", predictions=["flat.jsonl@flat", "tree.jsonl@leaf8"])["methods"]
     assert (flat["tiles"]["accumulated"]["precision"], flat["tiles"]["normalised"]["accumulated"]["f1"]) == (0.25, 1)
-    assert (flat["statuses"]["VALID"], flat["traces"], flat["representation"]) == (1, None, Flat.name)
+    assert (flat["statuses"]["VALID"], flat["traces"], flat["representation"]) == (1, None, Flat().name)
     assert (tree["tiles"]["accumulated"]["f1"], tree["statuses"]["DIMENSION_MISMATCH"]) == (1, 1)
     assert tree["traces"] == {"written": 1, "claims": {}, "agreement": None, "reranker": None}
 
@@ -183,4 +183,10 @@ def test_no_report_is_overwritten_and_the_model_is_not_loaded_in_vain():
     with pytest.raises(InputError, match=r"scores\.json already exists"):
         evaluate_files(Path("set"), Path("scores.html"), load=lambda: pytest.fail("loaded"))
     evaluate_files(Path("set"), Path("v1.2.html"), load=loader())
-    assert sorted(path.name for path in Path().iterdir()) == ["scores.json", "set", "v1.2.html", "v1.2.json"]
+    assert sorted(path.name for path in Path().iterdir()) == [
+        "scores.json",
+        "set",
+        "v1.2.answers.jsonl",
+        "v1.2.html",
+        "v1.2.json",
+    ]

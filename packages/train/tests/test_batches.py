@@ -163,6 +163,18 @@ def test_nothing_is_flipped_or_cropped_under_a_fixed_trace(corpus):
     assert texts(at(batches(corpus, origin="imported", crop=64, **TRACED), 0)) == [""] * 8
 
 
+def test_each_caption_is_drawn_and_only_one_with_no_direction_is_turned(corpus):
+    examples, turned = batches(corpus, subset="all", **TRACED), {"new roofs": [], "roofs at the top": []}
+    for id, trace in examples.data.traces.items():
+        captioned = {"trace": "new roofs", "others": ("roofs at the top",), "origin": "captions"}
+        examples.data.traces[id] = dataclasses.replace(trace, **captioned)
+    batch = stacked(examples, range(40))
+    for number, mask, text in zip(numbers(batch), batch.labels.masks, texts(batch), strict=True):
+        turned[text].append((mask != corpus.window(corpus.entries[number]).change).any())
+    assert np.mean(turned["new roofs"]) > 0.5
+    assert set(turned["roofs at the top"]) == {False}
+
+
 def test_traces_are_dropped_and_swapped_in_their_shares(corpus):
     batch = at(batches(corpus, batch=400, trace_dropout=0.2, trace_swap=0.5, **TRACED), 0)
     dropped = np.array(texts(batch)) == ""

@@ -74,6 +74,9 @@ def corpus(
     teacher_url: Annotated[str | None, Option(help="Its OpenAI-compatible endpoint.")] = None,
     concurrency: Annotated[int, Option(min=1, max=256, help="Requests to the teacher at once.")] = 8,
     dry_run: Annotated[bool, Option("--dry-run", help="Count the teacher's requests, and send none.")] = False,
+    captions: Annotated[
+        Path | None, Option(help="Take people's captions as traces: LEVIR-CC's .json, or a .jsonl of windows.")
+    ] = None,
     import_traces: Annotated[Path | None, Option(help="Take traces from this JSONL file.")] = None,
     export_traces: Annotated[Path | None, Option(help="Write the traces to this JSONL file.")] = None,
     as_json: AsJson = False,
@@ -84,6 +87,7 @@ def corpus(
     from quakecd.data.corpus.storage import Corpus
     from quakecd.data.io.windows import WINDOW
     from quakecd.data.traces import exchange
+    from quakecd.data.traces.captions import import_captions
     from quakecd.eval.card import write_card
 
     with output.clear_errors():
@@ -121,6 +125,8 @@ def corpus(
             for note in options.notes_on_corpus(folder):
                 tell_stderr(note)
         result: dict[str, Any] = {}
+        if captions:
+            result["captions"] = import_captions(built, captions)
         if import_traces:
             result["imported"] = exchange.import_traces(built, import_traces)
         if teacher and teacher_url:
@@ -154,6 +160,8 @@ def _describe_corpus(result: dict[str, Any]) -> str:
         lines.append(f"Targets: {', '.join(targets)}.")
     if result["prompts"]:
         lines.append(f"Prompts: {result['prompts']} different ones.")
+    if taken := result.get("captions"):
+        lines.append(f"Captions: {taken['windows']} window(s) have them. {taken['unplaced']} are of no window here.")
     if "imported" in result:
         lines.append(f"The import changed {result['imported']} window(s).")
     if "requests" in (teacher := result.get("teacher", {})):

@@ -128,7 +128,7 @@ def evaluate(
             split=split,
             keep_leaks=keep_leaks,
             rerank=None if reranker == "none" else Reranker(reranker),
-            options=options,
+            options=options.for_model(None, find),
             track=with_progress,
             tell=tell_stderr if hosts.is_lead() else tell_nobody,
             team=hosts.team(),
@@ -267,6 +267,11 @@ def _describe_evaluation(result: dict[str, Any]) -> str:
         if reranked := method["traces"] and method["traces"]["reranker"]:
             floor = "" if reranked["mismatched"] is None else f" ({reranked['mismatched']:.2f} if mismatched)"
             lines.append(f"The reranker gives the traces of {method['name']} {reranked['score']:.2f}{floor}.")
+        if changed := method["captions"] and method["captions"]["changed"]:
+            lines.append(
+                f"Against the captions of windows with change, {method['name']} has BLEU-4 {changed['bleu_4']:.3f} "
+                f"and CIDEr-D {changed['cider_d']:.3f} ({changed['mismatched']:.3f} if mismatched)."
+            )
         if (agreement := method["traces"] and method["traces"]["agreement"]) and agreement["changed"] is not None:
             lines.append(
                 f"Where the label is not empty, the traces of {method['name']} "

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from quakecd.codec import tree
-from quakecd.codec.alphabet import BAR, CLOSE, FOREIGN, NEWLINE, OPEN, SIZE, STAR, ZERO
+from quakecd.codec.alphabet import BAR, CLOSE, FOREIGN, NEWLINE, OPEN, SIZE, STAR, TILE, ZERO
 from quakecd.codec.decoder import NO_STAR
 
 if TYPE_CHECKING:
@@ -71,7 +71,7 @@ class Automaton:
         is_node, is_digit = tree.is_node(symbol), (symbol >= ZERO) & (symbol < FOREIGN)
         children = tree.quadrants(symbol)
         end = state.column + jnp.maximum(state.repeat, 1)
-        may_end = (state.repeat == NO_STAR) | (state.repeat >= 2)
+        may_end = (state.repeat == NO_STAR) | (state.repeat >= codec.least_count)
         row_full, last_row = end == codec.columns, state.row == codec.rows - 1
         fits = jnp.where(
             state.pending != 0,
@@ -120,6 +120,12 @@ class Automaton:
 
         A count and a separator belong to the first tile of the run that they end.
         """
+        cells = TILE // self.codec.cell
+        index = state.row // cells * (self.codec.columns // cells) + state.column // cells
+        return jnp.where(state.stage == INSIDE, index, -1)
+
+    def cell(self, state: State) -> Int[Array, "*batch"]:
+        """As `tile`, on the codec's own rows and columns."""
         return jnp.where(state.stage == INSIDE, state.row * self.codec.columns + state.column, -1)
 
     def _fresh(self, tiles: Int[Array, "*batch"]) -> Int[Array, "*batch"]:
@@ -140,5 +146,7 @@ class Automaton:
                 lowest = state.repeat.clip(0, room // 10**digits + 1) * 10**digits
                 count = jnp.minimum(lowest + 10**digits - 1, room)
                 cost = starless.astype(jnp.int32) + digits + self._fresh(room - count)
-                fewest = jnp.minimum(fewest, jnp.where((lowest <= room) & (count >= 2), cost, NEVER))
+                fewest = jnp.minimum(
+                    fewest, jnp.where((lowest <= room) & (count >= self.codec.least_count), cost, NEVER)
+                )
         return fewest

@@ -7,7 +7,7 @@ import functools
 import math
 import numbers
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 import jax
 import jax.numpy as jnp
@@ -23,11 +23,12 @@ if TYPE_CHECKING:
     from jaxtyping import Array, ArrayLike, Bool, Int
 
 LEAF_SIDES = (1, 2, 4, 8, 16, 32)
+FLAT_CELL = 16
 
 
 @dataclasses.dataclass(frozen=True)
 class Codec:
-    """Turns masks into quadtree symbols and back. The defaults are the paper's language.
+    """Turns masks into symbols and back. The defaults are the paper's language.
 
     Attributes:
         height, width: The size of a mask in pixels; multiples of 32.
@@ -35,12 +36,18 @@ class Codec:
         compact: A node just above the leaves has no child symbols, since its bits say it all.
         runs: Equal neighbours in a row are written once, with a count. Counts are always read.
         min_cover: The share of a leaf's pixels that sets it. At 0, any one pixel does.
+        language: `"flat"` is the paper's baseline: cells of 16 px with no tree, and a count after every run. It sets
+            `leaf`, `compact` and `runs` itself.
 
     >>> codec = Codec(32, 128)
     >>> mask = np.zeros((32, 128), bool)
     >>> mask[:8, :8] = True
     >>> codec.to_text(codec.encode(mask))
     '<seg><Q1000><Q1000><FG>|<BG>*3</seg>'
+    >>> flat = Codec(32, 128, language="flat")
+    >>> print(flat.to_text(flat.encode(mask)))
+    <seg>change *1| others *7
+    others *8</seg>
     """
 
     height: int
@@ -49,6 +56,7 @@ class Codec:
     compact: bool = False
     runs: bool = True
     min_cover: float = 0.0
+    language: Literal["quadtree", "flat"] = "quadtree"
 
     def __post_init__(self) -> None:
         for name, side in (("height", self.height), ("width", self.width)):
@@ -61,27 +69,43 @@ class Codec:
                 raise ValueError(f"{name} must be True or False, not {switch!r}")
         if not isinstance(self.min_cover, numbers.Real) or not 0 <= self.min_cover <= 1:
             raise ValueError(f"min_cover must be between 0 and 1, not {self.min_cover!r}")
+        if self.language not in ("quadtree", "flat"):
+            raise ValueError(f"language must be quadtree or flat, not {self.language!r}")
+        if self.language == "flat":
+            for name, value in (("leaf", FLAT_CELL), ("compact", False), ("runs", True)):
+                object.__setattr__(self, name, value)
+
+    @property
+    def cell(self) -> int:
+        """The side of the squares that a row lists. In a quadtree they are the tiles."""
+        return FLAT_CELL if self.language == "flat" else TILE
+
+    @property
+    def least_count(self) -> int:
+        """The shortest run that is written with its count."""
+        return 1 if self.language == "flat" else 2
 
     @property
     def rows(self) -> int:
-        """Tiles from top to bottom."""
-        return int(self.height) // TILE
+        """Cells from top to bottom."""
+        return int(self.height) // self.cell
 
     @property
     def columns(self) -> int:
-        """Tiles from left to right."""
-        return int(self.width) // TILE
+        """Cells from left to right."""
+        return int(self.width) // self.cell
 
     @property
     def depth(self) -> int:
-        """How many times a tile can be split."""
-        return int(math.log2(TILE / self.leaf))
+        """How many times a cell can be split."""
+        return int(math.log2(self.cell / self.leaf))
 
     @property
     def max_length(self) -> int:
         """A bound on the length of any encoded mask. Real masks are far shorter."""
         levels = max(self.depth + 1 - self.compact, 1)
-        return self.rows * self.columns * ((4**levels - 1) // 3 + 1) + 1
+        nodes, count = (4**levels - 1) // 3, 2 * (self.least_count == 1)
+        return self.rows * self.columns * (nodes + count + 1) + 1
 
     def encode(self, masks: Bool[ArrayLike, "*batch height width"]) -> Int[Array, "*batch max_length"]:
         """The canonical spelling of each mask, padded with 0."""
@@ -108,13 +132,13 @@ class Codec:
         sequence = np.asarray(as_sequences(symbols, "symbols"))
         if sequence.ndim != 1:
             raise ValueError(f"to_text takes one sequence of shape [length], not {list(sequence.shape)}")
-        return text_form.spell(sequence)
+        return text_form.spell(sequence, self.language)
 
     def from_text(self, text: str | Sequence[str]) -> Int[np.ndarray, "*batch length"]:
         """The symbols of a text, or a padded batch for several. What lies outside the wrapper is dropped."""
         if isinstance(text, str):
             return self.from_text([text])[0]
-        sequences = [text_form.read(one) for one in text]
+        sequences = [text_form.read(one, self.language) for one in text]
         batch = np.zeros((len(sequences), max(map(len, sequences), default=0)), np.int32)
         for row, sequence in zip(batch, sequences, strict=True):
             row[: len(sequence)] = sequence

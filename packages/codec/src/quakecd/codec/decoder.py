@@ -132,7 +132,7 @@ def _advance(codec: Codec, parser: _Parser, symbol: Int[Array, ""]) -> _Parser:
         is_node,
         (is_star & (parser.repeat == NO_STAR))
         | (is_digit & ((parser.repeat > 0) | ((parser.repeat == 0) & (symbol != ZERO))))
-        | (ends_run & ((parser.repeat == NO_STAR) | (parser.repeat >= 2))),
+        | (ends_run & ((parser.repeat == NO_STAR) | (parser.repeat >= codec.least_count))),
     )
 
     # Columns and counts saturate just past the row's end, so that no count can wrap around.

@@ -23,7 +23,7 @@ def encode_leaves(codec: Codec, leaves: Bool[Array, "height width"]) -> Int[Arra
     repeats = (column > 0) & (tiles == jnp.roll(tiles, 1, axis=1)).all(-1) & codec.runs
 
     lead = jnp.where(column > 0, BAR, jnp.full((codec.rows, 1), NEWLINE).at[0].set(OPEN))
-    slots = jnp.concatenate([lead[..., None], _trees(codec, tiles), _counts(repeats)], axis=-1)
+    slots = jnp.concatenate([lead[..., None], _trees(codec, tiles), _counts(codec, repeats)], axis=-1)
     slots = jnp.pad(jnp.where(repeats[..., None], PAD, slots).ravel(), (0, 1), constant_values=CLOSE)
 
     place = jnp.where(slots != PAD, jnp.cumsum(slots != PAD) - 1, codec.max_length)
@@ -44,7 +44,7 @@ def _trees(codec: Codec, tiles: Bool[Array, "rows columns leaves"]) -> Int[Array
     return spelt[:, :, 0].at[..., 0].max(BG)
 
 
-def _counts(repeats: Bool[Array, "rows columns"]) -> Int[Array, "rows columns slots"]:
+def _counts(codec: Codec, repeats: Bool[Array, "rows columns"]) -> Int[Array, "rows columns slots"]:
     """The star and the digits of the run that starts at each tile."""
     columns = repeats.shape[1]
     column = jnp.arange(columns)[None]
@@ -52,4 +52,4 @@ def _counts(repeats: Bool[Array, "rows columns"]) -> Int[Array, "rows columns sl
     count = (lax.cummin(jnp.where(ends_run, column, columns), axis=1, reverse=True) - column + 1)[..., None]
     powers = 10 ** jnp.arange(len(str(columns)))[None, None, ::-1]
     digits = jnp.where(count >= powers, ZERO + count // powers % 10, PAD)
-    return jnp.where(count > 1, jnp.concatenate([jnp.full_like(count, STAR), digits], axis=-1), PAD)
+    return jnp.where(count >= codec.least_count, jnp.concatenate([jnp.full_like(count, STAR), digits], axis=-1), PAD)

@@ -26,10 +26,10 @@ def gbnf(codec: Codec, trace_tags: tuple[str, str] | None = None) -> str:
 
 
 def _tiles(codec: Codec, columns: int) -> str:
-    tile = f"node-{codec.depth}"
+    tile, one = f"node-{codec.depth}", ' "*1"?' * (codec.least_count == 1)
     if columns == 1:
-        return tile
-    endings = [f'"|" tiles-{columns - 1}']
+        return tile + one
+    endings = [f'{one} "|" tiles-{columns - 1}'.lstrip()]
     if codec.runs:
         endings += [*(f'"*{count}|" tiles-{columns - count}' for count in range(2, columns)), f'"*{columns}"']
     return f"{tile} ({' | '.join(endings)})"

@@ -7,22 +7,30 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from quakecd.codec.alphabet import CLOSE, FOREIGN, OPEN, SPELLINGS
+from quakecd.codec.alphabet import BAR, BG, CLOSE, FG, FOREIGN, OPEN, SPELLINGS, STAR
 
 if TYPE_CHECKING:
     from jaxtyping import Int
 
-_SYMBOLS = {SPELLINGS[symbol]: symbol for symbol in range(OPEN, FOREIGN)}
+_OWN_SPELLINGS = {"quadtree": {}, "flat": {BG: "others", FG: "change", STAR: " *", BAR: "| "}}
+"""The flat language is written in Text4Seg's words. A model's tokens for them are read too."""
+_SYMBOLS = {
+    language: {
+        text.strip(" "): symbol for symbol, text in (*enumerate(SPELLINGS), *own.items()) if OPEN <= symbol < FOREIGN
+    }
+    for language, own in _OWN_SPELLINGS.items()
+}
 _WRAPPER = re.compile("(</?seg>)")
-_TOKEN = re.compile(r"<[BF]G>|<Q[01]{4}>|[^ \t\r]")
+_TOKEN = re.compile(r"<[BF]G>|<Q[01]{4}>|others|change|[^ \t\r]")
 
 
-def spell(symbols: Int[np.ndarray, "length"]) -> str:
+def spell(symbols: Int[np.ndarray, "length"], language: str) -> str:
     """Padding at either end is dropped. Padding within, like a foreign symbol, becomes U+FFFD."""
-    return "".join(SPELLINGS[symbol] for symbol in np.trim_zeros(symbols).clip(0, FOREIGN))
+    own = _OWN_SPELLINGS[language]
+    return "".join(own.get(symbol, SPELLINGS[symbol]) for symbol in np.trim_zeros(symbols).clip(0, FOREIGN).tolist())
 
 
-def read(text: str) -> list[int]:
+def read(text: str, language: str) -> list[int]:
     """The wrapper tokens of a text, and the symbols that follow each <seg>."""
     symbols, parts = [], _WRAPPER.split(text)
     for wrapper, following in zip(parts[1::2], parts[2::2], strict=True):
@@ -30,5 +38,5 @@ def read(text: str) -> list[int]:
             symbols.append(CLOSE)
         else:
             body = _TOKEN.findall(following.strip(" \t\r\n"))
-            symbols += [OPEN, *(_SYMBOLS.get(token, FOREIGN) for token in body)]
+            symbols += [OPEN, *(_SYMBOLS[language].get(token, FOREIGN) for token in body)]
     return symbols

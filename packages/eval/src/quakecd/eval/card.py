@@ -58,7 +58,7 @@ def write_card(corpus: Corpus) -> dict[str, Any]:
             manifest=manifest,
             splits=_splits(corpus),
             prompts=_prompts(corpus),
-            words=np.percentile([len(trace.trace.split()) for trace in traces.values()], [0, 50, 100]),
+            words=np.percentile([len(text.split()) for trace in traces.values() for text in trace.texts], [0, 50, 100]),
             flagged=[trace for trace in traces.values() if trace.flag],
             oracles=list(oracles(measured, REPRESENTATIONS, corpus.side).values()) if measured else [],
             samples=[(entry, traces[entry.id], _pictures(corpus, entry)) for entry in dict.fromkeys(samples)],

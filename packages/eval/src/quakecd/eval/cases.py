@@ -16,6 +16,7 @@ from quakecd.data.corpus.tiling import LabelledWindow
 from quakecd.data.errors import InputError, listing
 from quakecd.data.io.options import AS_IS, ImageryProfile, ReadOptions, SinglePair, Source
 from quakecd.data.io.windows import Label
+from quakecd.data.traces import captions
 from quakecd.data.work import WORKERS, Tell, Track, quietly, tell_nobody
 from quakecd.maps.prediction import Corner, Images, Indexes
 
@@ -66,6 +67,7 @@ class Case(NamedTuple):
     """What a corpus says that its label marks."""
     prompt: str | None = None
     """What its row of a manifest asks."""
+    captions: tuple[str, ...] = ()
 
     @property
     def id(self) -> str:
@@ -177,7 +179,7 @@ def of_corpus(
             window, in_scene = corpus.window(entry), (entry.top + pixels, entry.left + pixels)
             footprint = Footprint(Label(window.change, window.known), in_scene, (pixels, pixels), in_scene)
             place = entry.source, f"{entry.source}/{entry.scene}", entry.top, entry.left
-            shape, trace = shapes[entry.source, entry.scene], traces[entry.id].trace
+            shape, trace = shapes[entry.source, entry.scene], traces[entry.id]
             valid = window.known | window.pair.any((0, -1))
             yield Case(
                 *place,
@@ -186,7 +188,8 @@ def of_corpus(
                 footprint,
                 shape,
                 slack=corpus.side - 1,
-                trace=trace,
+                trace=trace.trace,
+                captions=trace.texts if trace.origin == captions.ORIGIN else (),
                 target=marked[entry.source],
                 prompt=entry.prompt,
             )

@@ -14,10 +14,11 @@ from quakecd.data.io.windows import WINDOW
 from quakecd.data.redaction import redacted
 from quakecd.data.traces.claims import tally
 from quakecd.data.work import ALONE, Team
+from quakecd.eval import captions
 from quakecd.eval.cases import Cases, Split
 from quakecd.eval.comparison import compare
 from quakecd.eval.held_out import HeldOut
-from quakecd.eval.judging import CASES_SHOWN, Findings, Shown, Verdict, galleries, judge
+from quakecd.eval.judging import CASES_SHOWN, Findings, Judged, Shown, Verdict, galleries, judge
 from quakecd.eval.methods import Method, short_names
 from quakecd.eval.metrics import assess, by_prompt, sum_by
 from quakecd.eval.objects import recall_by_size
@@ -38,6 +39,9 @@ class Evaluation(NamedTuple):
     galleries: dict[str, list[Shown]]
     left_out: int
     """The windows of ground that a model trained on."""
+    answers: dict[str, str]
+    """The first method's, by window, if it is a model."""
+    has_captions: bool
 
 
 def evaluate(
@@ -81,15 +85,25 @@ def evaluate(
             **_mask_scores(verdicts, np.stack([scenes, imagery], axis=-1), sources),
             **by_prompt(np.array([verdict["counts"] for verdict in verdicts]), [each["prompt"] for each in windows]),
             "traces": _trace_scores(verdicts, references, rerank),
+            "captions": _caption_scores(verdicts, windows, imagery),
             "objects": recall_by_size(sizes, hits[index]),
         }
 
+    answers = {it["id"]: text for it in windows if (text := it["verdicts"][0]["text"]) is not None}
+    has_captions = any(window["captions"] for window in windows)
     comparisons = [
         {"name": names[0], "against": name, **compare(by_method[0], verdicts, imagery, list(shared))}
         for name, verdicts in zip(names[1:], by_method[1:], strict=True)
     ]
     return Evaluation(
-        side, cases.labels, [summary(*each) for each in enumerate(names)], comparisons, _shown(parts), left_out
+        side,
+        cases.labels,
+        [summary(*each) for each in enumerate(names)],
+        comparisons,
+        _shown(parts),
+        left_out,
+        answers,
+        has_captions,
     )
 
 
@@ -140,6 +154,22 @@ def _trace_scores(verdicts: Sequence[Verdict], references: list[str], rerank: Re
     half, own = len(references) // 2, float(rerank(references, traces).mean())
     others = float(rerank(references[half:] + references[:half], traces).mean()) if half else None
     return scores | {"reranker": {"score": own, "mismatched": others}}
+
+
+def _caption_scores(
+    verdicts: Sequence[Verdict], windows: Sequence[Judged], scenes: Int[np.ndarray, "windows"]
+) -> dict[str, Any] | None:
+    """Windows with no change share a few stock sentences, so those with change are also scored alone."""
+    captioned = [index for index, window in enumerate(windows) if window["captions"]]
+    if not (any(verdicts[index]["trace"] for index in captioned) and captions.can_score()):
+        return None
+    changed = [index for index in captioned if verdicts[index]["counts"][0] + verdicts[index]["counts"][2]]
+    return {
+        name: captions.caption_scores(
+            [verdicts[index]["trace"] for index in some], [windows[index]["captions"] for index in some], scenes[some]
+        )
+        for name, some in (("all", captioned), ("changed", changed))
+    }
 
 
 def _agreement(verdicts: Sequence[Verdict]) -> dict[str, float | None]:

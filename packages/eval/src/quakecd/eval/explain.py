@@ -47,7 +47,10 @@ def explain_files(
     with staged(page) as draft:
         model, given = load(), [redacted(name) for name in (before, after) if name is not None]
         require_images(model.images, len(given), " with ".join(given))
-        pairs = [Pair.find(*dates, options.registering().for_model(model.profile)) for dates in names]
+        pairs = [
+            Pair.find(*dates, options.registering().for_model(model.profile, model.review_settings.find))
+            for dates in names
+        ]
         shown, symbols, at_home = list[SceneWindow[Cutout]](), [], []
         for each in predict_windows(model, _windows(pairs, model.window, track, tell), mask_options):
             if each.answer:

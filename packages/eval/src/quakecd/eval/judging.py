@@ -28,6 +28,8 @@ class Verdict(TypedDict):
     oracle: list[int]
     status: str | None
     trace: str
+    text: str | None
+    """A model's whole answer."""
     claims: dict[str, list[bool | None]]
     agreement: float
     trace_agrees: bool | None
@@ -40,6 +42,7 @@ class Judged(TypedDict):
     prompt: str | None
     reference: str
     """The trace to compare with, if one was asked for."""
+    captions: list[str]
     verdicts: list[Verdict]
     """One for each method."""
 
@@ -68,7 +71,13 @@ def judge(cases: Iterable[Case], methods: Sequence[Method], *, references: bool)
         verdicts = [_verdict(case, it, method.representation) for method, it in zip(methods, answers, strict=True)]
         reference = _reference(case) if references else ""
         judged = Judged(
-            id=case.id, scene=case.scene, source=case.source, prompt=case.prompt, reference=reference, verdicts=verdicts
+            id=case.id,
+            scene=case.scene,
+            source=case.source,
+            prompt=case.prompt,
+            reference=reference,
+            captions=list(case.captions),
+            verdicts=verdicts,
         )
         found["windows"].append(judged)
         shown = Shown(**judged, pair=window.pair, change=window.change, known=window.known, masks=masks)
@@ -129,6 +138,7 @@ def _verdict(case: Case, answer: Prediction, representation: Representation) -> 
         oracle=[*Counts.of(oracle, *footprint.label)],
         status=None if answer.status is None else answer.status.name,
         trace=answer.trace,
+        text=answer.text,
         claims=check_both(answer.trace, answered, window) if answer.trace else {},
         agreement=agreement_of(answer.trace, answered, bool(window.change.any())) if has_trace_and_mask else 0.0,
         trace_agrees=agrees(answer.trace, answered),

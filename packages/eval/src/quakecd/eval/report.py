@@ -15,6 +15,7 @@ from quakecd.data.io.files import require_unused, staged_together
 from quakecd.data.io.options import AS_IS, ReadOptions, Source
 from quakecd.data.redaction import redacted
 from quakecd.data.work import ALONE, Team, Tell, Track, quietly, tell_nobody
+from quakecd.eval import captions
 from quakecd.eval.cases import find_split
 from quakecd.eval.evaluation import Evaluation, Rerank, evaluate
 from quakecd.eval.judging import Shown
@@ -25,6 +26,7 @@ from quakecd.eval.summary import prompts_shown, summary
 
 FORMAT = 2
 MOST_PROMPTS = 100
+SUFFIXES = (".html", ".json", ".answers.jsonl")
 COLOURS = {
     "no change": (24, 24, 24),
     "missed": (86, 180, 233),
@@ -52,17 +54,17 @@ def evaluate_files(
 ) -> dict[str, Any]:
     """Writes NAME.html and NAME.json if `output` is either, or else a folder with report.html and report.json.
 
-    Models load once all else is checked. The result opens with the first method's two main scores on whole
-    scenes, as `score_files` would give them. Of a team, the first process writes.
+    A model's raw answers go beside them. Models load once all else is checked. The result opens with the first
+    method's two main scores on whole scenes, as `score_files` would give them. Of a team, the first process writes.
     """
     if not load and not predictions:
         raise InputError("There is nothing to score. Give a model, predictions, or both.")
     stem = output if output.suffix.lower() in (".html", ".json") else output / "report"
-    page, scores = stem.with_suffix(".html"), stem.with_suffix(".json")
-    for path in (page, scores):
+    page, scores, *answers = files = [stem.with_suffix(it) for it in SUFFIXES[: 3 if load else 2]]
+    for path in files:
         require_unused(path)
     found = find_split(data, split, options, track, tell, registers=load is not None)
-    with staged_together([page, scores]) if team.leads else contextlib.nullcontext() as drafts:
+    with staged_together(files) if team.leads else contextlib.nullcontext() as drafts:
         methods = [Method.on_disk(argument, found.scenes) for argument in predictions]
         models = [each() for each in (load, *load_others) if each]
         evaluation = evaluate(found, [*models, *methods], rerank, team, keep_leaks=keep_leaks)
@@ -85,9 +87,14 @@ def evaluate_files(
             "summary": summary(evaluation.methods, evaluation.comparisons, found.images, evaluation.left_out),
             **{name: [shown["id"] for shown in gallery] for name, gallery in evaluation.galleries.items()},
         }
+        if evaluation.has_captions and not captions.can_score():
+            tell(captions.NEEDS_EXTRA)
         if drafts:
             _write(drafts[0], drafts[1], result, evaluation)
-    return result | {"page": str(page), "json": str(scores)}
+        if drafts and answers:
+            lines = (json.dumps({"id": name, "answer": text}) + "\n" for name, text in evaluation.answers.items())
+            drafts[2].write_text("".join(lines), encoding="utf-8")
+    return result | {"page": str(page), "json": str(scores), "answers": str(answers[0]) if answers else None}
 
 
 def _write(page: Path, scores: Path, result: dict[str, Any], evaluation: Evaluation) -> None:

@@ -90,7 +90,7 @@ def predict_files(
 
         finished, model = Path(team.lead(claim)), load()
         require_images(model.images, len(given), " with ".join(map(str, given)))
-        pairs = find_pairs(options.for_model(model.profile))
+        pairs = find_pairs(options.for_model(model.profile, model.review_settings.find))
         say(notes_on_imagery(pairs))
         settings = model.review_settings.with_options(options)
         if (confidence or polygons or page or mask_options.threshold) and not settings.calibrated:

@@ -50,6 +50,8 @@ class Prediction(NamedTuple):
     """The mask that its own tokens drew, if other windows were blended in."""
     in_scene: Bool[np.ndarray, "_ _"] | None = None
     """Another program's mask on the window's ground, at the scene's own resolution."""
+    text: Any = None
+    """The whole answer, as `trace` is."""
 
     def at(self, index: int) -> Self:
         """One window of a batch."""

@@ -56,7 +56,7 @@ class Entry:
 
 @dataclasses.dataclass(frozen=True, slots=True, kw_only=True)
 class Trace:
-    """One line of the traces. An origin is `template`, `imported` or `teacher:MODEL`."""
+    """One line of the traces. An origin is `template`, `imported`, `captions` or `teacher:MODEL`."""
 
     id: str
     trace: str
@@ -66,6 +66,12 @@ class Trace:
     negative: str | None = None
     """A fluent trace that is false; the windows of the RL subset have one."""
     negative_origin: str | None = None
+    others: tuple[str, ...] = ()
+    """More traces that are as true as the first."""
+
+    @property
+    def texts(self) -> tuple[str, ...]:
+        return self.trace, *self.others
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -176,7 +182,9 @@ class Corpus:
 
 def write_lines(path: epath.PathLike, records: Iterable[Entry | Trace]) -> None:
     with replacing(path) as draft, draft.open("w", encoding="utf-8") as file:
-        file.writelines(json.dumps(dataclasses.asdict(record)) + "\n" for record in records)
+        for record in map(dataclasses.asdict, records):
+            # A run knows its traces by their bytes, so a window with one trace has no key for more.
+            file.write(json.dumps({key: value for key, value in record.items() if value != ()}) + "\n")
 
 
 def index_checksum(folder: Path) -> int:

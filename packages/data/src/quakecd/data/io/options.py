@@ -97,6 +97,8 @@ class ReadOptions:
     """The date that stays in place when it is."""
     trained: ImageryProfile | None = None
     """The model's own, which supplies the bands and the resolution that the user leaves out."""
+    target: str | None = None
+    """What the model is asked to find, for the command that a refusal gives."""
     training: bool = False
     """Whether the model is to learn from this imagery. What it cannot read yet is then kept as it is, not refused."""
 
@@ -130,15 +132,13 @@ class ReadOptions:
         """Unless the user said not to."""
         return dataclasses.replace(self, register=self.register is not False)
 
-    def for_model(self, trained: ImageryProfile | None) -> Self:
-        return dataclasses.replace(self, trained=trained)
+    def for_model(self, trained: ImageryProfile | None, target: str | None = None) -> Self:
+        return dataclasses.replace(self, trained=trained, target=target or self.target)
 
     def notes_on_corpus(self, corpus: object) -> list[str]:
         """A corpus holds pixels that are already read, so these options cannot apply to it."""
-        if (
-            dataclasses.replace(self, trained=None, training=False, resample=True, register=self.register or None)
-            == AS_IS
-        ):
+        given = dataclasses.replace(self, trained=None, target=None, training=False, resample=True)
+        if dataclasses.replace(given, register=self.register or None) == AS_IS:
             return []
         return [f"warning: {corpus} is already built, so the options for imagery and labels have no effect on it."]
 

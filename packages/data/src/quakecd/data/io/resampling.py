@@ -68,6 +68,6 @@ def resampled(grid: Grid, metres: float | None, options: ReadOptions, imagery: s
 def _training_command(dates: Sequence[Date], options: ReadOptions) -> str:
     data = ["--before", dates[0].name, "--after", dates[-1].name, "--labels", "LABELS"]
     bands = ["--bands", ",".join(options.bands)] if options.bands else []
-    return shlex.join(
-        ["quakecd", "train", "tune", *(data if len(dates) == 2 else ["--data", "MANIFEST"]), *bands, "-o", "tuned"]
-    )
+    find = ["--find", options.target] if options.target else []
+    data = data if len(dates) == 2 else ["--data", "MANIFEST"]
+    return shlex.join(["quakecd", "train", "tune", *data, *bands, *find, "-o", "tuned"])

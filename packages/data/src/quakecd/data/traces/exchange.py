@@ -34,7 +34,7 @@ def import_traces(corpus: Corpus, path: Path) -> int:
         if (text := line.trace.strip()) != old.trace:
             entry = entries[line.id]
             flag = None if entry.prompt else contradiction(text, entry.changed > 0, corpus.images)
-            new = dataclasses.replace(new, trace=text, origin=ORIGIN, flag=flag)
+            new = dataclasses.replace(new, trace=text, others=(), origin=ORIGIN, flag=flag)
         if line.negative is not None and line.negative.strip() != old.negative:
             new = dataclasses.replace(new, negative=line.negative.strip(), negative_origin=ORIGIN)
         traces[line.id] = new

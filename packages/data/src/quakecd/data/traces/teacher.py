@@ -15,7 +15,7 @@ import openai
 from quakecd.data.corpus.storage import TRACES, Corpus, Entry, Trace, write_lines
 from quakecd.data.errors import InputError, listing
 from quakecd.data.io.files import cache_folder, replacing
-from quakecd.data.traces import exchange
+from quakecd.data.traces import captions, exchange
 from quakecd.data.traces.checks import contradiction
 from quakecd.data.traces.requests import Purpose, Request, rejection, without_thinking
 from quakecd.data.work import Track, in_parallel, quietly
@@ -145,11 +145,12 @@ def _failure(error: openai.APIError) -> dict[str, Any]:
 
 
 def _wanted(corpus: Corpus, traces: dict[str, Trace]) -> list[tuple[Entry, Purpose]]:
+    by_people = exchange.ORIGIN, captions.ORIGIN
     jobs: list[tuple[Entry, Purpose]] = [
-        (it, "trace") for it in corpus.entries if traces[it.id].origin != exchange.ORIGIN
+        (it, "trace") for it in corpus.entries if traces[it.id].origin not in by_people
     ]
     rl = [entry for entry in corpus.entries if entry.rl]
-    return jobs + [(entry, "negative") for entry in rl if traces[entry.id].negative_origin != exchange.ORIGIN]
+    return jobs + [(entry, "negative") for entry in rl if traces[entry.id].negative_origin not in by_people]
 
 
 def _asked(corpus: Corpus, entry: Entry) -> str | None:

@@ -142,7 +142,10 @@ def _detect_in_files(
     from quakecd.data.io.pairs import Finding, Pair
     from quakecd.data.io.rasters import require_readable_size
 
-    pair, findings = Pair.find(before, after, options.registering().for_model(model.profile)), list[Finding]()
+    pair, findings = (
+        Pair.find(before, after, options.registering().for_model(model.profile, model.review_settings.find)),
+        list[Finding](),
+    )
     require_readable_size(pair.grid.shape, pair.before.name)
     found = detect(model, pair.cutouts(model.window, findings.append), mask_options)
     warnings = (note for note in notes_on_imagery([pair]) if note.startswith("warning"))

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from quakecd.eval.cases import Case
 from quakecd.eval.methods import Method, answers_of
-from quakecd.eval.representations import Quadtree
+from quakecd.eval.representations import representation_of
 from quakecd.maps.prediction import Prediction
 from quakecd.maps.windows import DEFAULT_MASKS, MaskOptions
 from quakecd.train.inference.loading import load_for_inference
@@ -63,7 +63,7 @@ def method_of(asking: Asking, options: MaskOptions = DEFAULT_MASKS) -> Method:
     dialect = asking.model.settings.dialect
     return Method(
         path=str(asking.model.name or GENERAL),
-        representation=Quadtree(dialect.leaf, dialect.compact, dialect.min_cover),
+        representation=representation_of(dialect.codec()),
         answer=answer,
         side=dialect.window,
         images=asking.model.images,

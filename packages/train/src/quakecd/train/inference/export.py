@@ -102,7 +102,7 @@ def write_serving_files(loaded: ModelAndTokenizer, folder: Path) -> None:
         tell_stderr(f"warning: {prompts[-1]}")
     is_pair = settings.images == 2
     card = Template(MODEL_CARD.read_text(encoding="utf-8")).substitute(
-        dataclasses.asdict(settings.dialect),
+        dataclasses.asdict(settings.dialect) | dataclasses.asdict(policy.codec),
         given="two co-registered RGB images, the earlier one first," if is_pair else "one RGB image",
         files="BEFORE AFTER" if is_pair else "IMAGE",
         images="before, after" if is_pair else "image",

@@ -30,6 +30,7 @@ from quakecd.train.policy.policy import Policy
 from quakecd.train.policy.prompt import Prompt
 from quakecd.train.policy.sampler import generate_after
 from quakecd.train.policy.targets import Query
+from quakecd.train.policy.tokens import NO_TOKEN
 
 
 class Predictor:
@@ -52,7 +53,7 @@ class Predictor:
         self.images: int = settings.images
         self.trained_ground = model.trained_ground
         self.batch = shards("batch", mesh) * windows_per_device(mesh)
-        self.grain = settings.dialect.leaf / (2 if self.refines else 1)
+        self.grain = model.policy.codec.leaf / (2 if self.refines else 1)
         self._query: Query | None = None
 
     @classmethod
@@ -110,7 +111,8 @@ class Predictor:
         # The cache stays as large as was planned for.
         per_device = max(windows_per_device(self._mesh) // self._samples, 1)
         found = in_batches(functools.partial(_predict, self._model.policy, **options), rows, self._mesh, per_device)
-        return found._replace(trace=[self._model.detokenize(ids).strip() for ids in found.trace])
+        traces, answers = ([*map(self._model.detokenize, ids)] for ids in (found.trace, found.text))
+        return found._replace(trace=[*map(str.strip, traces)], text=answers)
 
 
 class Explainer(Predictor):
@@ -149,7 +151,8 @@ def _predict(policy: Policy, prompt: Prompt, *, samples: int, refine: bool, with
         weights = image_attention(policy, context, answer.ids[:, None], tiles[:, None])[:, 0]
         tiles = jnp.where(answer.token_mask & (answer.ids != policy.tokens.end), tiles, -1)
         attention = Attention._make([policy.vocabulary.to_symbols(answer.ids), tiles, weights])
-    return Prediction(mask, answer.status, answer.traces, confidence, answer.built, work, attention)
+    text = jnp.where(answer.token_mask & (answer.ids != policy.tokens.end), answer.ids, NO_TOKEN)
+    return Prediction(mask, answer.status, answer.traces, confidence, answer.built, work, attention, text=text)
 
 
 def consensus(

@@ -82,12 +82,12 @@ def encode_targets(
 
 
 def where_known(grammar: AnswerGrammar, targets: Targets, known: Bool[ArrayLike, "batch side side"]) -> Targets:
-    """A token is learned only if most of each leaf that it speaks of is known: its tile's, or else the window's."""
-    codec, tile = grammar.codec, grammar.tile(grammar.follow(targets.ids))
+    """A token is learned only if most of each leaf that it speaks of is known: its cell's, or else the window's."""
+    codec, cell = grammar.codec, grammar.automaton.cell(grammar.follow(targets.ids).mask)
     leaves = cover(known, codec.height // codec.leaf) > 0.5
-    tiles = jax.lax.collapse(cover(leaves, codec.rows) == 1, 1)
+    cells = jax.lax.collapse(cover(leaves, codec.rows) == 1, 1)
     is_count = grammar.tokens.vocabulary.to_symbols(targets.ids) > NEWLINE
-    is_known = jnp.where((tile >= 0) & ~is_count, jnp.take_along_axis(tiles, tile.clip(0), 1), tiles.all(1)[:, None])
+    is_known = jnp.where((cell >= 0) & ~is_count, jnp.take_along_axis(cells, cell.clip(0), 1), cells.all(1)[:, None])
     return targets._replace(loss_mask=targets.loss_mask & is_known)
 
 

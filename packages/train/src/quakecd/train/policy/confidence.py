@@ -35,9 +35,9 @@ def marginals(
     leaves: Bool[Array, "rows columns"],
 ) -> Float[Array, "rows columns"]:
     """A leaf is set if a node above it is full, or names its quadrant and the node below sets it."""
-    codec, tile, order = grammar.codec, grammar.tile(states), jnp.arange(len(symbols))
+    codec, cell, order = grammar.codec, grammar.automaton.cell(states.mask), jnp.arange(len(symbols))
     level, quadrant = tree.next_node(states.mask.pending)
-    level, node = jnp.where(jax.vmap(tree.is_node)(symbols) & (tile >= 0), level, -1), tile
+    level, node = jnp.where(jax.vmap(tree.is_node)(symbols) & (cell >= 0), level, -1), cell
     for below in reversed(range(codec.depth)):
         parent = jax.lax.cummax(jnp.where(level == below + 1, order, 0))
         node = jnp.where(level == below, 4 * node[parent] + quadrant, node)

@@ -25,13 +25,14 @@ class Dialect:
     compact: bool = False
     runs: bool = True
     min_cover: float = 0.0
+    language: Literal["quadtree", "flat"] = "quadtree"
 
     def __post_init__(self) -> None:
         self.codec()
 
     def codec(self, side: int | None = None) -> Codec:
         side = side or self.window
-        return Codec(side, side, self.leaf, self.compact, self.runs, self.min_cover)
+        return Codec(side, side, self.leaf, self.compact, self.runs, self.min_cover, self.language)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -31,7 +31,7 @@ class Augment:
     """The probability of each, on one of the dates."""
 
     def under(self, prompt: str | None) -> Self:
-        """What keeps a window's own prompt true of its label. Any prompt may speak of the order of the dates.
+        """What keeps a window's own prompt or caption true of its label. Any text may speak of the order of the dates.
 
         >>> [Augment(turns=True).under(text).turns for text in (None, "Lakes.", "The northern lake.", "北の湖")]
         [True, True, False, False]

@@ -11,8 +11,8 @@ from jax.sharding import Mesh
 from jaxtyping import Int
 
 from quakecd.codec import Codec
-from quakecd.data.corpus.storage import Entry
-from quakecd.data.traces import template, wording
+from quakecd.data.corpus.storage import Entry, Trace
+from quakecd.data.traces import captions, template, wording
 from quakecd.train.distributed.batching import Examples, Lazy, global_batch, in_batches
 from quakecd.train.method.batch import Batch
 from quakecd.train.policy.prompt import Prompt
@@ -43,8 +43,12 @@ def true_trace(data: TrainingData, entry: Entry, policy: PolicySettings, rng: np
     """The corpus's. It stores the template's in the full wording, so for another they are written again."""
     stored = data.traces[entry.id]
     if stored.origin != template.ORIGIN or policy.wording == "full":
-        return stored.trace
+        return _one_of(stored, rng)
     return wording.describe(template.measure(data.corpus.window(entry)), policy.wording, rng)
+
+
+def _one_of(stored: Trace, rng: np.random.Generator) -> str:
+    return stored.texts[rng.integers(len(stored.texts))] if stored.others else stored.trace
 
 
 def false_trace(data: TrainingData, entry: Entry, policy: PolicySettings, rng: np.random.Generator) -> str:
@@ -94,7 +98,10 @@ class WindowExamples:
         draw, stored = rng.random(), self.data.traces[entry.id]
         is_own, is_template = draw >= sum(self.tracing), stored.origin == template.ORIGIN
         if is_own and not is_template and side == self.data.corpus.side:
-            view, text = window, stored.trace  # A flip or a change of colour would make its words false.
+            view, text = window, _one_of(stored, rng)  # A change of colour or of scale would make its words false.
+            if stored.origin == captions.ORIGIN:
+                turning = Augment(turns=self.augment.turns).under(entry.prompt).under(text)
+                view = turning.view(rng, window, side, on_change=False)
         elif is_own and is_template:
             text = wording.describe(template.measure(view := view_of(window)), self.policy.wording, rng)
         else:

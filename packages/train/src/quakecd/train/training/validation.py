@@ -145,7 +145,7 @@ def _rollouts(policy: Policy, prompt: Prompt, temperature: float, constrained: b
 
 @jax.jit
 def _head_counts(policy: Policy, batch: WindowBatch) -> Int[Array, "batch 3"]:
-    (windows, prompt), leaf = batch, policy.settings.dialect.leaf
+    (windows, prompt), leaf = batch, policy.codec.leaf
     leaves = policy.conditioner.leaf_logits(policy.tile_features(prompt), prompt) > 0
     return _counts(leaves.repeat(leaf, 1).repeat(leaf, 2), windows)
 

@@ -23,7 +23,7 @@ from quakecd.data.io.options import AS_IS, ReadOptions
 from quakecd.data.work import with_progress
 from quakecd.eval import plots
 from quakecd.eval.cases import ALL, find_split
-from quakecd.eval.report import evaluate_files
+from quakecd.eval.report import SUFFIXES, evaluate_files
 from quakecd.eval.reranker import Reranker
 from quakecd.maps.windows import ONE_GRID
 from quakecd.train.checkpoints.run_folder import RUN
@@ -92,8 +92,8 @@ def sweep(
             write_json(folder / RESULTS, result)
         train(recipe, source, run, init=init, overrides=point.overrides)
         page = folder / "reports" / f"{name}.html"
-        for earlier in (page, page.with_suffix(".json")):
-            earlier.unlink(missing_ok=True)
+        for suffix in SUFFIXES:
+            page.with_suffix(suffix).unlink(missing_ok=True)
         load = functools.partial(load_method, run, options=ONE_GRID)
         scores = evaluate_files(source, page, load=load, split=split, rerank=rerank, track=with_progress)
         result["rows"].append({"values": point.swept, **_scores(scores["methods"][0]), "run": f"runs/{name}"})

@@ -61,7 +61,8 @@ class FeedConditioner(TileConditioner):
             return losses
 
         def by_tile(leaves: Array) -> Array:
-            return leaves.reshape(len(leaves), codec.rows, -1, codec.columns, self.layout.leaves_per_tile).max((2, 4))
+            side = self.layout.leaves_per_tile
+            return leaves.reshape(len(leaves), -1, side, leaves.shape[-1] // side, side).max((2, 4))
 
         labels = labels._replace(pseudo_labels=jax.tree.map(by_tile, labels.pseudo_labels))
         alarms = self.scene_summary.alarms(tiles)
