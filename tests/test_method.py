@@ -239,9 +239,14 @@ def test_the_objective_example_saves_a_model_that_the_commands_take(corpus, run,
         save_policy(after, tokenizer, saved)
 
 
-def test_grpo_that_lowers_f1_hands_on_its_start_and_the_ground_that_it_trained_on(corpus, run, tmp_path, monkeypatch):
+def test_grpo_that_does_only_harm_hands_on_its_start_and_the_ground_that_it_trained_on(
+    corpus, run, tmp_path, monkeypatch
+):
     scores = iter([0.5, 0.4])
-    monkeypatch.setattr("quakecd.train.training.validation.answer_scores", lambda *_, **__: {"f1": next(scores)})
+    monkeypatch.setattr(
+        "quakecd.train.training.validation.answer_scores",
+        lambda *_, **__: dict.fromkeys(["f1", "reward"], next(scores)),
+    )
     overrides = [*tiny.only("grpo"), "stages.grpo.steps=2", "stages.grpo.keep_start=true", "stages.grpo.mu=0"]
     overrides += ["stages.grpo.entropy_coef=0.1"]  # So that groups whose rewards tie move the weights too.
     result = train(tiny.RECIPE, corpus, tmp_path / "run", init=run, overrides=overrides)

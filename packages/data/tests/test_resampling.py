@@ -69,9 +69,9 @@ def test_bounds_are_in_the_earlier_dates_coordinates_on_either_grid():
 @pytest.mark.parametrize("sizes", [(30, 30), (10, 0.5), (0.5, 4)])
 def test_imagery_that_is_too_coarse_is_refused_with_the_command_that_trains_on_it(sizes):
     dates = write("old one.tif", sizes[0]), write("b.tif", sizes[1])
-    command = "quakecd train tune --before 'old one.tif' --after b.tif --labels LABELS --bands 1 "
+    command = "quakecd train tune --before 'old one.tif' --after b.tif --labels LABELS --bands 1 --find any "
     with pytest.raises(InputError, match=rf"(?s)has {max(sizes)} m a pixel.*3 m or finer.*{command}"):
-        Pair.find(*dates, dataclasses.replace(MODEL, bands=("1",)))
+        Pair.find(*dates, dataclasses.replace(MODEL, bands=("1",), target="any"))
 
     taught = Pair.find(*dates, dataclasses.replace(MODEL, training=True))
     assert (taught.model_grid, warnings(taught)) == (taught.grid, [])

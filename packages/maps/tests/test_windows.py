@@ -68,6 +68,23 @@ def test_shifted_windows_run_only_over_what_the_grid_found():
     assert 32 + 4 <= model.seen <= 32 + 8  # One or two of each shifted grid hold that leaf.
 
 
+def test_at_the_edge_each_grid_keeps_its_own_leaves_and_sees_no_black():
+    seen = []
+
+    class Listening(Brightening):
+        def __call__(self, pairs, prompts):
+            seen.extend(pairs[:, 0, :, 0, 0])
+            return super().__call__(pairs, prompts)
+
+    images = dates(np.ones((192, 64), bool))
+    images[0] = np.arange(1, 193)[:, None, None] // 2 + 1
+    images[0, 0] = 200  # The first row.
+    images[1] = 255
+    detect(Listening(), cut_arrays(images, 64), BLENDED)
+    assert np.min(seen) > 0
+    assert len({column.argmax() for column in seen if column.max() == 200}) == 4
+
+
 def test_a_scene_of_one_window_keeps_the_mask_that_its_tokens_spell():
     images = dates(np.random.default_rng(0).random((16, 16)).repeat(4, 0).repeat(4, 1))
     plain, blended = (detect(Brightening(), cut_arrays(images, 64), it).change for it in (ONE_GRID, BLENDED))

@@ -14,8 +14,10 @@ from quakecd.maps.prediction import Corner, Images, Prediction, SceneWindow, int
 
 SHIFTS = ((51, 102), (102, 205), (154, 51), (205, 154))
 """Of four more grids, in 256ths of a window. Fifths of a window also cut its tiles and leaves in fifths."""
-TAPER = 1 / 8
+TAPER = 1 / 16
 """The share of a window's side, at each edge, over which its weight rises."""
+OVERHANG, LEAST_INSIDE = 1 / 8, 1 / 4
+"""In shares of a window's side, at the imagery's edge. See `_starts`."""
 LEAST_CONFIDENCE = 0.1
 """A shifted window is skipped unless the grid's own answers pass this somewhere under it."""
 
@@ -51,20 +53,16 @@ def blended(answered: Iterable[SceneWindow[Any]], side: int) -> Iterator[SceneWi
 
 
 def _shifted_windows(band: Sequence[SceneWindow[Any]], side: int) -> Iterator[SceneWindow[Any]]:
-    """Those that begin in the first of two rows. One that would pass the imagery's edge is pushed back inside."""
-
-    def starts(shift: int, length: int) -> list[int]:
-        return np.arange(shift * side // 256 - side, length, side).clip(0, max(length - side, 0)).tolist()
-
+    """Those that begin in the first of two rows. Past the imagery's edge, they see its mirror image."""
     first, grid = band[0], {each.window.corner: each for each in band if each.window.seen}
     top = first.window.corner[0]
     height, width = np.max([(0, 0), *(np.add(at, _extent(each.window.seen[1])) for at, each in grid.items())], axis=0)
     corners = {
         (row, column)
         for down, right in SHIFTS
-        for row in starts(down, height)
-        if top <= row < top + side
-        for column in starts(right, width)
+        for row in _starts(down, height, side)
+        if top <= max(row, 0) < top + side
+        for column in _starts(right, width, side)
         if row % side or column % side
     }
     for corner in sorted(corners):
@@ -75,7 +73,26 @@ def _shifted_windows(band: Sequence[SceneWindow[Any]], side: int) -> Iterator[Sc
             for window in (each.window for each in under):
                 here, there = _shared(corner, window.corner, side)
                 images[:, *here], valid[here] = window.seen[0][:, *there], window.seen[1][there]
+            beyond = [
+                (max(-at, 0), max(at + side - max(end, side), 0))
+                for at, end in zip(corner, (height, width), strict=True)
+            ]
+            inside = images[:, *(slice(before, side - after) for before, after in beyond)]
+            images = np.pad(inside, [(0, 0), *beyond, (0, 0)], "reflect")
             yield SceneWindow(first.scene, _Shifted(corner, (images, valid), valid), first.prompt)
+
+
+def _starts(shift: int, length: int, side: int) -> list[int]:
+    """Of one grid, along one axis. A window that would lie far past the edge is dropped, or is pushed back inside.
+
+    It is pushed by whole tiles. Were all flush with the edge, they would cut the ground there into the same leaves.
+    """
+    if length <= side:
+        return [0]
+    starts, tile = np.arange(shift * side // 256 - side, length, side), int(OVERHANG * side)
+    starts = starts[np.minimum(starts + side, length - starts) >= LEAST_INSIDE * side]
+    before, after = np.maximum(-starts, 0), np.maximum(starts + side - length, 0)
+    return (starts + before // tile * tile - after // tile * tile).tolist()
 
 
 def _holds_a_find(answered: SceneWindow[Any], corner: Corner, side: int) -> bool:

@@ -114,6 +114,7 @@ def build(stage: Grpo) -> Job:
             reward_model=run.reward_model(model.policy, prompter) if stage.mu else None,
             terms=tuple(term for term in terms if isinstance(term, RewardTerm)),
             start=(lambda: run.policy().policy) if can_stand else None,
+            objective="reward",  # It favours recall, so F1 can fall a little where GRPO works.
         )
 
         def validate(policy: Policy, step: int, log: StageLog) -> dict[str, float]:

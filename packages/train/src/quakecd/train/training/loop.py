@@ -83,6 +83,8 @@ class Task:
     has_reviews: bool = False
     start: Callable[[], Policy] | None = None
     """Loads the model as it began, if that is to be handed on where no checkpoint scores as well."""
+    objective: str | None = None
+    """The validation score that the stage is meant to raise, if that may come at the metric's cost."""
 
 
 def train_stage(site: StageSite, task: Task, model: Policy) -> dict[str, Any] | None:
@@ -134,7 +136,8 @@ def train_stage(site: StageSite, task: Task, model: Policy) -> dict[str, Any] | 
                 monitor.validated(step, scores)
                 if scores[task.metric] >= progress.best_scores.get(task.metric, -math.inf):
                     progress = dataclasses.replace(progress, best_step=step, best_scores=scores)
-            if step == steps and task.start and _is_lowered(task.metric, progress):
+            is_worse = all(_is_lowered(it, progress) for it in (task.metric, task.objective) if it)
+            if step == steps and task.start and is_worse:
                 report(f"No checkpoint of {site.name} beat the model that it started from, so that model is kept.")
                 jax.tree.map(lambda array: array.delete(), learner.optimizer_state)  # The start needs its room.
                 model = task.start()
@@ -183,7 +186,7 @@ def _profiler(site: StageSite, stage: Training) -> Iterator[Callable[[int, Any],
 
 
 def _is_lowered(metric: str, progress: Progress) -> bool:
-    return metric in progress.start_scores and progress.start_scores[metric] > progress.best_scores[metric]
+    return progress.start_scores.get(metric, -math.inf) > progress.best_scores.get(metric, math.inf)
 
 
 def _result(name: str, metric: str, progress: Progress) -> dict[str, Any]:
