@@ -76,11 +76,9 @@ def test_at_the_edge_each_grid_keeps_its_own_leaves_and_sees_no_black():
             seen.extend(pairs[:, 0, :, 0, 0])
             return super().__call__(pairs, prompts)
 
-    images = dates(np.ones((192, 64), bool))
-    images[0] = np.arange(1, 193)[:, None, None] // 2 + 1
-    images[0, 0] = 200  # The first row.
-    images[1] = 255
-    detect(Listening(), cut_arrays(images, 64), BLENDED)
+    before = np.full((192, 64, 3), 10, np.uint8)
+    before[0] = 200
+    detect(Listening(), cut_arrays([before, np.full_like(before, 255)], 64), BLENDED)
     assert np.min(seen) > 0
     assert len({column.argmax() for column in seen if column.max() == 200}) == 4
 
