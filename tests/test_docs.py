@@ -14,6 +14,7 @@ from typer.testing import CliRunner
 from quakecd.cli.main import app
 from quakecd.data.corpus.building import build_corpus
 from quakecd.data.corpus.generated import generate_scene, write_scenes
+from quakecd.train.training.data import TrainingData
 from quakecd.train.workflows import initial_models
 from quakecd.train.workflows.recipe import Recipe
 
@@ -76,6 +77,7 @@ def test_every_fenced_example_runs_with_its_training_cut_to_one_step(page, tmp_p
     resolve = initial_models.resolve
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(initial_models, "resolve", lambda recipe, **given: resolve(shortened(recipe), **given))
+    monkeypatch.setattr(TrainingData, "validation", [])  # Its programs would take longer to compile than the step.
     names = write_files_that_the_manual_names()
     for language, block in FENCED.findall(page.read_text()):
         if language == "python":

@@ -19,7 +19,7 @@ from quakecd.train.checkpoints.manifest import Manifest
 
 pytestmark = pytest.mark.slow
 
-BRIEF = ["stages.traces.steps=2", "stages.traces.batch=4"]
+BRIEF = ["stages.traces.steps=2", "stages.traces.crop=64", "stages.traces.optimizer=adamw"]
 
 
 def write_pair(folder, metres=None):

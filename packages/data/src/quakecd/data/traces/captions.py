@@ -80,7 +80,7 @@ def import_captions(corpus: Corpus, path: Path) -> dict[str, int]:
 
 def _store(corpus: Corpus, captions: dict[Entry, list[str]]) -> None:
     """A window's negative is a caption from its own split, of a window that differs in whether it changed."""
-    traces, pools = corpus.read_traces(), collections.defaultdict(list)
+    traces, pools = corpus.read_traces(), collections.defaultdict[tuple[str, bool], list[str]](list)
     for entry, texts in captions.items():
         pools[entry.split, entry.changed > 0] += texts
     for entry, (first, *others) in captions.items():
