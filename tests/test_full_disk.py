@@ -13,6 +13,7 @@ pytestmark = pytest.mark.slow
 PAGE, SIZE = 4096, 2**24
 DATES = "scenes/val/A/00000.png scenes/val/B/00000.png"
 TRAIN = "tiny.toml stages.sft.steps=2 stages.preferences.steps=0 stages.reward.steps=0 stages.grpo.steps=0"
+FOLDER = "predict scenes/val/A scenes/val/B --model run -o disk/maps"
 WHOLE_OR_NOTHING = [
     "decode mask.txt --size 128x128 -o disk/mask.tif",
     "corpus scenes -o disk/corpus",
@@ -21,7 +22,7 @@ WHOLE_OR_NOTHING = [
     f"predict {DATES} --model run -o disk/old.tif --overwrite",
     f"predict {DATES} --model run -o disk/map.png --polygons disk/change.gpkg",
     f"predict {DATES} --model run -o disk/map.tif --polygons disk/change.geojson",
-    "predict scenes/val/A scenes/val/B --model run -o disk/maps",
+    FOLDER,
     "evaluate scenes --split val --model run -o disk/report",
     f"explain {DATES} --model run -o disk/page.html",
     "oracle scenes/val/label/00000.png --plot disk/plot.png",
@@ -49,9 +50,9 @@ def attempts():
         return CliRunner().invoke(app, command)
 
     def contents():
-        return {
-            path: path.is_file() and path.read_bytes() for path in Path("disk").rglob("*") if path.name != "ballast"
-        }
+        """But for a folder's finished scenes, which wait for the same command."""
+        paths = (path for path in Path("disk").rglob("*") if path.parts[1] not in ("ballast", ".maps.scenes.partial"))
+        return {path: path.is_file() and path.read_bytes() for path in paths}
 
     def reset():
         gc.collect()  # A removed file takes room until it is closed.
@@ -79,7 +80,7 @@ def attempts():
             if not is_clear or (command in WHOLE_OR_NOTHING and contents() != before):
                 yield f"{command}, with {room} bytes: {result.exit_code} {result.exception!r} {result.stderr[-2000:]}"
             Path("disk/ballast").unlink()
-            if command in RESUMABLE and room and (again := run(command)).exit_code:
+            if command in (*RESUMABLE, FOLDER) and room and (again := run(command)).exit_code:
                 yield f"{command} did not go on after {room} bytes: {again.exception!r} {again.stderr[-2000:]}"
 
 
