@@ -116,12 +116,14 @@ def test_a_review_goes_straight_into_tune_which_says_whether_it_helped(tmp_path,
     Path("change.geojson").write_text(json.dumps(content))
     pair = ["--before", "a.png", "--after", "b.png", "--labels", "change.geojson"]
     short = ["stages.traces.steps=2", "stages.traces.crop=64", "stages.traces.optimizer=adamw"]
+    short += ["stages.traces.keep_start=false"]
     said = CliRunner().invoke(app, ["train", "tune", *pair, "-o", "run", *short], catch_exceptions=False)
     assert "inherits the terms of general" in said.stderr
     assert "on the windows that were held out, F1 in percent" in said.stdout
     buildings, other = Manifest.read("run").calibrations
     assert buildings not in (UNCALIBRATED, Manifest.read(locate("general")).calibrations[0])
     assert other == UNCALIBRATED
+    assert buildings(np.zeros(1)) < 0.05  # Though no verdict speaks of the background.
     scored = json.loads(quakecd("evaluate", *pair, "-o", "report", "--model", "run").stdout)
     assert (scored["left_out"], scored["methods"][0]["tiles"]["images"]) == (2, 1)
     refusal = quakecd("train", "nano", *pair, "-o", "nano", status=2)

@@ -14,6 +14,7 @@ from quakecd.data.io.pairs import Pair
 from quakecd.eval.metrics import Counts, summarise
 from quakecd.train import Detector, train
 from quakecd.train.checkpoints import packed
+from quakecd.train.checkpoints.manifest import Manifest
 from quakecd.train.checkpoints.model_folder import ModelAndTokenizer
 from quakecd.train.distributed.sharding import MeshShape
 from quakecd.train.models.hub import locate
@@ -97,6 +98,10 @@ def test_tuning_moves_every_weight_but_the_resnets_unless_that_lowers_f1(f1, tmp
     trained = {name for name in everything if ".trunk." not in name}
     assert trained != everything
     assert toys.changed(before, after) == (trained if f1 > 0.5 else set())
+    parent, own = Manifest.read(locate("levir")), Manifest.read(tmp_path / "run")
+    assert own.calibrations
+    assert (own.calibrations == parent.calibrations) == (f1 < 0.5)
+    assert f1 > 0.5 or own.imagery.working_range == parent.imagery.working_range
 
 
 @pytest.mark.slow

@@ -65,4 +65,6 @@ def test_a_trace_comes_first_if_the_model_writes_one():
     pattern = as_pattern(gbnf(Codec(32, 32), ("<think>", "</think>")))
     assert pattern.fullmatch("<think>Two new houses.\nIn the north.</think><seg><FG></seg>")
     assert not pattern.fullmatch("<seg><FG></seg>")
+    with pytest.raises(ValueError, match="an opening and a closing tag"):
+        gbnf(Codec(32, 32), "<think>")
     assert not pattern.fullmatch("<think><FG></think><seg><FG></seg>")

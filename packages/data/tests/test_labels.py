@@ -230,11 +230,12 @@ def test_labels_that_look_like_a_mistake_get_a_warning(values, change, warning, 
     assert warning in told
 
 
-def test_labels_that_may_be_inverted_are_refused_until_change_is_named(tmp_path):
-    files = saved(tmp_path, 255 - ONES * 255)
-    with pytest.raises(InputError, match="may be inverted"):
+@pytest.mark.parametrize(("values", "rare"), [(255 - ONES * 255, "0"), (2 - ONES, "1")])
+def test_labels_that_may_be_inverted_are_refused_until_change_is_named(values, rare, tmp_path):
+    files = saved(tmp_path, values)
+    with pytest.raises(InputError, match=f"may be inverted. If they are, add --change-value {rare};"):
         read_set(files)
-    for word, change in (("black", ONES == 1), ("not black", ONES == 0)):
+    for word, change in ((rare, ONES == 1), (f"not {rare}", ONES == 0)):
         (label,), _ = read_set(files, word)
         np.testing.assert_array_equal(label.change, change)
 

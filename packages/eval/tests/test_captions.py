@@ -63,6 +63,7 @@ def test_a_file_with_any_fault_changes_nothing(corpus):
     for lines, cause in (
         ([good, good | {"captions": ["<seg>"]}], "line 2: a caption is refused"),
         ([good, good | {"captions": []}], "line 2: captions"),
+        ([good | {"col": 256}], "line 1: col"),
         ([good | {"side": 128}], "window of 128 px"),
         ([good | {"scene": "val_9"}], "such as set/train/train_1@0,0"),
     ):

@@ -12,6 +12,7 @@ from quakecd.data.corpus import ground, leaks
 from quakecd.data.corpus.building import build_corpus
 from quakecd.data.corpus.storage import Corpus
 from quakecd.data.errors import InputError
+from quakecd.data.io.options import ReadOptions
 from quakecd.eval.methods import Method
 from quakecd.eval.report import evaluate_files
 from quakecd.eval.representations import Pixels
@@ -64,7 +65,10 @@ def test_trained_ground_is_known_though_cropped_turned_and_recompressed():
     seen, new = np.uint8((128 + 250 * noise).clip(1, 254).repeat(3, -1))
     save("set/train", "seen", seen, "png")
     save("set/val", "new", new, "png")
-    load = trained_on(build_corpus([Path("set")], Path("corpus")))
+    sparse = np.full((256, 256), 127, np.uint8)  # As a review is: no landmark lies wholly on labelled ground.
+    sparse[8:40, 8:40], sparse[60:90, 8:40] = 255, 0
+    Image.fromarray(sparse).save("set/train/label/seen.png")
+    load = trained_on(build_corpus([Path("set")], Path("corpus"), options=ReadOptions(ignore_values=("127",))))
     save("other", "copy", np.rot90(seen[20:, 30:]), "jpg")
     with pytest.raises(InputError, match="ground that the model trained on"):
         evaluate_files(Path("other"), Path("report"), load=load)

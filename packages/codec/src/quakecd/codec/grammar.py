@@ -17,6 +17,8 @@ def gbnf(codec: Codec, trace_tags: tuple[str, str] | None = None) -> str:
     tiles-2 ::= node-0 ("|" tiles-1 | "*2")
     node-0 ::= "<BG>" | "<FG>"
     """
+    if trace_tags is not None and (isinstance(trace_tags, str) or len(trace_tags) != 2):
+        raise ValueError(f"trace_tags must be an opening and a closing tag, not {trace_tags!r}")
     trace = "{} [^<]* {} ".format(*map(json.dumps, trace_tags)) if trace_tags else ""
     rows = r' "\n" '.join([f"tiles-{codec.columns}"] * codec.rows)
     rules = {"root": f'{trace}"<seg>" {rows} "</seg>"'}

@@ -68,6 +68,9 @@ class Case(NamedTuple):
     prompt: str | None = None
     """What its row of a manifest asks."""
     captions: tuple[str, ...] = ()
+    is_review: bool = False
+    resolution: float | None = None
+    """What a data set's scene was resampled to."""
 
     @property
     def id(self) -> str:
@@ -180,11 +183,10 @@ def of_corpus(
             footprint = Footprint(Label(window.change, window.known), in_scene, (pixels, pixels), in_scene)
             place = entry.source, f"{entry.source}/{entry.scene}", entry.top, entry.left
             shape, trace = shapes[entry.source, entry.scene], traces[entry.id]
-            valid = window.known | window.pair.any((0, -1))
             yield Case(
                 *place,
                 window,
-                valid,
+                window.has_imagery,
                 footprint,
                 shape,
                 slack=corpus.side - 1,
@@ -192,6 +194,7 @@ def of_corpus(
                 captions=trace.texts if trace.origin == captions.ORIGIN else (),
                 target=marked[entry.source],
                 prompt=entry.prompt,
+                is_review=corpus.sources[entry.source].reviewed,
             )
 
     def open_cases(side: int, trained: ImageryProfile | None, wanted: Sequence[str]) -> Cases:
@@ -283,7 +286,17 @@ def _cases_of(scene: "LabelledPair", side: int, on_finding: Callable[..., object
         footprint = Footprint(label, (rows, columns), cutout.in_window, cutout.in_map)
         place = scene.scene.source, scene.scene.id, *cutout.corner
         assert cutout.seen is not None
-        yield Case(*place, window, cutout.seen.valid, footprint, grid.shape, grid=grid, prompt=scene.scene.prompt)
+        yield Case(
+            *place,
+            window,
+            cutout.seen.valid,
+            footprint,
+            grid.shape,
+            grid=grid,
+            prompt=scene.scene.prompt,
+            is_review=scene.truth.is_review,
+            resolution=scene.pair.resolution,
+        )
 
 
 def _choose(data: object, name: str | None, present: set[str]) -> str:

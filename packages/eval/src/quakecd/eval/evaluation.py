@@ -39,8 +39,8 @@ class Evaluation(NamedTuple):
     galleries: dict[str, list[Shown]]
     left_out: int
     """The windows of ground that a model trained on."""
-    answers: dict[str, str]
-    """The first method's, by window, if it is a model."""
+    answers: list[dict[str, Any]]
+    """The first method's, if it is a model, as `Method.on_disk` reads them."""
     has_captions: bool
 
 
@@ -89,7 +89,11 @@ def evaluate(
             "objects": recall_by_size(sizes, hits[index]),
         }
 
-    answers = {it["id"]: text for it in windows if (text := it["verdicts"][0]["text"]) is not None}
+    answers = [
+        {"id": it["id"], "answer": text, "resolution": it["resolution"]}
+        for it in windows
+        if (text := it["verdicts"][0]["text"]) is not None
+    ]
     has_captions = any(window["captions"] for window in windows)
     comparisons = [
         {"name": names[0], "against": name, **compare(by_method[0], verdicts, imagery, list(shared))}

@@ -43,6 +43,7 @@ class Judged(TypedDict):
     reference: str
     """The trace to compare with, if one was asked for."""
     captions: list[str]
+    resolution: float | None
     verdicts: list[Verdict]
     """One for each method."""
 
@@ -77,6 +78,7 @@ def judge(cases: Iterable[Case], methods: Sequence[Method], *, references: bool)
             prompt=case.prompt,
             reference=reference,
             captions=list(case.captions),
+            resolution=case.resolution,
             verdicts=verdicts,
         )
         found["windows"].append(judged)

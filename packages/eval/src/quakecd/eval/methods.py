@@ -113,6 +113,7 @@ def _masks(path: Path, scenes: Sequence[str]) -> Callable[[Case], Prediction]:
 class _Line(pydantic.BaseModel, coerce_numbers_to_str=True):
     id: str
     answer: Annotated[str, pydantic.Field(max_length=MOST_CHARACTERS)]
+    resolution: float | None = None
 
 
 def _raw_answers(path: Path, scenes: Sequence[str], representation: Representation) -> Callable[[Case], Prediction]:
@@ -126,21 +127,23 @@ def _raw_answers(path: Path, scenes: Sequence[str], representation: Representati
 
     def answer(case: Case) -> Prediction:
         name = matched[case.scene]
-        if (text := texts[name].get((case.top, case.left))) is None:
+        if (line := texts[name].get((case.top, case.left))) is None:
             raise InputError(f'{path} has no answer for "{name}@{case.top},{case.left}". Add one for each window.')
-        return Prediction(*representation.read(text, len(case.window.known)), trace_of(text))
+        if line.resolution and case.grid and line.resolution != case.resolution:
+            raise InputError(f"{path} answers for resampled windows. Add --resolution {line.resolution:g}.")
+        return Prediction(*representation.read(line.answer, len(case.window.known)), trace_of(line.answer))
 
     return answer
 
 
-def _read_answers(path: Path) -> dict[str, dict[tuple[int, int], str]]:
+def _read_answers(path: Path) -> dict[str, dict[tuple[int, int], _Line]]:
     """By the scene's name, then by the window's top and left."""
-    texts: dict[str, dict[tuple[int, int], str]] = collections.defaultdict(dict)
+    texts: dict[str, dict[tuple[int, int], _Line]] = collections.defaultdict(dict)
     faults: list[str] = []
     for number, line in parse_lines(numbered_lines(path), _Line, faults):
         place = re.fullmatch(r"(.*)@(\d{1,9}), ?(\d{1,9})", line.id.strip())
         name, window = (place[1], (int(place[2]), int(place[3]))) if place else (line.id.strip(), (0, 0))
-        if texts[name].setdefault(window, line.answer) != line.answer:
+        if texts[name].setdefault(window, line).answer != line.answer:
             faults.append(f"line {number}: {line.id!r} already has another answer")
     if faults:
         raise InputError(f'{path} needs one {{"id", "answer"}} object a line:{listing(faults)}')

@@ -92,8 +92,7 @@ def evaluate_files(
         if drafts:
             _write(drafts[0], drafts[1], result, evaluation)
         if drafts and answers:
-            lines = (json.dumps({"id": name, "answer": text}) + "\n" for name, text in evaluation.answers.items())
-            drafts[2].write_text("".join(lines), encoding="utf-8")
+            drafts[2].write_text("".join(json.dumps(line) + "\n" for line in evaluation.answers), encoding="utf-8")
     return result | {"page": str(page), "json": str(scores), "answers": str(answers[0]) if answers else None}
 
 

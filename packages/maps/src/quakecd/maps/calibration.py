@@ -5,7 +5,7 @@ import functools
 from typing import Self
 
 import numpy as np
-from jaxtyping import Bool, Float
+from jaxtyping import Float, Shaped
 
 STEPS = 1000
 """A confidence is a multiple of one in so many, which keeps its raster small."""
@@ -59,7 +59,8 @@ class Calibration:
 UNCALIBRATED = Calibration()
 
 
-def tally(probabilities: Float[np.ndarray, "pixels"], change: Bool[np.ndarray, "pixels"]) -> Tally:
+def tally(probabilities: Float[np.ndarray, "pixels"], change: Shaped[np.ndarray, "pixels"]) -> Tally:
+    """`change` is a label, or the probability of one."""
     steps = _step_of(probabilities)
     return np.array([np.bincount(steps, weights, STEPS + 1) for weights in (None, change)], float)
 

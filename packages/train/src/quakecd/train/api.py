@@ -57,6 +57,7 @@ def load_policy(model: str | PathLike[str] | None = None, recipe: Recipe | None 
         loaded = open_model(model, MeshShape().build())
     else:
         recipe, base, _ = initial_models.resolve(recipe, init=model)
+        initial_models.tell_terms(recipe, base)
         loaded = initial_models.initial_policy(recipe, base, recipe.mesh.build())
         loaded = loaded.learning_from(None, recipe.resolution)
         taught = any(job.writes_trace for job in recipe.jobs.values())

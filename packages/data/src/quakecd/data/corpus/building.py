@@ -231,7 +231,9 @@ def _store(
 ) -> Iterator[tuple[Scene, tuple[int, int | None, Survey]]]:
     """Writes the images once, and each distinct mask once. Gives each scene's record, image record and survey."""
     first = next(iter(windows.values()))
-    landmarks = leaks.landmarks(first.pair, np.any([it.known for it in windows.values()], axis=0))
+    whole = first._replace(known=np.any([it.known for it in windows.values()], axis=0))
+    labelled = leaks.landmarks(whole.pair, whole.known)
+    landmarks = labelled, leaks.landmarks(whole.pair, whole.has_imagery) if whole.has_unknown_ground else labelled
     image_record = append(first.to_bytes())
     stored: dict[bytes, tuple[int, int | None, Survey]] = {
         first.packed_masks(): (image_record, None, Survey.of(first, landmarks))
@@ -270,7 +272,7 @@ def _training_ground(candidates: Sequence[Candidate]) -> bytes:
     """Stored now, so that a run on a pod need not read every window before its first step."""
     training = [it for it in candidates if it.split == "train" and not (it.dropped and it.copy_of)]
     kept = {ground.record_of(_entry(it)) for it in training if not it.dropped}
-    distinct = {ground.record_of(_entry(it)): it.ground for it in training}
+    distinct = {ground.record_of(_entry(it)): it.placed(it.survey.all_landmarks) for it in training}
     each = list(distinct.values())
     records = np.repeat([it if it in kept else ground.NOISE for it in distinct], [len(it) for it in each] or 0)
     return ground.to_bytes(np.concatenate([leaks.NO_GROUND, *each]), records=records)

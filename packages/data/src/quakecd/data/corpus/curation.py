@@ -37,15 +37,17 @@ class Survey(NamedTuple):
     labelled_checksum: int
     """With unknown ground black."""
     landmarks: leaks.Landmarks
+    """Of its labelled ground."""
+    all_landmarks: leaks.Landmarks
 
     @classmethod
-    def of(cls, window: LabelledWindow, landmarks: leaks.Landmarks) -> Self:
+    def of(cls, window: LabelledWindow, landmarks: tuple[leaks.Landmarks, leaks.Landmarks]) -> Self:
         changed = int(np.count_nonzero(window.change))
         leaves = window.change.reshape(-1, NOISE_LEAF, len(window.change)).any(1).reshape(-1, NOISE_LEAF).any(1)
         noisy = changed < LEAST_PRECISION * int(leaves.sum()) * NOISE_LEAF**2
         unknown, checksum = window.has_unknown_ground, zlib.crc32(window.to_bytes())
         labelled_checksum = zlib.crc32(window.blacked_out().to_bytes()) if unknown else checksum
-        return cls(changed, noisy, unknown, checksum, labelled_checksum, landmarks)
+        return cls(changed, noisy, unknown, checksum, labelled_checksum, *landmarks)
 
 
 @dataclasses.dataclass(slots=True)
@@ -77,9 +79,8 @@ class Candidate:
         """Windows that share their images have the same one."""
         return self.scene.imagery + self._place
 
-    @property
-    def ground(self) -> leaks.Placed:
-        return leaks.placed(self.scene.imagery, self.top, self.left, self.survey.landmarks)
+    def placed(self, landmarks: leaks.Landmarks) -> leaks.Placed:
+        return leaks.placed(self.scene.imagery, self.top, self.left, landmarks)
 
     @property
     def _place(self) -> str:
@@ -120,7 +121,7 @@ def _leaks(suspects: Sequence[Candidate], held: Sequence[Candidate]) -> Iterator
     """Each suspect that shows held-out ground, with the scene that holds it."""
     # Shared pixels are indexed once, or their landmarks would be common enough to pass for a texture.
     distinct = {window.pixels: window for window in held}.values()
-    index = leaks.Index(np.concatenate([leaks.NO_GROUND, *(it.ground for it in distinct)]))
+    index = leaks.Index(np.concatenate([leaks.NO_GROUND, *(it.placed(it.survey.landmarks) for it in distinct)]))
     names = {leaks.scene_key(it.scene.imagery): it.scene.imagery for it in distinct}
     # A manifest may list one image in two splits, however plain it is, and however small its windows.
     copies = {(it.digest, it.top, it.left): it.scene.imagery for it in distinct}

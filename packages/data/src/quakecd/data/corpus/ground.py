@@ -25,7 +25,7 @@ def of_entries(corpus: Corpus, entries: Sequence[Entry]) -> leaks.Placed:
     if corpus.manifest["format"] < 3:
         windows = ((entry, corpus.window(entry)) for entry in distinct.values())
         found = (
-            leaks.placed(f"{it.source}/{it.scene}", it.top, it.left, leaks.landmarks(own.pair, own.known))
+            leaks.placed(f"{it.source}/{it.scene}", it.top, it.left, leaks.landmarks(own.pair, own.has_imagery))
             for it, own in windows
         )
         return np.concatenate([leaks.NO_GROUND, *found])

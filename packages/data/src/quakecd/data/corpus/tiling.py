@@ -26,6 +26,10 @@ class LabelledWindow(NamedTuple):
         return self if self.known.all() else self._replace(pair=self.pair * self.known[None, ..., None])
 
     @property
+    def has_imagery(self) -> Bool[np.ndarray, "side side"]:
+        return self.known | self.pair.any((0, -1))
+
+    @property
     def has_unknown_ground(self) -> bool:
         """Whether some imagery is unlabelled. Black is no imagery, and "nothing" is the right answer there."""
         return not self.known.all() and bool((self.pair.any((-4, -1)) & ~self.known).any())

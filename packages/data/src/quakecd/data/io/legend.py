@@ -135,10 +135,14 @@ def decide(censuses: Sequence[Census], options: ReadOptions | None, named_by: st
     legend = Legend(
         change=frozenset(change), ignored=frozenset(ignored), pixels=survey.pixels, unmatched=tuple(unmatched)
     )
-    if options and not is_named and legend.unchanged == {BLACK} and MOST_CHANGE < legend.changed_share < 1:
+    is_drawn = any(
+        isinstance(value, str) for value in change | legend.unchanged
+    )  # Polygons, or marks on a clear ground.
+    if options and not (is_named or is_drawn) and MOST_CHANGE < legend.changed_share < 1:
+        ground = name_of(max(legend.unchanged, key=survey.pixels.__getitem__))
         raise InputError(
             f"{survey.holdings()}, and {legend.changed_share:.0%} of the pixels would be change, so the labels may be "
-            f"inverted. If they are, add --change-value black; if not, --change-value 'not black'."
+            f"inverted. If they are, add --change-value {ground}; if not, --change-value 'not {ground}'."
         )
     return legend
 

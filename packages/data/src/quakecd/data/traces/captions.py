@@ -21,7 +21,7 @@ LEVIR_WINDOWS = 4
 """Along each side of a LEVIR-CD scene."""
 
 
-class _Line(pydantic.BaseModel, coerce_numbers_to_str=True):
+class _Line(pydantic.BaseModel, coerce_numbers_to_str=True, extra="forbid"):
     scene: str
     top: int = 0
     left: int = 0

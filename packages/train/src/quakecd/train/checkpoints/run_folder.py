@@ -31,7 +31,7 @@ def stage_folder(run: Path, number: int, name: str) -> Path:
 
 def own_output(run: Path, marker: str) -> Path | None:
     """The folder of the run's last finished stage that holds `marker`."""
-    return next((folder for folder in reversed(_holding(run, marker)) if (folder / RESULT).exists()), None)
+    return next((folder for folder in reversed(holding(run, marker)) if (folder / RESULT).exists()), None)
 
 
 def find_output(model: PathLike, marker: str) -> Path | None:
@@ -49,7 +49,7 @@ def policy_folder(model: PathLike) -> Path:
     folder = Path(model)
     if not (folder / RUN).exists():
         return folder
-    base, begun = read_run(folder)["base"], _holding(folder, POLICY)
+    base, begun = read_run(folder)["base"], holding(folder, POLICY)
     if saved := [stage for stage in begun if saved_steps(stage)]:
         return saved[-1]
     if begun or base is None:
@@ -61,7 +61,8 @@ def policy_folder(model: PathLike) -> Path:
     return policy_folder(base)
 
 
-def _holding(run: Path, marker: str) -> list[Path]:
+def holding(run: Path, marker: str) -> list[Path]:
+    """The run's own stages that hold `marker`, finished or not."""
     return [folder for folder in children(run / STAGES) if (folder / marker).exists()]
 
 

@@ -34,6 +34,8 @@ class Progress:
     start_scores: dict[str, float] = dataclasses.field(default_factory=dict)
     """Before the first step."""
     totals: dict[str, float] = dataclasses.field(default_factory=dict)
+    kept_start: bool = False
+    """Whether the weights are those that the stage began with."""
 
     @property
     def chosen(self) -> int:

@@ -67,7 +67,9 @@ def calibrate(
     return {"model": str(output or model), "targets": targets}
 
 
-def calibrate_run(run: epath.Path, corpus: Corpus, targets: Mapping[str, str], most: int) -> None:
+def calibrate_run(
+    run: epath.Path, corpus: Corpus, targets: Mapping[str, str], most: int, parent: Sequence[Calibration]
+) -> None:
     """On about `most` of the validation windows that a run held out. `targets` has what each source taught."""
     folder = run_folder.policy_folder(run)
     if not (stored := Manifest.read(folder)) or stored.calibrations:
@@ -78,7 +80,7 @@ def calibrate_run(run: epath.Path, corpus: Corpus, targets: Mapping[str, str], m
     scenes = spread(whole.scenes, math.ceil(len(whole.scenes) * most / windows))
     split = dataclasses.replace(whole, rows={scene: whole.rows[scene] for scene in scenes})
     loaded, mesh = load_for_inference(folder, tell=tell_nobody)
-    curves, _ = fit_calibrations(loaded, mesh, [split])
+    curves, _ = fit_calibrations(loaded, mesh, [split], priors=parent)
     dataclasses.replace(stored, calibrations=curves).write(folder / run_folder.POLICY)
 
 
@@ -90,13 +92,19 @@ def fit_calibrations(
     find: str | None = None,
     prompt: str | None = None,
     name: str | Path | None = None,
+    priors: Sequence[Calibration] = (),
 ) -> tuple[tuple[Calibration, ...], list[dict[str, Any]]]:
-    """The model's curves, with new ones for the targets that the splits ask for; and a report on each of those."""
+    """The model's curves, with new ones for the targets that the splits ask for; and a report on each of those.
+
+    A review judges only what a model marked. So its other ground counts as `priors`, or the model's own curves, say.
+    """
     asking = Asking(Predictor(dataclasses.replace(loaded, calibrations=()), mesh, name=name), find, prompt)
     method, settings = method_of(asking), loaded.policy.settings
     held_out = HeldOut([method])
     halves: dict[int, np.ndarray] = defaultdict(lambda: np.zeros((2, 2, STEPS + 1)))
     scenes: dict[int, dict[tuple[int, str], int]] = defaultdict(dict)
+    unjudged: dict[int, np.ndarray] = defaultdict(lambda: np.zeros((2, STEPS + 1)))
+    prior = dict(enumerate(priors or loaded.calibrations))
     for number, split in enumerate(splits):
         cases = split.open(settings.dialect.window, method.profile_for(split), split.scenes).each
         for case, (answer,) in answered_cases(held_out(cases), [method]):
@@ -104,6 +112,9 @@ def fit_calibrations(
                 target, (change, known) = asking.target_of(case), case.footprint.label
                 scene = scenes[target].setdefault((number, split.rows[case.scene].imagery), len(scenes[target]))
                 halves[target][scene % 2] += tally(case.footprint.of(answer.confidence)[known], change[known])
+                if case.is_review:
+                    rest = case.footprint.of(answer.confidence)[case.footprint.of(case.valid) & ~known]
+                    unjudged[target] += tally(rest, prior.get(target, UNCALIBRATED)(rest))
     if held_out.left_out and not halves:
         raise InputError("The model trained on all of that ground, where it is right too often. Give other scenes.")
     if not halves:
@@ -112,13 +123,13 @@ def fit_calibrations(
     names: Sequence[str | None] = [target.name for target in settings.targets] or [None]
     curves, report = list(loaded.calibrations or [UNCALIBRATED] * len(names)), []
     for target, both in sorted(halves.items()):
-        pixels, changed = (counts := both.sum(0)).sum(1)
+        pixels, changed = ((counts := both.sum(0)) + unjudged[target]).sum(1)
         if not 0 < changed < pixels:
             raise InputError(
                 f"The validation labels mark {'every' if changed else 'no'} pixel, so they cannot calibrate a model. "
                 "Give data that has both classes."
             )
-        before, curves[target] = curves[target], Calibration.fit(counts)
+        before, curves[target] = curves[target], Calibration.fit(counts + unjudged[target])
         report.append(
             {
                 "target": "prompts" if names[target] == PROMPTED else names[target],

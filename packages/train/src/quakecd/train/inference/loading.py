@@ -36,8 +36,8 @@ def open_model(
         tell(f"{NOTICES[own]} {loaded.terms}")
     elif loaded.terms:
         origin = next((f"the {name} model" for name in TERMS if TERMS[name] == loaded.terms), "another model")
-        size = loaded.imagery_for(target_index(loaded.policy.settings.targets, None)).pixel_size
-        expects = f" It expects about {size:g} m a pixel." if size else ""
+        sizes = loaded.imagery_for(target_index(loaded.policy.settings.targets, None)).working_range
+        expects = f" It works at about {sizes.coarsest:g} m a pixel." if sizes else ""
         tell(f"{model} was tuned from {origin}. {loaded.terms}{expects}")
     if note := note_on_stage(folder):
         tell(note)

@@ -141,7 +141,9 @@ def train_stage(site: StageSite, task: Task, model: Policy) -> dict[str, Any] | 
                 report(f"No checkpoint of {site.name} beat the model that it started from, so that model is kept.")
                 jax.tree.map(lambda array: array.delete(), learner.optimizer_state)  # The start needs its room.
                 model = task.start()
-                progress = dataclasses.replace(progress, best_step=step, best_scores=progress.start_scores)
+                progress = dataclasses.replace(
+                    progress, best_step=step, best_scores=progress.start_scores, kept_start=True
+                )
             progress = dataclasses.replace(progress, step=step, seconds=monitor.seconds, totals=dict(totals))
             saver.save(progress, model, (learner.optimizer_state, frozen.reference) if step < steps else None)
             site.interruptions.saved()
@@ -197,7 +199,12 @@ def _result(name: str, metric: str, progress: Progress) -> dict[str, Any]:
         start, best = (shown_score(metric, scores[metric]) for scores in (progress.start_scores, progress.best_scores))
         report(f"warning: {name} lowered the validation {metric} from {start} to {best}.")
     facts = {"steps": progress.step, "chosen_step": progress.chosen, "seconds": round(progress.seconds, 1)}
-    return progress.best_scores | facts | {"start": progress.start_scores}
+    return (
+        progress.best_scores
+        | facts
+        | {"start": progress.start_scores}
+        | ({"kept_start": True} if progress.kept_start else {})
+    )
 
 
 def _require_finite(metrics: dict[str, float], name: str, step: int) -> None:

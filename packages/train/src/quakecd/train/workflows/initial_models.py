@@ -107,15 +107,16 @@ def pretrained_base(recipe: Recipe) -> Path:
     return IN_WHEEL.get(first) or locate(first)
 
 
+def tell_terms(recipe: Recipe, base: Path | None) -> None:
+    if base in IN_WHEEL.values() and (tuned := Manifest.read(base)) and tuned.terms:
+        report(f"The new model inherits the terms of {recipe.base}. {tuned.terms}")
+
+
 def initial_policy(
     recipe: Recipe, base: Path | None, mesh: Mesh, traces: Sequence[str] = (), prompts: Sequence[str] = ()
 ) -> ModelAndTokenizer:
     """From scratch, its tokenizer is trained on the `traces` and `prompts` of the training windows."""
     model = _load(recipe, base, mesh) if base else _from_scratch(recipe, mesh, traces, prompts)
-    if model.terms and base in IN_WHEEL.values():
-        report(
-            f"The new model inherits the terms of {recipe.base}, and its pixel size if the data has none. {model.terms}"
-        )
     settings = recipe.policy.with_trace(model.policy.settings.writes_trace)
     return _rebuilt(Policy, model, settings, recipe, recipe.trained_parts(), mesh)
 

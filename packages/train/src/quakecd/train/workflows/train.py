@@ -25,7 +25,6 @@ from quakecd.train.checkpoints import run_folder
 from quakecd.train.checkpoints.manifest import Manifest
 from quakecd.train.distributed import hosts
 from quakecd.train.distributed.folders import in_bucket
-from quakecd.train.inference.calibrating import calibrate_run
 from quakecd.train.method.rewards import RewardTerm
 from quakecd.train.planning.accelerators import peak_flops
 from quakecd.train.planning.divisibility import require_divisible
@@ -43,6 +42,7 @@ from quakecd.train.workflows.plan import with_sampling_layout
 from quakecd.train.workflows.recipe import Recipe
 from quakecd.train.workflows.sources import require_weighted, with_targets
 from quakecd.train.workflows.stage_runner import StageRunner
+from quakecd.train.workflows.tuning import finish_tuning
 
 
 def train(
@@ -116,6 +116,7 @@ def train(
     profile = _inherited_profile(base, find or _settings_behind(source).find)
     options = dataclasses.replace(options, trained=profile, training=True)
     report(hosts.describe_devices())
+    initial_models.tell_terms(recipe, base)
 
     with (
         reporting_no_room(folder),
@@ -146,24 +147,8 @@ def train(
                     if listeners.stop(mesh):
                         report(f"A callback stopped the run in {name}. The same call goes on from here.")
                         return {"run": str(folder), "stages": results, "stopped": name}
-            _calibrate_like(base, folder, recipe, used)
+            finish_tuning(base, folder, used)
             return {"run": str(folder), "stages": results, "stopped": None}
-
-
-def _calibrate_like(base: Path | None, run: Path, recipe: Recipe, data: TrainingData) -> None:
-    """A run that tunes a calibrated model gives a calibrated one."""
-    tuned = Manifest.read(base) if base else None
-    if not (tuned and tuned.calibrations and run_folder.own_output(run, run_folder.POLICY)):
-        return
-    if jax.process_count() > 1:  # The other hosts would idle until a barrier timed out.
-        report(f"To calibrate its confidence, run on one host: quakecd calibrate {run} {data.corpus.folder}")
-        return
-    taught = {source: recipe.targets[index].name for source, index in data.targets.items() if recipe.targets}
-    try:
-        calibrate_run(run, data.corpus, taught, data.most_validation)
-        report("Its confidence is calibrated on the windows that were held out.")
-    except InputError as error:
-        report(f"Its confidence is not calibrated, and its outputs will say so. {error}")
 
 
 def _site(run: Path, number: int, name: str, recipe: Recipe, mesh: Mesh, callbacks: Callbacks) -> StageSite:
