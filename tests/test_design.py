@@ -130,6 +130,7 @@ def test_the_loops_are_short(name, limit):
     assert len((ROOT / "examples" / name).read_text().splitlines()) < limit
 
 
+@pytest.mark.slow
 def test_the_library_sets_no_global_state():
     result = subprocess.run([sys.executable, "-c", STATE], capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stderr

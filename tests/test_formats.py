@@ -80,6 +80,7 @@ def test_a_stored_model_gives_each_target_the_log_probabilities_that_it_gave(mod
         )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("recipe", "corpus", "name"), [("tune", "reviewed", "from-general"), (None, "plain", "names-shipped")]
 )

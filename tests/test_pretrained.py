@@ -19,6 +19,8 @@ from quakecd.train.models.weights import named_weights
 from quakecd.train.workflows.initial_models import initial_policy, resolve
 from quakecd.train.workflows.recipe import Recipe
 
+pytestmark = pytest.mark.slow
+
 AS_EXPORTED = ["mesh.data=1", "mesh.fsdp=-1"]  # On another mesh, a sum may round the other way.
 SMALL = ["dialect.window=32", "stages.grpo.group=2", "stages.grpo.mu=0"]
 SMALL += [f"stages.{stage}.steps=0" for stage in ("traces", "preferences", "reward")]

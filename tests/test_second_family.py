@@ -86,6 +86,7 @@ def test_new_tokens_take_reserved_rows_and_the_tables_grow_only_if_those_run_out
     np.testing.assert_array_equal(head[kept], old[kept].astype(np.float32))
 
 
+@pytest.mark.slow
 def test_cached_features_are_the_towers_and_a_damaged_file_is_made_again(base, corpus, monkeypatch):
     (policy, _), mesh = load_policy(base, Recipe.load("smolvlm", SMALL)), MeshShape().build()
     pair, cache = Corpus(corpus).window(Corpus(corpus).entries[0]).pair, FeatureCache(policy, (1,), mesh)

@@ -71,6 +71,7 @@ class Specks:
         return Prediction(pairs[:, 0, ..., 0] % 8 == 0, np.zeros(len(pairs), int), [""] * len(pairs))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["map.tif", "map.png", "change.gpkg", "change.geojson"])
 @pytest.mark.parametrize("share", [0.2, 0.99])
 def test_a_prediction_that_runs_out_of_room_spoils_no_earlier_one(name, share):

@@ -14,6 +14,7 @@ def after(automaton, text):
     return state
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "codec",
     [

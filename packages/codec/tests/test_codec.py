@@ -74,6 +74,7 @@ def test_vector(vector):
     assert plain_codec.decode(codec, symbols.tolist())[1] == status
 
 
+@pytest.mark.slow
 @dialects
 @given(seed=seeds)
 def test_round_trip_keeps_every_changed_pixel_and_adds_no_leaf(codec, seed):
@@ -110,6 +111,7 @@ def test_a_large_batch_of_every_status_agrees_with_the_plain_decoder():
     np.testing.assert_array_equal(masks.reshape(-1, 64, 128), plain_masks)
 
 
+@pytest.mark.slow
 @dialects
 def test_the_automaton_accepts_exactly_the_valid_sequences(codec):
     codec = Codec(codec.height, codec.width, codec.leaf, codec.compact)
@@ -124,6 +126,7 @@ def test_the_automaton_accepts_exactly_the_valid_sequences(codec):
     np.testing.assert_array_equal(accepted[bare], codec.decode(batch)[1][bare] == int(Status.VALID))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
 def test_jit_vmap_and_a_sharded_batch_change_nothing(axis_type):
     codec = Codec(64, 64)

@@ -32,6 +32,7 @@ def walk(automaton, choose, walks, length):
     return sequences, np.asarray(automaton.remaining(state)) == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "codec",
     [

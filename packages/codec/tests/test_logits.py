@@ -34,6 +34,7 @@ def generate(processor, rng, steps, shuffle=False):
     return ids[:, 3:]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pad", [0, END])
 @pytest.mark.parametrize("shuffle", [False, True])
 @pytest.mark.parametrize(("trace_budget", "spare"), [(0, 0), (0, 30), (6, 0), (6, 30)])

@@ -55,6 +55,7 @@ def source(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 def test_scenes_become_windows_and_validation_comes_from_whole_training_scenes(source, tmp_path):
     corpus = build_corpus([source], tmp_path / "corpus")
     by_split = {split: {e.scene for e in corpus.entries if e.split == split} for split in ("train", "val", "test")}
@@ -70,6 +71,7 @@ def test_scenes_become_windows_and_validation_comes_from_whole_training_scenes(s
     assert {id for id, trace in corpus.read_traces().items() if trace.negative} == {e.id for e in corpus.training("rl")}
 
 
+@pytest.mark.slow
 def test_the_seed_alone_decides_the_bytes(source, tmp_path, monkeypatch):
     for module in (building, scenes):
         monkeypatch.setattr(module, "MANY_SCENES", 1)  # So that several workers are processes.

@@ -281,6 +281,7 @@ def build_pair(labels, labelled=None, tell=lambda note: None, **options):
     return corpus, *masks[:, :300, :420]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["raster", "plain raster", "geojson", "gpkg", "shp"])
 def test_one_huge_pair_with_labels_of_any_kind(kind):
     if "raster" in kind:

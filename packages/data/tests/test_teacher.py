@@ -194,6 +194,7 @@ def test_a_teacher_that_never_works_is_an_error_that_hides_the_key(server, corpu
     assert KEY not in str(caught.value)
 
 
+@pytest.mark.slow
 def test_a_run_that_is_killed_midway_loses_only_the_request_in_flight(server, corpus):
     before = corpus.read_traces()
     server.script = [*[completion(GOOD)] * 5, lambda: process.kill()]

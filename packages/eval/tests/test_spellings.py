@@ -98,6 +98,7 @@ def predict_then_score(pair, folder, options):
     return score_files(folder / "map.tif", pair.labels, options)
 
 
+@pytest.mark.slow
 @given(
     depth=st.sampled_from(list(DEPTHS)),
     order=st.permutations(range(3)),

@@ -61,6 +61,7 @@ def truth_of(labels, labelled=None, tell=lambda note: None):
     return opened.pairs[0].truth.at(np.arange(128), np.arange(192))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("place", [UTM, {}])
 def test_verdicts_survive_a_reload_and_come_back_as_labels(page, place):
     write_dates(three_regions(), place)

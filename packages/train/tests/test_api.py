@@ -37,6 +37,7 @@ def test_a_recipe_built_in_code_is_checked_and_equals_its_own_file(tmp_path):
     assert issubclass(InputError, ValueError)
 
 
+@pytest.mark.slow
 def test_samples_hold_the_masks_and_traces_that_their_tokens_spell_and_score_as_they_were_drawn():
     policy = toys.policy(Decoding(trace_budget=3, mask_budget=12))
     samples = sample(policy, PAIRS, jax.random.key(0), group=3, temperature=1.5)
@@ -57,6 +58,7 @@ def test_true_answers_are_spelled_with_their_traces_and_the_loss_counts_only_the
     assert sft_loss(jnp.where(token_mask, -2.0, jnp.nan), token_mask) == 2
 
 
+@pytest.mark.slow
 def test_the_reward_models_loss_by_hand():
     prefers = np.zeros((1, 3, 3), bool)
     prefers[0, 0, 1] = prefers[0, 2, 0] = True

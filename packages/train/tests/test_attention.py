@@ -52,6 +52,7 @@ def assert_same_as_xla(case, kernel):
     jax.tree.map(functools.partial(np.testing.assert_allclose, atol=2e-5, equal_nan=False), fused, plain)
 
 
+@pytest.mark.slow
 @cases
 def test_splash_equals_xla_in_interpret_mode(case):
     assert_same_as_xla(case, "splash")
@@ -104,6 +105,7 @@ def test_splash_visits_at_most_one_and_a_half_times_the_useful_blocks_and_holds_
     assert useful < np.count_nonzero(blocks.block_mask[0]) * 128**2 < 1.5 * useful
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "case", [CASES["vision, with no padding"], CASES["group after a prefix, with no padding"], CASES["prompt"]]
 )

@@ -1,6 +1,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import toys
 from quakecd.codec import Status
@@ -24,6 +25,7 @@ def test_the_weights_are_those_that_attention_mixes_values_with():
     np.testing.assert_allclose(mixed, jax.jit(lambda *all: attend(*all, causal=True))(queries, own, shared), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_tokens_map_is_what_the_sampler_attended_to_as_it_chose_that_token(monkeypatch):
     policy, pairs = toys.policy(Decoding(trace_budget=3, mask_budget=24)), toys.batch(1).prompt.images
     answer = Explainer(ModelAndTokenizer(policy, toys.tokenizer(), {}, Lora()), MeshShape().build())(pairs).at(0)

@@ -134,6 +134,7 @@ def test_advantages_by_hand():
     np.testing.assert_array_equal(group_advantages(given, scaled=False), unscaled)
 
 
+@pytest.mark.slow
 def test_the_whole_reward_adds_the_trace_only_behind_the_gate():
     model, batch = toys.reward_model(TRACED), toys.batch(2)
     stage, grammar = Grpo(batch=2, group=3, learning_rate=1, mu=0.1), model.grammar(toys.SIDE)
@@ -176,6 +177,7 @@ def test_the_losses_of_microbatches_add_up_whatever_length_each_runs_at(loss_typ
     np.testing.assert_allclose(first + second, both, rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_neither_microbatches_nor_their_shorter_lengths_change_the_gradient(monkeypatch):
     policy, stage = (
         toys.policy(TRACED),
@@ -201,6 +203,7 @@ def test_neither_microbatches_nor_their_shorter_lengths_change_the_gradient(monk
     assert_close(gradient(2)(weights), whole, 1e-5)
 
 
+@pytest.mark.slow
 def test_kl_starts_at_zero_against_the_tuned_adapters_and_a_nan_reward_spoils_nothing():
     policy = toys.policy(Decoding(mask_budget=30))
     add_adapters(policy.model, Lora(rank=2), policy.tokens.new, nnx.Rngs(0))
@@ -216,6 +219,7 @@ def test_kl_starts_at_zero_against_the_tuned_adapters_and_a_nan_reward_spoils_no
     assert all("adapter" in path or "tile_feed" in path for path, _ in nnx.to_flat_state(reference))
 
 
+@pytest.mark.slow
 def test_groups_with_no_valid_answer_give_a_finite_update():
     stage = Grpo(batch=2, group=4, learning_rate=1e-2, constrained=False, kl=0, trains=("decoder",))
     stage = dataclasses.replace(stage, loss_type="dapo", skip_unfinished=True)
@@ -225,6 +229,7 @@ def test_groups_with_no_valid_answer_give_a_finite_update():
     assert all(np.isfinite(weight).all() for weight in jax.tree.leaves(after))
 
 
+@pytest.mark.slow
 def test_later_updates_of_a_batch_meet_the_clip():
     stage = Grpo(batch=2, group=4, learning_rate=1e-2, warmup=0, updates=3, kl=0, trains=("decoder",))
     term = RewardTerm("area", lambda rollout: rollout.mask.mean())
@@ -232,6 +237,7 @@ def test_later_updates_of_a_batch_meet_the_clip():
     assert metrics["clipped"] > 0.05
 
 
+@pytest.mark.slow
 def test_rollout_through_update_traces_abstractly_and_lowers_with_no_callback():
     stage, optimizer = Grpo(batch=2, learning_rate=1, mu=0.1, updates=2), optax.sgd(1)
     graph, weights, rest = split_policy(toys.policy(TRACED), stage.trains)

@@ -40,6 +40,7 @@ def test_with_lora_the_reference_is_no_second_copy():
     assert 0 < sizes["reference"] < sizes["weights"] / 20
 
 
+@pytest.mark.slow
 def test_what_does_not_fit_gets_a_mesh_that_does_or_none():
     keys = [*ONLY_GRPO, "mesh.data=-1", "mesh.fsdp=1"]
     planned = plan("paper", "h100-8", keys)
@@ -85,6 +86,7 @@ def test_weights_are_gathered_for_sampling_where_they_fit_and_the_time_shows_why
     assert each_token["seconds"]["sampling"]["collectives"] == pytest.approx(930 * token / 450e9, rel=0.01)
 
 
+@pytest.mark.slow
 def test_small_chips_split_the_model_by_heads_for_sampling_and_for_inference():
     planned = plan("paper", "v5e-64", ONLY_GRPO)
     assert (planned["fits"], planned["stages"]["grpo"]["sampling_weights"]) == (True, "sharded")
@@ -108,6 +110,7 @@ def test_a_run_settles_the_layout_by_the_memory_of_its_own_devices(monkeypatch):
     assert chosen == ["gathered", "sharded"]
 
 
+@pytest.mark.slow
 def test_flops_agree_with_the_compilers_count():
     recipe = Recipe.load("nano", ["scratch.text_width=512", "scratch.vision_width=512"])
     config = scratch_config(recipe.scratch, toys.tokenizer().get_vocab())

@@ -91,6 +91,7 @@ def test_a_trace_is_cut_from_any_answer():
     assert [toys.tokenizer().decode(ids[ids >= 0]) for ids in np.asarray(cut)] == ["ab", "", "abc", "a", "", "abcd"]
 
 
+@pytest.mark.slow
 def test_a_score_depends_on_the_images_and_the_whole_trace_but_not_on_padding_or_neighbours():
     model, prompt, score = toys.reward_model(TRACED), toys.batch(2).prompt, jax.jit(RewardModel.score)
     tight = score(model, prompt, np.array([[[64, 65], [64, 66], [64, -1]]] * 2))
@@ -99,6 +100,7 @@ def test_a_score_depends_on_the_images_and_the_whole_trace_but_not_on_padding_or
     assert np.diff(np.sort(tight, axis=None)).min() > 1e-4
 
 
+@pytest.mark.slow
 def test_the_pairwise_loss_by_hand_and_lora_trains_only_adapters_and_the_head():
     model, prompt = toys.reward_model(TRACED), toys.batch(2).prompt
     add_adapters(model.model, Lora(rank=2), model.tokens.new, nnx.Rngs(0))

@@ -37,6 +37,7 @@ def pixels(count, images=1):
     return np.random.default_rng(0).integers(0, 256, (count, images, toys.SIDE, toys.SIDE, 3), np.uint8)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("images", "tiles"), [(1, TileOptions(positions=True, draft=True)), (2, TileOptions())], ids=["draft", "plain"]
 )

@@ -11,6 +11,7 @@ from quakecd.train.policy.conditioners import TileOptions
 from quakecd.train.policy.settings import Decoding
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tiles", [TileOptions(draft=True), TileOptions(head=True)], ids=["draft", "feed"])
 @pytest.mark.parametrize("is_review", [True, False])
 def test_unknown_ground_teaches_the_starting_model_nothing(tiles, is_review):

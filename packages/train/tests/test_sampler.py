@@ -43,6 +43,7 @@ def sampled(name):
     return grammar, answers, recomputed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", DECODINGS)
 def test_the_trainer_recomputes_the_samplers_own_log_probabilities(name):
     _, answers, recomputed = sampled(name)
@@ -50,6 +51,7 @@ def test_the_trainer_recomputes_the_samplers_own_log_probabilities(name):
     np.testing.assert_allclose(recomputed, answers.log_probs, atol=2e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["constrained", "constrained, with a trace"])
 def test_constrained_by_the_grammar_every_answer_is_valid_within_its_budget(name):
     grammar, answers, _ = sampled(name)
@@ -61,6 +63,7 @@ def test_constrained_by_the_grammar_every_answer_is_valid_within_its_budget(name
     assert mask_lengths.max() == DECODINGS[name].mask_budget
 
 
+@pytest.mark.slow
 def test_a_trace_cannot_use_up_the_masks_budget():
     grammar, answers, _ = sampled("constrained, with a trace")
     ids = answers.ids.reshape(128, -1)
@@ -71,6 +74,7 @@ def test_a_trace_cannot_use_up_the_masks_budget():
     assert (ids[np.arange(128), closed_at + 1] == grammar.tokens.new[0]).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["free", "free, with a trace"])
 def test_a_free_sampler_never_says_a_placeholder_or_a_spare_row(name):
     grammar, answers, _ = sampled(name)
@@ -82,6 +86,7 @@ def test_a_free_sampler_never_says_a_placeholder_or_a_spare_row(name):
     assert (np.diff((answers.ids == grammar.tokens.pad).astype(int)) >= 0).all()
 
 
+@pytest.mark.slow
 def test_scoring_bans_what_sampling_bans():
     policy = toys.policy(DECODINGS["free"])
     grammar, tokens = policy.grammar(toys.SIDE), policy.tokens
@@ -94,6 +99,7 @@ def test_scoring_bans_what_sampling_bans():
     assert set(np.flatnonzero(chances == 0)) == {*tokens.banned, *range(tokens.used, len(chances))}
 
 
+@pytest.mark.slow
 def test_choices_follow_the_plain_softmax():
     policy, draws = toys.policy(), 20_000
     tokens, grammar = policy.tokens, policy.grammar(toys.SIDE, constrained=False)
@@ -118,6 +124,7 @@ def test_choices_follow_the_plain_softmax():
     assert greedy.token == logits.argmax()
 
 
+@pytest.mark.slow
 def test_unrolled_decoding_with_merged_adapters_samples_what_the_trainer_scores():
     policy = toys.policy(DECODINGS["constrained"], depth=3)
     policy.model.compute, grammar = Compute(unroll_decoding=True), policy.grammar(toys.SIDE)
@@ -137,6 +144,7 @@ def test_unrolled_decoding_with_merged_adapters_samples_what_the_trainer_scores(
     np.testing.assert_allclose(*run(policy), atol=2e-5)
 
 
+@pytest.mark.slow
 def test_greedy_is_the_limit_of_a_low_temperature():
     policy = toys.policy(DECODINGS["constrained"])
     grammar = policy.grammar(toys.SIDE)
@@ -152,6 +160,7 @@ def test_greedy_is_the_limit_of_a_low_temperature():
     np.testing.assert_array_equal(greedy.ids, cold.ids)
 
 
+@pytest.mark.slow
 def test_the_summary_reaches_only_tokens_outside_the_mask_and_knows_where_things_are():
     policy, prompt = toys.policy(tiles=TileOptions(summary=True)), toys.batch(1).prompt
     context = jax.jit(lambda policy: policy.prefill(prompt))(policy)

@@ -26,6 +26,7 @@ def sampled(policy, prompt, tokens_per_pass, **options):
     return jax.device_get(run(policy, prompt))
 
 
+@pytest.mark.slow
 def test_greedy_answers_are_those_of_one_token_a_pass(monkeypatch):
     policy, prompt = toys.policy(Decoding(mask_budget=40, trace_budget=3)), toys.batch(8).prompt
     plain, _ = sampled(policy, prompt, 1, with_probs=True)
@@ -39,6 +40,7 @@ def test_greedy_answers_are_those_of_one_token_a_pass(monkeypatch):
     assert fast.positions_run.max() / 4 < plain.positions_run.max()
 
 
+@pytest.mark.slow
 def test_sampled_answers_are_as_frequent_as_the_model_says_on_a_mesh_and_after_compaction(monkeypatch):
     monkeypatch.setattr(sampler, "FIRST_CAPACITY", 5)
     policy, prompt = toys.policy(Decoding(mask_budget=11)), toys.batch(1).prompt

@@ -18,6 +18,7 @@ from quakecd.train.training.optimizer import build_optimizer
 from toys import assert_close, changed, take_steps
 
 
+@pytest.mark.slow
 def test_accumulation_does_not_change_an_sft_step():
     stage, batch = Sft(batch=8, learning_rate=1, leaf_weight=3), toys.batch(8)
     whole, [metrics] = take_steps(stage, toys.policy(), batch, optax.sgd(1))
@@ -26,6 +27,7 @@ def test_accumulation_does_not_change_an_sft_step():
     assert_close((parts, summed), (whole, metrics), 1e-5)
 
 
+@pytest.mark.slow
 def test_an_answer_over_the_budget_is_left_out_and_counted_not_cut():
     policy, batch = toys.policy(Decoding(mask_budget=20)), toys.batch(8)
     stage = Sft(batch=8, learning_rate=1)
@@ -36,6 +38,7 @@ def test_an_answer_over_the_budget_is_left_out_and_counted_not_cut():
     assert 0 < take_steps(stage, policy, batch)[1][0]["masks_over_budget"] == (lengths > 20).sum() < 8
 
 
+@pytest.mark.slow
 def test_an_answer_is_its_trace_then_its_mask_and_only_its_own_trace_is_taught():
     policy, stage = toys.policy(Decoding(trace_budget=3)), Sft(batch=4, learning_rate=1, target="trace_and_mask")
     traces = np.array([[64, 65, 66, -1], [64, -1, -1, -1], [-1, -1, -1, -1], [64, 65, 66, 67]])
@@ -54,6 +57,7 @@ def test_an_answer_is_its_trace_then_its_mask_and_only_its_own_trace_is_taught()
     assert metrics["loss"] < 10
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tied", [True, False])
 def test_lora_trains_the_19_rows_and_no_frozen_weight_even_with_decay(tied):
     base, policy = toys.policy(tied=tied), toys.policy(tied=tied)
@@ -95,6 +99,7 @@ def test_weight_decay_spares_tables_norms_and_biases():
         assert not [name for name in decayed if "norm" in name or "embed_tokens" in name]
 
 
+@pytest.mark.slow
 def test_logits_exist_for_one_chunk_of_the_answer_at_a_time():
     policy = toys.policy()
     policy.model.compute = Compute(logit_chunk=20)

@@ -53,6 +53,7 @@ def sweep(*settings, **options):
     return module.sweep("recipe.toml", Path("data"), Path("out"), [*settings, WINDOW], **options)
 
 
+@pytest.mark.slow
 def test_each_combination_is_trained_and_scored_on_validation(trained):
     result = sweep("seed=2,4", "stages.grpo.alpha:stages.grpo.beta=0.3:0.7,0.5:0.5", reranker="by length")
     runs = [(plan.seed, plan.stages["grpo"].alpha, plan.stages["grpo"].beta) for plan in trained.values()]
@@ -64,6 +65,7 @@ def test_each_combination_is_trained_and_scored_on_validation(trained):
     assert Path(result["plot"]).read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_a_sweep_that_fails_keeps_its_rows_and_goes_on_in_the_same_run_folders():
     with pytest.raises(InputError, match="diverged"):
         sweep("seed=2,13")
@@ -72,6 +74,7 @@ def test_a_sweep_that_fails_keeps_its_rows_and_goes_on_in_the_same_run_folders()
     assert (rows[1]["run"], rows[1]["recall"], rows[1]["reranker"]) == (first["run"], 2 / 16, None)
 
 
+@pytest.mark.slow
 def test_a_stored_run_is_found_by_its_recipe_whatever_its_folder_is_named(trained):
     sweep("seed=2,4")
     settings = Recipe.load("recipe.toml", ["seed=4", WINDOW]).to_dict() | {"stage_order": ["grpo"], "rewards": {}}
@@ -80,6 +83,7 @@ def test_a_stored_run_is_found_by_its_recipe_whatever_its_folder_is_named(traine
     assert sweep("seed=2,4")["rows"][1]["run"] == "runs/seed=4-0123abcd"
 
 
+@pytest.mark.slow
 def test_values_stay_text_in_the_table_the_plot_and_the_folders(trained):
     sweep(r'instruction==SUM(A1),"../a, b: $x_^$"', "seed=1")
     assert [plan.instruction for plan in trained.values()] == ["=SUM(A1)", "../a, b: $x_^$"]

@@ -43,6 +43,7 @@ def corpus(tmp_path_factory):
     return build_corpus([folder / "farms", folder / "towns"], folder / "corpus", side=64, source_options=stated)
 
 
+@pytest.mark.slow
 def test_each_row_of_a_batch_gets_its_own_targets_prompt():
     policy, pairs = toys.policy(targets=TARGETS), jnp.zeros((2, 2, 64, 64, 3), jnp.uint8)
     keys = jax.jit(lambda prompt: policy.prefill(prompt).prefix.keys)
@@ -52,6 +53,7 @@ def test_each_row_of_a_batch_gets_its_own_targets_prompt():
     assert abs(mixed[:, 0] - alone[:, 0]).max() > 0.01
 
 
+@pytest.mark.slow
 def test_the_prompt_alone_teaches_a_plain_backbone_which_mask_to_write():
     policy, pairs = toys.policy(tiles=TileOptions(), targets=TARGETS), jnp.zeros((2, 2, 32, 32, 3), jnp.uint8)
     masks = jnp.stack([jnp.zeros((32, 32), bool), jnp.ones((32, 32), bool)])
@@ -133,6 +135,7 @@ def test_a_leaf_loss_weighs_change_as_its_target_was_taught():
     assert {it.name: it.change_weight for it in Manifest.read(locate("general")).policy.targets} == taught
 
 
+@pytest.mark.slow
 def test_swapping_the_dates_keeps_a_pyramids_draft_and_swaps_its_kinds():
     pair = np.random.default_rng(0).integers(256, size=(2, 64, 64, 3), dtype=np.uint8)
 
