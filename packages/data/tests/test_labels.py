@@ -221,6 +221,7 @@ def test_an_option_that_cannot_be_what_was_meant_is_an_error(change, ignore, mes
     ("values", "change", "warning"),
     [
         (ONES * 0, [], "are all empty"),
+        (255 - ONES * 255, [], "are mostly change"),
         (ONES, [1, 7], "--change-value 7 matches nothing"),
     ],
 )
@@ -232,12 +233,13 @@ def test_labels_that_look_like_a_mistake_get_a_warning(values, change, warning, 
 
 @pytest.mark.parametrize(("values", "rare"), [(255 - ONES * 255, "0"), (2 - ONES, "1")])
 def test_labels_that_may_be_inverted_are_refused_until_change_is_named(values, rare, tmp_path):
-    files = saved(tmp_path, values)
+    files = saved(tmp_path, np.tile(values, (8, 8)))
+    assert read_label(files[0]).change.mean() > 2 / 3
     with pytest.raises(InputError, match=f"may be inverted. If they are, add --change-value {rare};"):
         read_set(files)
     for word, change in ((rare, ONES == 1), (f"not {rare}", ONES == 0)):
         (label,), _ = read_set(files, word)
-        np.testing.assert_array_equal(label.change, change)
+        np.testing.assert_array_equal(label.change, np.tile(change, (8, 8)))
 
 
 def test_change_that_is_tagged_as_nodata_can_be_named(tmp_path):

@@ -98,6 +98,7 @@ def loss_and_cotangents(stage, scored, experience, reference):
     return jax.value_and_grad(GrpoStep(stage).loss, has_aux=True)(scored, experience, reference)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", TRL_CASES)
 def test_advantages_loss_and_gradient_equal_trls(case):
     """The fixtures come from `tools/reference/make_grpo_fixture.py`."""
@@ -253,6 +254,7 @@ def test_rollout_through_update_traces_abstractly_and_lowers_with_no_callback():
     assert "callback" not in program
 
 
+@pytest.mark.slow
 def test_with_no_gate_a_repair_costs_nothing_and_a_failure_is_an_empty_mask_and_unknown_ground_never_counts():
     grammar, batch = toys.policy(TRACED).grammar(toys.SIDE), toys.batch(1)
     texts = ["<seg><BG>*2\n<BG>*2</seg>", "<seg><BG>*3</seg>", "<seg><FG>", "<seg><FG>|<BG>\n<BG>*2</seg>"]

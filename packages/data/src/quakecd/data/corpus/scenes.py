@@ -167,6 +167,7 @@ def _legends(source: str, members: Sequence[_Read], options: ReadOptions, tell: 
             words = _change_values(plain[0].scene, options)
             legends[value] = decide(censuses(plain), dataclasses.replace(options, change_values=words))
     for value, legend in legends.items():
+        legend.require_upright(_title(name, value))
         for note in legend.notes(_title(name, value)):
             tell(note)
     return legends

@@ -77,6 +77,7 @@ class LabelSet(NamedTuple):
 def label_set(marks: Sequence[Marks], name: object, options: ReadOptions, tell: Tell) -> LabelSet:
     """Decides what these labels mean, and says so."""
     legend = decide([each.census for each in marks], options)
+    legend.require_upright(name)
     for note in legend.notes(str(name)):
         tell(note)
     return LabelSet([Layer(each, legend) for each in marks], legend)
@@ -89,8 +90,12 @@ def mask_set(marks: Sequence[Marks]) -> list[Layer]:
 
 
 def read_label(path: Path, options: ReadOptions = AS_IS, tell: Tell = tell_nobody) -> Label:
-    """A label that belongs to no set."""
-    return label_set([Marks.read(path, options=options, whole=True)], path, options, tell).layers[0].whole()
+    """A mask that belongs to no set, and so may well be mostly change."""
+    marks = Marks.read(path, options=options, whole=True)
+    legend = decide([marks.census], options)
+    for note in legend.notes(str(path)):
+        tell(note)
+    return Layer(marks, legend).whole()
 
 
 def indexes_of(window: Window) -> tuple[Int[np.ndarray, "rows"], Int[np.ndarray, "columns"]]:

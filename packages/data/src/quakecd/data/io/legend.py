@@ -20,10 +20,10 @@ from quakecd.data.io.values import (
     values_named,
 )
 from quakecd.data.io.verdicts import ACCEPTED, DRAWN, NEVER_REVIEWED, UNREVIEWED
+from quakecd.data.io.windows import WINDOW
 
 BLACK, WHITE = 0.0, 255.0
 MOST_CHANGE = 2 / 3
-"""Labels that mark more than this share are as likely to be inverted as right."""
 MOST_STRAYS = 4
 """So few grey pixels in otherwise empty labels are slips of a brush."""
 
@@ -51,6 +51,8 @@ class Legend:
     pixels: Counter[Value]
     unmatched: tuple[str, ...] = ()
     """The options that named no value."""
+    is_named: bool = False
+    """Whether the user said what means change."""
 
     @property
     def unchanged(self) -> set[Value]:
@@ -61,6 +63,20 @@ class Legend:
         """Of the pixels that are not ignored."""
         changed, unchanged = (sum(self.pixels[value] for value in values) for values in (self.change, self.unchanged))
         return changed / max(changed + unchanged, 1)
+
+    @property
+    def may_be_inverted(self) -> bool:
+        is_drawn = any(isinstance(it, str) for it in self.change | self.unchanged)  # Polygons, or on a clear ground.
+        return not (self.is_named or is_drawn) and self.changed_share > 0.5
+
+    def require_upright(self, labels: object) -> None:
+        """One window may well be mostly change. More ground than that is as likely to be inverted."""
+        if self.may_be_inverted and MOST_CHANGE < self.changed_share < 1 and self.pixels.total() > WINDOW**2:
+            ground = name_of(max(self.unchanged, key=self.pixels.__getitem__))
+            raise InputError(
+                f"{self.changed_share:.0%} of the labels of {labels} would be change, so they may be inverted. "
+                f"If they are, add --change-value {ground}; if not, --change-value 'not {ground}'."
+            )
 
     def stored(self) -> dict[str, Any]:
         classes = {"change": self.change, "no_change": self.unchanged, "ignored": self.ignored}
@@ -77,6 +93,8 @@ class Legend:
             yield f"warning: {option} matches nothing in the labels of {labels}."
         if not self.change:
             yield f"warning: the labels of {labels} are all empty. If a value means change, give --change-value."
+        elif self.may_be_inverted:
+            yield f"warning: the labels of {labels} are mostly change. If they are inverted, set --change-value."
 
 
 def decide(censuses: Sequence[Census], options: ReadOptions | None, named_by: str = "--change-value") -> Legend:
@@ -132,19 +150,13 @@ def decide(censuses: Sequence[Census], options: ReadOptions | None, named_by: st
             f"{survey.holdings()}. With {in_words(unlabelled)} ignored, none means no change, so marking everything "
             "would be right. Drop that --ignore-value; if some ground is known not to have changed, give --unchanged."
         )
-    legend = Legend(
-        change=frozenset(change), ignored=frozenset(ignored), pixels=survey.pixels, unmatched=tuple(unmatched)
+    return Legend(
+        change=frozenset(change),
+        ignored=frozenset(ignored),
+        pixels=survey.pixels,
+        unmatched=tuple(unmatched),
+        is_named=is_named,
     )
-    is_drawn = any(
-        isinstance(value, str) for value in change | legend.unchanged
-    )  # Polygons, or marks on a clear ground.
-    if options and not (is_named or is_drawn) and MOST_CHANGE < legend.changed_share < 1:
-        ground = name_of(max(legend.unchanged, key=survey.pixels.__getitem__))
-        raise InputError(
-            f"{survey.holdings()}, and {legend.changed_share:.0%} of the pixels would be change, so the labels may be "
-            f"inverted. If they are, add --change-value {ground}; if not, --change-value 'not {ground}'."
-        )
-    return legend
 
 
 def _has_holes(census: Census, ignored: set[Value]) -> bool:
