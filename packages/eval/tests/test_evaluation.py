@@ -51,6 +51,7 @@ def test_windows_scenes_and_cases_by_hand():
     assert [(size["objects"], size["recall"]) for size in method["objects"][:3]] == [(1, 1), (0, None), (1, 2 / 3)]
     assert result["worst"] == ["set/test/wide@0,64", "set/test/wide@0,128"]
     assert result["best"] == ["set/test/wide@0,0", "set/test/small@0,0"]  # Not wide@0,64, which is among the worst.
+    assert Path(result.pop("answers")).exists()
     assert json.loads(Path(result.pop("json")).read_text()) | {"page": "report/report.html"} == result
 
 

@@ -23,7 +23,7 @@ VOTES = 3
 SLACK = 2
 
 LANDMARK = np.dtype([("key", np.int64), ("place", np.int16, 2), ("turn", np.int8)])
-type Landmarks = Shaped[np.ndarray, "landmarks"]
+type Landmarks = Shaped[np.ndarray, "_"]
 PLACED = np.dtype([("key", "<i8"), ("place", "<i4", 2), ("turn", "i1"), ("scene", "<i8")])
 type Placed = Shaped[np.ndarray, "_"]
 """Landmarks, at their places in their scenes."""
