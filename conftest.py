@@ -1,6 +1,8 @@
 """Every test runs on four CPU devices, offline, with shapes checked and implicit rank promotion as an error."""
 
+import gc
 import os
+import sys
 from pathlib import Path
 
 os.environ["JAX_PLATFORMS"] = "cpu"
@@ -33,6 +35,14 @@ def compiled_programs(tmp_path_factory):
     os.environ["JAX_COMPILATION_CACHE_DIR"] = GIVEN_CACHE or default
     jax.config.update("jax_compilation_cache_dir", GIVEN_CACHE or default)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+
+
+@pytest.fixture(autouse=True)
+def room_for_programs():
+    """Each compiled program holds some of the 65,530 memory maps that Linux allows, and XLA aborts without them."""
+    if sys.platform == "linux" and Path("/proc/self/maps").read_bytes().count(b"\n") > 20_000:
+        jax.clear_caches()
+        gc.collect()
 
 
 @pytest.fixture(autouse=True)

@@ -20,6 +20,7 @@ from quakecd.train.checkpoints.manifest import Manifest
 pytestmark = pytest.mark.slow
 
 BRIEF = ["stages.traces.steps=2", "stages.traces.crop=64", "stages.traces.optimizer=adamw"]
+BRIEF += ["stages.traces.keep_start=false"]  # A start that is kept also keeps its own pixel size.
 
 
 def write_pair(folder, metres=None):
