@@ -88,6 +88,7 @@ def test_round_trip_keeps_every_changed_pixel_and_adds_no_leaf(codec, seed):
     np.testing.assert_array_equal(decoded.reshape(blocks).all((2, 4)), masks.reshape(blocks).any((2, 4)))
 
 
+@pytest.mark.slow
 @dialects
 @given(seed=seeds)
 def test_decoder_and_reward_agree_with_the_plain_ones_on_corrupted_sequences(codec, seed):

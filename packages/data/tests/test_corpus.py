@@ -208,6 +208,7 @@ def test_the_noise_filter_drops_training_windows_only(tmp_path):
     assert len(corpus.entries) == 8
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("keep_leaks", [False, True])
 def test_each_kind_of_leak_is_found_across_sources_and_nothing_else(source, tmp_path, keep_leaks):
     planted = plant_leaks(source / "test", "00000.png", tmp_path / "other")

@@ -135,6 +135,7 @@ def pair(tmp_path):
     return SinglePair(*dates, write(tmp_path / "label.tif", np.uint8(TRUE[None])))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("resolution", [0.3, 1, 1.7, 3])
 def test_evaluating_is_predicting_then_scoring_at_any_resolution(resolution, pair, tmp_path):
     unchanged = write(tmp_path / "unchanged.tif", np.uint8(boxes(SHAPE, (0, 0, 45, 96))[None]))

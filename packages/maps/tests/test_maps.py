@@ -128,6 +128,7 @@ def test_a_scene_too_large_to_read_whole_is_mapped():
     np.testing.assert_array_equal(read()[0].filled(), 255 * CHANGE)
 
 
+@pytest.mark.slow
 def test_a_map_is_a_fresh_lossless_cog_with_colours_on_the_grid_of_its_input():
     change = np.kron(CHANGE, np.ones((8, 8), bool))
     write("before.tif", np.full(change.shape, 50), compress="jpeg")

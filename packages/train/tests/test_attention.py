@@ -58,6 +58,7 @@ def test_splash_equals_xla_in_interpret_mode(case):
     assert_same_as_xla(case, "splash")
 
 
+@pytest.mark.slow
 @cases
 def test_the_mask_given_to_cudnn_is_right(case, monkeypatch):
     """cuDNN needs a GPU even to lower, so JAX's own implementation takes its arguments here."""

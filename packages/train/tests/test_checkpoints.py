@@ -22,6 +22,7 @@ def folder(tmp_path):
     return Path(tmp_path) / "étape 1"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("devices", [4, 2, 1])
 def test_a_checkpoint_opens_on_another_mesh(devices, folder):
     policy = create_sharded(lambda policy: policy, MeshShape(data=1, fsdp=2, tensor=2).build(), toys.policy())
