@@ -23,6 +23,7 @@ from typer.testing import CliRunner
 
 import toys
 from quakecd.cli.main import app
+from quakecd.data.corpus.storage import Corpus
 from quakecd.train import Detector, InputError, Rollout, load_policy, save_policy, train
 from quakecd.train.stages import sft
 from quakecd.train.training.monitor import Monitor, console
@@ -267,4 +268,4 @@ def test_grpo_that_does_only_harm_hands_on_its_start_and_the_ground_that_it_trai
         "--json",
     ]
     scored = json.loads(CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False).stdout)
-    assert (scored["left_out"], scored["images"]) == (24, 2)
+    assert (scored["left_out"], scored["images"]) == (len(Corpus(corpus).training("all")), 2)
