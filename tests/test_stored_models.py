@@ -99,7 +99,7 @@ def test_a_real_pair_is_trained_on_and_evaluated_as_it_comes(
     before, after, labels = real_data / before, real_data / after, real_data / labels
     known = ["--unchanged", real_data / unchanged] if unchanged else []
     pair = ["--before", before, "--after", after, "--labels", labels, *known]
-    run("train", "tune", *pair, "--bands", bands, "-o", "run", "stages.traces.steps=10")
+    run("train", "tune", *pair, "--bands", bands, "-o", "run", "stages.traces.steps=10", BRIEF[-1])
     evaluated = run("evaluate", *pair, "--model", "run", "-o", "report", "--keep-leaks")  # It remembers its bands.
     run("predict", before, after, "--model", "run", "-o", "map.tif")
     assert evaluated["accumulated"] == run("score", "map.tif", labels, *known)["accumulated"]

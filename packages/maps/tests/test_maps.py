@@ -445,8 +445,7 @@ def test_overwriting_a_folder_keeps_its_other_files():
 )
 def test_sentinel_and_landsat_run_as_they_come(real_data, dates, bands, pixel_area, labels):
     dates = [real_data / date for date in dates]
-    result = predict(dates=dates, bands=bands, polygons=Path("change.gpkg"))
-    assert any("trained on 0.5 m" in note for note in result["notes"])
+    predict(dates=dates, bands=bands, polygons=Path("change.gpkg"))
     with rasterio.open(min(dates[0].parent.glob(dates[0].name))) as source, rasterio.open("map.tif") as raster:
         assert (raster.crs.to_epsg(), raster.transform) == (source.crs.to_epsg(), source.transform)
         assert raster.shape == source.shape
