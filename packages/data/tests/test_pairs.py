@@ -336,8 +336,17 @@ def test_a_model_supplies_the_bands_and_the_resolution_of_its_own_imagery():
     assert (asked.before.bands, asked.model_grid.shape) == ("bands 1, 2, 3", (40, 56))
 
     plain = Pair.find(write("rgb.tif", RGB, {}), "rgb.tif", ReadOptions(trained=trained))
-    np.testing.assert_array_equal(plain.read_whole().images[0].transpose(2, 0, 1), RGB)
-    assert sum(note.startswith("warning") for note in notes_on_imagery([plain])) == 2  # Its bands, and its stretch.
+    assert plain.before.bands == "bands 1, 2, 3"
+    assert sum(note.startswith("warning") for note in notes_on_imagery([plain])) == 1  # Its bands.
+
+
+@pytest.mark.parametrize("stretched", [False, True])
+def test_a_model_that_learned_from_stretched_imagery_sees_a_dim_8_bit_copy_alike(stretched):
+    dim, options = RGB // 4 + 20, ReadOptions(trained=ImageryProfile(stretched=stretched))
+    deep = Pair.find(write("deep.tif", dim.astype(np.uint16) * 40 + 1000), "deep.tif").read_whole().images[0]
+    pair = Pair.find(write("dim.tif", dim), "dim.tif", options)
+    np.testing.assert_allclose(pair.read_whole().images[0], deep if stretched else dim.transpose(1, 2, 0), atol=1)
+    assert profile_of([pair]).stretched == stretched
 
 
 @pytest.mark.parametrize("bands", [RGB, DEEP])

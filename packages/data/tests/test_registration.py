@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from scipy import ndimage
 
 from quakecd.data.corpus.building import build_corpus
+from quakecd.data.errors import InputError
 from quakecd.data.io.names import match_dates
 from quakecd.data.io.notes import notes_on_findings
 from quakecd.data.io.options import ReadOptions, SinglePair
@@ -111,11 +112,14 @@ def test_other_ground_is_not_moved_and_is_warned_of_if_it_is_too_large_to_have_a
     assert (seen.images[1, ..., 0] == after).all()
 
 
-def test_an_offset_that_differs_across_the_scene_is_warned_of(tmp_path):
-    scene = ground(0, 612)
-    after = np.hstack([seen_from(scene, 0, 15)[:, :256], seen_from(scene, 0, -15)[:, 256:]])
-    _, offset, note = registered(tmp_path, seen_from(scene), after)
-    assert (offset.right, "differs across the scene" in note) == (0, True)
+@pytest.mark.parametrize("kind", ["two strips", "turned"])
+def test_an_offset_that_differs_across_the_scene_is_refused(tmp_path, kind):
+    scene = ground(0, 1124)
+    after = seen_from(ndimage.rotate(scene, 2, reshape=False, order=1))
+    if kind == "two strips":
+        after = np.hstack([seen_from(scene, 0, 15)[:, :512], seen_from(scene, 0, -15)[:, 512:]])
+    with pytest.raises(InputError, match=r"b\.tif from the earlier date differs across the scene.*--no-register"):
+        registered(tmp_path, seen_from(scene), after)
 
 
 @pytest.mark.parametrize("register", [None, True])

@@ -103,7 +103,14 @@ def test_agreement_is_reported_and_compared():
     assert result["comparisons"][0]["difference"]["agreement"] == 1
 
 
-@pytest.mark.parametrize("change", [{"side": 128}, {"profile": lambda row: ImageryProfile(bands=("3", "2", "1"))}])
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"side": 128},
+        {"profile": lambda row: ImageryProfile(bands=("3", "2", "1"))},
+        {"profile": lambda row: ImageryProfile(stretched=True)},
+    ],
+)
 def test_models_that_need_other_windows_are_refused(change):
     write(1)
     with pytest.raises(InputError, match="cannot be shown the same windows"):

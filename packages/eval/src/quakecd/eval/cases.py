@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from jaxtyping import Bool, Shaped
 
+from quakecd.data.corpus.ground import record_of
 from quakecd.data.corpus.sources import SPLITS, find_scenes
 from quakecd.data.corpus.splits import split_in
 from quakecd.data.corpus.storage import Corpus, Entry
@@ -99,6 +100,8 @@ class Cases(NamedTuple):
     """What the labels of each source were taken to mean. A corpus of format 1 may not say."""
     resolutions: Callable[[ImageryProfile | None], list[float | None]] = lambda trained: []
     """What each scene would be resampled to, for a model of that profile."""
+    has_8_bit: bool = False
+    """Whether some scene is stretched for some models, and not for others."""
 
 
 class Row(NamedTuple):
@@ -216,9 +219,9 @@ def of_corpus(
 
 def _rows_of(scenes: Mapping[str, Sequence[Entry]], targets: Mapping[str, str | None]) -> dict[str, Row]:
     """Scenes share imagery if a window of each has its pixels in one record."""
-    rows, owners = dict[str, Row](), dict[tuple[int, int], str]()
+    rows, owners = dict[str, Row](), dict[int, str]()
     for scene, entries in scenes.items():
-        records = [(it.shard, it.record if it.image_record is None else it.image_record) for it in entries]
+        records = [*map(record_of, entries)]
         imagery = next((owners[record] for record in records if record in owners), scene)
         owners.update(dict.fromkeys(records, imagery))
         rows[scene] = Row(entries[0].split, imagery, entries[0].prompt, targets[entries[0].source])
@@ -264,7 +267,8 @@ def _of_data_set(data: Source, name: str | None, options: ReadOptions, track: Tr
         def resolutions(other: ImageryProfile | None) -> list[float | None]:
             return [choose_resolution(it.pair.dates, it.pair.overlap, options.for_model(other)) for it in pairs]
 
-        return Cases(cases([each for each in pairs if each.scene.id in own], side), legends, resolutions)
+        has_8_bit = any(each.pair.is_8_bit for each in pairs)
+        return Cases(cases([each for each in pairs if each.scene.id in own], side), legends, resolutions, has_8_bit)
 
     return Split(
         name=name,

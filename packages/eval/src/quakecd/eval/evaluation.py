@@ -115,7 +115,8 @@ def _require_same_windows(methods: Sequence[Method], split: Split, cases: Cases)
     def needs(method: Method) -> dict[str, Any]:
         imagery = method.profile_for(split) or ImageryProfile()
         bands = None if split.has_own_bands else imagery.bands
-        return {"window": method.side, "--bands": bands, "--resolution": cases.resolutions(imagery)}
+        stretch = cases.has_8_bit and imagery.stretched
+        return {"window": method.side, "--bands": bands, "--resolution": cases.resolutions(imagery), "stretch": stretch}
 
     first, *others = [method for method in methods if method.side] or methods[:1]
     for other in others:

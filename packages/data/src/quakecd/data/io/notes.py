@@ -31,7 +31,7 @@ def profile_of(pairs: Sequence[Pair]) -> ImageryProfile:
         band_count=count,
         resolution=statistics.median_low(seen) if seen and is_resampled else None,
         pixel_size=float(f"{statistics.median(sizes):.3g}") if len(sizes) == len(pairs) else None,
-        stretched=not all(pair.is_8_bit for pair in pairs),
+        stretched=any(pair.is_stretched for pair in pairs),
     )
 
 
@@ -39,9 +39,10 @@ def notes_on_imagery(pairs: Sequence[Pair]) -> Iterator[str]:
     for before, after in dict.fromkeys((pair.before.bands, pair.after.bands) for pair in pairs):
         used = before if before == after else f"{before} before, and from {after} after"
         yield f"Red, green and blue are read from {used}."
-    if not all(pair.is_8_bit for pair in pairs):
-        low, high = PERCENTILES
-        yield f"Imagery that is not 8-bit is stretched, band by band, from {low}% to {high}% of its values."
+    if stretched := [pair for pair in pairs if pair.is_stretched]:
+        (low, high), has_8_bit = PERCENTILES, any(pair.is_8_bit for pair in stretched)
+        subject = "As the model's own was, this imagery" if has_8_bit else "Imagery that is not 8-bit"
+        yield f"{subject} is stretched, band by band, from {low}% to {high}% of its values."
     if apart := [pair for pair in pairs if not pair.before.grid.matches(pair.after.grid)]:
         first, (height, width) = apart[0], apart[0].overlap.shape
         others = f" So are {len(apart) - 1} more pair(s)." if len(apart) > 1 else ""
@@ -72,11 +73,6 @@ def _notes_on_offsets(offsets: Sequence[Offset]) -> Iterator[str]:
             f"Registered: {files(moved)} lay {'at most ' * (len(moved) > 1)}{way} of the earlier date"
             f"{f', or {metres:.1f} m' if metres else ''}. That offset is corrected; --no-register would leave it."
         )
-    if uneven := [it for it in offsets if not it.is_even]:
-        yield (
-            f"warning: the offset of {files(uneven)} differs across the scene, so no shift can mend it, and edges may "
-            "be marked as change. Warp it onto the earlier date by control points."
-        )
     if unrelated := [it for it in offsets if not it.is_related]:
         yield (
             f"warning: nothing in {files(unrelated)} matches the earlier date at any offset, so nothing is moved. "
@@ -104,8 +100,6 @@ def _notes_on_profile(pairs: Sequence[Pair], trained: ImageryProfile) -> Iterato
             yield f"The model was trained with {flag}, which is used here too."
         else:
             yield f"warning: the model was trained with {flag}. If this imagery is laid out as that was, add it."
-    if trained.stretched and all(pair.is_8_bit for pair in pairs):
-        yield "warning: the model was trained on imagery that was stretched to 8 bits, and this is used as it is."
 
 
 def _notes_on_pixel_size(pairs: Sequence[Pair], wanted: PixelRange) -> Iterator[str]:

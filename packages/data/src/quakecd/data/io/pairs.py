@@ -140,6 +140,11 @@ class Pair:
     def is_8_bit(self) -> bool:
         return all(date.is_8_bit for date in self.dates)
 
+    @property
+    def is_stretched(self) -> bool:
+        """A model that learned from stretched imagery gets that contrast at any depth."""
+        return not self.is_8_bit or bool(self.options.trained and self.options.trained.stretched)
+
     def read_whole(self, on_finding: OnFinding = lambda finding: None) -> Seen:
         require_readable_size(self.model_grid.shape, self.before.name)
         with self.open(on_finding, quietly) as read:
@@ -179,7 +184,7 @@ class Pair:
     def open(self, on_finding: OnFinding = lambda finding: None, track: Track = quietly) -> Iterator[Read]:
         """The files stay open from the first pass to the last, so one that fits GDAL's cache is decoded once."""
         is_local = not any(is_remote(date.name) for date in self.dates)
-        needed = self.overlap if is_local and not self.is_8_bit else self.grid
+        needed = self.overlap if is_local and self.is_stretched else self.grid
         with contextlib.ExitStack() as files:
             readers = [files.enter_context(date.open(needed, self.options, on_finding)) for date in self.dates]
             shifts = [(0.0, 0.0)] * self.images
@@ -191,7 +196,7 @@ class Pair:
                 x, y = self._measure_offset(readers, on_finding)
                 shifts = [(-x, -y), (0, 0)] if self.options.labels_on == "after" else [(0, 0), (x, y)]
             stretches = [Stretch()] * (3 * self.images)
-            if not self.is_8_bit:
+            if self.is_stretched:
                 surveyed = _survey_stretches(read_dates, self.overlap) if needed != self.overlap else None
                 stretches = surveyed or _measure_stretches(read_dates, self.images, needed, track)
 

@@ -16,6 +16,7 @@ from jaxtyping import Bool, Complex, Float
 from rasterio.windows import Window
 from scipy import fft, ndimage
 
+from quakecd.data.errors import InputError
 from quakecd.data.io.bands import Pixels
 from quakecd.data.io.grids import Grid
 
@@ -54,8 +55,6 @@ class Offset(NamedTuple):
     right: int = 0
     metres: float | None = None
     is_measured: bool = True
-    is_even: bool = True
-    """False if parts of the scene are offset in different ways."""
     is_related: bool = True
     """False if the scene is large, and yet nothing in the dates matches at any offset."""
 
@@ -88,9 +87,15 @@ class _Match(NamedTuple):
         """From the offset of each block that has one of its own."""
         return np.array([math.dist(peak.shift, shift) for peak in self.by_block if peak.is_clear], float)
 
-    def is_even(self, shift: Shift, shrink: int) -> bool:
-        apart = self.distances(shift) >= NEAR * shrink
-        return bool(apart.sum() < max(2, len(apart) / 3))
+    def require_even(self, shift: Shift, shrink: int, file: str) -> None:
+        """Refuses a scene if much of it would still lie apart after the shift. A few blocks may, where towers lean."""
+        distances = self.distances(shift)
+        if (distances >= NEAR * shrink).sum() >= max(2, len(distances) / 3, len(self.by_block) / 4):
+            raise InputError(
+                f"The offset of {file} from the earlier date differs across the scene, and parts would stay "
+                f"{distances.max():.0f} px apart, so their edges would be marked as change. Warp it onto the earlier "
+                "date by control points, or cut the scene into parts. --no-register maps it as it lies."
+            )
 
     def improves(self, shift: Shift) -> bool:
         """Whether most blocks come closer to their own offsets."""
@@ -112,12 +117,16 @@ def measure_offset(read: ReadBoth, scene: Grid, shrinks: Sequence[int], file: st
             shift = _rounded(found.peak.shift)
             least = max(NEGLIGIBLE, finest) * shrink / finest  # A coarse level is less exact.
             if math.hypot(*shift) < least or not found.improves(shift):
-                return Offset(file, is_even=found.is_even((0, 0), shrink))
-            metres = scene.resolution and scene.resolution * math.hypot(*shift)
-            return Offset(file, *shift, metres, is_even=found.is_even(shift, shrink))
+                shift = 0, 0
+            for each in {finest, shrink}:  # A coarse level takes offsets that differ a little for one.
+                match(each, start).require_even(shift, each, file)
+            if shift == (0, 0):
+                return Offset(file)
+            return Offset(file, *shift, scene.resolution and scene.resolution * math.hypot(*shift))
     first = match(finest, (0, 0))
+    first.require_even((0, 0), finest, file)
     is_related = len(first.by_block) < BLOCKS or any(match(it, (0, 0)).peak.height >= SIGNIFICANT for it in shrinks)
-    return Offset(file, is_measured=False, is_even=first.is_even((0, 0), finest), is_related=is_related)
+    return Offset(file, is_measured=False, is_related=is_related)
 
 
 def pyramid(shape: tuple[int, int], finest: int, coarsest: int) -> list[int]:

@@ -52,7 +52,7 @@ class Detector:
     ) -> Detection:
         """The mask for two dates or one image: `uint8[height, width, 3]` arrays, or rasters that fit in memory.
 
-        Rasters give the map that `predict` would write. Arrays are neither registered nor resampled.
+        Rasters give the map that `predict` would write. Arrays are not registered, resampled or stretched.
         """
         model, given = self._asking(find, prompt), [before] if after is None else [before, after]
         require_images(model.images, len(given), "the call")

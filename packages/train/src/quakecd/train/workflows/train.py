@@ -189,7 +189,7 @@ def _inherited_profile(base: Path | None, find: str | None) -> ImageryProfile | 
         profile = dataclasses.replace(profile, pixel_size=None, pixel_range=None)
     elif targets:
         profile = targets[target_index(targets, find)].imagery(profile)
-    return dataclasses.replace(profile, stretched=False)
+    return profile
 
 
 def _require_needs_met(recipe: Recipe, base: Path | None) -> None:
