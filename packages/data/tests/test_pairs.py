@@ -346,7 +346,7 @@ def test_a_model_that_learned_from_stretched_imagery_sees_a_dim_8_bit_copy_alike
     deep = Pair.find(write("deep.tif", dim.astype(np.uint16) * 40 + 1000), "deep.tif").read_whole().images[0]
     pair = Pair.find(write("dim.tif", dim), "dim.tif", options)
     np.testing.assert_allclose(pair.read_whole().images[0], deep if stretched else dim.transpose(1, 2, 0), atol=1)
-    assert profile_of([pair]).stretched == stretched
+    assert profile_of([pair, pair, Pair.find("deep.tif", "deep.tif")]).stretched == stretched
 
 
 @pytest.mark.parametrize("bands", [RGB, DEEP])

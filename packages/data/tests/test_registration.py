@@ -112,14 +112,22 @@ def test_other_ground_is_not_moved_and_is_warned_of_if_it_is_too_large_to_have_a
     assert (seen.images[1, ..., 0] == after).all()
 
 
-@pytest.mark.parametrize("kind", ["two strips", "turned"])
-def test_an_offset_that_differs_across_the_scene_is_refused(tmp_path, kind):
-    scene = ground(0, 1124)
-    after = seen_from(ndimage.rotate(scene, 2, reshape=False, order=1))
-    if kind == "two strips":
-        after = np.hstack([seen_from(scene, 0, 15)[:, :512], seen_from(scene, 0, -15)[:, 512:]])
+def test_an_offset_that_differs_across_the_scene_is_refused(tmp_path):
+    scene = ground(0, 612)
+    after = np.hstack([seen_from(scene, 20, 0)[:, :256], seen_from(scene, -20, 0)[:, 256:]])
     with pytest.raises(InputError, match=r"b\.tif from the earlier date differs across the scene.*--no-register"):
         registered(tmp_path, seen_from(scene), after)
+
+
+@pytest.mark.parametrize(("degrees", "scale", "stays"), [(1.2, 1, "before"), (-5, 1, "after"), (3, 1.05, "before")])
+def test_a_rotation_and_a_scale_are_undone(tmp_path, degrees, scale, stays):
+    scene, turn = ground(0, 612), np.exp(-1j * np.radians(degrees)) / scale
+    matrix = np.array([[turn.real, turn.imag], [-turn.imag, turn.real]])
+    after = seen_from(ndimage.affine_transform(scene, matrix, 305.5 - matrix @ [305.5, 305.5], order=1), 9, -14)
+    (images, valid), offset, note = registered(tmp_path, seen_from(scene), after, labels_on=stays)
+    assert (offset.degrees, 100 * offset.scale) == pytest.approx((degrees, 100 * scale), abs=0.3)
+    assert (offset.down, offset.right, "was turned by" in note) == (9, -14, True)
+    assert np.corrcoef(images[:, valid, 0])[0, 1] > 0.9
 
 
 @pytest.mark.parametrize("register", [None, True])

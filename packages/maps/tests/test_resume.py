@@ -12,6 +12,7 @@ import pytest
 from quakecd.data.errors import InputError
 from quakecd.data.io.options import ImageryProfile, ReadOptions
 from quakecd.data.io.rasters import write_image
+from quakecd.data.io.registration import Offset, UnevenOffsetError
 from quakecd.data.io.review_settings import ReviewSettings
 from quakecd.data.work import Team
 from quakecd.maps.calibration import UNCALIBRATED
@@ -66,6 +67,21 @@ def test_a_stopped_command_goes_on_from_its_finished_scenes():
     assert predict(model := Marker(), "maps") == predict(Marker(), "whole")
     assert model.scenes == {3, 4}
     assert not list(Path().glob(".*"))
+
+
+def test_pairs_that_cannot_be_registered_are_named_together_and_the_rest_are_kept(monkeypatch):
+    def measure(read, scene, shrinks, file):
+        if Path(file).stem in "13":
+            raise UnevenOffsetError("uneven.")
+        return Offset(file)
+
+    monkeypatch.setattr("quakecd.data.io.pairs.measure_offset", measure)
+    with pytest.raises(InputError, match=r"uneven. Move these pairs out.*\s+B/1.png\s+B/3.png$"):
+        predict(first := Marker(), "maps")
+    for path in Path().glob("[AB]/[13].png"):
+        path.unlink()
+    predict(second := Marker(), "maps")
+    assert (first.scenes, second.scenes) == ({0, 2, 4}, set())
 
 
 def test_a_command_that_fails_deletes_no_finished_scene(monkeypatch):

@@ -8,19 +8,20 @@ import itertools
 import json
 import shutil
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from quakecd.codec import Status
+from quakecd.data.errors import InputError, listing
 from quakecd.data.io.files import staged
 from quakecd.data.io.fill import Fill
 from quakecd.data.io.grids import Grid
 from quakecd.data.io.pairs import Cutout, Finding, Pair
 from quakecd.data.io.rasters import files_read_by
-from quakecd.data.io.registration import Offset
+from quakecd.data.io.registration import Offset, UnevenOffsetError
 from quakecd.data.io.review_settings import ReviewSettings
 from quakecd.data.work import Track, ahead
 from quakecd.maps.features import Feature, Features, areas_of
@@ -90,15 +91,22 @@ def scene_key(pair: Pair, name: str, settings: Any) -> str:
 
 
 def predict_scenes(model: Model, scenes: Sequence[Scene], products: Products, track: Track) -> None:
-    """One batch is read while the model answers the one before it, and the one before that is written."""
+    """One batch is read while the model answers the one before it, and the one before that is written.
+
+    Pairs that cannot be registered are refused together, once the others are finished.
+    """
     pairs, findings, flat = [scene.pair for scene in scenes], list[Finding](), itertools.chain.from_iterable
-    cutouts = (
-        SceneWindow(number, cutout)
-        for number, pair in enumerate(pairs)
-        for cutout in pair.cutouts(model.window, findings.append, track)
-    )
+    refused = dict[str, UnevenOffsetError]()
+
+    def windows_of_all() -> Generator[SceneWindow[Cutout]]:
+        for number, pair in enumerate(pairs):
+            try:
+                yield from (SceneWindow(number, it) for it in pair.cutouts(model.window, findings.append, track))
+            except UnevenOffsetError as error:
+                refused[pair.after.name] = error
+
     with (
-        contextlib.closing(cutouts),
+        contextlib.closing(windows_of_all()) as cutouts,
         ahead(itertools.batched(cutouts, model.batch)) as read,
         ahead(itertools.batched(predict_windows(model, flat(read), products.mask_options), model.batch)) as answered,
     ):
@@ -114,6 +122,9 @@ def predict_scenes(model: Model, scenes: Sequence[Scene], products: Products, tr
                 tally = _write(dataclasses.replace(scene, folder=draft), windows, products, grain, settings)
                 own = [(type(it).__name__, *it) for it in [*findings] if it.file in names]
                 (draft / _SUMMARY).write_text(json.dumps([tally, own], default=float))
+    if refused:
+        rest = f" Move these pairs out and run the command again; the other scenes are kept:{listing(refused)}"
+        raise InputError(f"{next(iter(refused.values()))}{rest * (len(pairs) > 1)}")
 
 
 def _write(

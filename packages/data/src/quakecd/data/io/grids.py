@@ -62,9 +62,9 @@ class Grid:
         a, b, _, d, e, _ = self.transform[:6]
         return a * right + b * down, d * right + e * down
 
-    def moved(self, x: float, y: float) -> Grid:
-        """By so much, in its own coordinates."""
-        return Grid(self.shape, Affine.translation(x, y) @ self.transform, self.crs) if x or y else self
+    def moved(self, motion: Affine) -> Grid:
+        """The motion is in its own coordinates."""
+        return self if motion == Affine.identity() else Grid(self.shape, motion @ self.transform, self.crs)
 
     def resized(self, shape: tuple[int, int]) -> Grid:
         """The same ground in another number of pixels."""

@@ -31,7 +31,7 @@ def profile_of(pairs: Sequence[Pair]) -> ImageryProfile:
         band_count=count,
         resolution=statistics.median_low(seen) if seen and is_resampled else None,
         pixel_size=float(f"{statistics.median(sizes):.3g}") if len(sizes) == len(pairs) else None,
-        stretched=any(pair.is_stretched for pair in pairs),
+        stretched=sum(pair.is_stretched for pair in pairs) > len(pairs) / 2,
     )
 
 
@@ -72,6 +72,11 @@ def _notes_on_offsets(offsets: Sequence[Offset]) -> Iterator[str]:
         yield (
             f"Registered: {files(moved)} lay {'at most ' * (len(moved) > 1)}{way} of the earlier date"
             f"{f', or {metres:.1f} m' if metres else ''}. That offset is corrected; --no-register would leave it."
+        )
+    if turned := [it for it in offsets if it.degrees or it.scale != 1]:
+        yield (
+            f"Registered: {files(turned)} was turned by {turned[0].degrees:.2f} degrees and scaled by "
+            f"{turned[0].scale:.3f} against the earlier date. That is corrected; --no-register would leave it."
         )
     if unrelated := [it for it in offsets if not it.is_related]:
         yield (

@@ -11,6 +11,7 @@ from typing import NamedTuple, Self
 import numpy as np
 import shapely
 from jaxtyping import Bool, Int, Shaped, UInt8
+from rasterio import Affine
 from rasterio.windows import Window
 
 from quakecd.data.errors import InputError
@@ -187,14 +188,14 @@ class Pair:
         needed = self.overlap if is_local and self.is_stretched else self.grid
         with contextlib.ExitStack() as files:
             readers = [files.enter_context(date.open(needed, self.options, on_finding)) for date in self.dates]
-            shifts = [(0.0, 0.0)] * self.images
+            motions = [Affine.identity()] * self.images
 
             def read_dates(grid: Grid) -> list[Pixels]:
-                return [reader.read(grid.moved(*shift)) for reader, shift in zip(readers, shifts, strict=True)]
+                return [reader.read(grid.moved(motion)) for reader, motion in zip(readers, motions, strict=True)]
 
             if self.options.register and self.images == 2:
-                x, y = self._measure_offset(readers, on_finding)
-                shifts = [(-x, -y), (0, 0)] if self.options.labels_on == "after" else [(0, 0), (x, y)]
+                motion = self._measure_offset(readers, on_finding)
+                motions = [~motion, motions[1]] if self.options.labels_on == "after" else [motions[0], motion]
             stretches = [Stretch()] * (3 * self.images)
             if self.is_stretched:
                 surveyed = _survey_stretches(read_dates, self.overlap) if needed != self.overlap else None
@@ -209,8 +210,8 @@ class Pair:
 
             yield read
 
-    def _measure_offset(self, readers: Sequence[DateReader], on_finding: OnFinding) -> tuple[float, float]:
-        """In the map's coordinates. It is whole pixels, so moving a date does not blur it.
+    def _measure_offset(self, readers: Sequence[DateReader], on_finding: OnFinding) -> Affine:
+        """In the map's coordinates. A shift is whole pixels, so it does not blur a date.
 
         It depends on the files alone, and not on the area, the options or the model, so every command finds the same.
         """
@@ -221,7 +222,7 @@ class Pair:
             lambda first, second: (before.read(first), after.read(second)), self.overlap, shrinks, self.after.name
         )
         on_finding(offset)
-        return self.overlap.step(offset.down, offset.right)
+        return offset.motion(self.overlap)
 
 
 def _bands_and_mask(

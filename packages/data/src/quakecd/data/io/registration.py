@@ -1,10 +1,12 @@
-"""The offset between two dates, by correlating the directions of their edges in blocks across the scene.
+"""The offset between two dates: a shift, and where that is not enough, a rotation and a scale.
 
-Each level of a pyramid proposes an offset. A proposal counts only if the dates, read again at that offset, give one
+Each level of a pyramid proposes a shift. A proposal counts only if the dates, read again at that offset, give one
 peak that stands clear of noise and of every other. Coarse levels cover more ground, and so cost more to read: they are
 tried only while no proposal has held.
 """
 
+import cmath
+import dataclasses
 import functools
 import itertools
 import math
@@ -12,39 +14,33 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Complex, Float
+from jaxtyping import Float
+from rasterio import Affine
 from rasterio.windows import Window
-from scipy import fft, ndimage
+from scipy import ndimage
 
 from quakecd.data.errors import InputError
 from quakecd.data.io.bands import Pixels
+from quakecd.data.io.correlation import NEAR, SIGNIFICANT, Peak, Shift, common_peak, correlate
 from quakecd.data.io.grids import Grid
 
 SIDE, SMALLEST_SIDE = 256, 64
 BLOCKS, PLACES_A_SIDE = 16, 8
 """So many blocks are used, from a lattice of places, since much of a mosaic may be empty."""
-CUT_OFF = 0.2
-"""In cycles a pixel. Finer detail is mostly noise and compression."""
-SPECTRAL_LINE = 4
-"""A frequency this much stronger than those around it belongs to a repeating pattern."""
-SIGNIFICANT = 6.5
-"""A peak's height, in standard deviations of the correlation."""
-RIVAL = 0.7
-"""A second peak of this share of the highest leaves the offset in doubt."""
-REPEATS = 0.5
-"""A significant second peak of this share of the highest shows a repeating pattern in a block."""
-NEAR = 12
-"""In pixels. Closer peaks are one match, since roofs lean by as much against the ground."""
-NEGLIGIBLE = 3
-"""In pixels."""
+NEGLIGIBLE, APART = 3, 16
+"""In pixels: an offset that is left alone, and one that would spoil a map."""
+TURNS = [cmath.rect(1, math.radians(degrees)) for degrees in np.linspace(-6, 6, 9) if degrees]
+ZOOMS = [0.925, 0.95, 0.975, 1.025, 1.05, 1.075]
+"""Between two of either, a block still matches."""
+BETTER = 1.3
+"""How much higher a rotation or a scale must raise the peak, to be applied."""
 
-type Shift = tuple[float, float]
-"""Down and right, in the scene's pixels."""
 type ReadBoth = Callable[[Grid, Grid], Sequence[Pixels]]
 """Reads the earlier date on the first grid, and the later one on the second."""
-type Field = Complex[np.ndarray, "height width"]
-type Surface = Float[np.ndarray, "height width"]
-"""A value for each shift, in the order of an FFT."""
+
+
+class UnevenOffsetError(InputError):
+    """No one shift, rotation and scale aligns the dates."""
 
 
 class Offset(NamedTuple):
@@ -57,76 +53,192 @@ class Offset(NamedTuple):
     is_measured: bool = True
     is_related: bool = True
     """False if the scene is large, and yet nothing in the dates matches at any offset."""
+    degrees: float = 0
+    """Clockwise, about the scene's centre."""
+    scale: float = 1
 
-
-class _Correlation(NamedTuple):
-    values: Surface
-    variance: Surface
-    """What it would be between unrelated dates."""
-    repeats: bool
-
-
-class _Peak(NamedTuple):
-    shift: Shift
-    height: float = 0
-    rival: float = 0
-    """The height of the highest other one."""
-
-    @property
-    def is_clear(self) -> bool:
-        return self.height >= SIGNIFICANT and self.rival < RIVAL * self.height
+    def motion(self, scene: Grid) -> Affine:
+        """From the coordinates of some ground in the earlier date to those in the later."""
+        return _motion(scene, (self.down, self.right), cmath.rect(self.scale, math.radians(self.degrees)))
 
 
 class _Match(NamedTuple):
-    """The blocks' correlations are added up, so ground that changed is outvoted by ground that did not."""
-
-    peak: _Peak
-    by_block: list[_Peak]
+    peak: Peak
+    """Of all the blocks together."""
+    by_block: list[Peak]
+    places: list[complex]
+    """The blocks' centres, right and down of the scene's."""
 
     def distances(self, shift: Shift) -> Float[np.ndarray, "blocks"]:
         """From the offset of each block that has one of its own."""
         return np.array([math.dist(peak.shift, shift) for peak in self.by_block if peak.is_clear], float)
 
-    def require_even(self, shift: Shift, shrink: int, file: str) -> None:
-        """Refuses a scene if much of it would still lie apart after the shift. A few blocks may, where towers lean."""
-        distances = self.distances(shift)
-        if (distances >= NEAR * shrink).sum() >= max(2, len(distances) / 3, len(self.by_block) / 4):
-            raise InputError(
-                f"The offset of {file} from the earlier date differs across the scene, and parts would stay "
-                f"{distances.max():.0f} px apart, so their edges would be marked as change. Warp it onto the earlier "
-                "date by control points, or cut the scene into parts. --no-register maps it as it lies."
-            )
+    def share_within(self, pixels: float) -> float:
+        """Of the blocks, those whose own offset is so near the common one."""
+        return float((self.distances(self.peak.shift) < pixels).sum() / max(len(self.by_block), 1))
 
     def improves(self, shift: Shift) -> bool:
         """Whether most blocks come closer to their own offsets."""
         after, before = self.distances(shift), self.distances((0, 0))
         return not len(after) or bool(np.median(after) <= np.median(before) / 2)
 
+    def fitted_factor(self) -> complex:
+        """The rotation and scale that the blocks' own offsets show: a median over pairs, which ignores a few."""
+        clear = [
+            (at, complex(*it.shift[::-1])) for at, it in zip(self.places, self.by_block, strict=True) if it.is_clear
+        ]
+        slopes = [(first[1] - second[1]) / (first[0] - second[0]) for first, second in itertools.combinations(clear, 2)]
+        return 1 + complex(np.median(np.real(slopes)), np.median(np.imag(slopes))) if slopes else 1
+
+
+class _Found(NamedTuple):
+    shift: tuple[int, int] | None
+    """None if no proposal held."""
+    matches: dict[int, _Match]
+    """By level, near that shift. The finest comes first."""
+
+    @property
+    def finest(self) -> _Match:
+        return next(iter(self.matches.values()))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Search:
+    """For a shift, with the later date read through a rotation and a scale: the complex number `factor`."""
+
+    read: ReadBoth
+    scene: Grid
+    shrinks: Sequence[int]
+    factor: complex = 1
+    known: dict[tuple[int, Shift], _Match] = dataclasses.field(default_factory=dict, init=False)
+
+    @functools.cached_property
+    def found(self) -> _Found:
+        finest = self.shrinks[0]
+        for level in self.shrinks:
+            proposal = self.match(level).peak.shift
+            for shrink in dict.fromkeys((finest, level)):
+                # Blocks that nearly coincide need no second look. Whole pixels are read with no blur.
+                start = (0, 0) if math.hypot(*proposal) < NEAR * shrink else _rounded(proposal)
+                match = self.match(shrink, start)
+                if not match.peak.is_clear or math.dist(match.peak.shift, proposal) > max(NEAR, 2 * level):
+                    continue
+                shift = _rounded(match.peak.shift)
+                least = max(NEGLIGIBLE, finest) * shrink / finest  # A coarse level is less exact.
+                is_worth_it = self.factor != 1 or (math.hypot(*shift) >= least and match.improves(shift))
+                return _Found(shift if is_worth_it else (0, 0), {it: self.match(it, start) for it in (finest, shrink)})
+        return _Found(None, {finest: self.match(finest)})
+
+    def times(self, factor: complex) -> "_Search":
+        return dataclasses.replace(self, factor=self.factor * factor)
+
+    def match(self, shrink: int, start: Shift = (0, 0)) -> _Match:
+        """With the later date read at `start`."""
+        if (shrink, start) not in self.known:
+            blocks = list(self.blocks(shrink, start))
+            parts = [correlate(*dates) for _, dates in blocks]
+
+            def in_scene(peak: Peak) -> Peak:
+                down, right = start + peak.shift * np.divide(self.scene.shape, self._level(shrink).shape)
+                return peak._replace(shift=(float(down), float(right)))
+
+            peak, by_block = common_peak(parts) if parts else Peak((0, 0)), [common_peak([part]) for part in parts]
+            self.known[shrink, start] = _Match(in_scene(peak), [*map(in_scene, by_block)], [at for at, _ in blocks])
+        return self.known[shrink, start]
+
+    def blocks(self, shrink: int, start: Shift = (0, 0)) -> Iterator[tuple[complex, Sequence[Pixels]]]:
+        """Each one's place, and both dates there."""
+        level = self._level(shrink)
+        moved, centre = level.moved(_motion(self.scene, start, self.factor)), complex(*level.shape[::-1]) / 2
+        # The coarser the level, the fewer blocks, so that the ground that is read grows slowly.
+        count = max(PLACES_A_SIDE**2 // shrink, 4) if min(level.shape) >= SMALLEST_SIDE else 0
+        blocks = (
+            (
+                (complex(at.col_off + at.width / 2, at.row_off + at.height / 2) - centre) * shrink,
+                self.read(level.part(at), moved.part(at)),
+            )
+            for at in itertools.islice(spread_blocks(level.shape), count)
+        )
+        return itertools.islice((block for block in blocks if all(map(_is_usable, block[1]))), BLOCKS)
+
+    def _level(self, shrink: int) -> Grid:
+        height, width = self.scene.shape
+        return self.scene.resized((-(-height // shrink), -(-width // shrink)))
+
 
 def measure_offset(read: ReadBoth, scene: Grid, shrinks: Sequence[int], file: str) -> Offset:
     """`shrinks` are the pyramid's levels, finest first."""
-    finest, match = shrinks[0], functools.cache(functools.partial(_match, read, scene))
-    for level in shrinks:
-        proposal = match(level, (0, 0)).peak.shift
-        for shrink in dict.fromkeys((finest, level)):
-            # Blocks that nearly coincide need no second look. Whole pixels are read with no blur.
-            start = (0, 0) if math.hypot(*proposal) < NEAR * shrink else _rounded(proposal)
-            found = match(shrink, start)
-            if not found.peak.is_clear or math.dist(found.peak.shift, proposal) > max(NEAR, 2 * level):
-                continue
-            shift = _rounded(found.peak.shift)
-            least = max(NEGLIGIBLE, finest) * shrink / finest  # A coarse level is less exact.
-            if math.hypot(*shift) < least or not found.improves(shift):
-                shift = 0, 0
-            for each in {finest, shrink}:  # A coarse level takes offsets that differ a little for one.
-                match(each, start).require_even(shift, each, file)
-            if shift == (0, 0):
-                return Offset(file)
-            return Offset(file, *shift, scene.resolution and scene.resolution * math.hypot(*shift))
-    first = match(finest, (0, 0))
-    first.require_even((0, 0), finest, file)
-    is_related = len(first.by_block) < BLOCKS or any(match(it, (0, 0)).peak.height >= SIGNIFICANT for it in shrinks)
-    return Offset(file, is_measured=False, is_related=is_related)
+    search = _with_best_factor(_Search(read, scene, shrinks))
+    shift, matches = search.found
+    for shrink, match in matches.items():
+        distances, least = match.distances(shift or (0, 0)), 2 if len(match.by_block) <= 4 else 3
+        if (distances >= APART * shrink).sum() >= max(least, len(distances) / 3):  # Fewer may be towers that lean.
+            raise UnevenOffsetError(
+                f"The offset of {file} from the earlier date differs across the scene, as at a mosaic's seam or in "
+                f"hills. Parts would stay {distances.max():.0f} px apart, and their edges be marked as change. Cut the "
+                "scene into parts, or warp it by control points, as QGIS's Georeferencer does. --no-register maps it "
+                "as it lies."
+            )
+    if shift is None:
+        heights = (search.match(shrink).peak.height for shrink in shrinks)
+        is_related = len(search.found.finest.by_block) < BLOCKS or any(height >= SIGNIFICANT for height in heights)
+        return Offset(file, is_measured=False, is_related=is_related)
+    (scale, angle), metres = cmath.polar(search.factor), scene.resolution and scene.resolution * math.hypot(*shift)
+    return Offset(file, *shift, metres if any(shift) else None, degrees=math.degrees(angle), scale=scale)
+
+
+def _with_best_factor(plain: _Search) -> _Search:
+    """A small rotation shows in the blocks' offsets. A larger one smears their peaks, and is found by trial."""
+    match, finest = plain.found.finest, plain.shrinks[0]
+    if len(match.by_block) < 4 or match.share_within(NEGLIGIBLE * finest) > 0.75:
+        return plain
+
+    def is_felt(factor: complex) -> bool:
+        return abs(factor - 1) * max(plain.scene.shape) / 2 >= NEGLIGIBLE * finest
+
+    def refined(search: _Search) -> _Search:
+        factor = search.found.finest.fitted_factor()
+        return search.times(factor) if factor != 1 and is_felt(search.factor * factor) else search
+
+    def height(search: _Search) -> float:
+        return search.found.finest.peak.height * (search.found.shift is not None)
+
+    best = refined(plain)
+    if best.found.finest.share_within(NEAR / 2 * finest) < 0.5 and (tried := _factor_by_trial(plain)) != 1:
+        best = max(best, refined(plain.times(tried)), key=height)
+    if not is_felt(best.factor) or height(best) < BETTER * max(match.peak.height, SIGNIFICANT):
+        return plain
+    return max(best, refined(best), key=height)
+
+
+def _factor_by_trial(search: _Search) -> complex:
+    """On one block of the coarsest level, where most is in view."""
+    if not (block := next(search.blocks(search.shrinks[-1]), None)):
+        return 1
+    before, after = block[1]
+    grey, centre = (
+        np.where(after.valid, after.values.mean(0, dtype=np.float32), np.nan),
+        np.divide(after.valid.shape, 2),
+    )
+
+    @functools.cache
+    def height(factor: complex) -> float:
+        matrix = np.array([[factor.real, factor.imag], [-factor.imag, factor.real]])
+        turned = ndimage.affine_transform(grey, matrix, centre - matrix @ centre, order=1, cval=np.nan)
+        return common_peak([correlate(before, Pixels(np.stack([turned] * 3), np.isfinite(turned)))]).height
+
+    best = max([*TURNS, *ZOOMS], key=height)
+    if height(best) < max(height(1), SIGNIFICANT / BETTER):
+        return 1
+    return max([best, *(best * other for other in (ZOOMS if best in TURNS else TURNS))], key=height)
+
+
+def _motion(scene: Grid, shift: Shift, factor: complex) -> Affine:
+    if factor == 1:
+        return Affine.translation(*scene.step(*shift))
+    x, y = scene.shape[1] / 2, scene.shape[0] / 2
+    turn = Affine(factor.real, -factor.imag, x + shift[1], factor.imag, factor.real, y + shift[0])
+    return scene.transform @ turn @ Affine.translation(-x, -y) @ ~scene.transform
 
 
 def pyramid(shape: tuple[int, int], finest: int, coarsest: int) -> list[int]:
@@ -139,26 +251,6 @@ def pyramid(shape: tuple[int, int], finest: int, coarsest: int) -> list[int]:
 
 def _rounded(shift: Shift) -> tuple[int, int]:
     return round(shift[0]), round(shift[1])
-
-
-def _match(read: ReadBoth, scene: Grid, shrink: int, start: Shift) -> _Match:
-    """With the later date read at `start`."""
-    height, width = scene.shape
-    level = scene.resized((-(-height // shrink), -(-width // shrink)))
-    moved = level.moved(*scene.step(*start))
-    # The coarser the level, the fewer blocks, so that the ground that is read grows slowly.
-    places = itertools.islice(spread_blocks(level.shape), max(PLACES_A_SIDE**2 // shrink, 4))
-    blocks = (read(level.part(place), moved.part(place)) for place in places if min(level.shape) >= SMALLEST_SIDE)
-    parts = list(itertools.islice((_correlate(*dates) for dates in blocks if all(map(_is_usable, dates))), BLOCKS))
-
-    def peak(some: Sequence[_Correlation]) -> _Peak:
-        values, variance, repeats = (np.sum(each, axis=0) for each in zip(*some, strict=True))
-        (down, right), *heights = _highest(values / np.sqrt(variance.clip(variance.max() / 8)))
-        shift = start[0] + down * height / level.shape[0], start[1] + right * width / level.shape[1]
-        # What is left of a repeating pattern makes false peaks up to twice as high as noise does.
-        return _Peak(shift, *(each / float(1 + repeats / len(some)) for each in heights))
-
-    return _Match(peak(parts) if parts else _Peak(start), [peak([part]) for part in parts])
 
 
 def spread_blocks(shape: tuple[int, int]) -> Iterator[Window]:
@@ -179,64 +271,3 @@ def spread_blocks(shape: tuple[int, int]) -> Iterator[Window]:
 
 def _is_usable(date: Pixels) -> bool:
     return bool(date.valid.mean() > 0.25 and date.values[1][date.valid].min() < date.values[1][date.valid].max())
-
-
-def _correlate(before: Pixels, after: Pixels) -> _Correlation:
-    """Rows of trees or of houses match at many shifts, so their spectral lines are taken out.
-
-    A little of them is always left, so the block has no say on the shifts at which they match.
-    """
-    first, second = _directions(before), _directions(after)
-    # Squared, a direction is the same where a dark field beside a bright one has become the brighter.
-    powers = [fft.fft2(second**n) * fft.fft2(first**n).conj() for n in (1, 2)]
-    whole, aperiodic = _surface(powers), _surface([power * ~_spectral_lines(power) for power in powers])
-    noise = aperiodic.std()
-    if repeats := bool(_without_peak(whole).max() >= max(REPEATS * whole.max(), SIGNIFICANT * noise)):
-        aperiodic[ndimage.maximum_filter(whole, 5, mode="wrap") > REPEATS / 2 * whole.max()] = 0
-    overlap = fft.irfft2(fft.rfft2(np.abs(second) ** 2) * fft.rfft2(np.abs(first) ** 2).conj(), first.shape).clip(1e-6)
-    return _Correlation(aperiodic, (noise**2 * overlap / overlap.mean()).clip(1e-12), repeats)
-
-
-def _directions(date: Pixels) -> Field:
-    """The gradient, with its length squashed below 1. So depth and contrast do not count, nor does one bright edge."""
-    grey = np.where(date.valid, date.values.mean(0, dtype=np.float32), 0).clip(-1e15, 1e15)
-    down, right = np.gradient(ndimage.gaussian_filter(grey, 0.8, radius=2))
-    gradient = (right + 1j * down) * (date.valid.all() or ndimage.minimum_filter(date.valid, 7))
-    length = np.abs(gradient)
-    return gradient * (1 / (length + np.median(length[length > 0][::7]))) if length.any() else gradient
-
-
-def _spectral_lines(power: Field) -> Bool[np.ndarray, "height width"]:
-    size = np.abs(power).clip(1e-12)
-    around = np.exp(ndimage.uniform_filter(np.log(size), 17, mode="wrap"))
-    return ndimage.uniform_filter(size, 3, mode="wrap") > SPECTRAL_LINE * around
-
-
-def _surface(powers: Sequence[Field]) -> Surface:
-    """From cross-power spectra, whitened halfway to phase correlation."""
-    whitened = np.sum([power * (1 / np.sqrt(np.abs(power).clip(1e-12))) for power in powers], axis=0)
-    rows, columns = (np.exp(-0.5 * (fft.fftfreq(it) / CUT_OFF) ** 2).astype(np.float32) for it in whitened.shape)
-    surface = fft.ifft2(whitened * np.outer(rows, columns)).real
-    return surface - surface.mean()
-
-
-def _centred(surface: Surface) -> Surface:
-    """With its highest value at row and column `NEAR`."""
-    down, right = np.unravel_index(surface.argmax(), surface.shape)
-    return np.roll(surface, (NEAR - down, NEAR - right), (0, 1))
-
-
-def _without_peak(surface: Surface) -> Surface:
-    rest = _centred(surface)
-    rest[: 2 * NEAR + 1, : 2 * NEAR + 1] = 0
-    return rest
-
-
-def _highest(surface: Surface) -> _Peak:
-    """Of a surface in standard deviations. Its place is that of a parabola through its neighbours."""
-    scores, half = (surface - surface.mean()) / max(surface.std(), 1), np.array(surface.shape) // 2
-    place = (np.unravel_index(scores.argmax(), scores.shape) + half) % scores.shape - half
-    around = _centred(scores)[NEAR - 1 : NEAR + 2, NEAR - 1 : NEAR + 2]
-    low, top, high = np.stack([around[:, 1], around[1]], axis=1)
-    down, right = (place + (high - low) / (2 * (2 * top - low - high)).clip(1e-6)).tolist()
-    return _Peak((down, right), float(scores.max()), float(_without_peak(scores).max()))
