@@ -15,6 +15,7 @@ from quakecd.cli.main import app
 from quakecd.train.distributed import hosts
 
 ARGUMENTS = ["train", "paper", "-o", "my run", 'instruction=it\'s $(changed); `or` "not"']
+GKE = ["gke", "run-1", "--accelerator", "v6e", "--topology", "4x8", "--image", "mine", "--slices", "3"]
 
 
 @pytest.fixture
@@ -22,11 +23,20 @@ def programs(tmp_path, monkeypatch):
     """Stand-ins that run what they are handed as the real ones do; `quakecd` records its call."""
     record = f"json.dump([sys.argv[1:], dict(os.environ)], open(f'{tmp_path}/{{os.getpid()}}.json', 'w'))"
     past_options = '#!/bin/sh\nwhile [ "${1#--}" != "$1" ]; do shift; done\n'
+    as_kubelet = """if True:
+        import json, os, re, subprocess, sys
+        job = json.load(sys.stdin)["spec"]["replicatedJobs"][0]["template"]["spec"]
+        [container] = job["template"]["spec"]["containers"]
+        expand = lambda word: re.sub(r"[$][$]|[$][(]\\w+[)]", lambda found: "$" * (found[0] == "$$"), word)
+        command = [*map(expand, container["command"])]
+        subprocess.run(command, env=os.environ | {it["name"]: it["value"] for it in container["env"]}, check=True)
+    """
     scripts = {
         "quakecd": f"#!{sys.executable}\nimport json, os, sys\n{record}\n",
         "sbatch": f'{past_options}exec /bin/bash "$@"\n',
         "srun": f'{past_options}exec "$@"\n',
         "gcloud": '#!/bin/sh\nfor last; do :; done; HOME=$(mktemp -d) exec /bin/sh -c "${last#--command=}"\n',
+        "kubectl": f"#!{sys.executable}\n{as_kubelet}",
         "bash": '#!/bin/sh\nshift; exec /bin/bash "$@"\n',
     }
     for name, script in scripts.items():
@@ -38,7 +48,8 @@ def programs(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("where", "calls"), [(["local", "3"], 3), (["slurm", "8", "--gpus", "8"], 1), (["tpu", "pod", "--zone", "z"], 1)]
+    ("where", "calls"),
+    [(["local", "3"], 3), (["slurm", "8", "--gpus", "8"], 1), (["tpu", "pod", "--zone", "z"], 1), (GKE, 1)],
 )
 def test_arguments_arrive_as_typed_whether_launched_or_printed_and_pasted(where, calls, programs, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["quakecd"])
@@ -49,6 +60,51 @@ def test_arguments_arrive_as_typed_whether_launched_or_printed_and_pasted(where,
     assert [arguments for arguments, _ in programs()] == [ARGUMENTS] * 2 * calls
     assert all(environment["QUAKECD_COORDINATOR"] for _, environment in programs())
     assert len({environment.get("QUAKECD_PROCESS_ID") for _, environment in programs()}) == calls
+
+
+def job_set(*more):
+    result = CliRunner().invoke(app, ["launch", *GKE, *more, "--print", "--json", "--", "train"])
+    return json.loads(json.loads(result.stdout)["input"]) if result.exit_code == 0 else result.stderr
+
+
+@pytest.mark.parametrize(
+    ("accelerator", "topology", "label", "hosts"),
+    [("v6e", "4x8", "tpu-v6e-slice", 8), ("v5p", "4x4x4", "tpu-v5p-slice", 16), ("tpu7x", "2x2x2", "tpu7x", 2)],
+)
+def test_a_job_set_has_a_job_for_each_slice_and_a_pod_for_each_host(accelerator, topology, label, hosts):
+    """The labels and the counts are those of xpk 1.16's table of systems."""
+    more = ["--accelerator", accelerator, "--topology", topology, "--node", "cloud.google.com/gke-spot=true"]
+    [slices] = job_set(*more)["spec"]["replicatedJobs"]
+    job = slices["template"]["spec"]
+    assert (slices["replicas"], job["parallelism"], job["completions"]) == (3, hosts, hosts)
+    assert list(job["template"]["spec"]["nodeSelector"].values()) == [label, topology, "true"]
+    variables = {each["name"] for each in job["template"]["spec"]["containers"][0]["env"]}
+    assert ("LIBTPU_INIT_ARGS" in variables) == (accelerator != "tpu7x")
+
+
+@pytest.mark.parametrize(
+    "fault", ["--topology=4x4x4", "--topology=1x1", "--topology=4 x 8", "--accelerator=h100", "--node=spot"]
+)
+def test_a_job_set_that_no_cluster_could_place_is_refused(fault):
+    assert job_set(fault).startswith(f"error: {fault.partition('=')[0]} is")
+
+
+@pytest.mark.parametrize("own", [None, "--mine=1 --too=2"])
+def test_tpu_workers_overlap_their_collectives_unless_you_give_flags(own, programs, monkeypatch):
+    monkeypatch.setenv("LIBTPU_INIT_ARGS", own) if own else monkeypatch.delenv("LIBTPU_INIT_ARGS", raising=False)
+    printed = CliRunner().invoke(app, ["launch", "tpu", "pod", "--zone", "z", "--print", "--", "train"]).stdout
+    subprocess.run(["env", "-u", "LIBTPU_INIT_ARGS", "/bin/sh", "-c", printed], check=True)
+    [(_, environment)] = programs()
+    flags = environment["LIBTPU_INIT_ARGS"]
+    assert flags == own if own else "--xla_enable_async_all_gather=true" in flags.split()
+
+
+def test_a_command_that_runs_no_model_starts_no_accelerator(tmp_path):
+    """No backend has this name, so starting it would fail."""
+    (tmp_path / "mask.txt").write_text("<seg><FG></seg>")
+    command = [*tiny.QUAKECD, "decode", "mask.txt", "--size", "32x32", "-o", "mask.png"]
+    subprocess.run(command, cwd=tmp_path, env=os.environ | {"JAX_PLATFORMS": "absent"}, check=True)
+    assert (tmp_path / "mask.png").exists()
 
 
 def test_one_failure_ends_the_others(programs, tmp_path, monkeypatch):

@@ -13,7 +13,7 @@ from quakecd.data.errors import InputError
 from quakecd.train.distributed.sharding import arrange
 from quakecd.train.models.families import published_config, scratch_config
 from quakecd.train.planning import accelerators
-from quakecd.train.workflows.plan import plan, with_sampling_layout
+from quakecd.train.workflows.plan import _parse, plan, with_sampling_layout
 from quakecd.train.workflows.recipe import Recipe
 
 ONLY_GRPO = [f"stages.{name}.steps=0" for name in ("masks", "traces", "preferences", "reward")]
@@ -64,10 +64,17 @@ def test_a_refusal_gives_the_values_that_would_work(accelerator, keys, message):
         plan("paper", accelerator, keys)
 
 
-def test_a_gpu_counts_for_what_jax_takes_of_it(monkeypatch):
-    monkeypatch.delenv("XLA_PYTHON_CLIENT_MEM_FRACTION", raising=False)
+@pytest.mark.parametrize(("name", "devices", "gibibytes"), [("tpu7x-16", 16, 0.9 * 96), ("b200-8", 8, 135e9 / 2**30)])
+def test_the_newest_accelerators_are_counted_as_jax_counts_them(name, devices, gibibytes):
+    chip, count = _parse(name)
+    assert (count, chip.per_host, chip.usable / 2**30) == pytest.approx((devices, 8, gibibytes))
+
+
+@pytest.mark.parametrize("variable", ["XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"])
+def test_a_gpu_counts_for_what_jax_takes_of_it(monkeypatch, variable):
+    monkeypatch.delenv(variable, raising=False)
     assert accelerators.ACCELERATORS["h100"].usable == 60 * 2**30
-    monkeypatch.setenv("XLA_PYTHON_CLIENT_MEM_FRACTION", ".95")
+    monkeypatch.setenv(variable, ".95")
     assert accelerators.ACCELERATORS["h100"].usable == 76 * 2**30
 
 

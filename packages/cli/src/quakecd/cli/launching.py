@@ -1,6 +1,5 @@
 """The commands that start another on many hosts."""
 
-import shlex
 import shutil
 import sys
 from typing import Annotated
@@ -12,6 +11,7 @@ from quakecd.cli import output
 from quakecd.cli.options import AsJson
 from quakecd.data.errors import InputError
 from quakecd.train.distributed import launchers
+from quakecd.train.distributed.gke import gke as job_set
 
 Command = Annotated[list[str], Argument(metavar="-- COMMAND...", help="quakecd's arguments, as in -- train paper ...")]
 OnlyPrint = Annotated[bool, Option("--print", help="Print the commands, and run nothing.")]
@@ -60,6 +60,40 @@ def tpu(
     _start(launch, only_print, as_json)
 
 
+@app.command()
+def gke(
+    name: Annotated[str, Argument(help="For the JobSet.")],
+    command: Command,
+    accelerator: Annotated[str, Option(help="v4, v5e, v5p, v6e or tpu7x.")],
+    topology: Annotated[str, Option(help="Of each slice's node pool, as in 4x8 or 2x2x4.")],
+    image: Annotated[str, Option(help="A container image that has quakecd with its tpu extra.")],
+    slices: Annotated[int, Option(min=1, help="How many. mesh.data must be a multiple of it.")] = 1,
+    node: Annotated[
+        list[str] | None, Option(help="A label that its nodes must have, as KEY=VALUE. Repeatable.")
+    ] = None,
+    service_account: Annotated[str | None, Option(help="Kubernetes', with access to your bucket.")] = None,
+    option: Annotated[
+        list[str] | None, Option(help="For kubectl, as in --option=--namespace=mine. Repeatable.")
+    ] = None,
+    only_print: OnlyPrint = False,
+    as_json: AsJson = False,
+) -> None:
+    """Submit a job for TPU slices to a GKE cluster, which starts it again after a failure."""
+    with output.clear_errors():
+        launch = job_set(
+            ["quakecd", *command],
+            name,
+            accelerator=accelerator,
+            topology=topology,
+            image=image,
+            slices=slices,
+            nodes=node or (),
+            service_account=service_account,
+            options=option or (),
+        )
+    _start(launch, only_print, as_json)
+
+
 def _start(launch: launchers.Launch, only_print: bool, as_json: bool) -> None:
     status = None
     if not only_print:
@@ -68,6 +102,6 @@ def _start(launch: launchers.Launch, only_print: bool, as_json: bool) -> None:
                 raise InputError(f"{program} is not installed here. Launch from a machine that has it, or use --print.")
             status = launch.run(stdout=sys.stderr if as_json else None)
     if only_print or as_json:
-        result = {"commands": launch.commands, "status": status}
-        output.show(result, as_json, lambda result: "\n".join(map(shlex.join, result["commands"])))
+        result = {"commands": launch.commands, "input": launch.given, "status": status}
+        output.show(result, as_json, lambda _: launch.as_shell())
     raise typer.Exit(status or 0)

@@ -17,6 +17,9 @@ from quakecd.data.errors import InputError
 os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # Or it reports that torch is missing.
 logging.getLogger("asyncio").disabled = True  # Or Orbax prints a traceback for each array of a damaged checkpoint.
 
+RUN_A_MODEL = ("train", "demo", "predict", "evaluate", "explain", "calibrate", "sweep")
+"""The others keep to the CPU. On one worker of a TPU slice, starting the TPU would wait for all the rest."""
+
 
 def _prepared(command: Callable[..., None]) -> Callable[..., None]:
     """The command, after what all need that work in this process. `launch` would pass the settings on to its hosts."""
@@ -26,6 +29,8 @@ def _prepared(command: Callable[..., None]) -> Callable[..., None]:
         with output.clear_errors():
             _refuse_buckets(arguments.values())
         os.environ.update(compile_cache_settings(os.environ))
+        if command.__name__ not in RUN_A_MODEL:
+            os.environ["JAX_PLATFORMS"] = "cpu"
         with replacing_damaged_entries():
             command(**arguments)
 

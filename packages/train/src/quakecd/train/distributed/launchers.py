@@ -1,6 +1,7 @@
 """The commands that start one program on many hosts: here, under Slurm, or on a TPU pod."""
 
 import dataclasses
+import os
 import shlex
 import signal
 import socket
@@ -19,6 +20,15 @@ SAVE_SECONDS = 300
 CPUS_PER_GPU, GIB_PER_GPU = 8, 64
 GRACE_SECONDS = 5
 """How long the other local processes have to end, once one has failed."""
+LIBTPU = "LIBTPU_INIT_ARGS"
+OVERLAPPING = (
+    "xla_enable_async_all_gather",
+    "xla_tpu_enable_async_collective_fusion",
+    "xla_tpu_enable_async_collective_fusion_fuse_all_gather",
+    "xla_tpu_enable_async_collective_fusion_multiple_steps",
+    "xla_tpu_overlap_compute_collective_tc",
+)
+"""The flags that gather one layer's weights while another's products run, as `plan` assumes."""
 
 type Command = list[str]
 
@@ -30,11 +40,20 @@ class Launch:
     stop: Command | None = None
     """What carries Ctrl-C or SIGTERM to a job that runs elsewhere."""
     note: str | None = None
+    given: str | None = None
+    """What the one command reads from its standard input."""
+
+    def as_shell(self) -> str:
+        pipe = "" if self.given is None else f"printf '%s\\n' {shlex.quote(self.given)} | "
+        return "\n".join(pipe + shlex.join(command) for command in self.commands)
 
     def run(self, stdout: IO[str] | None = None) -> int:
         """Gives the first exit status that is not 0. Only the first command's standard output is shown."""
         if self.note:
             print(self.note, file=sys.stderr)
+        if self.given is not None:
+            [command] = self.commands
+            return subprocess.run(command, input=self.given, text=True, stdout=stdout, check=False).returncode
         processes = [
             subprocess.Popen(command, stdout=subprocess.DEVNULL if index else stdout)
             for index, command in enumerate(self.commands)
@@ -69,6 +88,12 @@ def _wait_for(processes: Sequence[subprocess.Popen]) -> int:
             process.wait()
     status = next(filter(None, codes), 0)
     return 128 - status if status < 0 else status  # A death by a signal, as a shell reports it.
+
+
+def libtpu_settings(accelerator: str | None = None) -> dict[str, str]:
+    """The user's own flags stand. TPU7x overlaps collectives on its SparseCores, and is given none."""
+    ours = "" if accelerator == "tpu7x" else " ".join(f"--{flag}=true" for flag in OVERLAPPING)
+    return {LIBTPU: flags} if (flags := os.environ.get(LIBTPU, ours)) else {}
 
 
 def local(command: Command, processes: int, *, cpu_devices: int | None = None) -> Launch:
@@ -108,6 +133,7 @@ def tpu(
     """A process on each worker, which outlives its connection. With `install`, uv must be on each worker."""
     job = job or uuid.uuid4().hex[:8]
     installer = ["uvx", "--python=3.12", f"--from={install}"] if install else []
+    flags = map("=".join, libtpu_settings().items())
 
     def on_workers(*action: str) -> Command:
         shell = ["bash", "--login", "-c", TPU_JOB.read_text(encoding="utf-8"), TPU_JOB.name, job, *action]
@@ -115,7 +141,7 @@ def tpu(
         return [*ssh, f"--command={shlex.join(shell)}", *options]
 
     return Launch(
-        [on_workers("start", "env", f"{COORDINATOR}=auto", *installer, *command)],
+        [on_workers("start", "env", f"{COORDINATOR}=auto", *flags, *installer, *command)],
         stop=on_workers("stop"),
         note=f"Ctrl-C saves and stops the job. If this terminal closes, it goes on, and --job {job} follows it again.",
     )

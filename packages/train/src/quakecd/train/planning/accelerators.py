@@ -8,7 +8,8 @@ import jax
 GIB = 2**30
 TPU_SHARE = 0.9
 GPU_SHARE = 0.75
-"""What JAX takes of a GPU's memory, unless `XLA_PYTHON_CLIENT_MEM_FRACTION` says otherwise."""
+"""What JAX takes of a GPU's memory, unless one of `SHARE_VARIABLES` says otherwise."""
+SHARE_VARIABLES = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
 GPUS_PER_HOST, TPUS_PER_HOST = 8, 4
 NETWORK = 50e9
 """Bytes a second to each GPU from other hosts: one link of 400 Gb/s."""
@@ -28,6 +29,8 @@ class Accelerator:
     """Bytes a second that it can receive from its neighbours."""
     counted_as: int = 1
     """What one device adds to the number in a slice's name. Some TPUs are sold by the core, two a chip."""
+    per_chip: int = 1
+    """How many of JAX's devices a chip is. The other figures are of one device."""
 
     @property
     def is_tpu(self) -> bool:
@@ -35,13 +38,13 @@ class Accelerator:
 
     @property
     def per_host(self) -> int:
-        return TPUS_PER_HOST if self.is_tpu else GPUS_PER_HOST
+        return TPUS_PER_HOST * self.per_chip if self.is_tpu else GPUS_PER_HOST
 
     @property
     def usable(self) -> float:
         """The bytes that a program can count on."""
-        share = TPU_SHARE if self.is_tpu else float(os.environ.get("XLA_PYTHON_CLIENT_MEM_FRACTION") or GPU_SHARE)
-        return share * self.memory
+        of_gpu = next(filter(None, map(os.environ.get, SHARE_VARIABLES)), GPU_SHARE)
+        return (TPU_SHARE if self.is_tpu else float(of_gpu)) * self.memory
 
     def link_among(self, devices: int) -> float:
         """The rate of a collective over so many. Each host's GPUs share the work of its network links."""
@@ -53,11 +56,13 @@ ACCELERATORS = {
     "v5e": Accelerator(("TPU v5 lite", "TPU v5e"), 16 * GIB, 197e12, 819e9, 180e9),
     "v5p": Accelerator(("TPU v5", "TPU v5p"), 95 * GIB, 459e12, 2765e9, 540e9, counted_as=2),
     "v6e": Accelerator(("TPU v6 lite", "TPU v6e"), 32 * GIB, 918e12, 1640e9, 360e9),
+    "tpu7x": Accelerator(("TPU7x",), 96 * GIB, 2307e12 / 2, 7380e9 / 2, 540e9 / 2, per_chip=2),
     "a100": Accelerator(("NVIDIA A100",), 80 * GIB, 312e12, 2039e9, 300e9),
     "h100": Accelerator(("NVIDIA H100",), 80 * GIB, 989e12, 3350e9, 450e9),
     "h100pcie": Accelerator(("NVIDIA H100 PCIe",), 80 * GIB, 756e12, 2000e9, 64e9),
     "h100nvl": Accelerator(("NVIDIA H100 NVL",), 94e9, 835e12, 3900e9, 64e9),
     "h200": Accelerator(("NVIDIA H200",), 141e9, 989e12, 4800e9, 450e9),
+    "b200": Accelerator(("NVIDIA B200",), 180e9, 2250e12, 7700e9, 900e9),
     "l4": Accelerator(("NVIDIA L4",), 24e9, 121e12, 300e9, 32e9),
     "rtx4090": Accelerator(("NVIDIA GeForce RTX 4090",), 24 * GIB, 165e12, 1008e9, 32e9),
 }
