@@ -87,4 +87,6 @@ def test_traces_are_scored_against_every_caption_of_their_own_window(corpus):
     assert scores["changed"]["cider_d"] > 5  # Ten for the caption that it equals, of two.
     assert scores["changed"]["mismatched"] == 0
     assert scores["changed"]["intervals"]["above_mismatched"][0] > 5
+    assert scores["changed"]["constant_caption"] in CHANGES[0] + CHANGES[1]
+    assert 2.5 < scores["changed"]["constant"] < 5  # It fits one window of the two.
     assert "BLEU-4 is <b>1.000</b>" in Path("report/report.html").read_text()

@@ -89,7 +89,11 @@ class Looker:
         symbols = Codec(SIDE, SIDE).from_text("<seg><FG>|<BG>\n<BG>|<FG></seg>")[1:]
         attention = np.full((8, 2, 4), 0.01)
         attention[[0, 2, 4, 6], [1, 1, 1, 0], [0, 1, 2, 0]] = 0.43
-        looks = Attention(symbols[None], np.arange(4).repeat(2)[None], attention[None])
+        tiles = np.arange(4).repeat(2)
+        peaks = np.stack([tiles, 0 * tiles], axis=-1)[
+            :, None
+        ]  # One head follows the tiles, and one stays on the first.
+        looks = Attention(symbols[None], tiles[None], attention[None], peaks[None])
         return Prediction(
             np.eye(2, dtype=bool).repeat(32, 0).repeat(32, 1)[None], [Status.VALID], [TRACE], attention=looks
         )
@@ -103,7 +107,9 @@ def test_pointing_at_a_token_shows_its_attention_and_boxes_its_tile(visit):
     result = explain_files(Looker, Path(NAME, "A"), Path(NAME, "B"), Path("page.html"))
     assert result["own_tile"] == {"tokens": 4, "share": 0.75}
     assert (result["own_tile_of_change"], result["chance"]) == ({"tokens": 2, "share": 0.5}, 0.25)
+    assert result["own_tile_by_head"] == [[1, 0.25]]
     page = visit("page.html")
+    assert page.locator("#heads td").all_text_contents() == ["100.0%", "25.0%"]
     assert page.locator("#share").inner_text() == "75.0%"
     assert page.locator("h2 code").inner_text() == f"{NAME}@0,0"
     assert page.locator("blockquote").inner_text() == f"This trace could not be checked\n{TRACE}"

@@ -88,17 +88,29 @@ def test_neither_saying_less_nor_hedging_raises_agreement(trace, marks, label_ha
     assert agreement_of(trace, window_with(*[(0, 0, 16, 16)] * marks), label_has_change) == share
 
 
-def test_the_reranker_gives_the_logits_of_transformers():
+def reranker(name):
+    if not (folder := os.environ.get("QUAKECD_TEST_RERANKERS")):
+        pytest.skip(f"no reranker: set QUAKECD_TEST_RERANKERS to a folder that holds cross-encoder's {name}")
+    return Reranker(f"{folder}/{name}")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "nothing", "expected"),
+    [
+        ("ms-marco-MiniLM-L6-v2", "", [-2.799205, -10.493540, -7.474056, -0.023751]),
+        ("nli-MiniLM2-L6-H768", " ", [5.098950, -3.431859, -0.334980, 2.423426]),
+    ],
+)
+def test_the_reranker_gives_the_logits_of_transformers(name, nothing, expected):
     """The expected values are from transformers 5.27 on torch. The last pair is cut to 512 tokens."""
-    if not (folder := os.environ.get("QUAKECD_TEST_RERANKER")):
-        pytest.skip("no reranker: set QUAKECD_TEST_RERANKER to a folder of cross-encoder/ms-marco-MiniLM-L6-v2")
-    rerank, reference = Reranker(folder), "New houses stand at the upper left, where there was a field."
-    traces = ["Several buildings were built in the top left corner.", "Nothing changed between the two dates.", ""]
-    scores = rerank([reference] * 3 + ["Café démoli 建筑"], [*traces, "The café is gone. " * 200])
-    np.testing.assert_allclose(scores, [-2.799205, -10.493540, -7.474056, -0.023751], atol=1e-4)
+    reference = "New houses stand at the upper left, where there was a field."
+    traces = ["Several buildings were built in the top left corner.", "Nothing changed between the two dates.", nothing]
+    scores = reranker(name)([reference] * 3 + ["Café démoli 建筑"], [*traces, "The café is gone. " * 200])
+    np.testing.assert_allclose(scores, expected, atol=1e-4)
 
 
 def test_another_kind_of_model_is_refused(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"architectures": ["BertModel"]}))
-    with pytest.raises(InputError, match="not a BERT cross-encoder"):
+    with pytest.raises(InputError, match="not a BERT or RoBERTa cross-encoder"):
         Reranker(str(tmp_path))

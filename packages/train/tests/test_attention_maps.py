@@ -29,7 +29,7 @@ def test_the_weights_are_those_that_attention_mixes_values_with():
 def test_a_tokens_map_is_what_the_sampler_attended_to_as_it_chose_that_token(monkeypatch):
     policy, pairs = toys.policy(Decoding(trace_budget=3, mask_budget=24)), toys.batch(1).prompt.images
     answer = Explainer(ModelAndTokenizer(policy, toys.tokenizer(), {}, Lora()), MeshShape().build())(pairs).at(0)
-    symbols, tiles, weights = (field[answer.attention.tiles >= 0] for field in answer.attention)
+    symbols, tiles, weights, peaks = (field[answer.attention.tiles >= 0] for field in answer.attention)
 
     visual, steps = np.flatnonzero(policy.prompt(pairs).ids[0] == policy.tokens.image), {}
 
@@ -50,6 +50,8 @@ def test_a_tokens_map_is_what_the_sampler_attended_to_as_it_chose_that_token(mon
     opened, closed = (ids.tolist().index(token) for token in policy.tokens.new[:2])
     expected = [np.mean(steps[step], 0)[:8].reshape(2, 4) for step in range(opened + 1, closed + 1)]
     np.testing.assert_allclose(weights, expected, atol=1e-6)
+    by_head = np.array([steps[step][:, :8].reshape(-1, 2, 4).sum(1) for step in range(opened + 1, closed + 1)])
+    np.testing.assert_array_equal(peaks[:, -1], by_head.argmax(-1))
 
     assert answer.status == Status.VALID
     assert answer.trace == toys.tokenizer().decode(ids[1 : opened - 1].tolist()).strip()

@@ -23,7 +23,7 @@ class ByLength:
         self.name = name
 
     def __call__(self, references, traces):
-        return np.array([len(trace) for trace in traces])
+        return np.array([len(trace) for trace in traces], float)
 
 
 @pytest.fixture(autouse=True)
@@ -62,6 +62,10 @@ def test_each_combination_is_trained_and_scored_on_validation(trained):
         rows = [(row["seed"], row["stages.grpo.beta"], row["recall"], row["reranker"]) for row in csv.DictReader(file)]
     assert rows[1:3] == [("2", "0.5", "0.25", "2.0"), ("4", "0.7", "0.5", "4.0")]
     assert json.loads(Path("out/sweep.json").read_text())["rows"] == result["rows"]
+    first, second = result["settings_compared"]
+    assert (first["seeds"], first["mean"]["recall"], first["difference"]) == (2, 0.375, None)
+    assert first["deviation"]["recall"] == pytest.approx(np.std([0.25, 0.5], ddof=1))
+    assert (second["values"]["stages.grpo.beta"], second["difference"]["f1"], second["intervals"]) == ("0.5", 0, None)
     assert Path(result["plot"]).read_bytes().startswith(b"\x89PNG")
 
 

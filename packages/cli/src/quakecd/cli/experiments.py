@@ -35,7 +35,7 @@ from quakecd.data.errors import InputError
 from quakecd.data.io.options import ReadOptions
 from quakecd.data.work import tell_nobody, tell_stderr, with_progress
 
-RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
+RERANKER = "cross-encoder/nli-MiniLM2-L6-H768"
 MOST_PROMPTS, PROMPT_WIDTH = 20, 60
 _DATA = "A corpus, or a data set's folder, zip file or CSV manifest."
 
@@ -270,7 +270,8 @@ def _describe_evaluation(result: dict[str, Any]) -> str:
         if changed := method["captions"] and method["captions"]["changed"]:
             lines.append(
                 f"Against the captions of windows with change, {method['name']} has BLEU-4 {changed['bleu_4']:.3f} "
-                f"and CIDEr-D {changed['cider_d']:.3f} ({changed['mismatched']:.3f} if mismatched)."
+                f"and CIDEr-D {changed['cider_d']:.3f} ({changed['mismatched']:.3f} if mismatched, and "
+                f"{changed['constant']:.3f} for the best constant caption)."
             )
         if (agreement := method["traces"] and method["traces"]["agreement"]) and agreement["changed"] is not None:
             lines.append(
@@ -313,8 +314,10 @@ def _describe_attention(result: dict[str, Any]) -> str:
         [title, str(result[key]["tokens"]), percent(result[key]["share"])]
         for key, title in (("own_tile", "describe a tile"), ("own_tile_of_change", "mark something"))
     ]
+    layers = [[str(number), *map(percent, heads)] for number, heads in enumerate(result["own_tile_by_head"] or (), 1)]
+    by_head = table(["layer \\ head", *map(str, range(1, len(layers[0])))], layers) + "\n" if layers else ""
     return (
-        f"{table(['tokens that', 'count', 'peak in their own tile, %'], rows)}\n"
+        f"{table(['tokens that', 'count', 'peak in their own tile, %'], rows)}\n{by_head}"
         f"{result['windows']} window(s); chance is {result['chance']:.2%}. The page is {result['page']}."
     )
 
@@ -332,7 +335,31 @@ def _describe_sweep(result: dict[str, Any]) -> str:
     ]
     return (
         f"{table([*result['keys'], *columns.values(), 'reranker'], rows)}\n"
+        f"{_describe_settings(result)}"
         f"Accumulated on the split {result['split']}. The table is {result['table']}, and the plot {result['plot']}."
+    )
+
+
+def _describe_settings(result: dict[str, Any]) -> str:
+    if not (settings := result["settings_compared"]):
+        return ""
+    titles = {"precision": "precision", "recall": "recall", "f1": "F1", "normalised_f1": "normalised"}
+    titles |= {"changed_reward": "R_q on change", "tokens": "tokens"}
+    if any(row["reranker"] is not None for row in result["rows"]):
+        titles |= {"changed_agreement": "agreement", "reranker": "reranker"}
+
+    def cell(setting: dict[str, Any], key: str) -> str:
+        scale = 1 if key in ("tokens", "reranker") else 100
+        deviation, difference, ends = setting["deviation"], setting["difference"], setting["intervals"]
+        text = f"{scale * setting['mean'][key]:.2f}" + (f" ± {scale * deviation[key]:.2f}" if deviation else "")
+        text += f", {scale * difference[key]:+.2f}" if difference else ""
+        return text + (" ({:+.2f} to {:+.2f})".format(*(scale * end for end in ends[key])) if ends else "")
+
+    names = [",".join(setting["values"].values()) or "all" for setting in settings]
+    rows = [[title, *(cell(setting, key) for setting in settings)] for key, title in titles.items()]
+    return (
+        f"\n{table(['', *names], rows)}\nThe mean over {settings[0]['seeds']} seed(s) and its standard deviation; "
+        "then the difference from the first column, and its paired 95% interval.\n"
     )
 
 

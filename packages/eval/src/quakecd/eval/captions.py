@@ -8,9 +8,11 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float, Int
 
+from quakecd.data.corpus.tiling import spread
 from quakecd.eval.metrics import interval, resampled, sum_by
 
 NEEDS_EXTRA = "The data has captions. For BLEU-4 and CIDEr-D, install quakecd's `captions` extra."
+MOST_WINDOWS_TRIED = 50
 
 
 def can_score() -> bool:
@@ -21,7 +23,11 @@ def can_score() -> bool:
 def caption_scores(
     traces: Sequence[str], captions: Sequence[Sequence[str]], scenes: Int[np.ndarray, "windows"]
 ) -> dict[str, Any] | None:
-    """`mismatched` is CIDEr-D with each trace given to another window, as if the model had been shown other images."""
+    """`mismatched` is CIDEr-D with each trace given to another window, as if the model had been shown other images.
+
+    `constant` is that of the one caption which, given to every window, scores best. It is chosen among these windows'
+    own captions, which flatters it.
+    """
     from pycocoevalcap.bleu.bleu import Bleu
     from pycocoevalcap.cider.cider import Cider
 
@@ -37,13 +43,30 @@ def caption_scores(
         return interval(np.divide(*resampled(by_scene).T)).tolist() if len(by_scene) > 1 else None
 
     own, other = (Cider().compute_score(references, written(shift))[1] for shift in (0, len(traces) // 2))
+    caption = _best_constant([*references.values()])
+    constant = Cider().compute_score(references, {index: [caption] for index in references})[1]
     return {
         "windows": len(traces),
         "bleu_4": Bleu(4).compute_score(references, written(0), verbose=0)[0][3],
         "cider_d": float(own.mean()),
         "mismatched": float(other.mean()),
-        "intervals": {"cider_d": with_interval(own), "above_mismatched": with_interval(own - other)},
+        "constant": float(constant.mean()),
+        "constant_caption": caption,
+        "intervals": {
+            "cider_d": with_interval(own),
+            "above_mismatched": with_interval(own - other),
+            "above_constant": with_interval(own - constant),
+        },
     }
+
+
+def _best_constant(references: Sequence[Sequence[str]]) -> str:
+    """Of many windows, a spread is tried, since the work is the square of their number."""
+    from pycocoevalcap.cider.cider import Cider
+
+    some = dict(enumerate(spread(references, MOST_WINDOWS_TRIED)))
+    candidates = dict.fromkeys(caption for own in some.values() for caption in own)
+    return max(candidates, key=lambda it: Cider().compute_score(some, {index: [it] for index in some})[0])
 
 
 def _words(text: str) -> str:

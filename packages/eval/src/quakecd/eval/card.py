@@ -2,6 +2,8 @@
 
 import collections
 import dataclasses
+import re
+import statistics
 from typing import Any
 
 import numpy as np
@@ -19,6 +21,7 @@ CARD = "card.html"
 MEASURED_WINDOWS = 256
 SAMPLES = 6
 MOST_PROMPTS = 50
+_PIECE = re.compile(r"(?i:'(?:[stmd]|re|ve|ll))|[^\r\n\w]?[^\W\d]+|\d| ?[^\s\w]+[\r\n]*|\s+")
 REPRESENTATIONS: list[Representation] = [
     Flat(),
     *(Quadtree(leaf) for leaf in (16, 8, 4)),
@@ -41,6 +44,7 @@ def write_card(corpus: Corpus) -> dict[str, Any]:
         "leaks": len(manifest["leaks"]),
         "skipped": len(manifest["skipped"]),
         "traces": collections.Counter(trace.origin for trace in traces.values()),
+        "trace_lengths": _trace_lengths([text for trace in traces.values() for text in trace.texts]),
         "labels": manifest.get("labels"),
         "sources": {name: dataclasses.asdict(metadata) for name, metadata in corpus.sources.items()},
         "flagged": sum(trace.flag is not None for trace in traces.values()),
@@ -58,12 +62,28 @@ def write_card(corpus: Corpus) -> dict[str, Any]:
             manifest=manifest,
             splits=_splits(corpus),
             prompts=_prompts(corpus),
-            words=np.percentile([len(text.split()) for trace in traces.values() for text in trace.texts], [0, 50, 100]),
             flagged=[trace for trace in traces.values() if trace.flag],
             oracles=list(oracles(measured, REPRESENTATIONS, corpus.side).values()) if measured else [],
             samples=[(entry, traces[entry.id], _pictures(corpus, entry)) for entry in dict.fromkeys(samples)],
         )
     return summary
+
+
+def least_tokens(text: str) -> int:
+    """The pieces that Qwen's tokenizer splits a text into. Each is one token if it is common, and more if it is rare.
+
+    >>> least_tokens("It's 12% of the area.")
+    10
+    """
+    return len(_PIECE.findall(text))
+
+
+def _trace_lengths(texts: list[str]) -> dict[str, dict[str, float]]:
+    counts = {"words": [len(text.split()) for text in texts], "tokens": [*map(least_tokens, texts)]}
+    return {
+        unit: {"least": min(each), "median": statistics.median(each), "mean": statistics.mean(each), "most": max(each)}
+        for unit, each in counts.items()
+    }
 
 
 def _splits(corpus: Corpus) -> list[dict[str, Any]]:

@@ -22,6 +22,7 @@ from quakecd.eval.judging import CASES_SHOWN, Findings, Judged, Shown, Verdict, 
 from quakecd.eval.methods import Method, short_names
 from quakecd.eval.metrics import assess, by_prompt, sum_by
 from quakecd.eval.objects import recall_by_size
+from quakecd.eval.seeds import sums_by_scene
 
 
 class Rerank(Protocol):
@@ -76,7 +77,9 @@ def evaluate(
     names, by_method = short_names(methods), list(zip(*(window["verdicts"] for window in windows), strict=True))
 
     def summary(index: int, name: str) -> dict[str, Any]:
-        verdicts = by_method[index]
+        verdicts, traces = by_method[index], [verdict["trace"] for verdict in by_method[index]]
+        # A window with no trace is reranked too, so that silence cannot raise the mean.
+        reranked = rerank(references, traces) if rerank and any(traces) else None
         return {
             "name": name,
             "path": methods[index].path,
@@ -84,9 +87,10 @@ def evaluate(
             "overlap": options.overlap if (options := methods[index].options) else None,
             **_mask_scores(verdicts, np.stack([scenes, imagery], axis=-1), sources),
             **by_prompt(np.array([verdict["counts"] for verdict in verdicts]), [each["prompt"] for each in windows]),
-            "traces": _trace_scores(verdicts, references, rerank),
+            "traces": _trace_scores(verdicts, references, reranked, rerank),
             "captions": _caption_scores(verdicts, windows, imagery),
             "objects": recall_by_size(sizes, hits[index]),
+            "sums_by_scene": sums_by_scene(verdicts, reranked, imagery, list(shared)),
         }
 
     answers = [
@@ -147,18 +151,19 @@ def _mask_scores(
     }
 
 
-def _trace_scores(verdicts: Sequence[Verdict], references: list[str], rerank: Rerank | None) -> dict[str, Any] | None:
-    """A window with no trace is reranked too, so that silence cannot raise the mean."""
+def _trace_scores(
+    verdicts: Sequence[Verdict], references: list[str], own: Float[np.ndarray, "windows"] | None, rerank: Rerank | None
+) -> dict[str, Any] | None:
     if not any(traces := [verdict["trace"] for verdict in verdicts]):
         return None
     claims = tally([verdict["claims"] for verdict in verdicts])
     agreement = _agreement(verdicts) if claims else None  # A trace in other words cannot be checked.
     scores = {"written": sum(map(bool, traces)), "claims": claims, "agreement": agreement, "reranker": None}
-    if not rerank:
+    if not rerank or own is None:
         return scores
-    half, own = len(references) // 2, float(rerank(references, traces).mean())
+    half = len(references) // 2
     others = float(rerank(references[half:] + references[:half], traces).mean()) if half else None
-    return scores | {"reranker": {"score": own, "mismatched": others}}
+    return scores | {"reranker": {"score": float(own.mean()), "mismatched": others}}
 
 
 def _caption_scores(

@@ -51,11 +51,12 @@ def explain_files(
             Pair.find(*dates, options.registering().for_model(model.profile, model.review_settings.find))
             for dates in names
         ]
-        shown, symbols, at_home = list[SceneWindow[Cutout]](), [], []
+        shown, symbols, at_home, heads_at_home = list[SceneWindow[Cutout]](), [], [], []
         for each in predict_windows(model, _windows(pairs, model.window, track, tell), mask_options):
             if each.answer:
-                symbols.append(_attention(each).symbols)
-                at_home.append(_peaks_at_home(_attention(each)))
+                symbols.append((attention := _attention(each)).symbols)
+                at_home.append(_peaks_at_home(attention))
+                heads_at_home.append((attention.peaks == attention.tiles[:, None, None])[_is_node(symbols[-1])].sum(0))
                 shown = heapq.nlargest(WINDOWS_SHOWN, [*shown, each], _length)
         if not shown:
             raise InputError(
@@ -63,11 +64,13 @@ def explain_files(
             )
 
         written, hits, columns = np.concatenate(symbols), np.concatenate(at_home), model.window // TILE
+        nodes = _is_node(written).sum()
         result = {
             "page": str(page),
             "windows": len(symbols),
             "own_tile": _share(hits[_is_node(written)]),
             "own_tile_of_change": _share(hits[_is_node(written) & (written != BG)]),
+            "own_tile_by_head": (np.sum(heads_at_home, axis=0) / nodes).tolist() if nodes else None,
             "chance": 1 / columns**2,
         }
         views = [_view(Path(pairs[int(each.scene)].before.name).stem, each) for each in shown]
@@ -128,7 +131,7 @@ def _view(scene: str, answered: SceneWindow[Cutout]) -> dict[str, Any]:
     answer, seen, (top, left) = answered.answer, answered.window.seen, answered.window.corner
     assert answer is not None
     assert seen is not None
-    symbols, tiles, attention = of_mask = _attention(answered)
+    symbols, tiles, attention, _ = of_mask = _attention(answered)
     nodes, at_home = _is_node(symbols), _peaks_at_home(of_mask)
     on_images = attention.sum((1, 2)).clip(1e-30)
     pooled = (attention.sum(1) / on_images[:, None])[nodes].sum(0)

@@ -30,6 +30,8 @@ class Verdict(TypedDict):
     trace: str
     text: str | None
     """A model's whole answer."""
+    tokens: int
+    """In the mask of that."""
     claims: dict[str, list[bool | None]]
     agreement: float
     trace_agrees: bool | None
@@ -141,6 +143,7 @@ def _verdict(case: Case, answer: Prediction, representation: Representation) -> 
         status=None if answer.status is None else answer.status.name,
         trace=answer.trace,
         text=answer.text,
+        tokens=0 if isinstance(representation, Pixels) else representation.length(answer.text or "", len(window.known)),
         claims=check_both(answer.trace, answered, window) if answer.trace else {},
         agreement=agreement_of(answer.trace, answered, bool(window.change.any())) if has_trace_and_mask else 0.0,
         trace_agrees=agrees(answer.trace, answered),

@@ -29,6 +29,10 @@ class _Language(abc.ABC):
         mask, status = codec.decode(np.pad(symbols, (0, length - len(symbols))))
         return np.asarray(mask), Status(int(status))
 
+    def length(self, text: str, side: int) -> int:
+        """The tokens of an answer from its `<seg>` on."""
+        return int(np.count_nonzero(self.codec(side).from_text("".join(text.partition("<seg>")[1:]))))
+
     def round_trip(self, mask: Mask) -> tuple[Mask, int]:
         """What is left of a mask, and how many tokens it took."""
         codec = self.codec(len(mask))

@@ -1,10 +1,11 @@
-"""A BERT cross-encoder that scores a trace against its reference, read from Hugging Face weights with no torch."""
+"""A cross-encoder that scores a trace against its reference, read from Hugging Face weights with no torch."""
 
 import functools
 import itertools
 import json
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import huggingface_hub
 import jax
@@ -24,6 +25,22 @@ LENGTH_STEP = 64
 type Hidden = Float[Array, "batch length width"]
 
 
+class _Family(NamedTuple):
+    """BERT and RoBERTa differ only in these."""
+
+    body: str
+    pooler: str
+    head: str
+    first_position: int
+
+
+_FAMILIES = {
+    "BertForSequenceClassification": _Family("bert", "bert.pooler.dense", "classifier", 0),
+    "RobertaForSequenceClassification": _Family("roberta", "classifier.dense", "classifier.out_proj", 2),
+}
+_SIGNS = {"entailment": 1, "contradiction": -1}
+
+
 class Reranker:
     """`model` is a folder or a Hub name."""
 
@@ -33,9 +50,10 @@ class Reranker:
 
         try:
             config = json.loads(fetch("config.json").read_bytes())
-            architecture = config.get("architectures"), config.get("hidden_act"), len(config.get("id2label", ()))
-            if architecture != (["BertForSequenceClassification"], "gelu", 1):
-                raise ValueError("it is not a BERT cross-encoder with one score")
+            family, labels = _FAMILIES.get("".join(config.get("architectures", ""))), config.get("id2label", {})
+            signs = [_SIGNS.get(labels[key].casefold(), 0) for key in sorted(labels)] if len(labels) != 1 else [1]
+            if not family or config.get("hidden_act") != "gelu" or 1 not in signs:
+                raise ValueError("it is not a BERT or RoBERTa cross-encoder with one score, or one for entailment")
             self._tokenizer = tokenizers.Tokenizer.from_file(str(fetch("tokenizer.json")))
             weights = safetensors.numpy.load_file(fetch("model.safetensors"))
         except Exception as error:  # The errors of these three libraries share no base class.
@@ -45,13 +63,14 @@ class Reranker:
                 f"{', '.join(FILES)}, or go without by --reranker none."
             ) from error
         self.name = model
-        self._tokenizer.enable_truncation(config["max_position_embeddings"])
+        self._tokenizer.enable_truncation(config["max_position_embeddings"] - family.first_position)
         self._tokenizer.enable_padding(pad_to_multiple_of=LENGTH_STEP)
         self._weights = {name: jnp.asarray(weight, jnp.float32) for name, weight in weights.items()}
-        self._shape = config["num_hidden_layers"], config["num_attention_heads"], config["layer_norm_eps"]
+        self._shape = family, config["num_hidden_layers"], config["num_attention_heads"], config["layer_norm_eps"]
+        self._signs = np.array(signs)
 
     def __call__(self, references: Sequence[str], traces: Sequence[str]) -> Float[np.ndarray, "pairs"]:
-        """The logit of each trace as the passage, with its reference as the query."""
+        """The model's one logit; or the log-odds that the reference entails the trace and does not contradict it."""
         pairs = list(zip(references, traces, strict=True))
         order = np.argsort([len(reference) + len(trace) for reference, trace in pairs])
         scores = np.zeros(len(pairs))
@@ -61,20 +80,22 @@ class Reranker:
                 0, 1
             )
             with jax.default_matmul_precision("float32"):
-                scores[list(some)] = np.asarray(_score(self._weights, ids, types, valid > 0, *self._shape))[: len(some)]
+                logits = np.asarray(_logits(self._weights, ids, types, valid > 0, *self._shape))
+            scores[list(some)] = logits[: len(some)] @ self._signs
         return scores
 
 
-@functools.partial(jax.jit, static_argnames=("layers", "heads", "epsilon"))
-def _score(
+@functools.partial(jax.jit, static_argnames=("family", "layers", "heads", "epsilon"))
+def _logits(
     weights: dict[str, Array],
     ids: Int[Array, "batch length"],
     types: Int[Array, "batch length"],
     valid: Bool[Array, "batch length"],
+    family: _Family,
     layers: int,
     heads: int,
     epsilon: float,
-) -> Float[Array, "batch"]:
+) -> Float[Array, "batch labels"]:
     def linear(name: str, x: Hidden) -> Float[Array, "batch length outputs"]:
         return x @ weights[f"{name}.weight"].T + weights[f"{name}.bias"][None, None]
 
@@ -82,10 +103,11 @@ def _score(
         scale, shift = (weights[f"{name}.LayerNorm.{part}"][None, None] for part in ("weight", "bias"))
         return (x - x.mean(-1, keepdims=True)) * jax.lax.rsqrt(x.var(-1, keepdims=True) + epsilon) * scale + shift
 
-    indices = {"word": ids, "token_type": types, "position": jnp.arange(ids.shape[1])[None]}
-    embeddings = (weights[f"bert.embeddings.{table}_embeddings.weight"][index] for table, index in indices.items())
-    x = norm("bert.embeddings", functools.reduce(jnp.add, embeddings))
-    for layer in (f"bert.encoder.layer.{depth}" for depth in range(layers)):
+    body, pooler, head, first_position = family
+    indices = {"word": ids, "token_type": types, "position": first_position + jnp.arange(ids.shape[1])[None]}
+    embeddings = (weights[f"{body}.embeddings.{table}_embeddings.weight"][index] for table, index in indices.items())
+    x = norm(f"{body}.embeddings", functools.reduce(jnp.add, embeddings))
+    for layer in (f"{body}.encoder.layer.{depth}" for depth in range(layers)):
         queries, keys, values = (
             linear(f"{layer}.attention.self.{part}", x).reshape(*ids.shape, heads, -1)
             for part in ("query", "key", "value")
@@ -94,4 +116,4 @@ def _score(
         x = norm(f"{layer}.attention.output", x + linear(f"{layer}.attention.output.dense", mixed))
         wide = jax.nn.gelu(linear(f"{layer}.intermediate.dense", x), approximate=False)
         x = norm(f"{layer}.output", x + linear(f"{layer}.output.dense", wide))
-    return linear("classifier", jnp.tanh(linear("bert.pooler.dense", x[:, :1])))[:, 0, 0]
+    return linear(head, jnp.tanh(linear(pooler, x[:, :1])))[:, 0]

@@ -25,7 +25,9 @@ class Attention(NamedTuple):
     tiles: Int[np.ndarray, "*batch tokens"]
     """The raster index of the tile that each symbol describes; -1 for a token outside the mask."""
     weights: Float[np.ndarray, "*batch tokens images tiles"]
-    """What is missing from a sum of 1 went to text."""
+    """The mean over layers and heads. What is missing from a sum of 1 went to text."""
+    peaks: Int[np.ndarray, "*batch tokens layers heads"]
+    """The tile that each head attends to most, summed over the images."""
 
 
 class Prediction(NamedTuple):

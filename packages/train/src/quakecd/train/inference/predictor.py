@@ -148,9 +148,9 @@ def _predict(policy: Policy, prompt: Prompt, *, samples: int, refine: bool, with
     attention = None
     if with_attention:
         tiles = grammar.tile(grammar.follow(answer.ids))
-        weights = image_attention(policy, context, answer.ids[:, None], tiles[:, None])[:, 0]
+        weights, peaks = image_attention(policy, context, answer.ids[:, None], tiles[:, None])
         tiles = jnp.where(answer.token_mask & (answer.ids != policy.tokens.end), tiles, -1)
-        attention = Attention._make([policy.vocabulary.to_symbols(answer.ids), tiles, weights])
+        attention = Attention._make([policy.vocabulary.to_symbols(answer.ids), tiles, weights[:, 0], peaks[:, 0]])
     text = jnp.where(answer.token_mask & (answer.ids != policy.tokens.end), answer.ids, NO_TOKEN)
     return Prediction(mask, answer.status, answer.traces, confidence, answer.built, work, attention, text=text)
 

@@ -12,24 +12,25 @@ from quakecd.train.policy.policy import Context, Policy
 
 def image_attention(
     policy: Policy, context: Context, answers: Int[Array, "batch group length"], tiles: Int[Array, "batch group length"]
-) -> Float[Array, "batch group length images tiles"]:
-    """The attention on each visual token at the step that chose each token, as a mean over layers and heads."""
+) -> tuple[Float[Array, "batch group length images tiles"], Int[Array, "batch group length layers heads"]]:
+    """The attention on each visual token at the step that chose each token: its mean, and each head's peak tile."""
     decoder, compute, prefix = policy.model.language_model, policy.model.compute, context.prefix
     places = policy.image_places(context.tiles)
     x, positions = policy.teacher_forced(context, answers, tiles)
     angles = decoder.angles(positions)
 
-    def run(x: Hidden, inputs: tuple[Layer, Array, Array]) -> tuple[Hidden, Array]:
+    def run(x: Hidden, inputs: tuple[Layer, Array, Array]) -> tuple[Hidden, tuple[Array, Array]]:
         layer, keys, values = inputs
 
-        def mix(queries: Array, new: KeyValues) -> tuple[Array, Array]:
+        def mix(queries: Array, new: KeyValues) -> tuple[Array, tuple[Array, Array]]:
             mixed = attend(queries, new, KeyValues(keys, values, prefix.valid), causal=True, kernel=compute.attention)
-            return mixed, attention_weights(queries, keys, new.keys, prefix.valid).mean(2)[..., places]
+            by_head = attention_weights(queries, keys, new.keys, prefix.valid)[..., places]
+            return mixed, (by_head.mean(2), by_head.sum(-2).argmax(-1))
 
         return layer(x, angles, mix)
 
-    _, by_layer = scan_layers(run, x, (decoder.layers, prefix.keys, prefix.values), compute)
-    return by_layer.mean(0)
+    _, (by_layer, peaks) = scan_layers(run, x, (decoder.layers, prefix.keys, prefix.values), compute)
+    return by_layer.mean(0), peaks.transpose(1, 2, 4, 0, 3)
 
 
 def attention_weights(

@@ -1,5 +1,6 @@
 """One run for each combination of some recipe keys' values, all scored alike."""
 
+import collections
 import csv
 import functools
 import hashlib
@@ -25,6 +26,7 @@ from quakecd.eval import plots
 from quakecd.eval.cases import ALL, find_split
 from quakecd.eval.report import SUFFIXES, evaluate_files
 from quakecd.eval.reranker import Reranker
+from quakecd.eval.seeds import Sums, over_seeds, run_scores
 from quakecd.maps.windows import ONE_GRID
 from quakecd.train.checkpoints.run_folder import RUN
 from quakecd.train.distributed import hosts
@@ -80,6 +82,7 @@ def sweep(
 
     result: dict[str, Any] = {"format": FORMAT, "recipe": recipe, "data": str(data), "split": split, "init": init}
     result |= {"settings": list(settings), "reranker": rerank and rerank.name, "keys": [*points[0].swept], "rows": []}
+    sums: list[Sums] = []
     # A run is known by its recipe, so more values can be swept into the same sweep later.
     begun = {
         path.parent.name: identity(stored_recipe(epath.Path(path.parent))) for path in folder.glob(f"runs/*/{RUN}")
@@ -97,6 +100,8 @@ def sweep(
         load = functools.partial(load_method, run, options=ONE_GRID)
         scores = evaluate_files(source, page, load=load, split=split, rerank=rerank, track=with_progress)
         result["rows"].append({"values": point.swept, **_scores(scores["methods"][0]), "run": f"runs/{name}"})
+        sums.append(scores["methods"][0]["sums_by_scene"])
+        result["settings_compared"] = _compared(points, sums) if number == len(points) else None
         write_json(folder / RESULTS, result)
         _write_table(folder, result["rows"])
         with replacing(folder / PLOT) as draft:
@@ -149,9 +154,21 @@ def _plan(recipe: str, settings: Sequence[str], init: str | None) -> list[_Point
     return list(points.values())
 
 
+def _compared(points: Sequence[_Point], sums: Sequence[Sums]) -> list[dict[str, Any]] | None:
+    """Runs that differ only in their seed are one setting. None if the settings do not all have the same seeds."""
+    runs: dict[tuple[tuple[str, str], ...], dict[int, Sums]] = collections.defaultdict(dict)
+    for point, own in zip(points, sums, strict=True):
+        runs[tuple((key, value) for key, value in point.swept.items() if key != "seed")][point.recipe.seed] = own
+    if len({frozenset(by_seed) for by_seed in runs.values()}) > 1:
+        return None
+    summaries = over_seeds([[by_seed[seed] for seed in sorted(by_seed)] for by_seed in runs.values()])
+    return [{"values": dict(values), **summary} for values, summary in zip(runs, summaries, strict=True)]
+
+
 def _scores(method: dict[str, Any]) -> dict[str, float | None]:
     tiles, reranked = method["tiles"], method["traces"] and method["traces"]["reranker"]
     low, high = tiles["intervals"]["accumulated"]["f1"] if tiles["intervals"] else (None, None)
+    summed = run_scores(method["sums_by_scene"])
     return tiles["accumulated"] | {
         "f1_low": low,
         "f1_high": high,
@@ -160,6 +177,8 @@ def _scores(method: dict[str, Any]) -> dict[str, float | None]:
         "normalised_f1": tiles["normalised"]["accumulated"]["f1"],
         "valid_share": method["statuses"]["VALID"] / tiles["images"],
         "reranker": reranked and reranked["score"],
+        "changed_reward": summed["changed_reward"],
+        "tokens": summed["tokens"],
     }
 
 
