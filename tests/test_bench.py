@@ -79,6 +79,7 @@ def test_a_reward_on_the_host_trains_as_the_same_one_on_the_devices(grpo, tmp_pa
     assert call["images"][0].shape == (2, 64, 64, 3)
 
 
+@pytest.mark.release
 def test_a_reward_may_call_a_server_and_fail(grpo, server, tmp_path):
     def length(traces, **_):
         return [None, *(json.load(urllib.request.urlopen(server, trace.encode())) / 100 for trace in traces[1:])]
@@ -94,6 +95,7 @@ def test_a_reward_may_call_a_server_and_fail(grpo, server, tmp_path):
         grpo(tmp_path / "broken", "stages.grpo.steps=12", rewards=[PythonReward("broken", lambda **given: given["x"])])
 
 
+@pytest.mark.release
 def test_a_reward_that_a_recipe_names_is_imported_only_to_train_by_that_recipe(grpo, corpus, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "theirs.py").write_text("def one(completions, **_):\n    return [1] * len(completions)\n")
@@ -160,6 +162,7 @@ def test_a_callback_stops_a_run_at_its_step_and_the_run_goes_on_to_the_same_bits
     assert f"reward <b>{tiny.log(tmp_path / 'run', 'grpo')[-1]['reward']:.4g}</b>" in page
 
 
+@pytest.mark.release
 def test_weights_and_biases_offline(corpus, parent, tmp_path):
     offline = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "WANDB_X_DISABLE_STATS": "true"}
     offline |= {"WANDB_X_DISABLE_META": "true", "HOME": str(tmp_path), "JAX_NUM_CPU_DEVICES": "4"}

@@ -77,6 +77,7 @@ def test_sft_lowers_the_loss_and_grpo_raises_the_reward(data, run, tmp_path):
     assert after > before + 0.01
 
 
+@pytest.mark.release
 def test_a_tuned_model_keeps_its_dialect_and_its_skill_under_another_recipe(data, run, tmp_path):
     overrides = [
         *(f"stages.{stage}.steps=0" for stage in ("traces", "preferences", "reward", "grpo")),

@@ -84,6 +84,7 @@ def attempts():
                 yield f"{command} did not go on after {room} bytes: {again.exception!r} {again.stderr[-2000:]}"
 
 
+@pytest.mark.release
 def test_a_full_disk_gives_a_clear_error_and_spoils_nothing(tmp_path):
     (tmp_path / "disk").mkdir()
     mounted = ["unshare", "-Urm", "sh", "-c", f'mount -t tmpfs -o size={SIZE} none disk && exec "$@"', "sh"]

@@ -41,6 +41,7 @@ def corpus(tmp_path_factory):
     return tiny.corpus(tmp_path_factory.mktemp("data"))
 
 
+@pytest.mark.release
 @pytest.mark.slow
 def test_every_stage_runs_on_cached_features_and_leaves_the_tower_alone(base, corpus, tmp_path):
     result = train("smolvlm", corpus, tmp_path, init=base, overrides=[*SMALL, "stages.masks.steps=0"])

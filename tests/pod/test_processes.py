@@ -92,6 +92,7 @@ def test_two_hosts_run_all_four_stages_and_evaluate(train, start, corpus, whole,
     assert scores[0] == scores[1]
 
 
+@pytest.mark.release
 def test_each_host_scores_its_own_rollouts(train, whole, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "mine.py").write_text("""if True:
@@ -113,6 +114,7 @@ def test_each_host_scores_its_own_rollouts(train, whole, tmp_path, monkeypatch):
     assert max(each["true_change"] for each in records) > 0
 
 
+@pytest.mark.release
 def test_two_hosts_share_a_folder_of_scenes_and_a_killed_command_goes_on(start, whole, tmp_path):
     rng = np.random.default_rng(0)
     for date, number in itertools.product("AB", range(60)):
@@ -135,6 +137,7 @@ def test_two_hosts_share_a_folder_of_scenes_and_a_killed_command_goes_on(start, 
     assert not list(tmp_path.glob(".*"))
 
 
+@pytest.mark.release
 def test_stopped_on_two_hosts_and_resumed_on_one_it_sees_the_same_examples(train, whole, tmp_path):
     hosts = train(tmp_path, *tiny.only("sft"), "save_seconds=0", "mesh.fsdp=2", hosts=2)
     wait_for(lambda: len(tiny.log(tmp_path, "sft")) > 2, hosts)

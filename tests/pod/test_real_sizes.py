@@ -47,6 +47,7 @@ def test_the_8b_steps_lower_on_64_devices_with_every_large_weight_sharded(name, 
             assert math.prod(weight.sharding.shard_shape(weight.shape)) == weight.size // 64, weight
 
 
+@pytest.mark.release
 @pytest.mark.parametrize(
     ("source", "name", "keys"),
     [

@@ -7,6 +7,7 @@ import pytest
 pytestmark = pytest.mark.slow
 
 
+@pytest.mark.release
 def test_the_accelerator_check_passes_in_its_small_form_without_grain_or_rasterio():
     script = str(Path(__file__).parents[2] / "tools" / "check_accelerator.py")
     without = "import runpy, sys; sys.modules.update(grain=None, rasterio=None)"
