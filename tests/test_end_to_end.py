@@ -83,6 +83,7 @@ def test_a_tuned_model_keeps_its_dialect_and_its_skill_under_another_recipe(data
         *(f"stages.{stage}.steps=0" for stage in ("traces", "preferences", "reward", "grpo")),
         "stages.masks.steps=1",
         "stages.masks.microbatches=1",
+        'stages.masks.trains=["decoder"]',
         "compute.remat=false",
     ]
     result = train("qwen-2b-lora", data, tmp_path / "again", init=run, overrides=[*overrides, "lora.rank=2"])

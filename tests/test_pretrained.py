@@ -22,7 +22,7 @@ from quakecd.train.workflows.recipe import Recipe
 pytestmark = pytest.mark.slow
 
 AS_EXPORTED = ["mesh.data=1", "mesh.fsdp=-1"]  # On another mesh, a sum may round the other way.
-SMALL = ["dialect.window=32", "stages.grpo.group=2", "stages.grpo.mu=0"]
+SMALL = ["dialect.window=32", "stages.grpo.group=2", "stages.grpo.mu=0", 'stages.masks.trains=["decoder"]']
 SMALL += [f"stages.{stage}.steps=0" for stage in ("traces", "preferences", "reward")]
 SMALL += [
     f"stages.{stage}.{setting}"

@@ -82,6 +82,7 @@ def test_the_8b_decode_loop_gathers_no_weights_unless_told_to(layout, mesh):
 def test_a_plan_is_within_15_percent_of_what_the_gpu_compiler_gave(arguments, gibibytes):
     source, accelerator, *keys = arguments.split()
     keys += [f"stages.{name}.steps=0" for name in Recipe.load(source).stages if name not in gibibytes]
+    keys += ['stages.masks.trains=["decoder"]'] * (source == "qwen-2b-lora")  # As it was compiled.
     planned, stages = plan(source, accelerator, ["compute.attention=xla", *keys]), Recipe.load(source, keys).shapes
     ours = {name: planned_for_step(stages[name], part["bytes"]) for name, part in planned["stages"].items()}
     ours["inference"] = planned["inference"]["bytes"]["total"]

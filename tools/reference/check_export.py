@@ -25,9 +25,10 @@ COMMON += ["stages.masks.order=shuffled", "stages.masks.steps=150", "stages.mask
 COMMON += [f"stages.{stage}.{key}" for stage in ("masks", "grpo") for key in ("batch=2", "microbatches=1")]
 COMMON += [f"stages.{stage}.steps=0" for stage in ("traces", "preferences", "reward")]
 COMMON += ["stages.masks.subset=all", "stages.grpo.mu=0"]
+LORA = ["stages.masks.learning_rate=4e-3", 'stages.masks.trains=["decoder"]', "stages.masks.focus=0"]
 RUNS = {  # The recipe, whether the head is tied, any prompts, and what differs.
     "full": ("paper", False, ["Roofs.", "Where are the fields that were paved?"], ["stages.masks.learning_rate=6e-3"]),
-    "lora": ("qwen-2b-lora", True, [], ["stages.masks.learning_rate=4e-3", "lora.rank=16", "lora.alpha=32"]),
+    "lora": ("qwen-2b-lora", True, [], [*LORA, "lora.rank=16", "lora.alpha=32"]),
 }
 
 

@@ -87,7 +87,7 @@ def test_the_oracle_is_the_score_of_a_round_trip():
         ("predict mask.png mask.png -o out.png --bands 3,2,1 --model data", "mask.png has no band 3"),
         ("predict mask.png mask.png -o out.png --aoi no.gpkg --model data", "--aoi is no.gpkg"),
         ("predict mask.png mask.png -o out.png --aoi -9,-9,-1,-1 --model data", "within 0,0,70,45"),
-        ("train nanno --data data -o run", "nano, paper, prompts, qwen-2b-lora"),
+        ("train nanno --data data -o run", "prompts, qwen-2b-lora"),
         ("train nano --data data/train/A -o run stages.grpo.microbatches=1", "no known layout"),
         ("train nano --data data -o run stages.grpo.microbatches=1", "no training window in the subset 'rl'"),
         ("corpus nowhere -o out", "nowhere does not exist"),

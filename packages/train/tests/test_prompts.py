@@ -1,5 +1,6 @@
 """A prompt for each example, on one image or two."""
 
+import copy
 import dataclasses
 import json
 import shutil
@@ -138,3 +139,12 @@ def test_a_stored_instruction_that_spelled_added_tokens_is_still_read_so(tmp_pat
 def test_a_tuned_base_loses_its_targets_with_another_number_of_images():
     kept, lost = (resolve(Recipe.load("tune", keys))[0].policy for keys in ([], ["images=1"]))
     assert (kept.images, len(kept.targets), lost.images, lost.targets) == (2, 2, 1, ())
+
+
+def test_a_thinking_checkpoints_template_leaves_the_trace_for_the_answer_to_open():
+    thinking = copy.deepcopy(toys.tokenizer())
+    thinking.chat_template = thinking.chat_template.replace("assistant\\n", "assistant\\n<think>\\n")
+    assert toys.CHAT.around_text(thinking, 2)[1].endswith("<think>\n")
+    assert toys.CHAT.answering_template(toys.tokenizer()) == toys.tokenizer().chat_template
+    thinking.chat_template = toys.CHAT.answering_template(thinking)
+    assert toys.CHAT.around_text(thinking, 2) == toys.CHAT.around_text(toys.tokenizer(), 2)

@@ -71,7 +71,8 @@ class Reranker:
 
     def __call__(self, references: Sequence[str], traces: Sequence[str]) -> Float[np.ndarray, "pairs"]:
         """The model's one logit; or the log-odds that the reference entails the trace and does not contradict it."""
-        pairs = list(zip(references, traces, strict=True))
+        given = list(zip(references, traces, strict=True))
+        pairs = list(dict.fromkeys(given))  # Windows with no change share a few traces.
         order = np.argsort([len(reference) + len(trace) for reference, trace in pairs])
         scores = np.zeros(len(pairs))
         for some in itertools.batched(order.tolist(), BATCH):
@@ -82,7 +83,7 @@ class Reranker:
             with jax.default_matmul_precision("float32"):
                 logits = np.asarray(_logits(self._weights, ids, types, valid > 0, *self._shape))
             scores[list(some)] = logits[: len(some)] @ self._signs
-        return scores
+        return np.array([*map(dict(zip(pairs, scores, strict=True)).get, given)])
 
 
 @functools.partial(jax.jit, static_argnames=("family", "layers", "heads", "epsilon"))

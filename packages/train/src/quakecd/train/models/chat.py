@@ -31,6 +31,14 @@ class ChatFormat:
         head, _, tail = chat.replace(self.image, self.image_frame.format(self.image)).partition(_TEXT)
         return head, tail
 
+    def answering_template(self, tokenizer: Any) -> str:
+        """The tokenizer's chat template, less the `<think>` that a Thinking checkpoint's ends with."""
+        _, tag, rest = self.around_text(tokenizer, 1)[1].rpartition(self.think)
+        if not tag or rest.strip():
+            return tokenizer.chat_template
+        cut = f"chat[:-{len(tag + rest)}] if add_generation_prompt else chat"
+        return "{% set chat %}" + tokenizer.chat_template.removesuffix("\n") + "{% endset %}{{ " + cut + " }}"
+
 
 def conversation(text: str, images: int = 2) -> list[dict[str, Any]]:
     return [{"role": "user", "content": [*[{"type": "image"}] * images, {"type": "text", "text": text}]}]

@@ -16,6 +16,12 @@ class Scratch:
     text_width: Size = 128
     head_dim: Size = 32
     tokenizer_size: Size = 512
+    rope_base: Annotated[float, Field(gt=1, allow_inf_nan=False)] = 100.0
+    """Of the decoder. A low one tells tiles apart by M-RoPE; a high one leaves channels that match by content alone."""
+    position_side: Annotated[int, Field(ge=2, le=64, strict=True)] = 2
+    """Of the tower's square of learned positions."""
+    vision_from: str | None = None
+    """A trained model of these sizes, whose tower is taken. The decoder still starts from the seed."""
 
     def __post_init__(self) -> None:
         if self.head_dim % 8 or self.vision_width % self.head_dim or self.text_width % (2 * self.head_dim):

@@ -2,7 +2,7 @@
 
 import dataclasses
 import enum
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Protocol
 
 import jax
@@ -11,6 +11,7 @@ import optax
 from etils.epath import Path
 
 from quakecd.codec.alphabet import TILE
+from quakecd.data.corpus.storage import Entry
 from quakecd.train.checkpoints.model_folder import ModelAndTokenizer
 from quakecd.train.method.batch import Batch
 from quakecd.train.method.reward_model import RewardModel
@@ -120,6 +121,8 @@ class Job:
     """The training windows that it draws its prompts from."""
     writes_trace: bool | None = None
     """Whether the policy opens its answer with a trace in and after this stage. None leaves that as it was."""
+    changed_examples: Callable[[Sequence[Entry]], float] = lambda windows: 0
+    """How many masks that are not empty it teaches the decoder to spell, given the windows that it reads."""
     expects_teacher: bool = False
     takes_reviews: bool = False
     takes_objective: bool = False

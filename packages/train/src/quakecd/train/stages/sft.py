@@ -2,12 +2,14 @@
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 from typing import Literal
 
 import jax
 import optax
 from jaxtyping import PRNGKeyArray
 
+from quakecd.data.corpus.storage import Entry
 from quakecd.train.method.batch import Batch
 from quakecd.train.method.leaves import with_pseudo_labels
 from quakecd.train.method.sft import answer_loss, with_answers
@@ -51,6 +53,10 @@ def build(stage: Sft) -> Job:
         task = window_task(run, stage, shape, model, run.prompter(model), step=step, tracing=tracing, start=start)
         return training(run, task, model)
 
+    def changed_examples(windows: Sequence[Entry]) -> float:
+        share = sum(entry.changed > 0 for entry in windows) / len(windows)
+        return stage.step_count(len(windows)) * stage.batch * (share and stage.focus + (1 - stage.focus) * share)
+
     return Job(
         shape=shape,
         check=check,
@@ -58,6 +64,7 @@ def build(stage: Sft) -> Job:
         step=step,
         reads=stage.subset,
         writes_trace=has_traces,
+        changed_examples=changed_examples,
         expects_teacher=has_traces and stage.expects_teacher,
         takes_reviews=True,
     )

@@ -22,7 +22,7 @@ from quakecd.train.checkpoints.tokenizer_files import load_tokenizer, with_new_t
 from quakecd.train.distributed.folders import absolute, read_json
 from quakecd.train.distributed.sharding import create_sharded
 from quakecd.train.method.reward_model import RewardModel
-from quakecd.train.models.backbone import Backbone, ModelConfig
+from quakecd.train.models.backbone import Backbone, ModelConfig, Tower
 from quakecd.train.models.families import parse_config, scratch_config, scratch_tokenizer
 from quakecd.train.models.hub import (
     GENERAL,
@@ -58,7 +58,7 @@ def resolve(
     elif recipe.names_no_model:
         recipe = recipe.replace(base=GENERAL)
     if recipe.base is None:
-        base, config = None, _scratch_architecture(recipe)
+        base, config, recipe = None, _scratch_architecture(recipe), _with_found_tower(recipe)
     else:
         base = run_folder.policy_folder(given := locate(recipe.base, weights=weights))
         if note := note_on_stage(given):
@@ -92,6 +92,21 @@ def _starting_from(recipe: Recipe, base: str, tuned: Manifest | None) -> Recipe:
         report(f"{recipe.base} is tuned, and keeps its own {', '.join(changed)}.")
     wording = recipe.wording or tuned.policy.wording
     return recipe.replace(decoding=decoding, targets=targets, images=images, wording=wording, **kept)
+
+
+def _with_found_tower(recipe: Recipe) -> Recipe:
+    """With any `scratch.vision_from` checked, and named so that it is found from any directory."""
+    assert recipe.scratch is not None
+    if (name := recipe.scratch.vision_from) is None:
+        return recipe
+    folder = run_folder.policy_folder(given := locate(name))
+    lender, own = Manifest.read(folder), _scratch_architecture(recipe).vision
+    if not lender or lender.policy.tower != recipe.tower or read_config(folder).vision != own:
+        raise InputError(
+            f"scratch.vision_from: {name} was not trained with this recipe's tower. Give it the same sizes."
+        )
+    found = str(absolute(given)) if Path(name).expanduser().is_dir() else name
+    return recipe.replace(scratch=dataclasses.replace(recipe.scratch, vision_from=found))
 
 
 def _scratch_architecture(recipe: Recipe) -> ModelConfig:
@@ -175,14 +190,21 @@ def _from_scratch(recipe: Recipe, mesh: Mesh, traces: Sequence[str], prompts: Se
     config = scratch_config(recipe.scratch, tokenizer.get_vocab())
     tokens = tokens_for(tokenizer, chat, settings)
 
-    def create() -> Policy:
+    def create(tower: Tower | None = None) -> Policy:
         rngs = nnx.Rngs(recipe.seed)
         model = random_backbone(parse_config(config), recipe.compute, recipe.policy, rngs)
-        if recipe.tower:
+        if tower:
+            model.visual = tower
+        elif recipe.tower:
             load_trunk(*model.visual.frozen, file=locate_weights(recipe.tower.resnet))
         return Policy(model, tokens, recipe.policy, rngs)
 
-    return ModelAndTokenizer(create_sharded(create, mesh), tokenizer, config, recipe.lora)
+    if recipe.scratch.vision_from is None:
+        return ModelAndTokenizer(create_sharded(create, mesh), tokenizer, config, recipe.lora)
+    # It keeps the lender's terms, imagery and trained ground, which belong to the tower.
+    lender = ModelAndTokenizer.load(locate(recipe.scratch.vision_from), mesh, recipe.compute)
+    policy = create_sharded(create, mesh, lender.policy.model.visual)
+    return dataclasses.replace(lender, policy=policy, tokenizer=tokenizer, config=config)
 
 
 def _from_pretrained(recipe: Recipe, base: Path, mesh: Mesh) -> ModelAndTokenizer:
@@ -190,6 +212,7 @@ def _from_pretrained(recipe: Recipe, base: Path, mesh: Mesh) -> ModelAndTokenize
     require_image_settings(base, config)
     known = tokenizer.get_vocab()
     tokenizer = with_new_tokens(tokenizer, config.chat)
+    tokenizer.chat_template = config.chat.answering_template(tokenizer)
     tokens = tokens_for(tokenizer, config.chat, recipe.policy)
     if len(known) > config.text.vocab_size or tokens.image != config.image_token_id:
         raise InputError(

@@ -19,7 +19,6 @@ from quakecd.data.errors import InputError
 from quakecd.data.io.files import reporting_no_room
 from quakecd.data.io.options import ImageryProfile, ReadOptions, SinglePair
 from quakecd.data.io.review_settings import ReviewSettings, read_settings
-from quakecd.data.traces import template
 from quakecd.data.work import with_progress
 from quakecd.train.checkpoints import run_folder
 from quakecd.train.checkpoints.manifest import Manifest
@@ -42,6 +41,7 @@ from quakecd.train.workflows.plan import with_sampling_layout
 from quakecd.train.workflows.recipe import Recipe
 from quakecd.train.workflows.sources import require_weighted, with_targets
 from quakecd.train.workflows.stage_runner import StageRunner
+from quakecd.train.workflows.suitability import require_suitable
 from quakecd.train.workflows.tuning import finish_tuning
 
 
@@ -135,7 +135,7 @@ def train(
             most_training=recipe.training_windows,
             most_validation=recipe.validation_tiles,
         )
-        _require_suitable(recipe, used)
+        require_suitable(recipe, used, is_tuned=bool(base and Manifest.read(base)))
         with listeners.following(str(folder), settings):
             results: dict[str, Any] = {}
             for number, name in enumerate(recipe.stages, 1):
@@ -260,32 +260,3 @@ def _open_corpus(data: Path | SinglePair, side: int, options: ReadOptions, run: 
         yield build_corpus([source], built, side=side, options=options, track=with_progress, tell=report)
     finally:
         shutil.rmtree(built, ignore_errors=True)
-
-
-def _require_suitable(recipe: Recipe, data: TrainingData) -> None:
-    """Refuses a corpus that the recipe cannot use, and says what the run will train on."""
-    corpus = data.corpus
-    if corpus.side != recipe.dialect.window:
-        raise InputError(f"{corpus.folder} has windows of {corpus.side} px. Set dialect.window to that.")
-    for name, job in recipe.jobs.items():
-        if data.has_reviews and not job.takes_reviews:
-            raise InputError(
-                f"stages.{name} needs labels for whole windows, and a review leaves ground unknown. "
-                f"Use the recipe tune, or set stages.{name}.steps=0."
-            )
-        if job.reads and not data.training(job.reads):
-            raise InputError(
-                f"The data has no training window in the subset {job.reads!r}, which stages.{name} reads. "
-                f"Give more training data, or set stages.{name}.subset=all."
-            )
-    validation = sum(entry.split == "val" for entry in corpus.entries)
-    report(
-        f"{len(data.training('sft'))} windows for SFT, {len(data.training('rl'))} for RL and {validation} for "
-        f"validation; {len(corpus.manifest['dropped'])} dropped as leaks or noise"
-    )
-    templated = sum(data.traces[entry.id].origin == template.ORIGIN for entry in data.training("all"))
-    if templated and any(job.expects_teacher for job in recipe.jobs.values()):
-        report(
-            f"warning: {templated} training traces are the template's, and the paper's came from a teacher "
-            "model. See `quakecd corpus --teacher`."
-        )

@@ -7,8 +7,8 @@ from quakecd.train.models.qwen3_vl.config import Config
 from quakecd.train.models.qwen3_vl.vision import FRAMES, MERGE, PATCH
 from quakecd.train.models.scratch import Scratch
 
-ROPE_BASE = 100.0
-"""Low, so that even the slowest rotation tells the tiles of one window apart."""
+VISION_ROPE_BASE = 100.0
+"""Low, so that even the slowest rotation tells the patches of one window apart."""
 START, VISION_START, VISION_END = "<|im_start|>", "<|vision_start|>", "<|vision_end|>"
 CHAT_TEMPLATE = (
     "{% for message in messages %}<|im_start|>{{ message.role }}{{ '\\n' }}{% for part in message.content %}"
@@ -37,7 +37,7 @@ def scratch_config(sizes: Scratch, token_ids: Mapping[str, int]) -> dict[str, An
             "head_dim": sizes.head_dim,
             "rope_parameters": {
                 "rope_type": "default",
-                "rope_theta": ROPE_BASE,
+                "rope_theta": sizes.rope_base,
                 "mrope_interleaved": True,
                 "mrope_section": [frequencies - frequencies // 3 * 2, frequencies // 3, frequencies // 3],
             },
@@ -48,12 +48,12 @@ def scratch_config(sizes: Scratch, token_ids: Mapping[str, int]) -> dict[str, An
             "intermediate_size": 2 * sizes.vision_width,
             "num_heads": sizes.vision_width // sizes.head_dim,
             "out_hidden_size": sizes.text_width,
-            "num_position_embeddings": 4,
+            "num_position_embeddings": sizes.position_side**2,
             "deepstack_visual_indexes": [0],
             "patch_size": PATCH,
             "spatial_merge_size": MERGE,
             "temporal_patch_size": FRAMES,
-            "rope_parameters": {"rope_type": "axial", "rope_theta": ROPE_BASE},
+            "rope_parameters": {"rope_type": "axial", "rope_theta": VISION_ROPE_BASE},
         },
     }
 

@@ -5,9 +5,11 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from flax import nnx
 from jaxtyping import Array, Float
 
+from quakecd.codec.alphabet import TILE
 from quakecd.train.models.layers import Linear, Probe, RMSNorm
 from quakecd.train.policy.conditioners.base import (
     Conditioning,
@@ -25,7 +27,7 @@ from quakecd.train.policy.prompt import Prompt
 CELLS = 3
 """Along each side of a summary."""
 FEATURES = 12
-ALARM_WEIGHT = 0.2
+ALARM_WEIGHT, LOCATION_WEIGHT = 0.2, 0.05
 
 
 class FeedConditioner(TileConditioner):
@@ -37,10 +39,11 @@ class FeedConditioner(TileConditioner):
         self.leaf_head = LeafHead(inputs, width, layout.leaves_per_tile, rngs) if options.head else None
         self.tile_feed = Linear(inputs, width, ("embed", "mlp"), rngs, bias=False) if options.feed else None
         self.scene_summary = SceneSummary(inputs, width, rngs) if options.summary else None
+        self.locator = Locator(self.channels, layout.codec.height // TILE, rngs) if options.locate else None
 
     @property
     def judges(self) -> list[nnx.Module | None]:
-        return [*super().judges, self.leaf_head, self.scene_summary and self.scene_summary.alarm]
+        return [*super().judges, self.leaf_head, self.locator, self.scene_summary and self.scene_summary.alarm]
 
     def condition(
         self, tiles: TileFeatures, prompt: Prompt, labels: Labels | None = None, keys: Keys | None = None
@@ -57,6 +60,8 @@ class FeedConditioner(TileConditioner):
         codec = dataclasses.replace(self.layout.codec, height=prompt.side, width=prompt.side)
         leaves = codec.leaves(labels.masks).astype(jnp.float32)
         losses = leaf_cross_entropy(self.leaf_logits(tiles, prompt), leaves, labels, weights)
+        if self.locator is not None:
+            losses += LOCATION_WEIGHT * self.locator.losses(tiles)
         if self.scene_summary is None:
             return losses
 
@@ -82,6 +87,18 @@ class LeafHead(nnx.Module):
         batch, rows, columns, _ = logits.shape
         by_tile = logits.reshape(batch, rows, columns, self.side, self.side)
         return by_tile.swapaxes(2, 3).reshape(batch, rows * self.side, -1)
+
+
+class Locator(nnx.Module):
+    """Teaches the tower to write each tile's row and column into its token. A pretrained tower does so already."""
+
+    def __init__(self, inputs: int, tiles_per_side: int, rngs: nnx.Rngs) -> None:
+        self.output = Linear(inputs, 2 * tiles_per_side, ("embed", None), rngs)
+
+    def losses(self, tiles: TileFeatures) -> Float[Array, "batch"]:
+        logits = self.output(tiles).astype(jnp.float32).reshape(*tiles.shape[:-1], 2, -1)
+        places = jnp.broadcast_to(np.indices(tiles.shape[2:4]).transpose(1, 2, 0), logits.shape[:-1])
+        return optax.softmax_cross_entropy_with_integer_labels(logits, places).mean((1, 2, 3, 4))
 
 
 class SceneSummary(nnx.Module):

@@ -19,6 +19,8 @@ class TileOptions:
     """A coarse summary of all tiles is added to the embedding of each token outside the mask, so a trace can see."""
     head: bool = False
     """A head, used only in training, predicts a tile's leaves from its visual tokens."""
+    locate: bool = False
+    """That head also predicts each visual token's row and column, so that a decoder can find a tile by its content."""
     layers: tuple[int, ...] = ()
     """The other options read these layers of the tower, counted from 1, through a small encoder, not the tokens."""
     draft: bool = False
@@ -27,6 +29,8 @@ class TileOptions:
     def __post_init__(self) -> None:
         if self.draft and (self.feed or self.summary or self.head):
             raise ValueError("draft takes the place of feed, summary and head, so turn those off")
+        if self.locate and not self.head:
+            raise ValueError("locate is a part of the head, so it needs head=true")
 
     @property
     def has_head(self) -> bool:
