@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Checks against a live transformers, TRL and torchvision: real weights, the GRPO loss, the ResNet,
+# Checks against a live transformers, TRL and torchvision: real weights, the export of `plain`, the GRPO loss, the ResNet,
 # and the example for verl against its source. With --release, also exports of Qwen's format, the benchmark, and TRL.
 set -euo pipefail
 cd "$(dirname "$0")/../.."
@@ -11,6 +11,7 @@ trap 'rm -rf "$scratch"' EXIT
 export HF_HUB_DISABLE_PROGRESS_BARS=1 JAX_PLATFORMS=cpu
 uv run tools/reference/check_pretrained.py "$python" HuggingFaceTB/SmolVLM-256M-Instruct
 export HF_HUB_OFFLINE=1
+uv run tools/reference/compare_export.py "$python" tests/fixtures/plain
 if [ "${1-}" = --release ]; then uv run tools/reference/check_export.py "$python"; fi
 export XLA_FLAGS=--xla_backend_optimization_level=0  # The rest take longer to compile than to run.
 "$python" tools/reference/make_grpo_fixture.py "$scratch"

@@ -45,7 +45,7 @@ def main() -> None:
         theirs = np.load(file)
     ours, pad = samples.ids[:, 0], policy.tokens.pad
     same = [np.array_equal(a[a != pad], b[b != pad]) for a, b in zip(ours, theirs, strict=True)]
-    marking = samples.masks.any((-2, -1)).sum()
+    marking = int(samples.masks.any((-2, -1)).sum())
     print(
         f"{sum(same)} of {len(same)} answers are the same, token for token. quakecd's hold "
         f"{samples.token_mask.sum()} tokens, and {marking} of them mark change."

@@ -8,7 +8,7 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 
 
 def main(export: str, instruction: str, file: str) -> None:
-    processor = AutoProcessor.from_pretrained(export, backend="pil")
+    processor = AutoProcessor.from_pretrained(export)
     model = AutoModelForImageTextToText.from_pretrained(export)
     images = [[{"type": "image", "image": Image.fromarray(image)} for image in pair] for pair in np.load(file)]
     conversations = [[{"role": "user", "content": [*pair, {"type": "text", "text": instruction}]}] for pair in images]

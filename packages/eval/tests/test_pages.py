@@ -153,9 +153,10 @@ def test_the_data_card(visit, monkeypatch):
     import_traces(corpus, Path("traces.jsonl"))
     page = visit(write_card(corpus)["card"])
     tables = page.locator("table").all()
-    splits, sources, labels, oracles = (table.locator("tbody th, td").all_inner_texts() for table in tables)
+    splits, sources, labels, lengths, oracles = (table.locator("tbody th, td").all_inner_texts() for table in tables)
     assert [cell.strip() for cell in sources] == [NAME, "not named", "not known", "not known"]
     assert [cell.strip() for cell in splits] == [NAME, "train", "1", "0", "100.0", "12.5"]
     assert [cell.strip() for cell in labels] == [NAME, "255", "0", "", "12.5"]
     assert [cell.strip() for cell in oracles] == ["flat", "100.0", "100.0", "100.0", "21", "21"]
+    assert lengths[5:10] == ["words", *[str(len(TRACE.split()))] * 4]
     assert TRACE in page.locator("blockquote").inner_text()

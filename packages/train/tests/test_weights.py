@@ -50,9 +50,11 @@ def test_parameter_counts_equal_the_references(size, tied):
 def test_shards_go_out_and_come_back_unchanged(folder):
     original, model = load_file(folder / weights.SINGLE), load(folder)
     (folder / weights.SINGLE).unlink()
+    folder.chmod(0o750)
     save_model(model, folder, "float32", shard_bytes=100_000)
     files = list(folder.glob("*.safetensors"))
     assert len(files) > 2
+    assert {file.stat().st_mode & 0o777 for file in files} == {0o640}
     np.testing.assert_equal({name: array for file in files for name, array in load_file(file).items()}, original)
     jax.tree.map(np.testing.assert_array_equal, load(folder), model)
 

@@ -70,7 +70,7 @@ def write_card(corpus: Corpus) -> dict[str, Any]:
 
 
 def least_tokens(text: str) -> int:
-    """The pieces that Qwen's tokenizer splits a text into. Each is one token if it is common, and more if it is rare.
+    """The pieces that the paper's tokenizer splits a text into. A common one is a token, and a rare one is more.
 
     >>> least_tokens("It's 12% of the area.")
     10

@@ -35,10 +35,10 @@ def open_model(
     if own := next((name for name in NOTICES if IN_WHEEL[name] == folder), None):
         tell(f"{NOTICES[own]} {loaded.terms}")
     elif loaded.terms:
-        origin = next((f"the {name} model" for name in TERMS if TERMS[name] == loaded.terms), "another model")
+        origin = next((f" was tuned from the {name} model." for name in TERMS if TERMS[name] == loaded.terms), ":")
         sizes = loaded.imagery_for(target_index(loaded.policy.settings.targets, None)).working_range
         expects = f" It works at about {sizes.coarsest:g} m a pixel." if sizes else ""
-        tell(f"{model} was tuned from {origin}. {loaded.terms}{expects}")
+        tell(f"{model}{origin} {loaded.terms}{expects}")
     if note := note_on_stage(folder):
         tell(note)
     return loaded

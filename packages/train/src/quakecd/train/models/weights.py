@@ -90,6 +90,8 @@ def save_model(model: Backbone, folder: Path, dtype: str, shard_bytes: int = SHA
             safetensors.numpy.save_file(arrays, folder / file, metadata={"format": "pt"})
         except safetensors.SafetensorError as error:  # It gives the system's error only as text.
             raise WriteError(str(error).rpartition(": ")[2]) from error
+        with contextlib.suppress(PermissionError):  # Some mounts have no modes.
+            (folder / file).chmod(folder.stat().st_mode & 0o666)  # safetensors lets only its owner read it.
         weight_map |= dict.fromkeys(shard, file)
     if len(shards) > 1:
         write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": weight_map})
