@@ -42,5 +42,5 @@ def require_suitable(recipe: Recipe, data: TrainingData, *, is_tuned: bool) -> N
         report(
             f"warning: SFT will show about {seen:,.0f} masks that are not empty. A decoder with no tile options needs "
             f"about {CHANGED_EXAMPLES:,} to learn where it is in a mask, so expect it to mark nothing. Raise its "
-            "stages' steps or focus, or use the recipe `plain`, `smolvlm` or `nano`."
+            "stages' steps or focus, or start from the recipe `plain` or `nano`."
         )
