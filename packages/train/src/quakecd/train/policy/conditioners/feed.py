@@ -5,7 +5,6 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from flax import nnx
 from jaxtyping import Array, Float
 
@@ -98,7 +97,7 @@ class Locator(nnx.Module):
     def losses(self, tiles: TileFeatures) -> Float[Array, "batch"]:
         logits = self.output(tiles).astype(jnp.float32).reshape(*tiles.shape[:-1], 2, -1)
         places = jnp.broadcast_to(np.indices(tiles.shape[2:4]).transpose(1, 2, 0), logits.shape[:-1])
-        return optax.softmax_cross_entropy_with_integer_labels(logits, places).mean((1, 2, 3, 4))
+        return -jnp.take_along_axis(jax.nn.log_softmax(logits), places[..., None], -1).mean((1, 2, 3, 4, 5))
 
 
 class SceneSummary(nnx.Module):
