@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 from made_up import SIDE, StandIn, boxes, loader
-from quakecd.cli.experiments import _describe_evaluation
+from quakecd.cli.summaries import describe_evaluation
 from quakecd.data.corpus.building import build_corpus
 from quakecd.data.errors import InputError
 from quakecd.eval.methods import Method
@@ -61,7 +61,7 @@ def test_each_row_is_asked_its_own_prompt_and_an_image_is_one_scene(images, buil
     for level in (method["tiles"], method["scenes"]):  # Rows that were drawn apart would spread from 0.5 to 1.
         assert (level["intervals"] and level["intervals"]["accumulated"]["iou"]) == [None, [0.75, 0.75]][images - 1]
 
-    page, said = Path(result["page"]).read_text(), _describe_evaluation(result)
+    page, said = Path(result["page"]).read_text(), describe_evaluation(result)
     assert ("<script>" in page, "&lt;script&gt;the" in page, "\x1b" in said) == (False, True, False)
     assert "mean of 2 prompt(s)" in said
     assert "change" not in said
