@@ -28,7 +28,7 @@ def contents(folder):
 
     @jax.jit
     def log_probs(policy):
-        return policy.log_probs(policy.prefill(policy.prompt(pair)), answer, policy.grammar(corpus.side))
+        return policy.log_probs(policy.context(policy.prompt(pair)), answer, policy.grammar(corpus.side))
 
     return {
         "exact": {

@@ -8,8 +8,6 @@ row for each program, and fails if the plan is off by more than 15%, or misses a
 
 import argparse
 import dataclasses
-import importlib.util
-import mmap
 import sys
 import time
 from pathlib import Path
@@ -17,38 +15,18 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax._src import xla_bridge
+from accelerator.gpu_compiler import described_devices
 from jax.sharding import AxisType, Mesh
 
 from quakecd.train import Recipe
 from quakecd.train.distributed.sharding import MESH_AXES
 from quakecd.train.models.families import published_config
-from quakecd.train.planning.accelerators import GPUS_PER_HOST
 from quakecd.train.workflows.plan import plan
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "pod"))
 import compiled
 
-TARGETS = {"a100": b"NVIDIA A100-SXM4-80GB", "h100": b"NVIDIA H100 80GB HBM3", "h200": b"NVIDIA H200 141GB HBM3e"}
 TOLERANCE = 0.15
-
-
-def described_devices(kind: str, count: int) -> list[Any]:
-    """Devices that can only be compiled for. XLA's plug-in holds the descriptions of its own test machines."""
-    (folder,) = importlib.util.find_spec("jax_plugins.xla_cuda13").submodule_search_locations
-    with (
-        Path(folder, "xla_cuda_plugin.so").open("rb") as file,
-        mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data,
-    ):
-        named = data.find(b'device_description_str: "' + TARGETS[kind] + b'"')
-        target = data[data.rfind(b"gpu_device_info {", 0, named) : data.find(b"\0", named)].decode()
-    per_host = min(count, GPUS_PER_HOST)
-    # jax.experimental.topologies would refuse a platform that has no device here.
-    xla_bridge._discover_and_register_pjrt_plugins()
-    topology = xla_bridge._topology_factories["cuda"](
-        "", target_config=target, topology=f"1x{count // per_host}x{per_host}"
-    )
-    return topology._make_compile_only_devices()
 
 
 def check(recipe: Recipe, planned: dict[str, Any], name: str, devices: list[Any]) -> bool:

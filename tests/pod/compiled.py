@@ -20,7 +20,8 @@ def lower(recipe, config, name, mesh, platform):
     def step(learner, frozen, batch):
         if not (make_step := recipe.jobs[name].step):
             return learner, roll_out(stage, frozen.model(learner.weights), batch, jax.random.key(0))
-        return make_step(build_optimizer(stage, 100))(learner, frozen, batch, jax.random.key(0))
+        made = make_step(build_optimizer(stage, 100))
+        return getattr(made, "at_longest", made)(learner, frozen, batch, jax.random.key(0))
 
     return _lowered(jax.jit(step, donate_argnums=0), shapes[:2], shapes.batch, mesh, platform)
 

@@ -9,7 +9,7 @@ import toys
 from quakecd.train.distributed.sharding import MESH_AXES, batch_sharding, weight_shardings
 from quakecd.train.method.grpo import group_advantages
 from quakecd.train.method.sft import Examples, answer_loss
-from quakecd.train.method.update import Frozen, gradient_of
+from quakecd.train.method.update import Frozen, Room, gradient_of
 from quakecd.train.policy.parts import split_policy
 from quakecd.train.policy.settings import Decoding
 from quakecd.train.stages.grpo import Experience, Grpo, GrpoStep
@@ -27,9 +27,12 @@ def gradients(kind, sizes):
     graph, weights, rest = split_policy(jax.device_put(policy, weight_shardings(policy, mesh)), ("vision", "decoder"))
     reference = split_policy(jax.device_put(reference, weight_shardings(reference, mesh)), ("vision", "decoder"))[1]
 
+    room = Room(4 // sizes[0] // sizes[1] * ids.shape[-1], ids.shape[-1])
     if kind == "sft":
         examples = Examples(batch, ids, taught / taught.sum(), jax.random.split(jax.random.key(0), 4))
-        gradient = functools.partial(gradient_of, functools.partial(answer_loss, leaf_weight=3, batch_size=4))
+        gradient = functools.partial(
+            gradient_of, functools.partial(answer_loss, room=room, leaf_weight=3, batch_size=4)
+        )
     else:
         stage, ids, rng = (
             Grpo(batch=4, group=2, learning_rate=1),
@@ -38,7 +41,7 @@ def gradients(kind, sizes):
         )
         old = rng.normal(-6, 0.5, ids.shape).astype(np.float32) * (ids != policy.tokens.pad)
         examples = Experience.of(batch.prompt, group_advantages(rng.random((4, 2))), ids, old, ids != policy.tokens.pad)
-        gradient = functools.partial(GrpoStep(stage).gradient, longest=ids.shape[-1])
+        gradient = GrpoStep(stage).gradient
     examples = jax.device_put(examples, batch_sharding(mesh))
     with jax.set_mesh(mesh):
         run = jax.jit(lambda weights, frozen, examples: gradient(weights, frozen)(examples))

@@ -8,9 +8,9 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.mark.release
-def test_the_accelerator_check_passes_in_its_small_form_without_grain_or_rasterio():
+def test_the_accelerator_check_passes_without_grain_or_rasterio():
     script = str(Path(__file__).parents[2] / "tools" / "check_accelerator.py")
     without = "import runpy, sys; sys.modules.update(grain=None, rasterio=None)"
     program = f"{without}; runpy.run_path({script!r}, run_name='__main__')"
-    result = subprocess.run([sys.executable, "-c", program, "--small"], stdout=subprocess.PIPE, text=True, check=False)
-    assert (result.returncode, result.stdout.count("\nok ")) == (0, 6), result.stdout
+    result = subprocess.run([sys.executable, "-c", program], stdout=subprocess.PIPE, text=True, check=False)
+    assert (result.returncode, result.stdout.count("\nok ")) == (0, 3), result.stdout

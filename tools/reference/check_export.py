@@ -59,9 +59,9 @@ def record(run: Path, images: np.ndarray, texts: list[str]) -> dict[str, np.ndar
     ids = np.concatenate([prompt.ids, samples.ids[:, 0]], axis=1)
     ids = np.take_along_axis(ids, np.argsort(ids == policy.tokens.pad, axis=1, stable=True), axis=1)
     valid = ids != policy.tokens.pad
-    logits = jax.jit(lambda model: model.logits(model.prefill(ids, valid, model.encode_images(images))[0]))(
-        policy.model
-    )
+    logits = jax.jit(
+        lambda model: model.logits(model.prefill(model.embed_prompts(ids, valid, model.encode_images(images)))[0])
+    )(policy.model)
     return {"ids": ids, "valid": valid, "logits": np.asarray(logits), "masks": np.asarray(samples.masks[:, 0])}
 
 

@@ -22,8 +22,8 @@ from quakecd.train.checkpoints.tokenizer_files import load_tokenizer
 from quakecd.train.distributed.folders import write_json
 from quakecd.train.distributed.sharding import MeshShape
 from quakecd.train.models.backbone import Backbone
+from quakecd.train.models.cache import SharedCache
 from quakecd.train.models.compute import Compute
-from quakecd.train.models.decoder import Cache
 from quakecd.train.models.hub import locate, read_config
 from quakecd.train.models.weights import load_model
 
@@ -36,14 +36,15 @@ DATA = Path(os.environ.get("QUAKECD_TEST_DATA", Path(__file__).parents[3] / "sha
 @jax.jit
 def run(model: Backbone, pair: jax.Array, prompt: jax.Array, answer: jax.Array) -> jax.Array:
     """The logits of the prompt from one prefill, and of the answer token by token from the cache."""
-    hidden, prefix, positions = model.prefill(prompt[None], prompt[None] >= 0, model.encode_images(pair[None]))
+    embedded = model.embed_prompts(prompt[None], prompt[None] >= 0, model.encode_images(pair[None]))
+    hidden, prefix = model.prefill(embedded)
 
-    def step(cache: Cache, token: jax.Array) -> tuple[Cache, jax.Array]:
-        position = positions[:, None, -1:] + 1 + cache.filled[0, 0]
+    def step(cache: SharedCache, token: jax.Array) -> tuple[SharedCache, jax.Array]:
+        position = embedded.positions[:, None, -1:] + 1 + cache.filled[0, 0]
         hidden, cache = model.decode_step(cache, model.embed(token[None, None, None]), position)
         return cache, hidden[0, 0, 0]
 
-    _, rest = jax.lax.scan(step, Cache.after(prefix, 1, len(answer)), answer)
+    _, rest = jax.lax.scan(step, SharedCache.after(prefix, 1, len(answer)), answer)
     return model.logits(jnp.concatenate([hidden, rest[None]], axis=1))[0]
 
 

@@ -15,6 +15,7 @@ from quakecd.train import open_corpus, score_masks
 from quakecd.train.checkpoints.model_folder import ModelAndTokenizer
 from quakecd.train.distributed.sharding import MeshShape
 from quakecd.train.models.compute import Compute
+from quakecd.train.models.packing import Packing
 from quakecd.train.policy.next_token import NextToken
 from quakecd.train.policy.policy import Policy
 from quakecd.train.policy.prompt import Prompt
@@ -30,9 +31,11 @@ def review(
     policy: Policy, prompt: Prompt, served: Int[Array, "1 1 length"]
 ) -> tuple[Samples, Float[Array, "length"], Float[Array, "length"]]:
     """quakecd's own answer; by how much it prefers another token to each served one; and their log-probabilities."""
-    context, grammar = policy.prefill(prompt), policy.grammar(prompt.side, constrained=True)
+    context, grammar = policy.context(prompt), policy.grammar(prompt.side, constrained=True)
     states, next_token = grammar.follow(served), NextToken(policy.model, policy.tokens, 1.0)
-    hidden = policy.model.extend(context.prefix, *policy.teacher_forced(context, served, grammar.tile(states)))
+    packing = Packing.of(policy.lengths(served), served.shape[-1])
+    inputs = policy.teacher_forced(context, served, grammar.tile(states))
+    hidden = packing.unpack(policy.model.read(context.prompts, *inputs, packing))
     allowed = grammar.allowed(states)
     gaps = next_token.choose(hidden[0], allowed[0], None).log_prob - next_token.log_probs(hidden, allowed, served)[0]
     free = policy.grammar(prompt.side, constrained=False).allowed(states)  # As the server reports them.

@@ -50,7 +50,7 @@ def log_probs(inputs: Inputs) -> Work:
     policy, pairs, answers = load(inputs), inputs["pairs"][:1], inputs["answers"][:1, None]
     grammar = dataclasses.replace(policy.grammar(256, False), mask_limit=answers.shape[-1])
     score = jax.jit(
-        lambda policy, pairs, answers: policy.log_probs(policy.prefill(policy.prompt(pairs)), answers, grammar)[0, 0]
+        lambda policy, pairs, answers: policy.log_probs(policy.context(policy.prompt(pairs)), answers, grammar)[0, 0]
     )
     return lambda _: {"values": score(policy, pairs, answers).tolist()}
 
@@ -97,7 +97,7 @@ def grpo(inputs: Inputs) -> Work:
 def rollouts(inputs: Inputs) -> Work:
     policy, prefill = (
         load(inputs, unroll_decoding=True),
-        jax.jit(lambda policy, pairs: policy.prefill(policy.prompt(pairs))),
+        jax.jit(lambda policy, pairs: policy.context(policy.prompt(pairs))),
     )
     draw = jax.jit(lambda policy, at, key: generate_after(policy, at, policy.grammar(256), key=key, group=GROUP))
 

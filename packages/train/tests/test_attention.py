@@ -7,32 +7,32 @@ import pytest
 from jax.experimental.pallas.ops.tpu import splash_attention
 
 from quakecd.train.distributed.sharding import MeshShape
-from quakecd.train.models.attention import KeyValues, attend
+from quakecd.train.models.attention import KeyValues, attend, attend_after_prompts
+from quakecd.train.models.packing import Packing
 
 CASES = {
-    "vision": {"group": 1, "count": 25, "length": 25, "shared": 0, "causal": False, "dim": 72},
-    "prompt": {"group": 1, "count": 150, "length": 150, "shared": 0, "causal": True, "dim": 128},
-    "group after a prefix": {"group": 3, "count": 50, "length": 50, "shared": 37, "causal": True, "dim": 64},
-    "fewer queries than keys": {"group": 2, "count": 9, "length": 70, "shared": 5, "causal": True, "dim": 64},
+    "vision": {"group": 0, "prompt": 25, "causal": False, "dim": 72},
+    "prompt": {"group": 0, "prompt": 150, "causal": True, "dim": 128},
+    "group after a prefix": {"group": 3, "prompt": 37, "causal": True, "dim": 64},
 }
 CASES |= {f"{name}, with no padding": case | {"padded": False} for name, case in CASES.items()}
 cases = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 
 
-def problem(group, count, length, shared, causal, dim, padded=True):
-    """Random inputs whose second row may be padded on the left, and a function of a kernel and those inputs."""
+def problem(group, prompt, causal, dim, padded=True):
+    """Random inputs whose second prompt may be padded on the left, and a function of a kernel and those inputs."""
     rng = np.random.default_rng(0)
-    shapes = [(2, group, count, 4, dim), *[(2, group, length, 2, dim)] * 2, *[(2, shared, 2, dim)] * 2]
-    valid = np.arange(shared or length) >= np.array([[0], [3 if causal else 0]])
-    matters = valid if padded and not shared else np.ones((2, count), bool)
-    valid = valid if padded else None
+    shapes = [(2, *axes, heads, dim) for axes in [(1, prompt), (group, 50)][: 1 + bool(group)] for heads in (4, 2, 2)]
+    matters = np.arange(prompt) >= np.array([[0], [3 if causal and padded else 0]])
+    valid, lengths = matters if padded else None, jnp.array([[50, 1, 20], [7, 50, 33]])
 
-    def run(kernel, queries, keys, values, shared_keys, shared_values):
-        own = KeyValues(keys, values, None if shared else valid)
-        mixed = attend(
-            queries, own, KeyValues(shared_keys, shared_values, valid) if shared else None, causal=causal, kernel=kernel
-        )
-        return mixed * matters[:, None, :, None, None]
+    def run(kernel, *inputs):
+        if not group:
+            mixed = attend(inputs[0], KeyValues(*inputs[1:], valid), causal=causal, kernel=kernel)
+            return mixed * matters[:, None, :, None, None]
+        first, rest = attend_after_prompts(inputs[:3], inputs[3:], valid, lengths, kernel)
+        packing = Packing.of(lengths, 50)
+        return packing.after_prompts(first * matters[:, None, :, None, None], packing.pack(rest))
 
     return run, [rng.normal(size=shape).astype(np.float32) for shape in shapes]
 
@@ -40,7 +40,7 @@ def problem(group, count, length, shared, causal, dim, padded=True):
 def with_gradients(run, kernel):
     def both(*inputs):
         mixed, backward = jax.vjp(functools.partial(run, kernel), *inputs)
-        return mixed, backward(jnp.cos(inputs[0]))
+        return mixed, backward(jnp.cos(mixed))
 
     return jax.jit(both)
 
@@ -76,10 +76,11 @@ def test_the_mask_given_to_cudnn_is_right(case, monkeypatch):
 
 def paper_sized(kernel):
     """Attention in a GRPO step of `paper`: eight answers of 930 tokens after a prompt of 160."""
-    shapes = (1, 8, 930, 32, 128), (1, 8, 930, 8, 128), (1, 160, 8, 128)
-    queries, own, shared = (jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in shapes)
-    run = functools.partial(attend, causal=True, kernel=kernel)
-    jax.eval_shape(run, queries, KeyValues(own, own), KeyValues(shared, shared))
+    first, rest = (
+        [jax.ShapeDtypeStruct((1, *it, heads, 128), jnp.bfloat16) for heads in (32, 8, 8)]
+        for it in ((1, 160), (8, 930))
+    )
+    jax.eval_shape(functools.partial(attend_after_prompts, kernel=kernel), first, rest, None, jnp.ones((1, 8), int))
     return 930 * (160 + 931 / 2)
 
 
@@ -89,10 +90,11 @@ def test_cudnn_is_given_no_mask_and_little_more_than_the_useful_work(monkeypatch
     useful = paper_sized("cudnn")
     [((sequences, length, *_), options)] = calls
     assert (sequences, options["mask"], options["is_causal"]) == (8, None, True)
+    assert options["query_seq_lengths"].shape == options["key_value_seq_lengths"].shape == (8,)
     assert length * (length + 1) / 2 < 1.05 * useful
 
 
-def test_splash_visits_at_most_one_and_a_half_times_the_useful_blocks_and_holds_no_dense_mask(monkeypatch):
+def test_splash_takes_large_blocks_skips_those_above_the_diagonal_and_holds_no_dense_mask(monkeypatch):
     kernels, make = [], splash_attention.make_splash_mha_single_device
 
     def spy(*arguments, **options):
@@ -101,9 +103,10 @@ def test_splash_visits_at_most_one_and_a_half_times_the_useful_blocks_and_holds_
         return kernels[-1]
 
     monkeypatch.setattr(splash_attention, "make_splash_mha_single_device", spy)
-    useful, blocks = paper_sized("splash"), kernels[0].fwd_mask_info
+    paper_sized("splash")
+    blocks = kernels[0].fwd_mask_info
     assert blocks.partial_mask_blocks is None
-    assert useful < np.count_nonzero(blocks.block_mask[0]) * 128**2 < 1.5 * useful
+    assert (kernels[0].kwargs["block_sizes"].block_kv, np.count_nonzero(blocks.block_mask[0])) == (384, 6)
 
 
 @pytest.mark.slow

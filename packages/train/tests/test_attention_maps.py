@@ -44,7 +44,7 @@ def test_a_tokens_map_is_what_the_sampler_attended_to_as_it_chose_that_token(mon
     monkeypatch.setattr(decoder, "attend_with_cache", spy)
     grammar = policy.grammar(toys.SIDE)
     ids = np.asarray(
-        jax.jit(lambda policy: generate_after(policy, policy.prefill(policy.prompt(pairs)), grammar).ids[0, 0])(policy)
+        jax.jit(lambda policy: generate_after(policy, policy.context(policy.prompt(pairs)), grammar).ids[0, 0])(policy)
     )
     jax.effects_barrier()
     opened, closed = (ids.tolist().index(token) for token in policy.tokens.new[:2])

@@ -16,8 +16,9 @@ from quakecd.train.policy.settings import Decoding, Dialect, PolicySettings
 from quakecd.train.stages.grpo import Grpo
 from quakecd.train.stages.sft import Sft
 from quakecd.train.training.augment import Augment
-from quakecd.train.training.batches import Tracing, WindowExamples, curriculum_lengths, read_ahead
+from quakecd.train.training.batches import Tracing, WindowExamples, curriculum_lengths
 from quakecd.train.training.data import TrainingData
+from quakecd.train.training.reading import read_ahead
 
 WHITE = np.array([255, 254, 253], np.uint8)
 TRACED = {"target": "trace_and_mask"}
@@ -77,7 +78,8 @@ def test_a_batch_depends_only_on_seed_stage_and_step(corpus):
 
     whole = at(made(), 7)
     for mesh, start in ((MeshShape(), 0), (MeshShape(data=1, fsdp=2, tensor=2), 7)):
-        read = list(read_ahead(made(), 8, start, mesh.build()))
+        with read_ahead(made(), 8, start, mesh.build()) as reading:
+            read = list(reading)
         np.testing.assert_equal(*map(jax.tree.leaves, (jax.device_get(read[7 - start]), whole)))
     for other in (at(made(), 8), at(made((0, 2)), 7), at(made((1, 1)), 7)):
         assert not np.array_equal(other.prompt.images, whole.prompt.images)

@@ -13,7 +13,6 @@ import toys
 from quakecd.codec import Status, Vocabulary
 from quakecd.train import RewardTerm
 from quakecd.train.distributed.sharding import MeshShape
-from quakecd.train.method import update
 from quakecd.train.method.batch import Batch
 from quakecd.train.method.grpo import group_advantages
 from quakecd.train.method.update import Frozen, Learner, accumulate
@@ -68,7 +67,7 @@ class Scored(NamedTuple):
     def grammar(self, *_):
         return None
 
-    prefill = grammar
+    context = grammar
 
     def log_probs(self, *_):
         return self.values
@@ -80,7 +79,7 @@ class Scored(NamedTuple):
 @jax.jit
 def scores_and_pullback(policy, prompt, ids, cotangents):
     def scores(policy):
-        return Scored(*policy.log_probs_and_entropy(policy.prefill(prompt), ids, policy.grammar(64), TEMPERATURE))
+        return Scored(*policy.log_probs_and_entropy(policy.context(prompt), ids, policy.grammar(64), TEMPERATURE))
 
     scored, pullback = jax.vjp(scores, policy)
     return scored, *pullback(cotangents)
@@ -179,7 +178,7 @@ def test_the_losses_of_microbatches_add_up_whatever_length_each_runs_at(loss_typ
 
 
 @pytest.mark.slow
-def test_neither_microbatches_nor_their_shorter_lengths_change_the_gradient(monkeypatch):
+def test_neither_microbatches_nor_packing_change_the_gradient():
     policy, stage = (
         toys.policy(TRACED),
         Grpo(batch=2, group=2, learning_rate=1, kl=0, trains=("decoder",)),
@@ -191,17 +190,16 @@ def test_neither_microbatches_nor_their_shorter_lengths_change_the_gradient(monk
     experience = Experience.of(prompt, advantages, ids, ids * 0 - 6.0, ids != policy.tokens.pad)
     graph, weights, rest = split_policy(policy, stage.trains)
 
-    def gradient(microbatches):
+    def gradient(microbatches, room):
         return jax.jit(
             lambda weights: accumulate(
-                GrpoStep(stage).gradient(weights, Frozen(graph, rest), grammar.length), experience, microbatches
+                GrpoStep(stage).gradient(weights, Frozen(graph, rest), room), experience, microbatches
             )
         )
 
-    whole = gradient(1)(weights)
-    monkeypatch.setattr(update, "LEAST_BUCKET", grammar.length // 2)
+    whole = gradient(1, None)(weights)
     assert optax.tree.norm(whole[0]) > 0.1
-    assert_close(gradient(2)(weights), whole, 1e-5)
+    assert_close(gradient(2, 15)(weights), whole, 1e-5)
 
 
 @pytest.mark.slow
@@ -247,7 +245,7 @@ def test_rollout_through_update_traces_abstractly_and_lowers_with_no_callback():
     arguments = jax.eval_shape(
         lambda: (Learner(weights, optimizer.init(weights)), frozen, toys.batch(2), jax.random.key(0))
     )
-    step = GrpoStep(stage).whole(optimizer)
+    step = jax.jit(GrpoStep(stage).build(optimizer).at_longest)
     assert {metric.shape for metric in jax.eval_shape(step, *arguments)[1].values()} == {()}
     program = step.trace(*arguments).lower(lowering_platforms=("tpu",)).as_text()
     assert "stablehlo.while" in program

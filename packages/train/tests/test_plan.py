@@ -13,7 +13,7 @@ from quakecd.data.errors import InputError
 from quakecd.train.distributed.sharding import arrange
 from quakecd.train.models.families import published_config, scratch_config
 from quakecd.train.planning import accelerators
-from quakecd.train.workflows.plan import _parse, plan, with_sampling_layout
+from quakecd.train.workflows.plan import _parse, plan, with_layout
 from quakecd.train.workflows.recipe import Recipe
 
 ONLY_GRPO = [f"stages.{name}.steps=0" for name in ("masks", "traces", "preferences", "reward")]
@@ -112,7 +112,7 @@ def test_a_run_settles_the_layout_by_the_memory_of_its_own_devices(monkeypatch):
     recipe, chosen = Recipe.load("paper", ["stages.preferences.batch=4"]), []
     for room in (40e9, 20e9):
         monkeypatch.setattr("quakecd.train.workflows.plan.usable_bytes", lambda room=room: room)
-        settled = with_sampling_layout(recipe, published_config(recipe.base), "preferences", recipe.mesh.build())
+        settled = with_layout(recipe, published_config(recipe.base), "preferences", recipe.mesh.build())
         chosen.append(settled.compute.sampling_weights)
     assert chosen == ["gathered", "sharded"]
 
@@ -124,7 +124,11 @@ def test_flops_agree_with_the_compilers_count():
     model = toys.random_model(config)
     text, vision = model.config.text, model.config.vision
     ids, images = np.ones((1, 32), np.int32), np.zeros((1, 1, 128, 128, 3), np.uint8)
-    forward = jax.jit(lambda model, images: model.logits(model.prefill(ids, ids > 0, model.encode_images(images))[0]))
+    forward = jax.jit(
+        lambda model, images: model.logits(
+            model.prefill(model.embed_prompts(ids, ids > 0, model.encode_images(images)))[0]
+        )
+    )
     counted = forward.lower(model, images).cost_analysis()["flops"]
     assert vision.flops(128) + text.flops(32) + text.head_flops(32) == pytest.approx(counted, rel=0.05)
 

@@ -10,6 +10,7 @@ from flax import nnx
 
 import toys
 from quakecd.codec import Status
+from quakecd.train.models import cache
 from quakecd.train.models.compute import Compute
 from quakecd.train.models.lora import Lora, adapters, add_adapters
 from quakecd.train.policy import sampler
@@ -34,7 +35,7 @@ def sampled(name):
 
     @jax.jit
     def run(policy, prompt):
-        context = policy.prefill(prompt)
+        context = policy.context(prompt)
         answers = generate_after(policy, context, grammar, key=jax.random.key(0), group=64, temperature=TEMPERATURE)
         return answers, policy.log_probs(context, answers.ids, grammar, TEMPERATURE)
 
@@ -92,7 +93,7 @@ def test_scoring_bans_what_sampling_bans():
     grammar, tokens = policy.grammar(toys.SIDE), policy.tokens
     answers = jnp.arange(tokens.used + toys.SPARE_ROWS)[None, :, None]
     chances = np.exp(
-        jax.jit(lambda policy: policy.log_probs(policy.prefill(toys.batch(1).prompt), answers, grammar))(policy)
+        jax.jit(lambda policy: policy.log_probs(policy.context(toys.batch(1).prompt), answers, grammar))(policy)
     )
     chances = np.where(answers == tokens.pad, 0, chances).ravel()
     assert chances.sum() == pytest.approx(1, abs=1e-5)
@@ -136,7 +137,7 @@ def test_unrolled_decoding_with_merged_adapters_samples_what_the_trainer_scores(
 
     @jax.jit
     def run(policy):
-        context = policy.prefill(toys.batch(2).prompt)
+        context = policy.context(toys.batch(2).prompt)
         answers = generate_after(policy, context, grammar, key=jax.random.key(0), group=4)
         return answers.log_probs, policy.log_probs(context, answers.ids, grammar, 1.0)
 
@@ -151,7 +152,7 @@ def test_greedy_is_the_limit_of_a_low_temperature():
 
     @jax.jit
     def run(policy):
-        context = policy.prefill(toys.batch(2).prompt)
+        context = policy.context(toys.batch(2).prompt)
         return generate_after(policy, context, grammar), generate_after(
             policy, context, grammar, key=jax.random.key(1), temperature=1e-5
         )
@@ -163,7 +164,7 @@ def test_greedy_is_the_limit_of_a_low_temperature():
 @pytest.mark.slow
 def test_the_summary_reaches_only_tokens_outside_the_mask_and_knows_where_things_are():
     policy, prompt = toys.policy(tiles=TileOptions(summary=True)), toys.batch(1).prompt
-    context = jax.jit(lambda policy: policy.prefill(prompt))(policy)
+    context = jax.jit(lambda policy: policy.context(prompt))(policy)
     previous = jnp.full((1, 1, 2), 64)
     x, _ = policy.decoder_inputs(context, previous, jnp.arange(2)[None, None], jnp.array([[[-1, 0]]]))
     np.testing.assert_allclose(
@@ -175,7 +176,7 @@ def test_the_summary_reaches_only_tokens_outside_the_mask_and_knows_where_things
 
 def test_tile_options_tie_an_input_to_its_tile_in_the_second_image():
     policy = toys.policy()
-    context = jax.jit(lambda policy: policy.prefill(toys.batch(1).prompt))(policy)
+    context = jax.jit(lambda policy: policy.context(toys.batch(1).prompt))(policy)
     previous = jnp.full((1, 1, 3), policy.tokens.new[2])
     x, positions = policy.decoder_inputs(context, previous, jnp.arange(3)[None, None], jnp.array([[[-1, 1, 2]]]))
     prompt = toys.batch(1).prompt.ids[0]
@@ -185,3 +186,22 @@ def test_tile_options_tie_an_input_to_its_tile_in_the_second_image():
     np.testing.assert_allclose(
         (x - policy.model.embed(previous))[0, 0], [np.zeros(32), *context.conditioning.by_tile[0, 1:3]], atol=1e-6
     )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("device", ["GPU", "TPU"])
+def test_each_accelerators_cache_samples_what_the_trainer_scores(device, monkeypatch):
+    """JAX's own attention takes cuDNN's arguments. The last few answers go on by themselves."""
+    real, policy = jax.nn.dot_product_attention, toys.policy(DECODINGS["constrained"])
+    monkeypatch.setattr(jax.nn, "dot_product_attention", lambda *arrays, implementation, **keys: real(*arrays, **keys))
+    monkeypatch.setattr(cache, "on_tpu", lambda: device == "TPU")
+    monkeypatch.setattr(sampler, "FIRST_CAPACITY", 8)
+    policy.model.compute = Compute(attention="cudnn" if device == "GPU" else "xla", tokens_per_pass=3)
+    prompt, grammar = policy.prompt(toys.batch(2).prompt.images, texts=[[64], [65, 66, 67]]), policy.grammar(toys.SIDE)
+
+    @jax.jit
+    def run(policy):
+        answers = generate_after(policy, context := policy.context(prompt), grammar, key=jax.random.key(0), group=8)
+        return answers.log_probs, policy.log_probs(context, answers.ids, grammar)
+
+    np.testing.assert_allclose(*run(policy), atol=2e-5)

@@ -20,7 +20,7 @@ def sampled(policy, prompt, tokens_per_pass, **options):
 
     @jax.jit
     def run(policy, prompt):
-        answers = generate_after(policy, context := policy.prefill(prompt), grammar, **options)
+        answers = generate_after(policy, context := policy.context(prompt), grammar, **options)
         return answers, policy.log_probs(context, answers.ids, grammar, options.get("temperature", 1.0))
 
     return jax.device_get(run(policy, prompt))

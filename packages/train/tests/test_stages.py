@@ -72,7 +72,7 @@ def test_lora_trains_the_19_rows_and_no_frozen_weight_even_with_decay(tied):
     tuned, _ = take_steps(stage, policy, toys.relabelled(batch, masks=masks), steps=2)
     assert all("adapter" in name or "tile_feed" in name for name in changed(policy, tuned))
 
-    logits = jax.jit(lambda policy: policy.log_probs(policy.prefill(batch.prompt), answers, grammar))
+    logits = jax.jit(lambda policy: policy.log_probs(policy.context(batch.prompt), answers, grammar))
     grammar = policy.grammar(toys.SIDE, constrained=False)
     answers = toys.targets(grammar, batch).ids[:, None]
     adapted = logits(tuned)
@@ -105,7 +105,7 @@ def test_logits_exist_for_one_chunk_of_the_answer_at_a_time():
     policy.model.compute = Compute(logit_chunk=20)
     grammar, batch = policy.grammar(toys.SIDE), toys.batch(4)
     answers, vocabulary = toys.targets(grammar, batch).ids[:, None], policy.model.config.text.vocab_size
-    gradient = jax.grad(lambda policy: policy.log_probs(policy.prefill(batch.prompt), answers, grammar).sum())
+    gradient = jax.grad(lambda policy: policy.log_probs(policy.context(batch.prompt), answers, grammar).sum())
     program = jax.jit(gradient).lower(policy).as_text()
     shapes = [math.prod(map(int, shape.split("x"))) for shape in re.findall(rf"<([\dx]+)x{vocabulary}xf32>", program)]
     width = policy.model.config.text.hidden_size  # Of the table, transposed.

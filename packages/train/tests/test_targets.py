@@ -46,7 +46,7 @@ def corpus(tmp_path_factory):
 @pytest.mark.slow
 def test_each_row_of_a_batch_gets_its_own_targets_prompt():
     policy, pairs = toys.policy(targets=TARGETS), jnp.zeros((2, 2, 64, 64, 3), jnp.uint8)
-    keys = jax.jit(lambda prompt: policy.prefill(prompt).prefix.keys)
+    keys = jax.jit(lambda prompt: policy.model.prefill(policy.context(prompt).prompts)[1].keys)
     mixed, alone = keys(policy.prompt(pairs, [0, 1])), keys(policy.prompt(pairs, 1))
     mixed = mixed[:, :, : alone.shape[2]]
     np.testing.assert_allclose(mixed[:, 1], alone[:, 1], atol=1e-6)

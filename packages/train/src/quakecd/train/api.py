@@ -148,7 +148,7 @@ def log_probs(
         raise InputError(
             f"ids must be [{np.shape(prompt.ids)[0]}, group, length], a group for each pair, not {list(ids.shape)}."
         )
-    return policy.log_probs(policy.prefill(prompt), ids, policy.grammar(prompt.side, constrained), temperature)
+    return policy.log_probs(policy.context(prompt), ids, policy.grammar(prompt.side, constrained), temperature)
 
 
 def encode_text(tokenizer: Tokenizer, text: str) -> list[int]:

@@ -99,6 +99,10 @@ class Shards:
         self.folder, self.side, self.images = epath.Path(folder), side, images
         self._reader = functools.lru_cache(OPEN_SHARDS)(self._open)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A worker opens readers of its own."""
+        return type(self), (self.folder, self.side, self.images)
+
     def path(self, shard: int) -> epath.Path:
         return self.folder / f"tiles-{shard:05}.arrayrecord"
 

@@ -45,17 +45,24 @@ def stacked(examples: Examples, numbers: Sequence[int]) -> Any:
     return jax.tree.map(lambda *rows: np.stack(rows), *(examples[number] for number in numbers))
 
 
-def global_batch(examples: Examples, numbers: Sequence[int], mesh: Mesh) -> Any:
-    sharding, size = batch_sharding(mesh), len(numbers)
-    local = {index[0] for index in sharding.addressable_devices_indices_map((size,)).values() if index}
-    parts = {rows: stacked(examples, numbers[rows]) for rows in local}
+def local_rows(size: int, mesh: Mesh) -> list[slice]:
+    """The parts of a global batch that this host's devices hold."""
+    return list({index[0] for index in batch_sharding(mesh).addressable_devices_indices_map((size,)).values() if index})
+
+
+def placed(parts: Sequence[Any], rows: Sequence[slice], size: int, mesh: Mesh) -> Any:
+    """A global batch, from a stack of examples for each of the `local_rows`."""
 
     def place(*arrays: np.ndarray) -> jax.Array:
-        by_rows = dict(zip(parts, arrays, strict=True))
-        shape = (size, *arrays[0].shape[1:])
-        return jax.make_array_from_callback(shape, sharding, lambda index: by_rows[index[0]])  # type: ignore[index]
+        by_rows, shape = dict(zip(rows, arrays, strict=True)), (size, *arrays[0].shape[1:])
+        return jax.make_array_from_callback(shape, batch_sharding(mesh), lambda index: by_rows[index[0]])  # type: ignore[index]
 
-    return jax.tree.map(place, *parts.values())
+    return jax.tree.map(place, *parts)
+
+
+def global_batch(examples: Examples, numbers: Sequence[int], mesh: Mesh) -> Any:
+    rows = local_rows(len(numbers), mesh)
+    return placed([stacked(examples, numbers[part]) for part in rows], rows, len(numbers), mesh)
 
 
 def gathered(results: Any, mesh: Mesh) -> Any:

@@ -68,9 +68,17 @@ def shards(axis: str | None, mesh: Mesh | AbstractMesh | None = None) -> int:
     return math.prod(sizes.get(name, 1) for name in RULES[axis])
 
 
-def on_cpu() -> bool:
+def device_kind() -> str:
     """By the current mesh, which may describe devices that are not here. With no mesh, by JAX's default device."""
-    return (jax.sharding.get_abstract_mesh().abstract_device or jax.devices()[0]).device_kind == "cpu"
+    return (jax.sharding.get_abstract_mesh().abstract_device or jax.devices()[0]).device_kind
+
+
+def on_cpu() -> bool:
+    return device_kind() == "cpu"
+
+
+def on_tpu() -> bool:
+    return device_kind().startswith("TPU")
 
 
 def partition(shape: Sequence[int], axes: Axes, mesh: Mesh | AbstractMesh | None = None) -> PartitionSpec:

@@ -13,9 +13,8 @@ from quakecd.train.checkpoints.manifest import TERMS
 from quakecd.train.checkpoints.model_folder import ModelAndTokenizer
 from quakecd.train.models.attention import is_fused
 from quakecd.train.models.hub import GENERAL, IN_WHEEL, LEVIR, locate
-from quakecd.train.models.layers import SHALLOW
 from quakecd.train.planning.accelerators import usable_bytes
-from quakecd.train.planning.layouts import inference_mesh
+from quakecd.train.planning.layouts import inference_mesh, unrolls_for_inference
 from quakecd.train.policy.policy import Policy
 from quakecd.train.policy.targets import target_index
 from quakecd.train.stages.unfinished import note_on_stage
@@ -47,14 +46,18 @@ def open_model(
 def load_for_inference(model: PathLike | None, *, tell: Tell = tell_stderr) -> tuple[ModelAndTokenizer, Mesh]:
     """Every weight is in the precision that the model computes in, and is split only if memory demands it."""
 
+    def fused(policy: Policy) -> bool:
+        return is_fused(policy.model.compute, on_tpu=jax.default_backend() == "tpu")
+
     def choose_mesh(shapes: Policy) -> Mesh:
-        fused = is_fused(shapes.model.compute, on_tpu=jax.default_backend() == "tpu")
-        planned = inference_mesh(shapes, jax.local_device_count(), usable_bytes(), fused=fused)
+        planned = inference_mesh(shapes, jax.local_device_count(), usable_bytes(), fused=fused(shapes))
         return Mesh(np.reshape(jax.local_devices(), planned.axis_sizes), planned.axis_names, (AxisType.Auto,) * 3)
 
     loaded = open_model(model, choose_mesh, cast=True, tell=tell)
-    backbone = loaded.policy.model
-    is_shallow = backbone.config.text.num_hidden_layers <= SHALLOW
+    policy, mesh = loaded.policy, jax.tree.leaves(loaded.policy.model)[0].sharding.mesh
+    has_room = unrolls_for_inference(policy, mesh.abstract_mesh, usable_bytes(), fused=fused(policy))
     # The mesh has the weights split already, if they need to be.
-    backbone.compute = dataclasses.replace(backbone.compute, sampling_weights="sharded", unroll_decoding=is_shallow)
-    return loaded, jax.tree.leaves(backbone)[0].sharding.mesh
+    policy.model.compute = dataclasses.replace(
+        policy.model.compute, sampling_weights="sharded", unroll_decoding=None if has_room else False
+    )
+    return loaded, mesh

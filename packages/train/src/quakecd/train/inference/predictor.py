@@ -20,10 +20,11 @@ from quakecd.data.io.review_settings import ReviewSettings
 from quakecd.maps.calibration import UNCALIBRATED, Calibration
 from quakecd.maps.prediction import Attention, Prediction
 from quakecd.train.checkpoints.model_folder import ModelAndTokenizer
-from quakecd.train.distributed.batching import Lazy, in_batches, windows_per_device
+from quakecd.train.distributed.batching import Lazy, in_batches
 from quakecd.train.distributed.sharding import shards
 from quakecd.train.inference.loading import load_for_inference
 from quakecd.train.models.hub import GENERAL, names_wheel_model
+from quakecd.train.planning.layouts import windows_at_once
 from quakecd.train.policy.confidence import leaf_confidence, refine_edges
 from quakecd.train.policy.image_attention import image_attention
 from quakecd.train.policy.policy import Policy
@@ -52,7 +53,8 @@ class Predictor:
         self.window, self.refines = settings.dialect.window, refine and settings.decoding.refine_edges
         self.images: int = settings.images
         self.trained_ground = model.trained_ground
-        self.batch = shards("batch", mesh) * windows_per_device(mesh)
+        self._per_device = windows_at_once(model.policy, mesh)
+        self.batch = shards("batch", mesh) * self._per_device
         self.grain = model.policy.codec.leaf / (2 if self.refines else 1)
         self._query: Query | None = None
 
@@ -109,7 +111,7 @@ class Predictor:
         rows = Lazy(range(len(pairs)), lambda row: jax.tree.map(operator.itemgetter(row), prompt))
         options = {"samples": self._samples, "refine": self.refines, "with_attention": self.with_attention}
         # The cache stays as large as was planned for.
-        per_device = max(windows_per_device(self._mesh) // self._samples, 1)
+        per_device = max(self._per_device // self._samples, 1)
         found = in_batches(functools.partial(_predict, self._model.policy, **options), rows, self._mesh, per_device)
         traces, answers = ([*map(self._model.detokenize, ids)] for ids in (found.trace, found.text))
         return found._replace(trace=[*map(str.strip, traces)], text=answers)
@@ -136,7 +138,7 @@ def _checksums(policy: Policy) -> UInt32[Array, "weights"]:
 
 @jax.jit(static_argnames=("samples", "refine", "with_attention"))
 def _predict(policy: Policy, prompt: Prompt, *, samples: int, refine: bool, with_attention: bool) -> Prediction:
-    context, grammar = policy.prefill(prompt), policy.grammar(prompt.side)
+    context, grammar = policy.context(prompt), policy.grammar(prompt.side)
     key = jax.random.key(0) if samples > 1 else None
     answers = generate_after(policy, context, grammar, key=key, group=samples, with_probs=True)
     chosen = consensus(policy.codec.leaves(answers.masks), answers.parsed)

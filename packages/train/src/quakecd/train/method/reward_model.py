@@ -8,13 +8,17 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from quakecd.train.method.update import Metrics
+from quakecd.train.method.update import Metrics, Room
 from quakecd.train.models.backbone import Backbone
 from quakecd.train.models.layers import Probe
+from quakecd.train.models.packing import Packing
 from quakecd.train.policy.policy import Policy
 from quakecd.train.policy.prompt import Prompt
 from quakecd.train.policy.settings import PolicySettings
 from quakecd.train.policy.tokens import NO_TOKEN, Tokens
+
+TAGS = 3
+"""The tokens that the model reads around a trace."""
 
 
 def reward_model_loss(
@@ -42,15 +46,19 @@ class RewardModel(Policy):
         self.score_head = Probe(model.config.text.hidden_size, rngs, bias=False)
         self.score_head.weight[...] *= 0.1  # So that all traces start with about the same score.
 
-    def score(self, prompt: Prompt, traces: Int[Array, "batch group slots"]) -> Float[Array, "batch group"]:
+    def score(
+        self, prompt: Prompt, traces: Int[Array, "batch group slots"], room: int | None = None
+    ) -> Float[Array, "batch group"]:
         """The head's value at each trace's `</think>`. A trace is token ids, then NO_TOKEN."""
-        tokens, context = self.tokens, self.prefill(prompt)
+        tokens, context = self.tokens, self.context(prompt)
         opening = jnp.broadcast_to(jnp.array([tokens.template.tail[-1], tokens.think]), (*traces.shape[:2], 2))
         ids = jnp.concatenate([opening, traces, jnp.full_like(traces[..., :1], NO_TOKEN)], axis=-1)
         last = (ids == NO_TOKEN).argmax(-1)
         ids = jnp.where(ids == NO_TOKEN, tokens.end_think, ids)
         inputs = self.decoder_inputs(context, ids, jnp.arange(ids.shape[-1])[None, None], jnp.full_like(ids, -1))
-        scores = self.score_head(self.model.extend(context.prefix, *inputs).astype(jnp.float32))[..., 0]
+        packing = Packing.of(last + 1, ids.shape[-1], room)
+        hidden = self.model.read(context.prompts, *inputs, packing)
+        scores = packing.unpack(self.score_head(hidden.astype(jnp.float32))[..., 0])
         return jnp.take_along_axis(scores, last[..., None], axis=-1)[..., 0]
 
 
@@ -65,10 +73,10 @@ class Comparisons(NamedTuple):
 
 
 def comparison_loss(
-    model: RewardModel, examples: tuple[Comparisons, Float[Array, "batch ranks ranks"]]
+    model: RewardModel, examples: tuple[Comparisons, Float[Array, "batch ranks ranks"]], room: Room
 ) -> tuple[Array, Metrics]:
     """These examples' part of a whole batch's loss. Each comes with its pairs' shares of that."""
     batch, weights = examples
-    scores = model.score(batch.prompt, jnp.asarray(batch.traces))
+    scores = model.score(batch.prompt, jnp.asarray(batch.traces)[..., : room.longest], room.tokens)
     accuracy = ((_margins(scores) > 0) * weights).sum()
     return reward_model_loss(scores, jnp.asarray(batch.prefers)) * weights.sum(), {"accuracy": accuracy}

@@ -1,6 +1,6 @@
 """Step 1, supervised fine-tuning: the next-token loss on the true answer."""
 
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +9,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 from quakecd.codec.alphabet import NEWLINE
 from quakecd.train.method.batch import Batch
 from quakecd.train.method.leaves import leaf_losses
-from quakecd.train.method.update import Metrics
+from quakecd.train.method.update import Metrics, Room
 from quakecd.train.policy.conditioners.base import Keys, cover
 from quakecd.train.policy.grammar import AnswerGrammar
 from quakecd.train.policy.policy import Policy
@@ -41,13 +41,6 @@ class Examples(NamedTuple):
     """Each token's share of the whole batch's loss."""
     keys: Keys
     """One for each example, so that its noise does not depend on the microbatches."""
-
-    @property
-    def token_mask(self) -> Bool[Array, "batch length"]:
-        return self.weights > 0
-
-    def cut(self, length: int) -> Self:
-        return self._replace(ids=self.ids[:, :length], weights=self.weights[:, :length])
 
 
 def encode_targets(
@@ -107,11 +100,14 @@ def with_answers(policy: Policy, batch: Batch, key: PRNGKeyArray) -> tuple[Examp
     return examples, counts | {"traces_over_budget": jnp.sum(is_over)}
 
 
-def answer_loss(policy: Policy, examples: Examples, *, leaf_weight: float, batch_size: int) -> tuple[Array, Metrics]:
+def answer_loss(
+    policy: Policy, examples: Examples, *, room: Room, leaf_weight: float, batch_size: int
+) -> tuple[Array, Metrics]:
     """These examples' part of a whole batch's loss. No grammar applies, so the model learns that too."""
     batch, ids, weights, keys = examples
-    context, grammar = policy.prefill(batch.prompt, batch.labels, keys), policy.grammar(batch.prompt.side, False)
-    token_loss = sft_loss(policy.log_probs(context, ids[:, None], grammar)[:, 0], examples.token_mask) * weights.sum()
+    context, grammar = policy.context(batch.prompt, batch.labels, keys), policy.grammar(batch.prompt.side, False)
+    log_probs = policy.log_probs(context, ids[:, None, : room.longest], grammar, room=room.tokens)[:, 0]
+    token_loss = sft_loss(log_probs, weights[:, : room.longest] > 0) * weights.sum()
     if not leaf_weight:
         return token_loss, {}
     leaf_loss = leaf_losses(policy, context.tiles, batch).sum() / batch_size

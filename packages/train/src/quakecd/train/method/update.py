@@ -1,17 +1,14 @@
 """One optimiser update, from gradients accumulated over microbatches."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol, Self
+from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import optax
 from flax import nnx
-from jaxtyping import Array, Bool, Float, PRNGKeyArray, Real
+from jaxtyping import Array, Float, PRNGKeyArray, Real
 
 from quakecd.train.distributed.sharding import constrain, constrain_weights
-
-MOST_BUCKETS, STEPS_A_BUCKET, LEAST_BUCKET = 4, 150, 64
 
 type Metrics = dict[str, Real[Array, ""]]
 type Loss = Callable[[Any, Any], tuple[Float[Array, ""], Metrics]]
@@ -20,14 +17,12 @@ type Gradient = Callable[[Any], tuple[nnx.State, Metrics]]
 type Step = Callable[[Learner, Frozen, Any, PRNGKeyArray], tuple[Learner, Metrics]]
 
 
-class Answers(Protocol):
-    """Examples with answers that are padded at the end."""
+class Room(NamedTuple):
+    """The static shape of a microbatch's answers."""
 
-    @property
-    def token_mask(self) -> Bool[Array, "*batch length"]:
-        """The tokens that have a loss."""
-
-    def cut(self, length: int) -> Self: ...
+    tokens: int
+    """Packed, on one shard."""
+    longest: int
 
 
 class Learner(NamedTuple):
@@ -63,23 +58,6 @@ def gradient_of(loss: Loss, weights: nnx.State, frozen: Frozen) -> Gradient:
         return constrain_weights(grads), {"loss": value, **metrics}
 
     return gradient
-
-
-def bucketed(gradient: Gradient, longest: int, steps: int | None) -> Gradient:
-    """Runs each microbatch at the least of a few lengths that holds its answers. The devices choose, not the host.
-
-    Each length is compiled, so a stage of few `steps` has fewer.
-    """
-    wanted = MOST_BUCKETS if steps is None else min(steps // STEPS_A_BUCKET + 2, MOST_BUCKETS)
-    count = max(1, min(wanted, longest // LEAST_BUCKET))
-    lengths = [-(-longest * part // count) for part in range(1, count + 1)]
-
-    def at_least_length(answers: Answers) -> tuple[nnx.State, Metrics]:
-        needed = jnp.where(answers.token_mask.reshape(-1, longest).any(0), jnp.arange(longest) + 1, 0).max()
-        branches = [lambda length=length: gradient(answers.cut(length)) for length in lengths]
-        return jax.lax.switch((jnp.array(lengths) < needed).sum(), branches)
-
-    return at_least_length
 
 
 def accumulate(gradient: Gradient, examples: Any, microbatches: int) -> tuple[nnx.State, Metrics]:

@@ -1,6 +1,7 @@
 """One attention function, with a kernel for each kind of device."""
 
 import functools
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -13,6 +14,10 @@ from quakecd.train.models.compute import Compute, Kernel
 
 LANES = 128
 """The TPU's kernel works on lengths in multiples of this."""
+BLOCK_OVERHEAD = 256**2
+"""An estimate of what a step of that kernel's grid costs by itself. No TPU has measured it."""
+
+Heads = Float[Array, "batch group queries heads dim"]
 
 
 class KeyValues(NamedTuple):
@@ -23,25 +28,42 @@ class KeyValues(NamedTuple):
     valid: Bool[Array, "batch length"] | None = None
 
 
-def attend(
-    queries: Float[Array, "batch group queries heads dim"],
-    own: KeyValues,
-    shared: KeyValues | None = None,
-    *,
-    causal: bool,
-    kernel: Kernel = "auto",
-) -> Float[Array, "batch group queries heads dim"]:
-    """Each member of a group attends to its `own` keys, and to `shared` ones that are held once for the whole group.
+def attend(queries: Heads, own: KeyValues, *, causal: bool, kernel: Kernel = "auto") -> Heads:
+    """Each sequence attends to itself."""
+    if (kernel := best_kernel(queries, kernel)) != "xla":
+        return _fused(queries, own, causal, kernel)
+    return _plain(queries, [(own, np.tri(queries.shape[2], dtype=bool)[None, None] if causal else None)])
 
-    With `causal`, the queries are the last of their own keys' positions, and see none after their own.
+
+def attend_after(queries: Heads, own: KeyValues, shared: KeyValues) -> Heads:
+    """Each member of a group attends causally to its `own` keys, and to `shared` ones that are held once for all."""
+    return _plain(queries, [(own, np.tri(queries.shape[2], dtype=bool)[None, None]), (shared, None)])
+
+
+def attend_after_prompts(
+    prompts: Sequence[Float[Array, "batch 1 prompt _heads dim"]],
+    answers: Sequence[Float[Array, "batch group length _heads dim"]],
+    valid: Bool[Array, "batch prompt"] | None,
+    lengths: Int[Array, "batch group"],
+    kernel: Kernel = "auto",
+) -> tuple[Float[Array, "batch 1 prompt heads dim"], Float[Array, "batch group length heads dim"]]:
+    """From the queries, keys and values of each. What lies past an answer's length is undefined.
+
+    A fused kernel takes each answer as one causal sequence after a copy of its prompt, so it needs no mask. The copy
+    is of one layer, and lives for one call.
     """
-    count, length = queries.shape[2], own.keys.shape[2]
-    if kernel == "auto":
-        kernel = best_kernel(queries)
-    if kernel != "xla" and count > 1:  # One query is bound by memory, and would only be padded.
-        return _fused(queries, own, shared, causal, kernel)
-    visible = np.tri(count, length, length - count, bool)[None, None] if causal else None
-    return _plain(queries, [(own, visible), *([] if shared is None else [(shared, None)])])
+    if (kernel := best_kernel(answers[0], kernel)) == "xla":
+        first = attend(prompts[0], KeyValues(*prompts[1:3], valid), causal=True, kernel=kernel)
+        shared = KeyValues(prompts[1][:, 0], prompts[2][:, 0], valid)
+        return first, attend_after(answers[0], KeyValues(*answers[1:3]), shared)
+    (_, group, length, *_), start = answers[0].shape, prompts[0].shape[2]
+    queries, keys, values = (
+        jnp.concatenate([first.repeat(group, axis=1), rest], axis=2)
+        for first, rest in zip(prompts, answers, strict=True)
+    )
+    valid = None if valid is None else jnp.pad(valid, [(0, 0), (0, length)], constant_values=True)
+    mixed = _fused(queries, KeyValues(keys, values, valid), True, kernel, start + lengths)
+    return mixed[:, :1, :start], mixed[:, :, start:]
 
 
 def attend_with_cache(
@@ -61,18 +83,46 @@ def attend_with_cache(
     return _plain(queries, seen, keys_first=on_cpu())  # A CPU would repack a second operand, as in `project`.
 
 
+def attend_to_filled(queries: Heads, cached: KeyValues, start: Int[Array, "batch group"]) -> Heads:
+    """A few tokens, which lie in the cache from `start`, see what is before them. cuDNN reads no further."""
+
+    def run(queries: Array, keys: Array, values: Array, valid: Array, start: Array) -> Array:
+        batch, group, count, heads, dim = queries.shape
+        (keys, values, start), repeats = (
+            (jax.lax.collapse(it, 0, 2) for it in (keys, values, start)),
+            heads // keys.shape[3],
+        )
+        # The heads that share a key become more queries, so that it is read once.
+        folded = queries.reshape(batch * group, count, -1, repeats, dim).swapaxes(2, 3)
+        own_place = start[:, None] + jnp.arange(count).repeat(repeats)[None]
+        mask = (jnp.arange(keys.shape[1])[None, None] <= own_place[..., None]) & valid.repeat(group, 0)[:, None]
+        mixed = jax.nn.dot_product_attention(
+            jax.lax.collapse(folded, 1, 3),
+            keys,
+            values,
+            mask=mask[:, None],
+            key_value_seq_lengths=jnp.minimum(start + count, keys.shape[1]),
+            implementation="cudnn",
+        )
+        return mixed.reshape(folded.shape).swapaxes(2, 3).reshape(queries.shape)
+
+    return _on_each_device(run, queries, cached, start)
+
+
 def is_fused(compute: Compute, *, on_tpu: bool) -> bool:
     """Whether an accelerator would attend with no array of scores."""
     return compute.attention != "xla" and (on_tpu or compute.dtype == "bfloat16")
 
 
-def best_kernel(queries: Float[Array, "batch group queries heads dim"]) -> Kernel:
+def best_kernel(heads: Float[Array, "*batch dim"], wanted: Kernel = "auto") -> Kernel:
+    if wanted != "auto":
+        return wanted
     if jax.default_backend() == "tpu":
         return "splash"
     device = jax.devices()[0]
     is_ampere_or_later = "cuda" in device.client.platform_version and float(device.compute_capability) >= 8
-    dim = queries.shape[-1]
-    return "cudnn" if is_ampere_or_later and queries.dtype == jnp.bfloat16 and dim % 8 == 0 and dim <= 128 else "xla"
+    dim = heads.shape[-1]
+    return "cudnn" if is_ampere_or_later and heads.dtype == jnp.bfloat16 and dim % 8 == 0 and dim <= 128 else "xla"
 
 
 def _plain(
@@ -128,87 +178,103 @@ _product.defvjp(lambda left, right: (_product(left, right), (left, right)), _pro
 
 
 def _fused(
-    queries: Float[Array, "batch group queries heads dim"],
-    own: KeyValues,
-    shared: KeyValues | None,
-    causal: bool,
-    kernel: Kernel,
-) -> Float[Array, "batch group queries heads dim"]:
-    """Each member of a group is one causal sequence, after its own copy of the shared keys.
-
-    The copy is of one layer, and lives for one call. In return the kernels need no mask, and skip what is hidden.
-    """
+    queries: Heads, own: KeyValues, causal: bool, kernel: Kernel, lengths: Int[Array, "batch group"] | None = None
+) -> Heads:
+    """A kernel may skip what lies past the `lengths` of causal sequences."""
     (batch, group), (keys, values, valid) = queries.shape[:2], own
-    if shared is not None:
-        keys, values = (
-            jnp.concatenate([jnp.repeat(first[:, None], group, axis=1), rest], axis=2)
-            for first, rest in ((shared.keys, keys), (shared.values, values))
-        )
-        if shared.valid is not None or valid is not None:
-            everything = (jnp.ones((batch, part.keys.shape[-3]), bool) for part in (shared, own))
-            given = zip((shared.valid, valid), everything, strict=True)
-            valid = jnp.concatenate([default if mask is None else mask for mask, default in given], axis=1)
-
     if valid is None and not causal and keys.shape[2] % (LANES if kernel == "splash" else 2):
         valid = jnp.ones((batch, keys.shape[2]), bool)  # The kernel pads the keys, and no causal mask hides that.
 
-    def run(queries: Array, keys: Array, values: Array, valid: Array | None) -> Array:
+    def run(queries: Array, keys: Array, values: Array, valid: Array | None, lengths: Array | None) -> Array:
         q, k, v = (jax.lax.collapse(array, 0, 2) for array in (queries, keys, values))
-        each_valid = None if valid is None else valid.repeat(group, axis=0)
-        return (_splash if kernel == "splash" else _cudnn)(q, k, v, each_valid, causal).reshape(queries.shape)
+        valid = None if valid is None else valid.repeat(group, axis=0)
+        if kernel == "splash":
+            return _splash(q, k, v, valid, causal).reshape(queries.shape)
+        return _cudnn(q, k, v, valid, causal, None if lengths is None else lengths.ravel()).reshape(queries.shape)
 
+    return _on_each_device(run, queries, KeyValues(keys, values, valid), lengths)
+
+
+def _on_each_device(
+    run: Callable[..., Array], queries: Heads, seen: KeyValues, lengths: Int[Array, "batch group"] | None
+) -> Heads:
+    """The compiler cannot partition a kernel."""
     if jax.sharding.get_abstract_mesh().empty:
-        return run(queries, keys, values, valid)
-    spec = partition(keys.shape, ("batch", None, None, "heads", None))  # The compiler cannot partition a kernel.
-    in_specs = (spec, spec, spec, None if valid is None else partition(valid.shape, ("batch", None)))
-    return jax.shard_map(run, in_specs=in_specs, out_specs=spec, check_vma=False)(queries, keys, values, valid)
+        return run(queries, *seen, lengths)
+    spec = partition(seen.keys.shape, ("batch", None, None, "heads", None))
+    by_row = jax.tree.map(lambda array: partition(array.shape, ("batch", None)), (seen.valid, lengths))
+    sharded = jax.shard_map(run, in_specs=(spec, spec, spec, *by_row), out_specs=spec, check_vma=False)
+    return sharded(queries, *seen, lengths)
 
 
 def _splash(
-    queries: Float[Array, "batch queries heads dim"],
+    queries: Float[Array, "batch length heads dim"],
     keys: Float[Array, "batch length kv_heads dim"],
     values: Float[Array, "batch length kv_heads dim"],
     valid: Bool[Array, "batch length"] | None,
     causal: bool,
-) -> Float[Array, "batch queries heads dim"]:
+) -> Float[Array, "batch length heads dim"]:
     from jax.experimental.pallas.ops.tpu import splash_attention as splash  # Slow to import.
 
-    (_, count, heads, dim), length = queries.shape, keys.shape[1]
-    queries, keys, values = (_padded(array, LANES) for array in (queries * dim**-0.5, keys, values))
-    shape, segments = (queries.shape[1], keys.shape[1]), None
-    mask = splash.CausalMask(shape, offset=length - count) if causal else splash.FullMask(shape)
+    _, length, heads, dim = queries.shape
+    block = splash_block(length, causal)
+    queries, keys, values = (_padded(array, block) for array in (queries * dim**-0.5, keys, values))
+    mask = (splash.CausalMask if causal else splash.FullMask)((keys.shape[1],) * 2)
+    sizes = splash.BlockSizes(block, block, block_q_dkv=block, block_kv_dkv=block, use_fused_bwd_kernel=True)
+    segments = None
     if valid is not None:
-        segments = splash.SegmentIds(q=jnp.ones(queries.shape[:2], jnp.int32), kv=_padded(valid, LANES).astype(int))
+        segments = splash.SegmentIds(q=jnp.ones(queries.shape[:2], jnp.int32), kv=_padded(valid, block).astype(int))
 
     def run(*arguments: Array, interpret: bool) -> Array:
-        kernel = splash.make_splash_mha_single_device(splash.MultiHeadMask([mask] * heads), interpret=interpret)
-        return jax.vmap(kernel)(*arguments)
+        masks = splash.MultiHeadMask([mask] * heads)
+        return jax.vmap(splash.make_splash_mha_single_device(masks, block_sizes=sizes, interpret=interpret))(*arguments)
 
     heads_first = (array.swapaxes(1, 2) for array in (queries, keys, values))
     compiled, interpreted = functools.partial(run, interpret=False), functools.partial(run, interpret=True)
     mixed = jax.lax.platform_dependent(*heads_first, segments, tpu=compiled, default=interpreted)
-    return mixed.swapaxes(1, 2)[:, :count]
+    return mixed.swapaxes(1, 2)[:, :length]
+
+
+def splash_block(length: int, causal: bool) -> int:
+    """The side that costs least, if each block also costs as much as BLOCK_OVERHEAD scores.
+
+    >>> splash_block(256, causal=False), splash_block(1024, causal=False), splash_block(760, causal=True)
+    (256, 512, 384)
+    """
+
+    def cost(side: int) -> int:
+        count = -(-length // side)
+        return (count * (count + 1) // 2 if causal else count**2) * (side**2 + BLOCK_OVERHEAD)
+
+    return min(range(LANES, 4 * LANES + 1, LANES), key=cost)
 
 
 def _cudnn(
-    queries: Float[Array, "batch queries heads dim"],
+    queries: Float[Array, "batch length heads dim"],
     keys: Float[Array, "batch length kv_heads dim"],
     values: Float[Array, "batch length kv_heads dim"],
     valid: Bool[Array, "batch length"] | None,
     causal: bool,
-) -> Float[Array, "batch queries heads dim"]:
-    # cuDNN's causal mask begins at the first key, so zeros stand in for the earlier keys' queries.
-    count, mask = queries.shape[1], None
-    lead = keys.shape[1] - count if causal else 0
-    queries = jnp.pad(queries, [(0, 0), (lead, 0), (0, 0), (0, 0)])
+    lengths: Int[Array, "batch"] | None,
+) -> Float[Array, "batch length heads dim"]:
+    length, mask = queries.shape[1], None
     queries, keys, values = (_padded(array, 2) for array in (queries, keys, values))  # Training needs even lengths.
     if valid is not None:
         valid = _padded(valid, 2)
         # A query on padding must see something, or it would give NaN.
         blind = (valid.cumsum(1) == 0)[:, None, :, None] if causal else jnp.zeros((1, 1, queries.shape[1], 1), bool)
         mask = valid[:, None, None] | blind
-    mixed = jax.nn.dot_product_attention(queries, keys, values, mask=mask, is_causal=causal, implementation="cudnn")
-    return mixed[:, lead : lead + count]
+    mixed = jax.nn.dot_product_attention(
+        queries,
+        keys,
+        values,
+        mask=mask,
+        is_causal=causal,
+        query_seq_lengths=lengths,
+        key_value_seq_lengths=lengths,
+        implementation="cudnn",
+    )
+    return mixed[:, :length]
 
 
 def _padded(array: Array, multiple: int) -> Array:

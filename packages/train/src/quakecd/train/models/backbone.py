@@ -10,10 +10,12 @@ from typing import Any, ClassVar, NamedTuple, Protocol, runtime_checkable
 from flax import nnx
 from jaxtyping import Array, Bool, Float, Int, UInt8
 
+from quakecd.train.models.cache import Cache, Prefix
 from quakecd.train.models.chat import ChatFormat
 from quakecd.train.models.compute import Compute
-from quakecd.train.models.decoder import Cache, Decoder, DecoderConfig, Hidden, Positions, Prefix
+from quakecd.train.models.decoder import Decoder, DecoderConfig, Embedded, Hidden, Positions
 from quakecd.train.models.layers import TokenTable
+from quakecd.train.models.packing import Packing
 
 Images = UInt8[Array, "batch images height width 3"]
 
@@ -116,19 +118,21 @@ class Backbone(Protocol):
 
     def embed(self, ids: Int[Array, "batch *length"]) -> Float[Array, "batch *length width"]: ...
 
-    def prefill(
+    def embed_prompts(
         self, ids: Int[Array, "batch length"], valid: Bool[Array, "batch length"] | None, features: ImageFeatures
-    ) -> tuple[Float[Array, "batch length width"], Prefix, Int[Array, "batch length axes"]]:
-        """The hidden states, keys and values, and positions of prompts. Placeholders take visual tokens in order.
+    ) -> Embedded:
+        """Placeholders take visual tokens in order. With no padding `valid` is None, which spares attention a mask."""
 
-        `valid` is None if there is no padding, and fused attention then needs no mask.
-        """
+    def prefill(self, prompts: Embedded) -> tuple[Float[Array, "batch length width"], Prefix]:
+        """The hidden states of prompts, and their keys and values."""
 
-    def extend(self, prefix: Prefix, x: Hidden, positions: Positions) -> Hidden:
-        """The hidden states of whole answers, a group of which shares each prompt."""
+    def read(
+        self, prompts: Embedded, x: Hidden, positions: Positions, packing: Packing
+    ) -> Float[Array, "shards 1 room width"]:
+        """The hidden states of whole answers, packed. A group of them shares each prompt."""
 
     def decode_step(self, cache: Cache, x: Hidden, positions: Positions) -> tuple[Hidden, Cache]:
-        """The same for a few more tokens of each answer."""
+        """The hidden states of a few more tokens of each answer."""
 
     def logits(self, hidden: Float[Array, "batch *length width"]) -> Float[Array, "batch *length vocab"]: ...
 

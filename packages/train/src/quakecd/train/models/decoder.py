@@ -1,8 +1,8 @@
 """A decoder in Llama's style. It takes embeddings and positions, for a group of sequences that may share a prefix."""
 
 import dataclasses
-import functools
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -12,10 +12,12 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Bool, Float, Int
 
-from quakecd.train.distributed.sharding import constrain
-from quakecd.train.models.attention import KeyValues, attend, attend_with_cache
+from quakecd.train.distributed.sharding import constrain, shards
+from quakecd.train.models.attention import KeyValues, attend, attend_after_prompts
+from quakecd.train.models.cache import Cache, Prefix
 from quakecd.train.models.compute import Compute
-from quakecd.train.models.layers import Linear, RMSNorm, TokenTable, rotate, scan_layers, stack
+from quakecd.train.models.layers import Joined, Linear, RMSNorm, TokenTable, rotate, scan_layers, stack
+from quakecd.train.models.packing import Packing
 
 Hidden = Float[Array, "batch group length width"]
 Positions = Int[Array, "batch group length axes"]
@@ -53,56 +55,15 @@ class DecoderConfig:
         return 2 * tokens * self.hidden_size * self.vocab_size
 
 
-class Prefix(NamedTuple):
-    """A prompt's keys and values. Gradients flow through them."""
+class Embedded(NamedTuple):
+    """Prompts, as the decoder takes them."""
 
-    keys: Float[Array, "layers batch length kv_heads dim"]
-    values: Float[Array, "layers batch length kv_heads dim"]
+    x: Float[Array, "batch length width"]
+    positions: Int[Array, "batch length axes"]
     valid: Bool[Array, "batch length"] | None
-
-
-class Cache(NamedTuple):
-    """A prefix and the tokens generated after it, laid out once as attention reads them.
-
-    One buffer holds all layers, or for an unstacked decoder each layer has its own. An index here is not a position.
-    """
-
-    keys: list[Float[Array, "layers batch kv_heads group capacity dim"]]
-    values: list[Float[Array, "layers batch kv_heads group capacity dim"]]
-    prefix_keys: list[Float[Array, "layers batch kv_heads length dim"]]
-    prefix_values: list[Float[Array, "layers batch kv_heads length dim"]]
-    prefix_valid: Bool[Array, "batch length"] | None
-    filled: Int[Array, "batch group"]
-
-    @classmethod
-    def after(cls, prefix: Prefix, group: int, capacity: int, *, unstacked: bool = False) -> "Cache":
-        layers, batch, _, heads, dim = prefix.keys.shape
-        buffers = layers if unstacked else 1
-        empty = [jnp.zeros((layers // buffers, batch, heads, group, 0, dim), prefix.keys.dtype)] * buffers
-        # Without the barrier, XLA would move the transposition back into the loop.
-        keys, values = jax.lax.optimization_barrier([jnp.split(it.swapaxes(2, 3), buffers) for it in prefix[:2]])
-        return cls(empty, empty, keys, values, prefix.valid, jnp.zeros((batch, group), jnp.int32)).grown(capacity)
-
-    @property
-    def capacity(self) -> int:
-        return self.keys[0].shape[-2]
-
-    def grown(self, capacity: int) -> "Cache":
-        widths = [*[(0, 0)] * 4, (0, capacity - self.capacity), (0, 0)]
-        keys, values = jax.tree.map(lambda it: constrain(jnp.pad(it, widths), None, "batch", "heads"), self[:2])
-        return self._replace(keys=keys, values=values)
-
-    def extended(self, keys: list[Array], values: list[Array]) -> "Cache":
-        """With more tokens after each answer's `filled`. They are laid out as the buffers are."""
-
-        def write(whole: Array, new: Array) -> Array:
-            # All the leading axes are mapped in order, or a CPU would transpose the buffer and not update it in place.
-            update = functools.partial(jax.lax.dynamic_update_slice_in_dim, axis=0)
-            starts = jnp.broadcast_to(self.filled[None, :, None], whole.shape[:4])
-            return jax.vmap(jax.vmap(jax.vmap(jax.vmap(update))))(whole, new, starts)
-
-        filled, (keys, values) = self.filled + keys[0].shape[-2], jax.tree.map(write, self[:2], (keys, values))
-        return self._replace(keys=keys, values=values, filled=filled)
+    """False for padding, which may lie anywhere."""
+    deepstack: tuple[Float[Array, "batch length width"], ...]
+    """`deepstack[i]` is added to the output of layer `i`."""
 
 
 class Decoder(nnx.Module):
@@ -113,69 +74,69 @@ class Decoder(nnx.Module):
         self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.unstacked: list[Layer] | None = nnx.data(None)
 
-    def prefill(
-        self,
-        x: Float[Array, "batch length width"],
-        positions: Int[Array, "batch length axes"],
-        valid: Bool[Array, "batch length"] | None,
-        deepstack: tuple[Float[Array, "batch length width"], ...],
-        compute: Compute,
-    ) -> tuple[Float[Array, "batch length width"], Prefix]:
-        """Prompts may be padded anywhere, as `valid` says. `deepstack[i]` is added to the output of layer `i`."""
-        angles = self.angles(positions[:, None])
-
+    def prefill(self, prompts: Embedded, compute: Compute) -> tuple[Float[Array, "batch length width"], Prefix]:
         def mix(queries: Array, new: KeyValues) -> tuple[Array, KeyValues]:
-            return attend(queries, new._replace(valid=valid), causal=True, kernel=compute.attention), new
+            return attend(queries, new._replace(valid=prompts.valid), causal=True, kernel=compute.attention), new
 
-        def run(x: Hidden, inputs: tuple[Layer, Array]) -> tuple[Hidden, KeyValues]:
-            layer, depth = inputs
-            x, new = layer(x, angles, mix)
-            for index, extra in enumerate(deepstack):
-                x += jnp.where(depth == index, extra[:, None], 0)
-            return x, new
+        extras = [extra[:, None] for extra in prompts.deepstack]
+        x, kept = self._run(prompts.x[:, None], prompts.positions[:, None], extras, mix, compute)
+        return self.norm(x[:, 0]), Prefix(kept.keys[:, :, 0], kept.values[:, :, 0], prompts.valid)
 
-        x, kept = scan_layers(run, x[:, None], (self.layers, jnp.arange(self.config.num_hidden_layers)), compute)
-        return self.norm(x[:, 0]), Prefix(kept.keys[:, :, 0], kept.values[:, :, 0], valid)
+    def read(
+        self, prompts: Embedded, x: Hidden, positions: Positions, packing: Packing, compute: Compute
+    ) -> Float[Array, "shards 1 room width"]:
+        """Prompts and their groups of answers, in one pass. Only attention sees the answers' padding."""
 
-    def extend(self, prefix: Prefix, x: Hidden, positions: Positions, compute: Compute) -> Hidden:
-        """Answers are padded at the end. The prefix is not copied for each."""
+        def mix(queries: Array, new: KeyValues) -> tuple[Array, None]:
+            first, rest = zip(*map(packing.split, (queries, new.keys, new.values)), strict=True)
+            answers = [*map(packing.unpack, rest)]
+            mixed = attend_after_prompts(first, answers, prompts.valid, packing.lengths, compute.attention)
+            return packing.after_prompts(mixed[0], packing.pack(mixed[1])), None
+
+        x, positions = packing.pack(x), packing.after_prompts(prompts.positions, packing.pack(positions))
+        extras = [packing.after_prompts(extra, jnp.zeros_like(x)) for extra in prompts.deepstack]
+        x, _ = self._run(packing.after_prompts(prompts.x, x), positions, extras, mix, compute)
+        return self.norm(packing.split(x)[1])
+
+    def _run(self, x: Hidden, positions: Positions, extras: list[Array], mix: Mix, compute: Compute) -> Any:
         angles = self.angles(positions)
+        if math.prod(x.shape[:3]) / shards("batch") > (compute.keep_products or 0):
+            compute = dataclasses.replace(compute, keep_products=0)
 
-        def run(x: Hidden, inputs: tuple[Layer, Array, Array]) -> tuple[Hidden, None]:
-            layer, keys, values = inputs
+        def run(x: Hidden, inputs: tuple[Layer, Array]) -> tuple[Hidden, Any]:
+            layer, depth = inputs
+            x, kept = layer(x, angles, mix)
+            for index, extra in enumerate(extras):
+                x += jnp.where(depth == index, extra, 0)
+            return x, kept
 
-            def mix(queries: Array, new: KeyValues) -> tuple[Array, None]:
-                shared = KeyValues(keys, values, prefix.valid)
-                return attend(queries, new, shared, causal=True, kernel=compute.attention), None
-
-            return layer(x, angles, mix)
-
-        return self.norm(scan_layers(run, x, (self.layers, prefix.keys, prefix.values), compute)[0])
+        return scan_layers(run, x, (self.layers, jnp.arange(self.config.num_hidden_layers)), compute)
 
     def decode_step(self, cache: Cache, x: Hidden, positions: Positions, compute: Compute) -> tuple[Hidden, Cache]:
         """A few more tokens of each answer. To take some back, lower the cache's `filled`."""
         angles = self.angles(positions)
 
-        def run(x: Hidden, inputs: tuple[Layer, Sequence[Array]]) -> tuple[Hidden, list[Array]]:
-            layer, cached = inputs
-            keys, values, prefix_keys, prefix_values = (jnp.moveaxis(array, 1, -2) for array in cached)
-            earlier, shared = KeyValues(keys, values), KeyValues(prefix_keys, prefix_values, cache.prefix_valid)
-            x, new = layer(x, angles, lambda q, new: (attend_with_cache(q, new, earlier, cache.filled, shared), new))
-            return x, [jnp.moveaxis(array, -2, 1) for array in new[:2]]
+        @jax.jit  # Unrolled layers are traced once.
+        def run(x: Hidden, layer: Layer, cache: Cache) -> tuple[Hidden, list[Array]]:
+            return layer(x, angles, cache.attend)
 
-        keys, values = list[Array](), list[Array]()
-        for index, buffers in enumerate(zip(*cache[:4], strict=True)):
-            if self.unstacked:
-                x, new = run(x, (self.unstacked[index], [buffer[0] for buffer in buffers]))
-                new = [array[None] for array in new]
-            else:
-                x, new = scan_layers(run, x, (self.layers, buffers), compute)
-            keys, values = [*keys, new[0]], [*values, new[1]]
-        return self.norm(x), cache.extended(keys, values)
+        if self.unstacked:
+            parts: list[Array] = []
+            for depth, layer in enumerate(self.unstacked):
+                x, new = run(x, layer, cache.layer(depth))
+                parts += new
+        else:
+            numbered = self.layers, jnp.arange(self.config.num_hidden_layers)
+            x, new = scan_layers(lambda x, it: run(x, it[0], cache.layer(it[1])), x, numbered, compute)
+            parts = [jax.lax.collapse(jnp.concatenate(new, axis=1), 0, 2)]
+        return self.norm(x), cache.extended(parts, x.shape[2])
 
     def unstack(self) -> None:
-        """Copies each layer's weights into buffers of their own, which `decode_step` then uses."""
-        layers = [jax.tree.map(itemgetter(depth), self.layers) for depth in range(self.config.num_hidden_layers)]
+        """Copies each layer's weights into buffers of their own, for `decode_step`. Merge adapters first."""
+        stacked = jax.tree.map(lambda array: array, self.layers)
+        stacked.self_attn.join()
+        stacked.mlp.join()
+        layers = [jax.tree.map(itemgetter(depth), stacked) for depth in range(self.config.num_hidden_layers)]
         self.unstacked = jax.lax.optimization_barrier(layers)  # Or XLA would move the slicing back into the loop.
 
     def angles(self, positions: Positions) -> Float[Array, "batch group length angles"]:
@@ -206,11 +167,16 @@ class Attention(nnx.Module):
         self.o_proj = Linear(config.num_attention_heads * self.dim, width, ("heads", "embed"), rngs, bias=False)
         self.q_norm = RMSNorm(self.dim, config.rms_norm_eps) if config.qk_norm else None
         self.k_norm = RMSNorm(self.dim, config.rms_norm_eps) if config.qk_norm else None
+        self.joined: Joined | None = nnx.data(None)
+
+    def join(self) -> None:
+        self.joined = Joined(self.q_proj, self.k_proj, self.v_proj)
+        del self.q_proj, self.k_proj, self.v_proj
 
     def __call__(self, x: Hidden, angles: Float[Array, "batch group length angles"], mix: Mix) -> tuple[Hidden, Any]:
         queries, keys, values = (
-            constrain(linear(x).reshape(*x.shape[:3], -1, self.dim), "batch", None, None, "heads")
-            for linear in (self.q_proj, self.k_proj, self.v_proj)
+            constrain(it.reshape(*x.shape[:3], -1, self.dim), "batch", None, None, "heads")
+            for it in (self.joined(x) if self.joined else (self.q_proj(x), self.k_proj(x), self.v_proj(x)))
         )
         if self.q_norm and self.k_norm:
             queries, keys = self.q_norm(queries), self.k_norm(keys)
@@ -223,6 +189,12 @@ class FeedForward(nnx.Module):
         self.gate_proj = Linear(config.hidden_size, config.intermediate_size, ("embed", "mlp"), rngs, bias=False)
         self.up_proj = Linear(config.hidden_size, config.intermediate_size, ("embed", "mlp"), rngs, bias=False)
         self.down_proj = Linear(config.intermediate_size, config.hidden_size, ("mlp", "embed"), rngs, bias=False)
+        self.joined: Joined | None = nnx.data(None)
+
+    def join(self) -> None:
+        self.joined = Joined(self.gate_proj, self.up_proj)
+        del self.gate_proj, self.up_proj
 
     def __call__(self, x: Hidden) -> Hidden:
-        return self.down_proj(constrain(jax.nn.silu(self.gate_proj(x)) * self.up_proj(x), "batch", None, None, "mlp"))
+        gate, up = self.joined(x) if self.joined else (self.gate_proj(x), self.up_proj(x))
+        return self.down_proj(constrain(jax.nn.silu(gate) * up, "batch", None, None, "mlp"))

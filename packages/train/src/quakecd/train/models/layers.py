@@ -4,6 +4,7 @@ A weight carries its logical `axes`, for sharding. One that maps vectors to vect
 number of its last axes that are summed over. Weight decay and Muon apply to those alone.
 """
 
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -11,12 +12,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float, Int
 
-from quakecd.train.distributed.sharding import on_cpu
+from quakecd.train.distributed.sharding import on_cpu, shards
 from quakecd.train.models.compute import Compute
 
 FEW_TOKENS, SHALLOW = 64, 4
+PRODUCT = "product"
+"""The name under which `remat` may keep a linear layer's output."""
 
 
 class LowRank(nnx.Module):
@@ -42,8 +46,25 @@ class Linear(nnx.Module):
     def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch outputs"]:
         y = project(x, self.weight[...])
         if self.adapter is not None:
-            y += project(project(x, self.adapter.down[...]) * self.adapter.scale, self.adapter.up[...])
-        return y if self.bias is None else y + like(self.bias[...], y)
+            narrow = checkpoint_name(project(x, self.adapter.down[...]), PRODUCT)
+            y += project(narrow * self.adapter.scale, self.adapter.up[...])
+        return checkpoint_name(y if self.bias is None else y + like(self.bias[...], y), PRODUCT)
+
+
+class Joined(nnx.Module):
+    """Linear layers that share an input, as one product. They have no bias and no adapter."""
+
+    def __init__(self, *linears: Linear) -> None:
+        # Interleaved, so that each device along the tensor axis keeps the rows that it had.
+        self.parts = math.gcd(shards("heads"), *(it.weight.shape[-2] for it in linears))
+        split = [it.weight[...].reshape(*it.weight.shape[:-2], self.parts, -1, it.weight.shape[-1]) for it in linears]
+        self.ends = tuple(itertools.accumulate(it.shape[-2] for it in split[:-1]))
+        self.weight = nnx.Param(jax.lax.collapse(jnp.concatenate(split, axis=-2), -3, -1))
+
+    def __call__(self, x: Float[Array, "*batch inputs"]) -> list[Float[Array, "*batch _outputs"]]:
+        # Without the barrier, a GPU adds up the product's partial sums once for each of its uses.
+        outputs = jax.lax.optimization_barrier(project(x, self.weight[...])).reshape(*x.shape[:-1], self.parts, -1)
+        return [jax.lax.collapse(it, -2) for it in jnp.split(outputs, self.ends, axis=-1)]
 
 
 class Probe(Linear):
@@ -138,7 +159,7 @@ def stack[Layer](create: Callable[[nnx.Rngs], Layer], depth: int, rngs: nnx.Rngs
 def scan_layers(body: Callable[[Any, Any], tuple[Any, Any]], carry: Any, layers: Any, compute: Compute) -> Any:
     """Runs stacked layers in turn. A deep model compiles one layer once; a very shallow one is faster written out."""
     depth = len(jax.tree.leaves(layers)[0])
-    unroll = depth <= SHALLOW and not compute.remat
-    return jax.lax.scan(
-        jax.checkpoint(body, prevent_cse=False) if compute.remat else body, carry, layers, unroll=unroll
-    )
+    if not compute.remat:
+        return jax.lax.scan(body, carry, layers, unroll=depth <= SHALLOW)
+    kept = jax.checkpoint_policies.save_only_these_names(PRODUCT) if compute.keep_products else None
+    return jax.lax.scan(jax.checkpoint(body, prevent_cse=False, policy=kept), carry, layers)

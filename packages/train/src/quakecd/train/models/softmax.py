@@ -38,7 +38,7 @@ def log_partition(
     devices = math.gcd(len(hidden), shards("batch"))
     idle = ~needed.reshape(devices, -1)
     order, count = jnp.argsort(idle, axis=1), idle.shape[1]
-    size = min(count, chunk, BLOCK_TOKENS if blocks > 1 else chunk)
+    size = math.ceil(count / math.ceil(count / min(chunk, BLOCK_TOKENS if blocks > 1 else chunk)))
     packed = jnp.take_along_axis(hidden.reshape(devices, count, -1), order[..., None], axis=1)
     packed = jnp.pad(packed, [(0, 0), (0, -count % size), (0, 0)]).reshape(devices, -1, size, hidden.shape[-1])
     totals = _totals(

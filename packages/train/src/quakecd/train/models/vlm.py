@@ -9,9 +9,11 @@ from jaxtyping import Array, Bool, Float, Int
 
 from quakecd.train.distributed.sharding import constrain
 from quakecd.train.models.backbone import ImageFeatures, Images, ModelConfig, Tower
+from quakecd.train.models.cache import Cache, Prefix
 from quakecd.train.models.compute import Compute
-from quakecd.train.models.decoder import Cache, Decoder, Hidden, Positions, Prefix
+from quakecd.train.models.decoder import Decoder, Embedded, Hidden, Positions
 from quakecd.train.models.layers import TokenTable
+from quakecd.train.models.packing import Packing
 
 
 class VisionLanguageModel(nnx.Module):
@@ -42,9 +44,9 @@ class VisionLanguageModel(nnx.Module):
     def embed(self, ids: Int[Array, "batch *length"]) -> Float[Array, "batch *length width"]:
         return constrain(self.language_model.embed_tokens.embed(ids).astype(self.compute.dtype), "batch")
 
-    def prefill(
+    def embed_prompts(
         self, ids: Int[Array, "batch length"], valid: Bool[Array, "batch length"] | None, features: ImageFeatures
-    ) -> tuple[Float[Array, "batch length width"], Prefix, Int[Array, "batch length axes"]]:
+    ) -> Embedded:
         token_mask = jnp.ones_like(ids, bool) if valid is None else valid
         is_image = (ids == self.config.image_token_id) & token_mask
         ordinal = jnp.maximum(jnp.cumsum(is_image, axis=1) - 1, 0)
@@ -55,11 +57,15 @@ class VisionLanguageModel(nnx.Module):
 
         x = in_prompt(features.tokens, self.embed(ids))
         positions = self.prompt_positions(is_image, token_mask, *features.tokens.shape[2:4])
-        deepstack = tuple(in_prompt(tokens, 0) for tokens in features.deepstack)
-        return *self.language_model.prefill(x, positions, valid, deepstack, self.compute), positions
+        return Embedded(x, positions, valid, tuple(in_prompt(tokens, 0) for tokens in features.deepstack))
 
-    def extend(self, prefix: Prefix, x: Hidden, positions: Positions) -> Hidden:
-        return self.language_model.extend(prefix, x, positions, self.compute)
+    def prefill(self, prompts: Embedded) -> tuple[Float[Array, "batch length width"], Prefix]:
+        return self.language_model.prefill(prompts, self.compute)
+
+    def read(
+        self, prompts: Embedded, x: Hidden, positions: Positions, packing: Packing
+    ) -> Float[Array, "shards 1 room width"]:
+        return self.language_model.read(prompts, x, positions, packing, self.compute)
 
     def decode_step(self, cache: Cache, x: Hidden, positions: Positions) -> tuple[Hidden, Cache]:
         return self.language_model.decode_step(cache, x, positions, self.compute)

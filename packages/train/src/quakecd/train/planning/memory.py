@@ -26,9 +26,16 @@ class Arguments(NamedTuple):
 
 
 def memory_by_part(
-    shape: StepShape, arguments: Arguments, mesh: AbstractMesh, *, fused: bool, gathered: bool
+    shape: StepShape,
+    arguments: Arguments,
+    mesh: AbstractMesh,
+    *,
+    fused: bool,
+    gathered: bool,
+    unrolled: bool = False,
+    kept: int = 0,
 ) -> dict[str, float]:
-    """With every answer as long as its budgets. `fused` says that attention holds no scores."""
+    """At the worst length of answers. `fused` says that attention holds no scores, and `kept` is `keep_products`."""
     (trained, optimizer_state), frozen, batch = arguments
     policy: Policy = frozen.model(trained)
     step = _Step(policy, Workload.of(policy, batch.prompt.side), mesh, fused)
@@ -39,38 +46,43 @@ def memory_by_part(
         "optimiser": bytes_on_device(optimizer_state, mesh),
         "reference": bytes_on_device(frozen.reference, mesh),
         "reward_model": bytes_on_device(frozen.reward_model, mesh),
-        "cache": step.cache(prompts, shape.answers, length) if shape.samples else 0.0,
+        "cache": step.cache(prompts, shape.answers, length, unrolled) if shape.samples else 0.0,
         "activations": step.forward(prompts, shape.answers),
     }
     if shape.trains:
         gradient, at_once = bytes_on_device(trained, mesh), prompts / shape.microbatches
         parts["gradients"] = gradient * (1 + (shape.microbatches > 1))  # Microbatches add a running sum.
-        # The prompt's backward pass makes a second gradient, but only once the answers' activations are gone.
-        of_prompt = gradient + step.backward(shape, at_once, 0)
-        parts["activations"] = max(step.backward(shape, at_once, length), of_prompt)
+        longest_kept = min(max(kept / at_once - step.load.prompt, 0) / max(shape.answers, 1), length)
+        parts["activations"] = max(step.backward(shape, at_once, it, kept) for it in (longest_kept, length))
     # Rollouts and validation sample while there are no gradients, so only what the copy needs beyond those counts.
-    copy = sampling_bytes(policy, mesh, gathered=gathered) if shape.answers and not shape.traces_only else 0
+    copy = (
+        sampling_bytes(policy, mesh, gathered=gathered, unrolled=unrolled)
+        if shape.answers and not shape.traces_only
+        else 0
+    )
     spare = parts["gradients"] + parts["activations"] - step.forward(prompts, shape.answers)
     return parts | {"sampling_copy": max(0.0, copy - spare)}
 
 
-def sampling_bytes(policy: Policy, mesh: AbstractMesh, *, gathered: bool) -> float:
+def sampling_bytes(policy: Policy, mesh: AbstractMesh, *, gathered: bool, unrolled: bool) -> float:
     """Of the decoder and the head on one device, as the sampler lays them out. 0 if they are used as they are."""
     model, fsdp = policy.model, shards("embed", mesh)
     weights, dtype = (model.language_model, model.lm_head), jnp.dtype(model.compute.dtype)
     if gathered and fsdp > 1:
         return sum(weight.size for weight in jax.tree.leaves(weights)) * dtype.itemsize / shards("heads", mesh)
-    unrolled = {id(weight) for weight in jax.tree.leaves(weights[0].layers) if model.compute.unroll_decoding}
-    cast = sum(weight.size for weight in jax.tree.leaves(weights) if weight.dtype != dtype or id(weight) in unrolled)
+    copied = {id(weight) for weight in jax.tree.leaves(weights[0].layers) if unrolled}
+    cast = sum(weight.size for weight in jax.tree.leaves(weights) if weight.dtype != dtype or id(weight) in copied)
     return cast * dtype.itemsize / shards("heads", mesh) / fsdp
 
 
-def inference_memory(policy: Policy, windows: int, mesh: AbstractMesh, *, fused: bool) -> dict[str, float]:
+def inference_memory(
+    policy: Policy, windows: int, mesh: AbstractMesh, *, fused: bool, unrolled: bool = False
+) -> dict[str, float]:
     """For so many windows on each device that has some of the batch."""
     step, length = _Step(policy, Workload.of(policy), mesh, fused), policy.grammar(policy.codec.height).length
     weights = jax.tree.map(lambda weight: jax.ShapeDtypeStruct(weight.shape, policy.model.compute.dtype), policy)
     cache = step.cache(windows, 1, length + length // 4)  # As it doubles, the old keys or values are held too.
-    copy, activations = sampling_bytes(weights, mesh, gathered=False), step.forward(windows, 1)
+    copy, activations = sampling_bytes(weights, mesh, gathered=False, unrolled=unrolled), step.forward(windows, 1)
     if shards("embed", mesh) == 1:  # Then only the prefill needs much, and it is over before those two are made.
         activations = max(0.0, activations - cache - copy)
     return {
@@ -101,32 +113,41 @@ class _Step:
     def patches(self) -> int:
         return self.load.config.vision.patches_per_side(self.load.side) ** 2
 
-    def cache(self, prompts: float, answers: int, length: int) -> float:
-        text = self.load.config.text
+    def cache(self, prompts: float, answers: int, length: int, unrolled: bool = False) -> float:
+        text, copies = self.load.config.text, answers if unrolled and self.fused else 1
         token = 2 * text.num_hidden_layers * text.num_key_value_heads * text.head_dim * self.itemsize / self.tensor
-        return prompts * (self.load.prompt + answers * length) * token
+        return prompts * (copies * self.load.prompt + answers * length) * token
 
     def forward(self, prompts: float, answers: int) -> float:
         layer = max(self._vision_layer(), self._text_layer(self.load.prompt, self.load.prompt))
         return self._layer_or_head(prompts * layer, prompts * answers)
 
-    def backward(self, shape: StepShape, prompts: float, length: int) -> float:
+    def backward(self, shape: StepShape, prompts: float, length: float, kept: int) -> float:
         answers, uses_head = shape.answers, not shape.traces_only
         config, prompt, compute = self.load.config, self.load.prompt, self.policy.model.compute
 
-        def kept(depth: int, layer: float, residual: float) -> float:
-            """Each layer's input, or with no rematerialisation all that each one made."""
-            return depth * (residual * self.itemsize if compute.remat else layer)
+        def held(depth: int, layer: float, tokens: float, width: int, products: float) -> float:
+            """Each layer's input and the `products` that it keeps, or with no rematerialisation all that it made."""
+            return depth * (tokens * (width + products) * self.itemsize if compute.remat else layer)
 
-        layer, residual = self._vision_layer(), 2 * self.load.images * self.patches * config.vision.hidden_size
-        total = kept(config.vision.depth, layer, residual) if "vision" in shape.trains else 0
+        vision, text, layer, total = config.vision, config.text, self._vision_layer(), 0.0
+        if "vision" in shape.trains:
+            products = vision.hidden_size + (3 * vision.hidden_size + vision.intermediate_size) / self.tensor
+            patches = self.load.images * self.patches
+            total += held(vision.depth, layer, patches, 2 * vision.hidden_size, bool(kept) * products)
         if answers:
-            text = self._text_layer(prompt, prompt) + answers * self._text_layer(length, prompt + length)
-            residual = (prompt + answers * length) * config.text.hidden_size
-            total += kept(config.text.num_hidden_layers, text, residual) + 2 * self.cache(1, 0, 0)
-            layer = max(layer, text)
+            heads = (text.num_attention_heads + 2 * text.num_key_value_heads) * text.head_dim
+            products, tokens = (
+                text.hidden_size + (heads + 2 * text.intermediate_size) / self.tensor,
+                prompt + answers * length,
+            )
+            one = self._text_layer(prompt, prompt) + answers * self._text_layer(length, prompt + length)
+            total += held(
+                text.num_hidden_layers, one, tokens, text.hidden_size, (prompts * tokens < kept + 1) * products
+            )
+            layer = max(layer, one)
         scored = min(prompts * answers * length, compute.logit_chunk) if uses_head else 0
-        casts = 2 * self._cast_layers() if answers and not compute.remat else 0  # The prompt's pass and the answers'.
+        casts = self._cast_layers() if answers and not compute.remat else 0
         return prompts * total + casts + self._layer_or_head(prompts * layer, scored)
 
     def _cast_layers(self) -> float:

@@ -7,9 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
-from quakecd.train.distributed.sharding import constrain, shards
-from quakecd.train.models.decoder import Cache, Prefix
-from quakecd.train.policy.policy import Context
+from quakecd.train.distributed.sharding import shards
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,28 +25,6 @@ class Picked:
     def take_prompts(self, prompts: Any) -> Any:
         return jax.tree.map(lambda array: self._take(array, by_member=False), prompts)
 
-    def take_context(self, context: Context) -> Context:
-        keys, values, valid = context.prefix
-        prefix = Prefix(self._take_layers(keys), self._take_layers(values), self.take_prompts(valid))
-        return Context(prefix, *self.take_prompts(context[1:]))
-
-    def take_cache(self, cache: Cache) -> Cache:
-        def own(array: Array) -> Array:
-            taken = self.take(jnp.moveaxis(array, (1, 3), (0, 1)))
-            return constrain(jnp.moveaxis(taken, (0, 1), (1, 3)), None, "batch", "heads")
-
-        def shared(array: Array) -> Array:
-            return constrain(self._take_layers(array), None, "batch", "heads")
-
-        return Cache._make(
-            (
-                *jax.tree.map(own, (cache.keys, cache.values)),
-                *jax.tree.map(shared, (cache.prefix_keys, cache.prefix_values)),
-                self.take_prompts(cache.prefix_valid),
-                self.take(cache.filled),
-            )
-        )
-
     def put(self, answers: Any, taken: Any) -> Any:
         """The inverse of `take`."""
 
@@ -63,9 +39,6 @@ class Picked:
     def _take(self, array: Array, *, by_member: bool) -> Array:
         at = (self.prompts, self.members) if by_member else (self.prompts,)
         return jax.lax.collapse(jax.vmap(lambda array, at: array[at])(self._split(array), at), 0, 2)
-
-    def _take_layers(self, array: Array) -> Array:
-        return self.take_prompts(array.swapaxes(0, 1)).swapaxes(0, 1)
 
     def _split(self, array: Array) -> Array:
         return array.reshape(len(self.prompts), -1, *array.shape[1:])

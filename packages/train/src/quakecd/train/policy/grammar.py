@@ -66,16 +66,28 @@ class AnswerGrammar:
         phase = jnp.where(leaves_trace, MASK, state.phase)
         spent = jnp.where(leaves_trace, symbol == OPEN, state.spent + 1)
         ends = (ids == self.tokens.end) | ((phase == MASK) & (spent > self.mask_budget))
-        in_mask = (symbol == OPEN) | (self.tile(state) >= 0)
-        stepped = self.automaton.step(state.mask, symbol)
-        mask = jax.tree.map(lambda new, old: jnp.where(in_mask, new, old), stepped, state.mask)
-        return AnswerState(jnp.where(ends, DONE, phase), spent, mask)
+        return AnswerState(jnp.where(ends, DONE, phase), spent, self._step_mask(state.mask, symbol))
 
     def follow(self, ids: Int[Array, "*batch length"]) -> AnswerState:
-        """The state before each token of whole answers."""
-        start = self.start(ids.shape[:-1])
-        _, before = jax.lax.scan(lambda now, token: (self.step(now, token), now), start, jnp.moveaxis(ids, -1, 0))
-        return jax.tree.map(lambda field: jnp.moveaxis(field, 0, -1), before)
+        """The state before each token of whole answers. Only the mask's takes a loop, which is dropped if unused."""
+        start, symbols = self.start(ids.shape[:-1]), self.tokens.vocabulary.to_symbols(ids)
+        _, masks = jax.lax.scan(
+            lambda now, it: (self._step_mask(now, it), now), start.mask, jnp.moveaxis(symbols, -1, 0)
+        )
+
+        def count_before(flags: Bool[Array, "*batch length"]) -> Int[Array, "*batch length"]:
+            return flags.cumsum(-1, dtype=jnp.int32) - flags
+
+        leaves_trace = (ids == self.tokens.end_think) | (symbols == OPEN)
+        in_trace = (count_before(leaves_trace) == 0) & self.writes_trace
+        spent = jnp.where(in_trace, count_before(in_trace), count_before(~in_trace | (symbols == OPEN)))
+        done = (count_before(ids == self.tokens.end) > 0) | (~in_trace & (spent > self.mask_budget))
+        phase = jnp.where(done, DONE, jnp.where(in_trace, TRACE, MASK)).astype(jnp.int32)
+        return AnswerState(phase, spent, jax.tree.map(lambda field: jnp.moveaxis(field, 0, -1), masks))
+
+    def _step_mask(self, state: State, symbol: Int[Array, "*batch"]) -> State:
+        in_mask = (symbol == OPEN) | (self.automaton.tile(state) >= 0)
+        return jax.tree.map(lambda new, old: jnp.where(in_mask, new, old), self.automaton.step(state, symbol), state)
 
     def traces(self, ids: Int[Array, "*batch length"]) -> Int[Array, "*batch slots"]:
         """What each answer says before its mask, without the tags, then NO_TOKEN."""

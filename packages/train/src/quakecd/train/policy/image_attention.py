@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from quakecd.train.models.attention import KeyValues, attend
+from quakecd.train.models.attention import KeyValues, attend_after
 from quakecd.train.models.decoder import Hidden, Layer
 from quakecd.train.models.layers import scan_layers
 from quakecd.train.policy.policy import Context, Policy
@@ -14,8 +14,8 @@ def image_attention(
     policy: Policy, context: Context, answers: Int[Array, "batch group length"], tiles: Int[Array, "batch group length"]
 ) -> tuple[Float[Array, "batch group length images tiles"], Int[Array, "batch group length layers heads"]]:
     """The attention on each visual token at the step that chose each token: its mean, and each head's peak tile."""
-    decoder, compute, prefix = policy.model.language_model, policy.model.compute, context.prefix
-    places = policy.image_places(context.tiles)
+    decoder, compute = policy.model.language_model, policy.model.compute
+    places, (_, prefix) = policy.image_places(context.tiles), policy.model.prefill(context.prompts)
     x, positions = policy.teacher_forced(context, answers, tiles)
     angles = decoder.angles(positions)
 
@@ -23,7 +23,7 @@ def image_attention(
         layer, keys, values = inputs
 
         def mix(queries: Array, new: KeyValues) -> tuple[Array, tuple[Array, Array]]:
-            mixed = attend(queries, new, KeyValues(keys, values, prefix.valid), causal=True, kernel=compute.attention)
+            mixed = attend_after(queries, new, KeyValues(keys, values, prefix.valid))
             by_head = attention_weights(queries, keys, new.keys, prefix.valid)[..., places]
             return mixed, (by_head.mean(2), by_head.sum(-2).argmax(-1))
 
@@ -39,7 +39,7 @@ def attention_weights(
     own_keys: Float[Array, "batch group length kv_heads dim"],
     valid: Bool[Array, "batch prompt"] | None = None,
 ) -> Float[Array, "batch group heads length prompt+length"]:
-    """The softmax inside `attend`, which does not return it."""
+    """The softmax inside `attend_after`, which does not return it."""
     _, group, length, heads, dim = queries.shape
     keys = jnp.concatenate([prompt_keys[:, None].repeat(group, 1), own_keys], axis=2)
     keys = keys.repeat(heads // keys.shape[3], axis=3)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
@@ -11,7 +12,8 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, UInt8
 from quakecd.codec import Codec, Vocabulary
 from quakecd.train.models.backbone import Backbone, ModelConfig
 from quakecd.train.models.compute import Compute
-from quakecd.train.models.decoder import Hidden, Positions, Prefix
+from quakecd.train.models.decoder import Embedded, Hidden, Positions
+from quakecd.train.models.packing import Packing
 from quakecd.train.policy.conditioners import Conditioning, Labels, Layout, build_conditioner
 from quakecd.train.policy.conditioners.base import Keys, TileFeatures
 from quakecd.train.policy.grammar import AnswerGrammar
@@ -28,13 +30,22 @@ PerToken = Float[Array, "batch group length"]
 
 
 class Context(NamedTuple):
-    """A batch of prompts, prefilled up to their last token, which is the first input of each answer."""
+    """A batch of prompts, embedded up to their last token, which is the first input of each answer."""
 
-    prefix: Prefix
+    prompts: Embedded
     tiles: TileFeatures
     conditioning: Conditioning
     start: Int[Array, "batch"]
     """The position of that last token."""
+
+
+class _Read(NamedTuple):
+    """Whole answers, packed."""
+
+    packing: Packing
+    hidden: Float[Array, "shards 1 room width"]
+    allowed: Bool[Array, "shards 1 room classes"]
+    ids: Int[Array, "shards 1 room"]
 
 
 class Policy(nnx.Module):
@@ -107,8 +118,8 @@ class Policy(nnx.Module):
     def tile_features(self, prompt: Prompt) -> TileFeatures:
         return self.conditioner.read(self.encode(prompt))
 
-    def prefill(self, prompt: Prompt, labels: Labels | None = None, keys: Keys | None = None) -> Context:
-        """One vision pass and one prefill for each prompt, however many answers follow.
+    def context(self, prompt: Prompt, labels: Labels | None = None, keys: Keys | None = None) -> Context:
+        """One vision pass for each prompt, however many answers follow.
 
         SFT also gives the `labels` and a random key for each example, for the conditioner.
         """
@@ -116,12 +127,11 @@ class Policy(nnx.Module):
         assert prompt.features is not None
         # Padding is at the end, so dropping the first of `valid` leaves out each prompt's last token.
         ids, valid = jnp.asarray(prompt.ids)[:, :-1], None if prompt.valid is None else jnp.asarray(prompt.valid)[:, 1:]
-        _, prefix, positions = self.model.prefill(ids, valid, prompt.features)
-        tiles = self.conditioner.read(prompt)
-        last_image = positions[:, self.image_places(tiles)[-1]]
+        embedded, tiles = self.model.embed_prompts(ids, valid, prompt.features), self.conditioner.read(prompt)
+        last_image = embedded.positions[:, self.image_places(tiles)[-1]]
         conditioning = self.conditioner.condition(tiles, prompt, labels, keys)
-        start = positions[..., 0].max(1, where=valid, initial=0) + 1
-        return Context(prefix, tiles, conditioning._replace(places=self.conditioner.places(last_image)), start)
+        start = embedded.positions[..., 0].max(1, where=valid, initial=0) + 1
+        return Context(embedded, tiles, conditioning._replace(places=self.conditioner.places(last_image)), start)
 
     def image_places(self, tiles: TileFeatures) -> Int[np.ndarray, "images _tiles"]:
         """Where the visual tokens lie. That is the same in every prompt, since the images come before the text."""
@@ -143,28 +153,41 @@ class Policy(nnx.Module):
         return self.decoder_inputs(context, previous, jnp.arange(answers.shape[-1])[None, None], tiles)
 
     def log_probs(
-        self, context: Context, answers: Answers, grammar: AnswerGrammar, temperature: float = 1.0
+        self,
+        context: Context,
+        answers: Answers,
+        grammar: AnswerGrammar,
+        temperature: float = 1,
+        room: int | None = None,
     ) -> PerToken:
-        """What the sampler would give each token of these answers; 0 for padding."""
-        hidden, allowed = self._read_answers(context, answers, grammar)
-        log_probs = NextToken(self.model, self.tokens, temperature).log_probs(hidden, allowed, answers)
-        return jnp.where(answers != self.tokens.pad, log_probs, 0)
+        """What the sampler would give each token of these answers; 0 for padding. `room` is as in `Packing`."""
+        packing, *read = self._read(context, answers, grammar, room)
+        log_probs = NextToken(self.model, self.tokens, temperature).log_probs(*read)
+        return jnp.where(answers != self.tokens.pad, packing.unpack(log_probs), 0)
 
     def log_probs_and_entropy(
-        self, context: Context, answers: Answers, grammar: AnswerGrammar, temperature: float = 1.0
+        self,
+        context: Context,
+        answers: Answers,
+        grammar: AnswerGrammar,
+        temperature: float = 1,
+        room: int | None = None,
     ) -> tuple[PerToken, PerToken]:
         """Also the entropy of the distribution at each token, which takes the head one more pass."""
-        (hidden, allowed), token_mask = self._read_answers(context, answers, grammar), answers != self.tokens.pad
+        (packing, *read), token_mask = self._read(context, answers, grammar, room), answers != self.tokens.pad
         next_token = NextToken(self.model, self.tokens, temperature)
-        log_probs, entropy = next_token.log_probs(hidden, allowed, answers), next_token.entropy(hidden, allowed)
+        log_probs, entropy = map(packing.unpack, (next_token.log_probs(*read), next_token.entropy(*read[:2])))
         return jnp.where(token_mask, log_probs, 0), jnp.where(token_mask, entropy, 0)
 
-    def _read_answers(
-        self, context: Context, answers: Answers, grammar: AnswerGrammar
-    ) -> tuple[Hidden, Bool[Array, "batch group length classes"]]:
-        states = grammar.follow(answers)
-        hidden = self.model.extend(context.prefix, *self.teacher_forced(context, answers, grammar.tile(states)))
-        return hidden, grammar.allowed(states) & (answers != self.tokens.pad)[..., None]
+    def lengths(self, answers: Int[Array, "*batch length"]) -> Int[Array, "*batch"]:
+        """Up to the last token that is not padding."""
+        return jax.lax.cummax((answers != self.tokens.pad).astype(jnp.int32), answers.ndim - 1, reverse=True).sum(-1)
+
+    def _read(self, context: Context, answers: Answers, grammar: AnswerGrammar, room: int | None) -> _Read:
+        states, packing = grammar.follow(answers), Packing.of(self.lengths(answers), answers.shape[-1], room)
+        hidden = self.model.read(context.prompts, *self.teacher_forced(context, answers, grammar.tile(states)), packing)
+        allowed = grammar.allowed(states) & (answers != self.tokens.pad)[..., None]
+        return _Read(packing, hidden, packing.pack(allowed), packing.pack(answers))
 
 
 def random_backbone(config: ModelConfig, compute: Compute, settings: PolicySettings, rngs: nnx.Rngs) -> Backbone:

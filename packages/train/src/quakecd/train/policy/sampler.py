@@ -14,7 +14,9 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from quakecd.codec import Status
 from quakecd.train.distributed.sharding import constrain, gather_weight, on_cpu
-from quakecd.train.models.decoder import Cache
+from quakecd.train.models.attention import best_kernel
+from quakecd.train.models.cache import Cache, FusedCache, SharedCache
+from quakecd.train.models.layers import SHALLOW
 from quakecd.train.models.lora import merge_adapters
 from quakecd.train.policy.compaction import Rows
 from quakecd.train.policy.grammar import CLASSES, DONE, AnswerGrammar, AnswerState
@@ -105,7 +107,7 @@ def generate(
     constrained: bool | None = None,
 ) -> Samples:
     """From prompts to decoded answers."""
-    context, grammar = policy.prefill(prompt), policy.grammar(prompt.side, constrained)
+    context, grammar = policy.context(prompt), policy.grammar(prompt.side, constrained)
     return generate_after(policy, context, grammar, key=key, group=group, temperature=temperature)
 
 
@@ -120,10 +122,23 @@ def generate_after(
     with_probs: bool = False,
 ) -> Samples:
     """`group` answers to each prompt, or the greedy answer if there is no `key`. No top-k, top-p or penalty applies."""
-    policy, shape = for_sampling(policy), (len(context.tiles), group)
+    (_, prefix), policy, shape = (
+        policy.model.prefill(context.prompts),
+        for_sampling(policy),
+        (len(context.tiles), group),
+    )
     rows = Rows.of(*shape)
     advance = functools.partial(_advance, policy, grammar, NextToken(policy.model, policy.tokens, temperature), key)
-    compacted = rows.each // COMPACTION if rows.each >= LEAST_COMPACTED and grammar.length > 2 * FIRST_CAPACITY else 0
+    depth, unrolled = _tokens_per_pass(policy, grammar, rows.each), bool(policy.model.language_model.unstacked)
+    cache: Cache
+    if unrolled and best_kernel(prefix.keys, policy.model.compute.attention) == "cudnn":
+        cache, shorter = FusedCache.after(prefix, group, grammar.length + max(depth, MOST_TOKENS_PER_PASS)), []
+        repays = depth < MOST_TOKENS_PER_PASS  # Otherwise a pass already costs little more than reading the weights.
+    else:
+        # Each token attends to the whole of this cache, so it starts small, and doubles.
+        cache, repays = SharedCache.after(prefix, group, 0, unrolled=unrolled), rows.each >= LEAST_COMPACTED
+        shorter = [it for it in (grammar.length // 4, grammar.length // 2) if it >= FIRST_CAPACITY]
+    compacted = rows.each // COMPACTION if repays and grammar.length > 2 * FIRST_CAPACITY else 0
 
     def run(loop: _Loop, context: Context, capacity: int, depth: int, leaving: int) -> _Loop:
         """Until the cache is full, or no shard has more than `leaving` unfinished answers."""
@@ -136,15 +151,14 @@ def generate_after(
         with jax.named_scope(DECODE_LOOP):
             return jax.lax.while_loop(goes_on, functools.partial(advance, context, depth), loop)
 
-    loop, depth = _start(policy, context, grammar, shape, with_probs), _tokens_per_pass(policy, grammar, rows.each)
-    # Each token attends to the whole cache, so the cache starts small, and doubles.
-    for length in [*(it for it in (grammar.length // 4, grammar.length // 2) if it >= FIRST_CAPACITY), grammar.length]:
+    loop = _start(policy, cache, grammar, shape, with_probs)
+    for length in [*shorter, grammar.length]:
         loop = run(loop, context, length + depth - 1, depth, compacted)
     answers = loop.answers
     if compacted:
         kept, depth = rows.first(loop.unfinished, compacted), max(depth, _tokens_per_pass(policy, grammar, compacted))
-        few = _Loop(kept.take(answers), kept.take_cache(loop.cache), loop.passes)
-        few = run(few, kept.take_context(context), grammar.length + depth - 1, depth, 0)
+        few = _Loop(kept.take(answers), loop.cache.taken(kept.take, kept.take_prompts), loop.passes)
+        few = run(few, kept.take_prompts(context), grammar.length + depth - 1, depth, 0)
         answers = kept.put(answers, few.answers)
     return Samples.decode(grammar, *answers.chosen)._replace(
         built=jax.tree.map(lambda built: built[:, None].repeat(group, 1), context.conditioning.built),
@@ -153,7 +167,7 @@ def generate_after(
     )
 
 
-def _start(policy: Policy, context: Context, grammar: AnswerGrammar, shape: tuple[int, int], with_probs: bool) -> _Loop:
+def _start(policy: Policy, cache: Cache, grammar: AnswerGrammar, shape: tuple[int, int], with_probs: bool) -> _Loop:
     padding = constrain(jnp.full((*shape, grammar.length), policy.tokens.pad, jnp.int32), "batch")
     answers = _Answers(
         chosen=Choice(padding, *[jnp.zeros_like(padding, jnp.float32)] * 2),
@@ -162,7 +176,6 @@ def _start(policy: Policy, context: Context, grammar: AnswerGrammar, shape: tupl
         state=grammar.start(shape),
         positions_run=jnp.zeros(shape, jnp.int32),
     )
-    cache = Cache.after(context.prefix, shape[1], 0, unstacked=policy.model.compute.unroll_decoding)
     return _Loop(answers, cache, jnp.int32(0))
 
 
@@ -212,13 +225,16 @@ def _advance(
 def for_sampling(policy: Policy) -> Policy:
     """A copy whose decoder and head are cast and gathered once, since each token reads all of them."""
     policy, compute = jax.tree.map(lambda array: array, policy), policy.model.compute
-    if compute.unroll_decoding:
+    unrolls = compute.unroll_decoding
+    if unrolls is None:  # A CPU takes minutes to compile many layers.
+        unrolls = not on_cpu() or policy.model.config.text.num_hidden_layers <= SHALLOW
+    if unrolls:
         merge_adapters(policy.model.language_model.layers)
     for _, weight in nnx.iter_graph([policy.model.language_model, policy.model.lm_head]):
         if hasattr(weight, "input_rank") or "vocab" in getattr(weight, "axes", ()):
             weight.set_value(weight[...].astype(compute.dtype))
         if hasattr(weight, "axes") and compute.sampling_weights != "sharded":
             weight.set_value(gather_weight(weight)[...])
-    if compute.unroll_decoding:
+    if unrolls:
         policy.model.language_model.unstack()
     return policy

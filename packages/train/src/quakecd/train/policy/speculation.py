@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool, Int
 
 from quakecd.codec import tree
 from quakecd.codec.alphabet import BAR, BG, CLOSE, FG, FOREIGN, NEWLINE, OPEN, STAR, ZERO
+from quakecd.train.distributed.sharding import on_cpu
 from quakecd.train.policy.grammar import CLASSES, TRACE, AnswerGrammar, AnswerState
 
 _PREFERENCE = np.zeros(len(CLASSES), np.int32)
@@ -42,7 +43,8 @@ def speculate(
 
     if depth == 1:
         return jax.tree.map(lambda it: it[:, :, None], Speculation(recent[..., 1], state, grammar.allowed(state)))
-    return jax.tree.map(lambda it: jnp.moveaxis(it, 0, 2), jax.lax.scan(one, (state, recent), length=depth)[1])
+    _, guesses = jax.lax.scan(one, (state, recent), length=depth, unroll=not on_cpu())
+    return jax.tree.map(lambda it: jnp.moveaxis(it, 0, 2), guesses)
 
 
 def _plainest(

@@ -1,4 +1,4 @@
-"""The stage of GRPO. A whole step is one compiled program, unless rewards in plain Python cut it in two."""
+"""The stage of GRPO. A step is three compiled programs: sampling, the rewards and the update."""
 
 import dataclasses
 import functools
@@ -31,7 +31,7 @@ from quakecd.train.method.grpo import (
     mean_length,
 )
 from quakecd.train.method.rewards import MASK, TRACE, Parts, RewardTerm, mask_rewards, trace_rewards
-from quakecd.train.method.update import Frozen, Gradient, Learner, Metrics, Step, bucketed, gradient_of, update
+from quakecd.train.method.update import Frozen, Gradient, Learner, Metrics, Room, gradient_of, update
 from quakecd.train.policy.grammar import AnswerGrammar
 from quakecd.train.policy.policy import Policy
 from quakecd.train.policy.prompt import Prompt
@@ -41,6 +41,7 @@ from quakecd.train.policy.tokens import NO_TOKEN, Tokens
 from quakecd.train.stages.job import NEEDS_TRACES, Artifact, Job, Objective, Run, Work
 from quakecd.train.stages.policy_training import check_crop, shape_of, training, window_task
 from quakecd.train.training.logs import StageLog
+from quakecd.train.training.packed_step import PackedStep, Prepared
 from quakecd.train.training.python_rewards import HostScorer, NamedReward, PythonReward
 from quakecd.train.training.settings import Count, PolicyTraining, Positive, Subset, Weight
 from quakecd.train.training.validation import PICTURED_WINDOWS, picture_rollouts
@@ -110,7 +111,7 @@ def build(stage: Grpo) -> Job:
             dataclasses.replace(shape, keeps_reference=steps.needs_reference),
             model,
             prompter,
-            step=functools.partial(steps.split, score=HostScorer(on_host, model, mesh)) if on_host else steps.whole,
+            step=functools.partial(steps.build, score=HostScorer(on_host, model, mesh) if on_host else None),
             reward_model=run.reward_model(model.policy, prompter) if stage.mu else None,
             terms=tuple(term for term in terms if isinstance(term, RewardTerm)),
             start=(lambda: run.policy().policy) if can_stand else None,
@@ -130,7 +131,7 @@ def build(stage: Grpo) -> Job:
         shape=shape,
         check=check,
         prepare=prepare,
-        step=GrpoStep(stage).whole,
+        step=GrpoStep(stage).build,
         needs=_NEEDS_REWARD_MODEL if stage.mu else NEEDS_TRACES if stage.agreement else {},
         reads=stage.subset,
         takes_objective=True,
@@ -178,23 +179,17 @@ class GrpoStep:
     def needs_reference(self) -> bool:
         return self._takes("reference_log_probs") if self.objective.loss else self.stage.kl > 0
 
-    def whole(self, optimizer: optax.GradientTransformation) -> Step:
-        @jax.jit(donate_argnames="learner")
-        def step(learner: Learner, frozen: Frozen, batch: Batch, key: PRNGKeyArray) -> tuple[Learner, Metrics]:
-            return self.learn(optimizer, learner, frozen, *self.roll_out(learner, frozen, batch, key), {})
+    def build(
+        self, optimizer: optax.GradientTransformation, score: Callable[[Samples, Batch], Parts] | None = None
+    ) -> PackedStep:
+        """With `score`, the hosts add rewards of their own."""
+        roll_out, assess = jax.jit(self.roll_out), jax.jit(self.assess)
 
-        return step
-
-    def split(self, optimizer: optax.GradientTransformation, score: Callable[[Samples, Batch], Parts]) -> Step:
-        """The same step as two programs, between which the hosts score the rollouts."""
-        roll_out = jax.jit(self.roll_out)
-        learn = jax.jit(functools.partial(self.learn, optimizer), donate_argnums=0)
-
-        def step(learner: Learner, frozen: Frozen, batch: Batch, key: PRNGKeyArray) -> tuple[Learner, Metrics]:
+        def prepare(learner: Learner, frozen: Frozen, batch: Batch, key: PRNGKeyArray) -> Prepared:
             batch, samples = roll_out(learner, frozen, batch, key)
-            return learn(learner, frozen, batch, samples, score(samples, batch))
+            return assess(learner, frozen, batch, samples, score(samples, batch) if score else {})
 
-        return step
+        return PackedStep(self.stage, prepare, functools.partial(self.learn, optimizer))
 
     def roll_out(self, learner: Learner, frozen: Frozen, batch: Batch, key: PRNGKeyArray) -> tuple[Batch, Samples]:
         """The batch gains the features of a tower that is not trained, so that the update need not run it again."""
@@ -205,26 +200,28 @@ class GrpoStep:
         )
         return batch if "vision" in stage.trains else batch._replace(prompt=prompt), samples
 
+    def assess(self, learner: Learner, frozen: Frozen, batch: Batch, samples: Samples, scored: Parts) -> Prepared:
+        policy = frozen.model(learner.weights)
+        rewards, metrics = self.reward(policy.grammar(batch.prompt.side), samples, batch, frozen, scored)
+        token_mask = self.token_mask(samples.ids, policy.tokens)
+        experience = Experience.of(batch.prompt, self.advantages(rewards), samples.ids, samples.log_probs, token_mask)
+        metrics |= _rollout_metrics(samples, batch, policy.tokens)
+        return Prepared.of(experience, batch.prompt, policy.lengths(samples.ids), samples.ids.shape[-1], metrics)
+
     def learn(
         self,
         optimizer: optax.GradientTransformation,
         learner: Learner,
         frozen: Frozen,
-        batch: Batch,
-        samples: Samples,
-        scored: Parts,
+        examples: Experience,
+        room: Room,
     ) -> tuple[Learner, Metrics]:
-        policy = frozen.model(learner.weights)
-        rewards, metrics = self.reward(policy.grammar(batch.prompt.side), samples, batch, frozen, scored)
-        token_mask = self.token_mask(samples.ids, policy.tokens)
-        experience = Experience.of(batch.prompt, self.advantages(rewards), samples.ids, samples.log_probs, token_mask)
-
         def once(learner: Learner, _: None) -> tuple[Learner, Metrics]:
-            gradient = self.gradient(learner.weights, frozen, samples.ids.shape[-1])
-            return update(gradient, learner, experience, optimizer, self.stage.microbatches)
+            gradient = self.gradient(learner.weights, frozen, room.tokens)
+            return update(gradient, learner, examples.cut(room.longest), optimizer, self.stage.microbatches)
 
         learner, by_update = jax.lax.scan(once, learner, length=self.stage.updates)
-        return learner, jax.tree.map(jnp.mean, by_update) | metrics | _rollout_metrics(samples, batch, policy.tokens)
+        return learner, jax.tree.map(jnp.mean, by_update)
 
     def reward(
         self, grammar: AnswerGrammar, samples: Samples, batch: Batch, frozen: Frozen, scored: Parts | None = None
@@ -258,18 +255,20 @@ class GrpoStep:
         is_kept = (ids == tokens.end).any(-1, keepdims=True) | (not self.stage.skip_unfinished)
         return (ids != tokens.pad) & is_kept
 
-    def loss(self, policy: Policy, experience: Experience, reference: Policy | None) -> tuple[Array, Metrics]:
+    def loss(
+        self, policy: Policy, experience: Experience, reference: Policy | None, room: int | None = None
+    ) -> tuple[Array, Metrics]:
         """These prompts' part of the whole batch's loss, so that microbatches add up."""
         stage, (prompt, advantages, ids, old_log_probs, token_mask, lengths) = self.stage, experience
         (mean, longest), share = lengths[0], len(ids) / stage.batch
-        scoring = ids, policy.grammar(prompt.side, stage.constrained), stage.temperature
+        scoring = ids, policy.grammar(prompt.side, stage.constrained), stage.temperature, room
         extras: dict[str, Any] = {
-            "reference_log_probs": reference and reference.log_probs(reference.prefill(prompt), *scoring)
+            "reference_log_probs": reference and reference.log_probs(reference.context(prompt), *scoring)
         }
         if stage.entropy_coef or self._takes("entropy"):
-            log_probs, extras["entropy"] = policy.log_probs_and_entropy(policy.prefill(prompt), *scoring)
+            log_probs, extras["entropy"] = policy.log_probs_and_entropy(policy.context(prompt), *scoring)
         else:
-            log_probs = policy.log_probs(policy.prefill(prompt), *scoring)
+            log_probs = policy.log_probs(policy.context(prompt), *scoring)
 
         def token_mean(values: Array) -> Array:
             return values.sum(-1, where=token_mask).mean() / mean * share
@@ -297,9 +296,9 @@ class GrpoStep:
         bonus = stage.entropy_coef * token_mean(extras["entropy"]) if stage.entropy_coef else 0
         return loss * share - bonus, metrics
 
-    def gradient(self, weights: nnx.State, frozen: Frozen, longest: int) -> Gradient:
-        loss = functools.partial(self.loss, reference=frozen.reference_model if self.needs_reference else None)
-        return bucketed(gradient_of(loss, weights, frozen), longest, self.stage.steps)
+    def gradient(self, weights: nnx.State, frozen: Frozen, room: int | None = None) -> Gradient:
+        reference = frozen.reference_model if self.needs_reference else None
+        return gradient_of(functools.partial(self.loss, reference=reference, room=room), weights, frozen)
 
     def _takes(self, keyword: str) -> bool:
         """Whether the caller's loss asks for it by name. Each costs a pass."""

@@ -27,7 +27,8 @@ from quakecd.train.policy.policy import Policy
 from quakecd.train.policy.sampler import generate
 from quakecd.train.policy.settings import PolicySettings
 from quakecd.train.stages.job import NEEDS_TRACES, Artifact, Job, Run, Work
-from quakecd.train.training.batches import false_trace, read_ahead, true_trace
+from quakecd.train.training.batches import false_trace, true_trace
+from quakecd.train.training.reading import read_ahead
 from quakecd.train.training.settings import Count, Positive, Share, Stage, Subset
 
 
@@ -105,8 +106,12 @@ def _mine(stage: Preferences, shape: StepShape, run: Run, model: ModelAndTokeniz
     path, fingerprint = site.folder / run_folder.PREFERENCES, data.corpus.manifest["fingerprint"]
     header, found = read_preferences(path) if path.exists() else (Header(corpus=fingerprint, steps=0), [])
     workload = Workload.of(model.policy, words=prompter.longest, cached=prompter.cache is not None)
-    with jax.set_mesh(site.mesh), site.monitor(len(batches), stage.batch, header.steps) as monitor:
-        for step, batch in enumerate(read_ahead(examples, stage.batch, header.steps, site.mesh), header.steps + 1):
+    with (
+        read_ahead(examples, stage.batch, header.steps, site.mesh) as read,
+        jax.set_mesh(site.mesh),
+        site.monitor(len(batches), stage.batch, header.steps) as monitor,
+    ):
+        for step, batch in enumerate(monitor.waiting_for(read), header.steps + 1):
             rollouts = gathered(roll_out(stage, model.policy, batch, site.key(step)), site.mesh)
             rng, picked_ious = np.random.default_rng([*site.seed, step]), []
             for entry, traces, ious in zip(batches[step - 1], *rollouts[:2], strict=False):  # Less padding.

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +11,8 @@ from jaxtyping import PRNGKeyArray
 
 from quakecd.train.checkpoints import run_folder
 from quakecd.train.method.preferences import RANKS
-from quakecd.train.method.reward_model import Comparisons, RewardModel, comparison_loss
-from quakecd.train.method.update import Frozen, Learner, Metrics, Step, gradient_of, update
+from quakecd.train.method.reward_model import TAGS, Comparisons, RewardModel, comparison_loss
+from quakecd.train.method.update import Frozen, Learner, Metrics, Room, gradient_of, update
 from quakecd.train.planning.work import StepShape, Workload
 from quakecd.train.policy.parts import Part
 from quakecd.train.policy.prompt import Prompt
@@ -22,6 +22,7 @@ from quakecd.train.stages.job import NEEDS_TRACES, Artifact, Job, Run, Work
 from quakecd.train.stages.policy_training import training
 from quakecd.train.training.comparisons import PreferenceData
 from quakecd.train.training.loop import Task
+from quakecd.train.training.packed_step import PackedStep, Prepared
 from quakecd.train.training.settings import Share, Training
 
 _NEEDS_PAIRS = {
@@ -79,16 +80,19 @@ def build(stage: Reward) -> Job:
     )
 
 
-def _step(stage: Reward, optimizer: optax.GradientTransformation) -> Step:
-    @jax.jit(donate_argnames="learner")
-    def step(learner: Learner, frozen: Frozen, batch: Comparisons, key: PRNGKeyArray) -> tuple[Learner, Metrics]:
+def _step(stage: Reward, optimizer: optax.GradientTransformation) -> PackedStep:
+    @jax.jit
+    def prepare(learner: Learner, frozen: Frozen, batch: Comparisons, key: PRNGKeyArray) -> Prepared:
         examples = batch, batch.prefers / jnp.maximum(jnp.sum(batch.prefers), 1)
-        gradient = gradient_of(comparison_loss, learner.weights, frozen)
-        learner, metrics = update(gradient, learner, examples, optimizer, stage.microbatches)
-        length = jnp.not_equal(batch.traces, NO_TOKEN).sum(-1).mean()
-        return learner, metrics | {"answer_length": length, "traces_over_budget": jnp.sum(batch.over_budget)}
+        lengths = jnp.not_equal(batch.traces, NO_TOKEN).sum(-1)
+        metrics = {"answer_length": lengths.mean(), "traces_over_budget": jnp.sum(batch.over_budget)}
+        return Prepared.of(examples, batch.prompt, lengths + TAGS, jnp.shape(batch.traces)[-1] + TAGS, metrics)
 
-    return step
+    def learn(learner: Learner, frozen: Frozen, examples: Any, room: Room) -> tuple[Learner, Metrics]:
+        gradient = gradient_of(functools.partial(comparison_loss, room=room), learner.weights, frozen)
+        return update(gradient, learner, examples, optimizer, stage.microbatches)
+
+    return PackedStep(stage, prepare, learn)
 
 
 def _random_batch(model: RewardModel, prompt: Prompt) -> Comparisons:

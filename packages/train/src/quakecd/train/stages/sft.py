@@ -12,12 +12,13 @@ from jaxtyping import PRNGKeyArray
 from quakecd.data.corpus.storage import Entry
 from quakecd.train.method.batch import Batch
 from quakecd.train.method.leaves import with_pseudo_labels
-from quakecd.train.method.sft import answer_loss, with_answers
-from quakecd.train.method.update import Frozen, Learner, Metrics, Step, bucketed, gradient_of, update
+from quakecd.train.method.sft import Examples, answer_loss, with_answers
+from quakecd.train.method.update import Frozen, Learner, Metrics, Room, gradient_of, update
 from quakecd.train.policy.settings import PolicySettings
 from quakecd.train.stages.job import Job, Run, Work
 from quakecd.train.stages.policy_training import check_crop, shape_of, training, window_task
 from quakecd.train.training.batches import Tracing
+from quakecd.train.training.packed_step import PackedStep, Prepared
 from quakecd.train.training.settings import PolicyTraining, Share, Weight
 
 
@@ -70,15 +71,17 @@ def build(stage: Sft) -> Job:
     )
 
 
-def _step(stage: Sft, optimizer: optax.GradientTransformation) -> Step:
-    loss = functools.partial(answer_loss, leaf_weight=stage.leaf_weight, batch_size=stage.batch)
+def _step(stage: Sft, optimizer: optax.GradientTransformation) -> PackedStep:
+    @jax.jit
+    def prepare(learner: Learner, frozen: Frozen, batch: Batch, key: PRNGKeyArray) -> Prepared:
+        policy, batch = frozen.model(learner.weights), with_pseudo_labels(batch, frozen.reference_model)
+        examples, counts = with_answers(policy, batch, key)
+        return Prepared.of(
+            examples, batch.prompt, policy.lengths(examples.ids)[:, None], examples.ids.shape[-1], counts
+        )
 
-    @jax.jit(donate_argnames="learner")
-    def step(learner: Learner, frozen: Frozen, batch: Batch, key: PRNGKeyArray) -> tuple[Learner, Metrics]:
-        batch = with_pseudo_labels(batch, frozen.reference_model)
-        examples, counts = with_answers(frozen.model(learner.weights), batch, key)
-        gradient = bucketed(gradient_of(loss, learner.weights, frozen), examples.ids.shape[-1], stage.steps)
-        learner, metrics = update(gradient, learner, examples, optimizer, stage.microbatches)
-        return learner, metrics | counts
+    def learn(learner: Learner, frozen: Frozen, examples: Examples, room: Room) -> tuple[Learner, Metrics]:
+        loss = functools.partial(answer_loss, room=room, leaf_weight=stage.leaf_weight, batch_size=stage.batch)
+        return update(gradient_of(loss, learner.weights, frozen), learner, examples, optimizer, stage.microbatches)
 
-    return step
+    return PackedStep(stage, prepare, learn)

@@ -2,8 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -13,7 +13,7 @@ from jaxtyping import Int
 from quakecd.codec import Codec
 from quakecd.data.corpus.storage import Entry, Trace
 from quakecd.data.traces import captions, template, wording
-from quakecd.train.distributed.batching import Examples, Lazy, global_batch, in_batches
+from quakecd.train.distributed.batching import Lazy, in_batches
 from quakecd.train.method.batch import Batch
 from quakecd.train.policy.prompt import Prompt
 from quakecd.train.policy.settings import PolicySettings
@@ -28,15 +28,6 @@ class Tracing(NamedTuple):
 
     dropout: float = 0.0
     swap: float = 0.0
-
-
-def read_ahead(examples: Examples, size: int, start: int, mesh: Mesh) -> Iterator[Any]:
-    """Each global batch after the first `start`, read in a thread."""
-    import grain  # Only training needs it: steps can be built, planned and timed without.
-
-    firsts = grain.MapDataset.range(start * size, len(examples), size)
-    batches = firsts.map(lambda first: global_batch(examples, range(first, first + size), mesh))
-    yield from batches.to_iter_dataset(grain.ReadOptions(num_threads=1, prefetch_buffer_size=4))
 
 
 def true_trace(data: TrainingData, entry: Entry, policy: PolicySettings, rng: np.random.Generator) -> str:

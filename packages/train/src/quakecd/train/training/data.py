@@ -2,9 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
-import jax
 import numpy as np
 from jaxtyping import UInt8
 
@@ -62,16 +61,23 @@ class Prompter:
     """Makes one model's prompts for a run's windows. All are as long as the longest, so a step compiles once."""
 
     def __init__(self, data: TrainingData, model: ModelAndTokenizer, cache: FeatureCache | None = None) -> None:
-        self._data, self._policy, self.cache = data, model.policy, cache
-        self._tokenize: Callable[[str], Words] = functools.cache(model.tokenize)
+        # It goes to the input's workers, so it holds no weights.
+        self._data, self.cache, self._vision = data, cache, model.policy.model.config.vision
+        self._tokens, self._prompted = model.policy.tokens, model.policy.settings.prompted
+        self._words = {
+            text: model.tokenize(text) for text in {entry.prompt for entry in data.corpus.entries} if text is not None
+        }
         lengths = {len(self._query(entry)[1]) for entry in data.corpus.entries if entry.split != "test"}
         self.longest, self._is_padded = max(lengths), len(lengths) > 1
 
     def __call__(self, entry: Entry, images: UInt8[np.ndarray, "images side side 3"]) -> Prompt:
         """With no batch axis. `images` are a view of the entry's window."""
         target, words = self._query(entry)
-        batch = self._policy.prompt(images[None], target, [words], self.longest if self._is_padded else None)
-        return jax.tree.map(lambda array: array[0], batch)._replace(features=self.cache and self.cache(images))
+        image_tokens = self._vision.tokens_per_side(images.shape[-2]) ** 2
+        [ids], valid = self._tokens.template.fill([words], image_tokens, self.longest if self._is_padded else None)
+        return Prompt(
+            images, ids, None if valid is None else valid[0], np.int32(target), self.cache and self.cache(images)
+        )
 
     def windows(self, entries: Sequence[Entry]) -> Lazy:
         """Each entry's window as it is stored, with its prompt."""
@@ -79,6 +85,6 @@ class Prompter:
 
     def _query(self, entry: Entry) -> tuple[int, Words]:
         if entry.prompt is None:
-            return (target := self._data.targets.get(entry.source, 0)), self._policy.tokens.named_prompts[target]
-        assert self._policy.settings.prompted is not None
-        return self._policy.settings.prompted, self._tokenize(entry.prompt)
+            return (target := self._data.targets.get(entry.source, 0)), self._tokens.named_prompts[target]
+        assert self._prompted is not None
+        return self._prompted, self._words[entry.prompt]

@@ -26,12 +26,12 @@ from quakecd.train.method.update import Frozen, Learner, Step
 from quakecd.train.planning.work import StepShape, Workload
 from quakecd.train.policy.parts import split_policy
 from quakecd.train.policy.policy import Policy
-from quakecd.train.training.batches import read_ahead
 from quakecd.train.training.callbacks import Callbacks
 from quakecd.train.training.interruption import Interruptions
 from quakecd.train.training.logs import TENSORBOARD, StageLog
 from quakecd.train.training.monitor import Monitor, report, shown_score
 from quakecd.train.training.optimizer import build_optimizer
+from quakecd.train.training.reading import read_ahead
 from quakecd.train.training.settings import Training
 
 WARNINGS = {
@@ -55,6 +55,8 @@ class StageSite:
     callbacks: Callbacks
     peak_flops: float | None
     """Of all the devices together, if it is known."""
+    workers: int | None = None
+    """The processes that read examples."""
 
     def key(self, step: int) -> jax.Array:
         return jax.random.fold_in(jax.random.fold_in(jax.random.key(self.seed[0]), self.seed[1]), step)
@@ -111,8 +113,13 @@ def train_stage(site: StageSite, task: Task, model: Policy) -> dict[str, Any] | 
             monitor.stepped(step, values, task.workload.step(task.shape, values.get("answer_length", 0)))
             totals.update({key: values[key] for key in WARNINGS if key in values})
 
-    batches = read_ahead(task.examples, stage.batch, progress.step, site.mesh)
-    with jax.set_mesh(site.mesh), monitor, Saver(site.folder, progress) as saver, _profiler(site, stage) as profile:
+    with (
+        read_ahead(task.examples, stage.batch, progress.step, site.mesh, site.workers) as batches,
+        jax.set_mesh(site.mesh),
+        monitor,
+        Saver(site.folder, progress) as saver,
+        _profiler(site, stage) as profile,
+    ):
         if not progress.step and (scores := task.validate(frozen.model(learner.weights), 0, monitor.log)):
             monitor.validated(0, scores)  # What the stage has to beat.
             progress = dataclasses.replace(progress, start_scores=scores)
@@ -145,7 +152,8 @@ def train_stage(site: StageSite, task: Task, model: Policy) -> dict[str, Any] | 
                     progress, best_step=step, best_scores=progress.start_scores, kept_start=True
                 )
             progress = dataclasses.replace(progress, step=step, seconds=monitor.seconds, totals=dict(totals))
-            saver.save(progress, model, (learner.optimizer_state, frozen.reference) if step < steps else None)
+            with monitor.waits.of("save_wait"):
+                saver.save(progress, model, (learner.optimizer_state, frozen.reference) if step < steps else None)
             site.interruptions.saved()
             if stops or site.callbacks.stop(site.mesh):
                 break

@@ -12,6 +12,7 @@ from rich.console import Console
 from quakecd.train.distributed import hosts
 from quakecd.train.planning.work import Work
 from quakecd.train.training.logs import StageLog
+from quakecd.train.training.timing import Waits
 
 RECORDS_PER_STAGE = 100
 LINES_PER_STAGE = 10
@@ -49,7 +50,7 @@ class Monitor:
         self._began, self._earlier = time.monotonic(), seconds
         self._pending: dict[str, list[float]] = collections.defaultdict(list)
         self._work: list[Work] = []
-        self._recorded, self._waited = self.seconds, 0.0
+        self._recorded, self.waits = self.seconds, Waits()
         self._bar = progress.Progress(
             progress.TextColumn("{task.description}"),
             progress.BarColumn(),
@@ -63,10 +64,12 @@ class Monitor:
         self._task = self._bar.add_task(name, total=steps, completed=start, status="compiling")
 
     def __enter__(self) -> Self:
+        self.waits.__enter__()
         self._bar.start()
         return self
 
     def __exit__(self, kind: type | None, *error: object) -> None:
+        self.waits.__exit__()
         self.log.close()
         if not self._bar.disable:
             self._bar.stop()
@@ -78,11 +81,13 @@ class Monitor:
         return self._earlier + time.monotonic() - self._began
 
     def waiting_for[Batch](self, batches: Iterable[Batch]) -> Iterator[Batch]:
-        asked = self.seconds
-        for batch in batches:
-            self._waited += self.seconds - asked
+        remaining = iter(batches)
+        while True:
+            with self.waits.of("input_wait"):
+                batch = next(remaining, None)
+            if batch is None:
+                return
             yield batch
-            asked = self.seconds
 
     def stepped(self, step: int, metrics: Mapping[str, float], work: Work) -> None:
         """Notes a step's metrics, and the work in each of its examples. The log gets means since its last record."""
@@ -112,12 +117,12 @@ class Monitor:
         tokens, flops = (rate * total for total in map(sum, zip(*self._work, strict=True)))
         values = {name: float(np.mean(values)) for name, values in self._pending.items()}
         values |= {"pairs_per_second": rate * len(self._work), "tokens_per_second": tokens, "flops_per_second": flops}
-        values["input_wait"] = self._waited / (self.seconds - self._recorded)
+        values |= {kind: waited / (self.seconds - self._recorded) for kind, waited in self.waits.take().items()}
         if self._peak_flops:
             values["mfu"] = flops / self._peak_flops
         self.log.record(step, "train", self.seconds, values)
         self._pending.clear()
-        self._work, self._recorded, self._waited = [], self.seconds, 0.0
+        self._work, self._recorded = [], self.seconds
 
     def _passes(self, step: int, parts: int) -> bool:
         return step * parts // self._steps > (step - 1) * parts // self._steps

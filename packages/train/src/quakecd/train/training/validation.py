@@ -16,8 +16,10 @@ from quakecd.data.traces.claims import agreement_of, agrees
 from quakecd.data.traces.kinds import region_kinds
 from quakecd.eval.metrics import Counts, summarise
 from quakecd.train.distributed import hosts
-from quakecd.train.distributed.batching import Examples, in_batches
+from quakecd.train.distributed.batching import WINDOWS_PER_DEVICE, Examples, in_batches
+from quakecd.train.distributed.sharding import shards
 from quakecd.train.method.rewards import mask_rewards
+from quakecd.train.planning.layouts import windows_at_once
 from quakecd.train.policy.conditioners import Labels
 from quakecd.train.policy.policy import Policy
 from quakecd.train.policy.prompt import Prompt
@@ -46,7 +48,9 @@ def outcomes(
     policy: Policy, windows: Examples, mesh: Mesh, key: PRNGKeyArray | None = None, constrained: bool | None = None
 ) -> Outcomes:
     """Of one answer to each window: the greedy one, or with a `key` a sampled one."""
-    return in_batches(lambda batch: _outcomes(policy, batch, key, constrained), windows, mesh)
+    most = windows_at_once(policy, mesh, share=1 / 3)  # The rest may hold an optimiser's state.
+    each = min(most, max(-(-len(windows) // shards("batch", mesh)), WINDOWS_PER_DEVICE))
+    return in_batches(lambda batch: _outcomes(policy, batch, key, constrained), windows, mesh, each)
 
 
 def answer_scores(policy: Policy, windows: Examples, mesh: Mesh, detokenize: Callable[[Any], str]) -> dict[str, float]:

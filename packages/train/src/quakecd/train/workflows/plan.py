@@ -22,7 +22,13 @@ from quakecd.train.models.backbone import ModelConfig
 from quakecd.train.models.families import published_config
 from quakecd.train.planning.accelerators import ACCELERATORS, Accelerator, usable_bytes
 from quakecd.train.planning.divisibility import divisors, mesh_faults, require_divisible
-from quakecd.train.planning.layouts import gathers_for_sampling, inference_mesh
+from quakecd.train.planning.layouts import (
+    gathers_for_sampling,
+    inference_mesh,
+    products_kept,
+    unrolls_for_inference,
+    unrolls_for_sampling,
+)
 from quakecd.train.planning.memory import Arguments, inference_memory, memory_by_part
 from quakecd.train.planning.step_time import step_time
 from quakecd.train.planning.work import StepShape, Workload
@@ -59,15 +65,21 @@ def plan(
     }
 
 
-def with_sampling_layout(recipe: Recipe, config: ModelConfig, name: str, mesh: Mesh) -> Recipe:
-    """With `compute.sampling_weights` settled for one stage, by the memory of the devices that are here."""
-    if mesh.shape["fsdp"] == 1 or (room := usable_bytes()) == math.inf:
-        return recipe
+def with_layout(recipe: Recipe, config: ModelConfig, name: str, mesh: Mesh) -> Recipe:
+    """With what `compute` leaves open settled for one stage, by the memory of the devices that are here."""
+    if (room := usable_bytes()) == math.inf:  # A CPU. Rollouts repay the time to compile unrolled layers.
+        unrolls = recipe.compute.unroll_decoding
+        unrolls = True if unrolls is None and recipe.shapes[name].samples else unrolls
+        return recipe.replace(compute=dataclasses.replace(recipe.compute, unroll_decoding=unrolls))
     fused = is_fused(recipe.compute, on_tpu=jax.default_backend() == "tpu")
-    gathers = gathers_for_sampling(
-        recipe.shapes[name], _arguments(recipe, config, name), mesh.abstract_mesh, room, fused=fused
+    step = recipe.shapes[name], _arguments(recipe, config, name), mesh.abstract_mesh, room
+    gathers = gathers_for_sampling(*step, fused=fused)
+    compute = dataclasses.replace(
+        recipe.compute,
+        sampling_weights="gathered" if gathers else "sharded",
+        unroll_decoding=unrolls_for_sampling(*step, fused=fused, gathered=gathers),
+        keep_products=products_kept(*step, fused=fused, gathered=gathers),
     )
-    compute = dataclasses.replace(recipe.compute, sampling_weights="gathered" if gathers else "sharded")
     return recipe.replace(compute=compute)
 
 
@@ -85,7 +97,8 @@ class _Planner:
     def stage(self, name: str, shape: StepShape, sizes: tuple[int, ...]) -> dict[str, Any]:
         arguments, mesh = self.arguments[name], AbstractMesh(sizes, MESH_AXES)
         gathered = gathers_for_sampling(shape, arguments, mesh, self.chip.usable, fused=self.fused)
-        memory = memory_by_part(shape, arguments, mesh, fused=self.fused, gathered=gathered)
+        unrolled = unrolls_for_sampling(shape, arguments, mesh, self.chip.usable, fused=self.fused, gathered=gathered)
+        memory = memory_by_part(shape, arguments, mesh, fused=self.fused, gathered=gathered, unrolled=unrolled)
         model, total = arguments.frozen.model(arguments.learner.weights), sum(memory.values())
         load = Workload.of(model, arguments.batch.prompt.side, cached=self.recipe.cache_features)
         return {
@@ -93,6 +106,10 @@ class _Planner:
             "fits": total <= self.chip.usable,
             "flops_per_step": shape.batch * load.step(shape, shape.length(model)).flops,
             "sampling_weights": "gathered" if gathered or mesh.shape["fsdp"] == 1 else "sharded",
+            "unroll_decoding": unrolled,
+            "keep_products": products_kept(
+                shape, arguments, mesh, self.chip.usable, fused=self.fused, gathered=gathered
+            ),
             **step_time(shape, arguments, load, mesh, self.chip, gathered=gathered),
         }
 
@@ -100,9 +117,11 @@ class _Planner:
         """Of `evaluate`, `predict` and `explain` with the run's model. Each host holds its own copy."""
         policy = jax.eval_shape(lambda: random_policy(self.recipe, self.config))
         mesh = inference_mesh(policy, min(devices, self.chip.per_host), self.chip.usable, fused=self.fused)
-        memory = inference_memory(policy, WINDOWS_PER_DEVICE, mesh, fused=self.fused)
+        unrolled = unrolls_for_inference(policy, mesh, self.chip.usable, fused=self.fused)
+        memory = inference_memory(policy, WINDOWS_PER_DEVICE, mesh, fused=self.fused, unrolled=unrolled)
         total = sum(memory.values())
-        return {"mesh": dict(mesh.shape), "bytes": memory | {"total": total}, "fits": total <= self.chip.usable}
+        layout = {"mesh": dict(mesh.shape), "unroll_decoding": unrolled}
+        return layout | {"bytes": memory | {"total": total}, "fits": total <= self.chip.usable}
 
     def fitting(self, devices: int, *, gathered: bool) -> Iterator[list[str]]:
         """Overrides that fit, from the mesh that communicates least. Batches stay as they are.

@@ -59,6 +59,7 @@ class Recipe(pydantic.BaseModel, frozen=True, extra="forbid", allow_inf_nan=Fals
     training_windows: Count | None = None
     validation_tiles: Count = 512
     cache_features: bool = False
+    workers: Annotated[int, Field(ge=0, le=256)] | None = None
     save_seconds: Weight = 600.0
     dialect: Dialect = Field(default_factory=Dialect)
     tiles: TileOptions = Field(default_factory=TileOptions)

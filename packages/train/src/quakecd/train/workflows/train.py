@@ -37,7 +37,7 @@ from quakecd.train.training.monitor import report
 from quakecd.train.training.python_rewards import PythonReward
 from quakecd.train.workflows import initial_models
 from quakecd.train.workflows.claim import claimed, require_same_corpus
-from quakecd.train.workflows.plan import with_sampling_layout
+from quakecd.train.workflows.plan import with_layout
 from quakecd.train.workflows.recipe import Recipe
 from quakecd.train.workflows.sources import require_weighted, with_targets
 from quakecd.train.workflows.stage_runner import StageRunner
@@ -141,7 +141,7 @@ def train(
             for number, name in enumerate(recipe.stages, 1):
                 if job := recipe.jobs.get(name):
                     site = _site(folder, number, name, recipe, mesh, listeners)
-                    laid_out = with_sampling_layout(recipe, config, name, mesh)
+                    laid_out = with_layout(recipe, config, name, mesh)
                     runner = StageRunner(site=site, recipe=laid_out, base=base, data=used, objective=objective)
                     results |= {name: result} if (result := runner.run(job)) else {}
                     if listeners.stop(mesh):
@@ -161,6 +161,7 @@ def _site(run: Path, number: int, name: str, recipe: Recipe, mesh: Mesh, callbac
         interruptions=Interruptions(mesh, recipe.save_seconds),
         callbacks=callbacks,
         peak_flops=peak_flops(),
+        workers=0 if recipe.cache_features else recipe.workers,  # The cache is filled on this process's devices.
     )
 
 
