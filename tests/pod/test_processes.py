@@ -178,3 +178,29 @@ def test_two_processes_run_a_program_again_with_a_compile_cache_set(tmp_path):
         ]
         assert launchers.local(command, 2, cpu_devices=1).run() == 0
     assert not list(tmp_path.iterdir())
+
+
+SLOW_SAVES = """
+import sys, time, jax
+from etils.epath import Path
+from orbax.checkpoint.experimental.v1._src.synchronization import multihost
+from quakecd.train.checkpoints import saving
+from quakecd.train.distributed import hosts
+from quakecd.train.distributed.sharding import MeshShape, batch_sharding
+
+hosts.join()
+multihost.coordination_timeout, finish = lambda: 6, saving.keep_only
+saving.keep_only = lambda *kept: time.sleep(9 * (kept[1].step == 1)) or finish(*kept)
+weights = jax.device_put({name: jax.numpy.ones((4, 9)) for name in "xyz"}, batch_sharding(MeshShape().build()))
+with saving.Saver(folder := Path(sys.argv[1])) as saver:
+    for step in (1, 2):
+        saver.save(saving.Progress(step=step), weights)
+hosts.on_lead(lambda: None)
+assert saving.resume_from(folder, print).step == 2
+"""
+
+
+def test_hosts_outwait_a_save_that_is_slower_than_orbaxs_barrier(tmp_path):
+    environment = os.environ | {"QUAKECD_PROCESSES": "2", "QUAKECD_COORDINATOR": f"127.0.0.1:{tiny.free_port()}"}
+    command = [sys.executable, "-c", SLOW_SAVES, str(tmp_path)]
+    assert exits([subprocess.Popen(command, env=environment | {"QUAKECD_PROCESS_ID": it}) for it in "01"]) == [0, 0]

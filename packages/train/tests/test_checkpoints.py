@@ -9,10 +9,10 @@ from etils.epath import Path
 
 import toys
 from quakecd.data.errors import InputError
-from quakecd.train.checkpoints import saving
+from quakecd.train.checkpoints import checksums, saving
 from quakecd.train.checkpoints.saving import TRAINING, WEIGHTS, Progress, Saver
 from quakecd.train.distributed.folders import write_json
-from quakecd.train.distributed.sharding import MESH_AXES, MeshShape, create_sharded
+from quakecd.train.distributed.sharding import MESH_AXES, MeshShape, batch_sharding, create_sharded
 from quakecd.train.stages.unfinished import note_on_stage
 from quakecd.train.training.logs import StageLog
 
@@ -85,9 +85,30 @@ def test_a_resume_falls_back_from_a_damaged_checkpoint_to_the_one_before(part, f
     assert saving.saved_steps(folder) == [2]
 
     flip_a_bit(folder / "2" / WEIGHTS)
-    with pytest.raises(InputError, match=r"2 is damaged \(weights/.* does not match its checksum\)"):
+    with pytest.raises(InputError, match=r"2 is damaged \(weights/x (does not match its checksum|is unreadable)\)"):
         saving.resume_from(folder, pytest.fail)
     assert saving.saved_steps(folder) == [2]
+
+
+def test_a_save_reads_no_array_back_and_its_checksums_are_the_same_on_any_mesh(folder, monkeypatch):
+    rng, mesh = np.random.default_rng(0), MeshShape(data=2, tensor=2).build()
+    arrays = {"w": rng.normal(size=(8, 3, 6)).astype(np.float32), "h": rng.normal(size=(4, 2)).astype("bfloat16")}
+    split = jax.device_put(arrays, batch_sharding(mesh)) | {"count": jax.numpy.int32(7)}
+    read, crc32 = [], checksums._crc32
+    monkeypatch.setattr(checksums, "_crc32", lambda path: read.append(path.parent.name) or crc32(path))
+    with Saver(folder) as saver:
+        saver.save(Progress(step=1), split)
+    assert read
+    assert "d" not in read
+    saving.require_sound(folder, 1, WEIGHTS)
+    stored = json.loads((folder / "1" / "checksums.json").read_text())
+    assert stored["arrays"] == jax.tree.map(int, checksums._on_devices({WEIGHTS: split}))
+
+    arrays["w"][[0, 1]] = arrays["w"][[1, 0]]
+    stored["arrays"][WEIGHTS]["w"] = int(checksums.array_checksums({WEIGHTS: arrays})[WEIGHTS]["w"])
+    write_json(folder / "1" / "checksums.json", stored)
+    with pytest.raises(InputError, match="weights/w does not match its checksum"):
+        saving.require_sound(folder, 1, WEIGHTS)
 
 
 def test_a_run_that_lacks_its_last_stage_says_which_it_loads(folder):

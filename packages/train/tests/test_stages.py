@@ -111,3 +111,15 @@ def test_logits_exist_for_one_chunk_of_the_answer_at_a_time():
     width = policy.model.config.text.hidden_size  # Of the table, transposed.
     assert answers.size > 2 * width
     assert 10 < max(set(shapes) - {width}) <= 20
+
+
+def test_vision_rate_scales_the_towers_updates_alone():
+    weights = nnx.state(toys.policy())
+
+    def updates(rate):
+        optimizer = build_optimizer(Sft(batch=1, learning_rate=1, vision_rate=rate), 1)
+        return jax.jit(lambda it: optimizer.update(jax.tree.map(jnp.ones_like, it), optimizer.init(it), it)[0])(weights)
+
+    expected, found = updates(1), updates(0.25)
+    expected["model"]["visual"] = jax.tree.map(lambda it: np.asarray(it) / 4, expected["model"]["visual"])
+    assert_close(found, expected, 1e-6)

@@ -1,54 +1,143 @@
-"""The checksums of a checkpoint's files. Orbax checks its own index, but not the arrays."""
+"""A checkpoint's checksums. Orbax checks its own index, but not the arrays.
 
+Those of arrays are taken where the arrays lie, so a save reads nothing back. At a load each host checks a share.
+"""
+
+import functools
 import json
+import math
 import zlib
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
+import jax
+import jax.numpy as jnp
+import numpy as np
 from etils.epath import Path
+from jaxtyping import ArrayLike, UInt32
 
+from quakecd.data.work import Team
 from quakecd.train.distributed.folders import children, write_json
 
-FILE, FORMAT = "checksums.json", 1
+FILE, FORMAT = "checksums.json", 2
 CHUNK_BYTES, THREADS = 2**24, 8
+DATA = "d"
+"""TensorStore's folders of array data."""
+_DAMAGE = ("DATA_LOSS", "NOT_FOUND", "OUT_OF_RANGE", "INVALID_ARGUMENT", "FAILED_PRECONDITION")
+"""Its errors that a second try would not cure."""
+
+type Sums = Mapping[str, Mapping[str, ArrayLike]]
 
 
-def write_checksums(checkpoint: Path) -> None:
-    write_json(checkpoint / FILE, {"format": FORMAT, "crc32": _checksums(checkpoint, list(_names(checkpoint)))})
+def array_checksums(parts: Mapping[str, Mapping[str, Any]]) -> Sums:
+    """By part and name. Accelerators are not waited for."""
+    if all(it.is_fully_addressable and next(iter(it.device_set)).platform == "cpu" for it in _shardings(parts)):
+        return jax.tree.map(lambda array: _checksum(np.asarray(array), np), parts)  # It needs no compilation.
+    return _on_devices(parts)
 
 
-def find_damage(checkpoint: Path, parts: Collection[str] | None = None) -> str | None:
-    """What is wrong with the checkpoint's own files, or with those in the folders `parts`; by default, in any.
-
-    A checkpoint that has no checksums passes.
-    """
-    if not (checkpoint / FILE).exists():
-        return None
-    try:
-        stored = dict(json.loads((checkpoint / FILE).read_bytes())["crc32"])
-    except (KeyError, TypeError, ValueError):
-        return f"{FILE} cannot be read"
-    names = [name for name in stored if parts is None or "/" not in name or name.partition("/")[0] in parts]
-    for name, found in _checksums(checkpoint, names).items():
-        if found != stored[name]:
-            return f"{name} is missing" if found is None else f"{name} does not match its checksum"
-    return None
+def write_checksums(checkpoint: Path, sums: Sums) -> None:
+    files = {name: _crc32(checkpoint / name) for name in _small_files(checkpoint)}
+    write_json(checkpoint / FILE, {"format": FORMAT, "crc32": files, "arrays": jax.tree.map(int, sums)})
 
 
-def _names(folder: Path, prefix: str = "") -> Iterator[str]:
-    for path in children(folder):
-        yield from _names(path, f"{prefix}{path.name}/") if path.is_dir() else [prefix + path.name]
+def find_damage(checkpoint: Path, parts: Collection[str], team: Team) -> str | None:
+    """What is wrong with the checkpoint's own files, or with those `parts`. One that has no checksums passes."""
 
-
-def _checksums(checkpoint: Path, names: list[str]) -> dict[str, int | None]:
-    def crc32(name: str) -> int | None:
-        if not (checkpoint / name).exists():
+    def in_own_share() -> str | None:
+        if not (checkpoint / FILE).exists():
             return None
-        checksum = 0
-        with (checkpoint / name).open("rb") as file:
-            while chunk := file.read(CHUNK_BYTES):
-                checksum = zlib.crc32(chunk, checksum)
-        return checksum
+        try:
+            checks = _checks(checkpoint, json.loads((checkpoint / FILE).read_bytes()), parts)
+        except (AttributeError, KeyError, TypeError, ValueError):
+            return f"{FILE} cannot be read"
 
-    with ThreadPoolExecutor(THREADS) as threads:
-        return dict(zip(names, threads.map(crc32, names), strict=True))
+        def run(name: str) -> str | None:
+            compute, expected = checks[name]
+            found = compute()
+            return (
+                None
+                if found == expected
+                else f"{name} {'is unreadable' if found is None else 'does not match its checksum'}"
+            )
+
+        with ThreadPoolExecutor(THREADS) as threads:
+            return next(filter(None, threads.map(run, sorted(checks)[team.index :: team.size])), None)
+
+    return next(filter(None, team.each(in_own_share)), None)
+
+
+def _checks(checkpoint: Path, stored: Any, parts: Collection[str]) -> dict[str, tuple[Callable[[], int | None], int]]:
+    """Format 1 has no arrays, and lists every file."""
+    checks = {
+        name: (functools.partial(_crc32, checkpoint / name), expected)
+        for name, expected in stored["crc32"].items()
+        if "/" not in name or name.partition("/")[0] in parts
+    }
+    return checks | {
+        f"{part}/{name}": (functools.partial(_stored_checksum, checkpoint / part, name), expected)
+        for part, arrays in (stored["arrays"] if stored["format"] > 1 else {}).items()
+        for name, expected in arrays.items()
+        if part in parts
+    }
+
+
+def _checksum(array: Any, xp: Any, first: int = 0) -> UInt32[ArrayLike, ""]:
+    """The sum of each element's folded bits times `2 * index + 1`, modulo 2**32. `first` is the first one's index.
+
+    A change to any one element changes it, and pieces add up, so it does not depend on the mesh.
+    """
+    array = xp.atleast_1d(array)
+    bits = array.view(f"uint{8 * array.dtype.itemsize}").astype(np.uint32)
+    factors: Any = np.uint32((2 * first + 1) % 2**32)
+    for axis, index in enumerate(xp.indices(array.shape, np.uint32, sparse=True)):
+        factors = factors + index * np.uint32(2 * math.prod(array.shape[axis + 1 :]) % 2**32)
+    return ((bits ^ bits >> 16) * factors).sum(dtype=np.uint32)
+
+
+@jax.jit
+def _on_devices(parts: Any) -> Sums:
+    return jax.tree.map(lambda array: _checksum(array, jnp), parts)
+
+
+def _stored_checksum(folder: Path, name: str) -> int | None:
+    """It is read a row of chunks at a time."""
+    import tensorstore
+    from orbax.checkpoint._src.serialization.tensorstore_utils import build_kvstore_tspec
+
+    base = build_kvstore_tspec(str(folder))["base"]  # Orbax knows which driver a bucket needs.
+    spec = {"driver": "zarr3", "kvstore": {"driver": "ocdbt", "base": base, "path": f"{name}/"}}
+    try:
+        array = tensorstore.open(spec, read=True).result()
+        if not array.ndim:
+            return int(_checksum(array.read().result(), np))
+        rows, each = array.chunk_layout.read_chunk.shape[0], math.prod(array.shape[1:])  # type: ignore[index]
+        pieces = (
+            array[row : min(row + rows, array.shape[0])].read().result() for row in range(0, array.shape[0], rows)
+        )
+        return sum(int(_checksum(piece, np, number * rows * each)) for number, piece in enumerate(pieces)) % 2**32
+    except ValueError as error:
+        if str(error).startswith(_DAMAGE):
+            return None
+        raise OSError(f"{folder} could not be read: {str(error).partition(' [')[0]}") from error
+
+
+def _shardings(parts: Any) -> list[jax.sharding.Sharding]:
+    return [array.sharding for array in jax.tree.leaves(parts) if isinstance(array, jax.Array)]
+
+
+def _small_files(folder: Path, prefix: str = "") -> Iterator[str]:
+    for path in children(folder):
+        if path.name != DATA:
+            yield from _small_files(path, f"{prefix}{path.name}/") if path.is_dir() else [prefix + path.name]
+
+
+def _crc32(path: Path) -> int | None:
+    if not path.exists():
+        return None
+    checksum = 0
+    with path.open("rb") as file:
+        while chunk := file.read(CHUNK_BYTES):
+            checksum = zlib.crc32(chunk, checksum)
+    return checksum

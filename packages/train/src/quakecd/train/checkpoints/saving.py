@@ -14,12 +14,13 @@ from etils.epath import Path
 from jax.sharding import Mesh
 
 from quakecd.data.errors import InputError
-from quakecd.train.checkpoints.checksums import find_damage, write_checksums
+from quakecd.train.checkpoints.checksums import array_checksums, find_damage, write_checksums
 from quakecd.train.distributed import hosts
 from quakecd.train.distributed.folders import absolute, children
 from quakecd.train.distributed.sharding import weight_shardings
 
 WEIGHTS, TRAINING = "weights", "training"
+LONGEST_SAVE_SECONDS = 6 * 3600
 _COMMITTED = "commit_success.txt"
 
 
@@ -67,7 +68,7 @@ def read_progress(folder: Path, step: int | None = None) -> Progress:
 
 def require_sound(folder: Path, step: int, *parts: str) -> None:
     """Checks a checkpoint's own files, and these parts of it, against their checksums."""
-    if damage := hosts.on_lead(lambda: find_damage(_path(folder, step), parts)):
+    if damage := find_damage(_path(folder, step), parts, hosts.team()):
         raise _DamageError(f"{_path(folder, step)} is damaged ({damage}).")
 
 
@@ -128,10 +129,13 @@ class Saver:
         """Returns once the arrays are copied. `training` is what else a resume needs."""
         from orbax.checkpoint import v1 as orbax
 
-        self._wait()
+        # Orbax's barriers give up after minutes, so the hosts first meet at one that does not.
+        hosts.team().each(self._wait)
         parts = {name: by_name(tree) for name, tree in ((WEIGHTS, weights), (TRAINING, training)) if tree is not None}
         path = _path(self._folder, progress.step)
-        with _writing(path), jax.set_mesh(None):
+        sums, context = array_checksums(parts), orbax.Context()
+        context.asynchronous.timeout_secs = LONGEST_SAVE_SECONDS
+        with _writing(path), jax.set_mesh(None), context:
             response = orbax.save_checkpointables_async(path, parts, custom_metadata=dataclasses.asdict(progress))
 
         kept, self._previous = [progress] if training is None else [progress, self._previous], progress
@@ -140,7 +144,7 @@ class Saver:
             with _writing(path):
                 response.result()
                 if hosts.is_lead():
-                    write_checksums(path)
+                    write_checksums(path, sums)
                     keep_only(self._folder, *kept)
 
         self._saving = self._thread.submit(finish)

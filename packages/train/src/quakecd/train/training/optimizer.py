@@ -27,7 +27,12 @@ def build_optimizer(stage: Training, updates: int) -> optax.GradientTransformati
             consistent_rms=0.2,  # Updates of the size of Adam's, so that one rate serves both.
             muon_weight_dimension_numbers=_matrix_axes,
         )
-    return optax.chain(optax.clip_by_global_norm(stage.max_gradient_norm), descend)
+    tower = [optax.masked(optax.scale(stage.vision_rate), _in_tower)] if stage.vision_rate != 1 else []
+    return optax.chain(optax.clip_by_global_norm(stage.max_gradient_norm), descend, *tower)
+
+
+def _in_tower(weights: Any) -> Any:
+    return jax.tree.map_with_path(lambda path, _: "visual" in jax.tree_util.keystr(path), weights)
 
 
 def _matrix_axes(weights: Any) -> Any:

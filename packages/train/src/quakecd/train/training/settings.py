@@ -30,6 +30,7 @@ class Training(Stage):
     trains: Annotated[tuple[Part, ...], Field(min_length=1)] = ("vision", "decoder")
     optimizer: Literal["adamw", "muon"] = "adamw"
     learning_rate: Positive
+    vision_rate: Positive = 1.0
     warmup: Annotated[float, Field(ge=0, lt=1)] = 0.03
     final_rate: Share = 0.0
     weight_decay: Weight = 0.0
