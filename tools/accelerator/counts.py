@@ -1,1 +1,95 @@
+"""What can be counted of the benchmark's programs with no accelerator."""
 
+import contextlib
+import dataclasses
+import functools
+import math
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+from unittest import mock
+
+import jax
+import numpy as np
+from accelerator import workloads
+from jax.sharding import AbstractDevice, AbstractMesh, AxisType
+
+from quakecd.train.distributed.sharding import MESH_AXES
+from quakecd.train.models import layers
+from quakecd.train.planning.work import Workload
+from quakecd.train.policy.sampler import generate_after
+from quakecd.train.training.optimizer import build_optimizer
+from quakecd.train.training.packed_step import Prepared, fit
+from quakecd.train.training.settings import Training
+from quakecd.train.workflows.stand_ins import random_arguments, random_policy, random_prompt
+
+
+def everything(overrides: Sequence[str] = ()) -> dict[str, float]:
+    return {
+        **{f"useful_share_sft_{batch}": useful_share("traces", batch) for batch in (16, 128)},
+        "useful_share_sft_128_on_8_devices": useful_share("traces", 128, bins=8),
+        **{f"useful_share_grpo_{batch}": useful_share("grpo", batch) for batch in (4, 64)},
+        "flops_over_useful": flops_over_useful(overrides),
+        "tpu_cache_updates_an_answer": tpu_cache_updates(overrides) / workloads.ANSWERS,
+    }
+
+
+def useful_share(name: str, batch: int, bins: int = 1, steps: int = 500) -> float:
+    """Of the decoder's positions, over batches drawn from LEVIR-CD's lengths. `bins` are devices times microbatches."""
+    recipe, config = workloads.load(False, [f"stages.{name}.batch={batch}", f"stages.{name}.microbatches={bins}"])
+    policy, rng = jax.eval_shape(lambda: random_policy(recipe, config)), np.random.default_rng(0)
+    stage, shape, prompt = recipe.stages[name], recipe.shapes[name], Workload.of(policy).prompt - 1
+    assert isinstance(stage, Training)
+    useful = run = 0
+    for _ in range(steps):
+        # A group's answers are about one window, so they are taken to be equally long: the worst case.
+        lengths = rng.choice(workloads.LENGTHS.sum(1) + workloads.TAGS, (batch, 1)).repeat(shape.answers, 1)
+        ladder, rung, _ = fit(stage, Prepared(None, lengths, {}, prompt, shape.length(policy)))
+        useful, run = useful + batch * prompt + lengths.sum(), run + batch * prompt + bins * ladder.room(rung).tokens
+    return useful / run
+
+
+def flops_over_useful(overrides: Sequence[str] = ()) -> float:
+    """XLA's count for the benchmark's full SFT step, with no `remat` and with plain attention, which skips nothing."""
+    keys = ["compute.remat=false", "compute.attention=xla", "compute.logit_chunk=1000000"]
+    recipe, config = workloads.load(False, [*workloads.FULL, *keys, *overrides])
+    stage, job, answers = (
+        recipe.stages["traces"],
+        recipe.jobs["traces"],
+        workloads.lengths_of_a_batch(recipe, config)[1],
+    )
+    learner, frozen, batch = jax.eval_shape(lambda: random_arguments(recipe, config, "traces"))
+    step = job.step(build_optimizer(stage, 1000))
+    # XLA counts a loop's body once, so the layers are written out, and the head takes one chunk.
+    with _on("NVIDIA H100"), mock.patch.object(layers, "SHALLOW", math.inf):
+        prepared = jax.eval_shape(step.prepare, learner, frozen, batch, jax.eval_shape(jax.random.key, 0))
+        ladder, rung, _ = fit(stage, dataclasses.replace(prepared, lengths=np.array(answers)[:, None]))
+        traced = step.update.trace(learner, frozen, prepared.examples, None, ladder.room(rung))
+        counted = traced.lower(lowering_platforms=("cpu",)).cost_analysis()["flops"]
+    load = Workload.of(frozen.model(learner.weights))
+    return counted / sum(load.step(job.shape, length).flops for length in answers)
+
+
+def tpu_cache_updates(overrides: Sequence[str] = ()) -> int:
+    """The most that a pass makes, as lowered for a TPU: a scatter makes one for each of its indices."""
+    recipe, config = workloads.load(False, ["compute.attention=splash", *overrides])
+    policy = jax.eval_shape(lambda: random_policy(recipe, config))
+    prompts, side = recipe.stages["grpo"].batch, recipe.dialect.window
+    decode = functools.partial(generate_after, grammar=policy.grammar(side), group=workloads.GROUP)
+    with _on("TPU v5"):
+        context = jax.eval_shape(lambda policy: policy.context(random_prompt(policy, prompts, side)), policy)
+        program = jax.jit(decode).trace(policy, context).lower(lowering_platforms=("tpu",)).as_text()
+    scatters = re.findall(rf"\}}\) : \(tensor<([\dx]+)x{config.text.head_dim}xbf16>, tensor<([\dx]+)x\d+xi32>", program)
+    by_cache: dict[str, int] = {}
+    for cache, indices in scatters:  # Each loop has a cache of its own size.
+        by_cache[cache] = by_cache.get(cache, 0) + math.prod(map(int, indices.split("x")))
+    return max(by_cache.values())
+
+
+@contextlib.contextmanager
+def _on(kind: str) -> Iterator[None]:
+    device: Any = AbstractDevice(kind, None, "tpu" if kind.startswith("TPU") else "gpu")
+    with jax.sharding.use_abstract_mesh(
+        AbstractMesh((1, 1, 1), MESH_AXES, (AxisType.Auto,) * 3, abstract_device=device)
+    ):
+        yield
