@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from etils.epath import Path
-from jaxtyping import ArrayLike, UInt32
+from jaxtyping import ArrayLike
 
 from quakecd.data.work import Team
 from quakecd.train.distributed.folders import children, write_json
@@ -83,7 +83,7 @@ def _checks(checkpoint: Path, stored: Any, parts: Collection[str]) -> dict[str, 
     }
 
 
-def _checksum(array: Any, xp: Any, first: int = 0) -> UInt32[ArrayLike, ""]:
+def _checksum(array: Any, xp: Any, first: int = 0) -> Any:
     """The sum of each element's folded bits times `2 * index + 1`, modulo 2**32. `first` is the first one's index.
 
     A change to any one element changes it, and pieces add up, so it does not depend on the mesh.
@@ -109,10 +109,10 @@ def _stored_checksum(folder: Path, name: str) -> int | None:
     base = build_kvstore_tspec(str(folder))["base"]  # Orbax knows which driver a bucket needs.
     spec = {"driver": "zarr3", "kvstore": {"driver": "ocdbt", "base": base, "path": f"{name}/"}}
     try:
-        array = tensorstore.open(spec, read=True).result()
+        array: Any = tensorstore.open(spec, read=True).result()
         if not array.ndim:
             return int(_checksum(array.read().result(), np))
-        rows, each = array.chunk_layout.read_chunk.shape[0], math.prod(array.shape[1:])  # type: ignore[index]
+        rows, each = array.chunk_layout.read_chunk.shape[0], math.prod(array.shape[1:])
         pieces = (
             array[row : min(row + rows, array.shape[0])].read().result() for row in range(0, array.shape[0], rows)
         )
@@ -123,7 +123,7 @@ def _stored_checksum(folder: Path, name: str) -> int | None:
         raise OSError(f"{folder} could not be read: {str(error).partition(' [')[0]}") from error
 
 
-def _shardings(parts: Any) -> list[jax.sharding.Sharding]:
+def _shardings(parts: Any) -> list[Any]:
     return [array.sharding for array in jax.tree.leaves(parts) if isinstance(array, jax.Array)]
 
 

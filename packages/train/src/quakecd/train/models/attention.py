@@ -53,7 +53,7 @@ def attend_after_prompts(
     is of one layer, and lives for one call.
     """
     if (kernel := best_kernel(answers[0], kernel)) == "xla":
-        first = attend(prompts[0], KeyValues(*prompts[1:3], valid), causal=True, kernel=kernel)
+        first = attend(prompts[0], KeyValues(prompts[1], prompts[2], valid), causal=True, kernel=kernel)
         shared = KeyValues(prompts[1][:, 0], prompts[2][:, 0], valid)
         return first, attend_after(answers[0], KeyValues(*answers[1:3]), shared)
     (_, group, length, *_), start = answers[0].shape, prompts[0].shape[2]

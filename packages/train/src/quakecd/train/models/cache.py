@@ -62,7 +62,9 @@ class SharedCache(NamedTuple):
     def attend(self, queries: Heads, new: KeyValues) -> tuple[Heads, list[Array]]:
         """For one layer. Also gives its parts for `extended`."""
         own, shared = ([jnp.moveaxis(part[0], 1, -2) for part in parts] for parts in (self.own, self.shared))
-        mixed = attend_with_cache(queries, new, KeyValues(*own[:2]), self.filled, KeyValues(*shared[:2], self.valid))
+        mixed = attend_with_cache(
+            queries, new, KeyValues(*own[:2]), self.filled, KeyValues(shared[0], shared[1], self.valid)
+        )
         return mixed, [jnp.moveaxis(part, -2, 1)[None] for part in new[:2]]
 
     def extended(self, parts: list[Array], tokens: int) -> Self:

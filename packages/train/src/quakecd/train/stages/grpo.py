@@ -100,7 +100,7 @@ def build(stage: Grpo) -> Job:
 
     def prepare(run: Run) -> Work:
         model, terms, mesh = run.policy(), run.objective.rewards, run.site.mesh
-        steps, prompter = GrpoStep(stage, run.objective), run.prompter(model)
+        steps, prompter = GrpoStep(stage.over(len(run.data.training(stage.subset))), run.objective), run.prompter(model)
         on_host = [term for term in terms if isinstance(term, PythonReward)]
         on_host += itertools.starmap(PythonReward.named, (agreement | stage.rewards).items())
         # Other rewards and losses may be meant to trade F1 for something else.

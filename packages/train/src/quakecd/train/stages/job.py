@@ -110,7 +110,7 @@ class Job:
     """Raises ValueError if the stage cannot run with such a policy."""
     prepare: Callable[[Run], Work]
     step: Callable[[optax.GradientTransformation], Step] | None = None
-    """As one compiled program. None if it trains nothing."""
+    """None if it trains nothing."""
     model: type[Policy] = Policy
     random_batch: Callable[[Any, Prompt], Any] = random_batch
     """What its step takes, for plans and benchmarks."""

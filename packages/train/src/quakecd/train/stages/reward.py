@@ -60,7 +60,7 @@ def build(stage: Reward) -> Job:
         task = Task(
             stage=stage,
             shape=shape,
-            step=step,
+            step=functools.partial(_step, stage.over(len(preferences.training))),
             examples=preferences.examples(stage, stage.fresh_pairs, run.augment, run.site.seed),
             workload=Workload.of(model.policy, words=prompter.longest, cached=prompter.cache is not None),
             validate=lambda model, *_: preferences.validate(model, run.site.mesh),

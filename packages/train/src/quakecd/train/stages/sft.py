@@ -51,7 +51,8 @@ def build(stage: Sft) -> Job:
         can_stand = stage.keep_start and run.tunes and (model.policy.settings.writes_trace or not has_traces)
         start = (lambda: run.policy().policy) if can_stand else None
         model.policy.settings = model.policy.settings.with_trace(has_traces)
-        task = window_task(run, stage, shape, model, run.prompter(model), step=step, tracing=tracing, start=start)
+        sized = functools.partial(_step, stage.over(len(run.data.training(stage.subset))))
+        task = window_task(run, stage, shape, model, run.prompter(model), step=sized, tracing=tracing, start=start)
         return training(run, task, model)
 
     def changed_examples(windows: Sequence[Entry]) -> float:

@@ -75,9 +75,8 @@ class Prompter:
         target, words = self._query(entry)
         image_tokens = self._vision.tokens_per_side(images.shape[-2]) ** 2
         [ids], valid = self._tokens.template.fill([words], image_tokens, self.longest if self._is_padded else None)
-        return Prompt(
-            images, ids, None if valid is None else valid[0], np.int32(target), self.cache and self.cache(images)
-        )
+        features = self.cache(images) if self.cache else None
+        return Prompt(images, ids, None if valid is None else valid[0], np.int32(target), features)
 
     def windows(self, entries: Sequence[Entry]) -> Lazy:
         """Each entry's window as it is stored, with its prompt."""

@@ -1,7 +1,7 @@
 """The keys that stages share, as plain settings. `docs/recipes.md` explains each."""
 
 import dataclasses
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
 from pydantic import Field
 
@@ -40,6 +40,10 @@ class Training(Stage):
 
     def step_count(self, examples: int) -> int:
         return max(1, round(self.epochs * examples / self.batch)) if self.steps is None else self.steps
+
+    def over(self, examples: int) -> Self:
+        """With its `steps` known."""
+        return dataclasses.replace(self, steps=self.step_count(examples))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
