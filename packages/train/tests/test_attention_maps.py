@@ -22,7 +22,7 @@ def test_the_weights_are_those_that_attention_mixes_values_with():
     own, shared = KeyValues(*rng.normal(size=(2, 2, 3, 5, 2, 8))), KeyValues(*rng.normal(size=(2, 2, 7, 2, 8)))
     values = np.concatenate([shared.values[:, None].repeat(3, 1), own.values], axis=2).repeat(2, axis=3)
     mixed = np.einsum("bghqk,bgkhd->bgqhd", jax.jit(attention_weights)(queries, shared.keys, own.keys), values)
-    np.testing.assert_allclose(mixed, jax.jit(lambda *all: attend(*all, causal=True))(queries, own, shared), atol=1e-5)
+    np.testing.assert_allclose(mixed, jax.jit(attend_after)(queries, own, shared), atol=1e-5)
 
 
 @pytest.mark.slow

@@ -48,7 +48,7 @@ class Ladder:
 
     >>> ladder = Ladder(prompts=16, group=1, prompt=170, budget=930, rungs=6)
     >>> ladder.room(rung := ladder.rung(tokens=2200, longest=400)), ladder.room(rung + 1)
-    (Room(tokens=2464, longest=662), Room(tokens=3104, longest=758))
+    (Room(tokens=2528, longest=662), Room(tokens=3168, longest=758))
     """
 
     prompts: int
