@@ -1,7 +1,7 @@
 """The work in the accelerator benchmark's programs, which needs no accelerator to count."""
 
 import pytest
-from accelerator import counts
+from accelerator import counts, gpu_compiler
 
 pytestmark = pytest.mark.slow
 
@@ -26,3 +26,10 @@ def test_a_full_step_computes_little_more_than_is_useful():
 
 def test_a_tpu_updates_the_cache_once_for_each_answer_and_pass():
     assert counts.tpu_cache_updates() == 32
+
+
+@pytest.mark.skipif(not gpu_compiler.is_installed(), reason="needs the cuda extra")
+def test_a_decoding_pass_on_a_gpu_has_few_kernels_and_moves_little_more_than_it_must():
+    counted = counts.gpu_decoding_pass()
+    assert 4 < counted["kernels_a_layer"] <= 16
+    assert 1 < counted["bytes_over_least"] <= 1.3

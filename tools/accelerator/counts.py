@@ -10,10 +10,13 @@ from typing import Any
 from unittest import mock
 
 import jax
+import jax.extend
 import numpy as np
 from accelerator import workloads
-from jax.sharding import AbstractDevice, AbstractMesh, AxisType
+from accelerator.gpu_compiler import described_devices, is_installed, kernel_bytes
+from jax.sharding import AbstractDevice, AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
+from quakecd.train.distributed.hosts import GPU_FLAGS
 from quakecd.train.distributed.sharding import MESH_AXES
 from quakecd.train.models import layers
 from quakecd.train.planning.work import Workload
@@ -31,6 +34,7 @@ def everything(overrides: Sequence[str] = ()) -> dict[str, float]:
         **{f"useful_share_grpo_{batch}": useful_share("grpo", batch) for batch in (4, 64)},
         "flops_over_useful": flops_over_useful(overrides),
         "tpu_cache_updates_an_answer": tpu_cache_updates(overrides) / workloads.ANSWERS,
+        **(gpu_decoding_pass(overrides) if is_installed() else {}),
     }
 
 
@@ -84,6 +88,43 @@ def tpu_cache_updates(overrides: Sequence[str] = ()) -> int:
     for cache, indices in scatters:  # Each loop has a cache of its own size.
         by_cache[cache] = by_cache.get(cache, 0) + math.prod(map(int, indices.split("x")))
     return max(by_cache.values())
+
+
+def gpu_decoding_pass(overrides: Sequence[str] = ()) -> dict[str, float]:
+    """One pass at the end of the longest answers, as XLA compiles it for an H100. It needs the `cuda` extra.
+
+    cuDNN cannot be compiled with no GPU, so another custom call takes its arguments, and counts as one kernel.
+    """
+    recipe, config = workloads.load(False, ["compute.attention=cudnn", *overrides])
+    recipe, prompts, text = workloads.for_decoding(recipe), recipe.stages["grpo"].batch, config.text
+    mesh = Mesh(np.reshape(described_devices("h100", 1), (1, 1, 1)), MESH_AXES, (AxisType.Auto,) * 3)
+    policy = jax.eval_shape(lambda: random_policy(recipe, config))
+    grammar = policy.grammar(recipe.dialect.window, constrained=False)
+
+    def attention(*arrays: jax.Array, mask: jax.Array | None = None, **_: Any) -> jax.Array:
+        call = jax.ffi.ffi_call("cu_lu_pivots_to_permutation", jax.ShapeDtypeStruct(arrays[0].shape, arrays[0].dtype))
+        return call(*arrays, *([] if mask is None else [mask]))
+
+    def generate(policy: Any) -> Any:
+        context = policy.context(random_prompt(policy, prompts, recipe.dialect.window))
+        return generate_after(policy, context, grammar, key=jax.random.key(0), group=workloads.GROUP)
+
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh), mock.patch("jax.nn.dot_product_attention", attention):
+        [loop] = [it for it in jax.make_jaxpr(generate)(policy).eqns if it.primitive.name == "while"]
+        body, everywhere = loop.params["body_jaxpr"], NamedSharding(mesh, PartitionSpec())
+        arguments = [jax.ShapeDtypeStruct(it.shape, it.dtype, sharding=everywhere) for it in body.in_avals]
+        carried = range(loop.params["body_nconsts"], len(arguments))
+        traced = jax.jit(jax.extend.core.jaxpr_as_fun(body), donate_argnums=carried).trace(*arguments)
+        flags = {GPU_FLAGS.removeprefix("--").removesuffix("=false"): False}
+        compiled = traced.lower(lowering_platforms=("cuda",)).compile(flags)
+    kernels, cached = (
+        kernel_bytes(compiled.as_text()),
+        prompts * (Workload.of(policy).prompt + workloads.GROUP * grammar.length),
+    )
+    return {
+        "kernels_a_layer": len(kernels) / text.num_hidden_layers,
+        "bytes_over_least": sum(kernels) / (2 * workloads.numbers_in_a_pass(text, cached)),
+    }
 
 
 @contextlib.contextmanager

@@ -86,7 +86,7 @@ def training(stage: StageSettings, policy: Policy, inputs: Inputs) -> Work:
 
 
 def sft(inputs: Inputs) -> Work:
-    return training(Sft(batch=inputs.batch, microbatches=inputs.batch, **TRAINING), load(inputs), inputs)
+    return training(Sft(batch=inputs.batch, steps=1000, **TRAINING), load(inputs), inputs)
 
 
 def grpo(inputs: Inputs) -> Work:

@@ -9,7 +9,7 @@ from quakecd.train.checkpoints.model_folder import ModelAndTokenizer
 from quakecd.train.distributed.sharding import MeshShape
 from quakecd.train.inference.predictor import Explainer
 from quakecd.train.models import decoder
-from quakecd.train.models.attention import KeyValues, attend, attend_with_cache
+from quakecd.train.models.attention import KeyValues, attend_with_cache
 from quakecd.train.models.lora import Lora
 from quakecd.train.policy.image_attention import attention_weights
 from quakecd.train.policy.sampler import generate_after

@@ -20,6 +20,8 @@ from quakecd.data.work import ALONE, Team
 from quakecd.train.distributed.launchers import COORDINATOR, PROCESS_ID, PROCESSES
 
 NVIDIA_DEVICE = Path("/dev/nvidiactl")
+GPU_FLAGS = "--xla_gpu_enable_triton_gemm=false"
+"""cuBLAS adds the residual itself, needs no kernel to add up partial products, and takes less tuning."""
 LONGEST_WAIT_MS = 14 * 24 * 3600 * 1000
 """A process that dies ends the others long before, by its missing heartbeat."""
 
@@ -28,6 +30,8 @@ _exchanges = itertools.count()
 
 def join() -> None:
     """Connects to the other processes, if the environment names a coordinator. It must precede any computation."""
+    if NVIDIA_DEVICE.exists():
+        os.environ["XLA_FLAGS"] = f"{GPU_FLAGS} {os.environ.get('XLA_FLAGS', '')}"  # The user's come last, and win.
     coordinator = os.environ.get(COORDINATOR)
     if not coordinator or jax.distributed.is_initialized():
         return

@@ -92,7 +92,7 @@ class FusedCache(NamedTuple):
     @classmethod
     def after(cls, prefix: Prefix, group: int, capacity: int) -> Self:
         _, batch, length, *_ = prefix.keys.shape
-        widths = [(0, 0), (0, 0), (0, capacity + -(length + capacity) % 64), (0, 0), (0, 0)]  # Whole blocks of keys.
+        widths = [(0, 0), (0, 0), (0, capacity + -(length + capacity) % 16), (0, 0), (0, 0)]  # Aligned rows.
         parts = [jnp.pad(it[:, None].repeat(group, 1), widths) for pair in zip(*prefix[:2], strict=True) for it in pair]
         valid = jnp.ones((batch, length), bool) if prefix.valid is None else prefix.valid
         parts = [constrain(it, "batch", None, None, "heads") for it in parts]
@@ -107,7 +107,8 @@ class FusedCache(NamedTuple):
 
     def attend(self, queries: Heads, new: KeyValues) -> tuple[Heads, list[Array]]:
         start, write = self.valid.shape[1] + self.filled, functools.partial(jax.lax.dynamic_update_slice_in_dim, axis=0)
-        parts = [jax.vmap(jax.vmap(write))(*arrays, start) for arrays in zip(self.parts, new[:2], strict=True)]
+        written = jax.lax.optimization_barrier(new.keys), new.values  # Or each half of the keys is a kernel.
+        parts = [jax.vmap(jax.vmap(write))(*arrays, start) for arrays in zip(self.parts, written, strict=True)]
         valid = jnp.pad(self.valid, [(0, 0), (0, parts[0].shape[2] - self.valid.shape[1])], constant_values=True)
         return attend_to_filled(queries, KeyValues(parts[0], parts[1], valid), start), parts
 
