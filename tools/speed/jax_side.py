@@ -86,7 +86,9 @@ def training(stage: StageSettings, policy: Policy, inputs: Inputs) -> Work:
 
 
 def sft(inputs: Inputs) -> Work:
-    return training(Sft(batch=inputs.batch, steps=1000, **TRAINING), load(inputs), inputs)
+    return training(
+        Sft(batch=inputs.batch, steps=1000, **TRAINING), load(inputs, remat=True, keep_products=10**6), inputs
+    )
 
 
 def grpo(inputs: Inputs) -> Work:

@@ -18,7 +18,7 @@ from quakecd.train.training.settings import Training
 from quakecd.train.training.timing import compiling
 
 LONGEST_OVER_MEAN = 2.5
-"""Of a prompt and its answer, within a microbatch. A longer one takes a higher rung."""
+"""Of a prompt and its answer, or less in a small batch. A longer one takes a higher rung."""
 MOST_RUNGS, ANSWERS_A_RUNG = 6, 1000
 """For each doubling of length. Every rung is compiled, so a stage that sees few answers has fewer."""
 SHORT_BUDGET, LEAST_MEAN = 128, 32
@@ -58,6 +58,7 @@ class Ladder:
     """The positions of each."""
     budget: int
     rungs: int
+    spread: float = LONGEST_OVER_MEAN
 
     @classmethod
     def of(cls, stage: Training, prepared: Prepared) -> Self:
@@ -66,7 +67,8 @@ class Ladder:
         # Few prompts vary more in length, and would visit too many rungs of a fine ladder.
         rungs = min(MOST_RUNGS, batch // 2, (stage.steps or ANSWERS_A_RUNG) * batch * group // ANSWERS_A_RUNG)
         prompts //= math.gcd(prompts, shards("batch"))
-        return cls(prompts=prompts, group=group, prompt=prepared.prompt, budget=prepared.budget, rungs=max(rungs, 1))
+        sizes = {"prompts": prompts, "group": group, "prompt": prepared.prompt, "budget": prepared.budget}
+        return cls(**sizes, rungs=max(rungs, 1), spread=min((batch * group) ** 0.3, LONGEST_OVER_MEAN))
 
     @property
     def top(self) -> Room:
@@ -78,7 +80,7 @@ class Ladder:
         tokens = max(int(math.ceil(positions / unit) * unit) - before, 0)
         if tokens >= self.top.tokens or self.budget < SHORT_BUDGET:
             return self.top
-        longest = LONGEST_OVER_MEAN * (self.prompt + tokens / self.prompts / self.group)
+        longest = self.spread * (self.prompt + tokens / self.prompts / self.group)
         return Room(tokens, min(math.ceil(longest / 32) * 32 - self.prompt, tokens, self.budget))
 
     def rung(self, tokens: int, longest: int) -> int:
