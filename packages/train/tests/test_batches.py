@@ -196,3 +196,11 @@ def test_reversing_swaps_the_dates_and_keeps_the_change(corpus):
     swapped = sum(np.array_equal(view.pair, tile.pair[::-1]) for view in views)
     assert 30 < swapped == 200 - sum(np.array_equal(view.pair, tile.pair) for view in views) < 70
     assert all(np.array_equal(view.change, tile.change) for view in views)
+
+
+def test_beside_captions_the_template_is_not_taught(corpus):
+    examples = batches(corpus, subset="all", **TRACED)
+    for id, trace in list(examples.data.traces.items())[::2]:
+        examples.data.traces[id] = dataclasses.replace(trace, trace="new roofs", origin="captions")
+    batch = stacked(examples, range(40))
+    assert set(zip(texts(batch), batch.own_trace.tolist(), strict=True)) == {("new roofs", True), ("", False)}

@@ -87,7 +87,9 @@ class WindowExamples:
             view = view_of(window)
             return Batch(self.prompt(entry, view.pair), self.data.labels(view))
         draw, stored = rng.random(), self.data.traces[entry.id]
-        is_own, is_template = draw >= sum(self.tracing), stored.origin == template.ORIGIN
+        is_template = stored.origin == template.ORIGIN
+        # Captions begin in many ways and the template in one, so a model taught both would write the template.
+        is_own = draw >= sum(self.tracing) and not (is_template and self.data.has_captions)
         if is_own and not is_template and side == self.data.corpus.side:
             view, text = window, _one_of(stored, rng)  # A change of colour or of scale would make its words false.
             if stored.origin == captions.ORIGIN:

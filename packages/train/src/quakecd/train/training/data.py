@@ -9,6 +9,7 @@ from jaxtyping import UInt8
 
 from quakecd.data.corpus.storage import Corpus, Entry, Trace
 from quakecd.data.corpus.tiling import LabelledWindow, spread
+from quakecd.data.traces import captions
 from quakecd.train.checkpoints.model_folder import ModelAndTokenizer
 from quakecd.train.distributed.batching import Lazy
 from quakecd.train.policy.conditioners import Labels
@@ -39,6 +40,10 @@ class TrainingData:
     @property
     def has_reviews(self) -> bool:
         return any(source.reviewed for source in self.corpus.sources.values())
+
+    @functools.cached_property
+    def has_captions(self) -> bool:
+        return any(self.traces[name].origin == captions.ORIGIN for name in self._used)
 
     def window(self, entry: Entry) -> LabelledWindow:
         """For a loss. Black ground, as past a scene's edge, is taught as no change; other unknown ground is not."""
