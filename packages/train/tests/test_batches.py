@@ -204,3 +204,11 @@ def test_beside_captions_the_template_is_not_taught(corpus):
         examples.data.traces[id] = dataclasses.replace(trace, trace="new roofs", origin="captions")
     batch = stacked(examples, range(40))
     assert set(zip(texts(batch), batch.own_trace.tolist(), strict=True)) == {("new roofs", True), ("", False)}
+
+
+@pytest.mark.slow
+def test_workers_read_the_same_batches_from_any_start(corpus):
+    examples = batches(corpus, crop=64, **TRACED)
+    with read_ahead(examples, 8, 15, MeshShape().build(), workers=2) as reading:
+        read = jax.device_get(list(reading))
+    np.testing.assert_equal(*map(jax.tree.leaves, (read, [at(examples, step) for step in range(15, 20)])))

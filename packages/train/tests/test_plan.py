@@ -10,11 +10,12 @@ from typer.testing import CliRunner
 import toys
 from quakecd.cli.main import app
 from quakecd.data.errors import InputError
-from quakecd.train.distributed.sharding import arrange
+from quakecd.train.distributed.sharding import MeshShape, arrange
 from quakecd.train.models.families import published_config, scratch_config
-from quakecd.train.planning import accelerators
+from quakecd.train.planning import accelerators, layouts
 from quakecd.train.workflows.plan import _parse, plan, with_layout
 from quakecd.train.workflows.recipe import Recipe
+from quakecd.train.workflows.stand_ins import random_policy
 
 ONLY_GRPO = [f"stages.{name}.steps=0" for name in ("masks", "traces", "preferences", "reward")]
 PARAMETERS = json.loads((toys.FIXTURES / "transformers.json").read_text())["parameters"]
@@ -172,3 +173,11 @@ def test_only_the_data_axis_crosses_slices():
 def test_a_peak_is_known_only_for_the_very_kind(kind, peak, monkeypatch):
     monkeypatch.setattr(jax, "devices", lambda: [Chip(0, device_kind=kind)])
     assert accelerators.peak_flops() == (peak and 4 * peak)
+
+
+@pytest.mark.parametrize(("gibibytes", "windows"), [(8, 16), (128, 128), (np.inf, 4)])
+def test_a_larger_device_predicts_more_windows_at_once(gibibytes, windows, monkeypatch):
+    recipe = Recipe.load("qwen-2b-lora")
+    policy = jax.eval_shape(lambda: random_policy(recipe, published_config(recipe.base)))
+    monkeypatch.setattr(layouts, "usable_bytes", lambda: gibibytes * 2**30)
+    assert layouts.windows_at_once(policy, MeshShape().build()) == windows
