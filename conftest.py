@@ -14,6 +14,8 @@ import jax
 import jaxtyping
 import pytest
 
+pytest_plugins = ["browsers"]
+
 GIVEN_CACHE = os.environ.get("JAX_COMPILATION_CACHE_DIR")
 
 jax.config.update("jax_num_cpu_devices", 4)
