@@ -187,7 +187,7 @@ def test_unknown_ground_keeps_its_pixels_and_the_fingerprint_that_format_1_gave_
     window = corpus.window(corpus.entries[0])
     assert (corpus.has_unknown_ground, window.pair.all(), window.known.all()) == (True, True, False)
     traces = hashlib.sha256((corpus.folder / "traces.jsonl").read_bytes()).hexdigest()
-    assert (corpus.manifest["fingerprint"][:16], traces[:16]) == ("b875b5c4fc0e0eca", "5729dfb54d26b8d9")
+    assert (corpus.manifest["fingerprint"][:16], traces[:16]) == ("b875b5c4fc0e0eca", "f494c6b94bd72703")
 
 
 def test_a_later_format_is_named(tmp_path):

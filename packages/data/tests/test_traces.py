@@ -30,6 +30,13 @@ def test_the_facts_of_a_tile_by_hand():
         assert claim in text
 
 
+def test_a_share_is_of_the_whole_window_however_little_is_known():
+    change, known = np.zeros((2, 100, 100), bool)
+    change[:20, :20] = known[:20, :35] = True
+    facts = measure(LabelledWindow(np.full((2, 100, 100, 3), 100, np.uint8), change, known))
+    assert (facts.percent, facts.share) == (4, 4)
+
+
 @pytest.mark.parametrize("has_change", [True, False])
 def test_traces_vary_and_agree_with_their_mask_and_negatives_do_not(has_change):
     rng = np.random.default_rng(0)

@@ -7,12 +7,12 @@ import statistics
 from typing import Any
 
 import numpy as np
-from jaxtyping import UInt8
 
-from quakecd.data.corpus.storage import Corpus, Entry
+from quakecd.data.corpus.storage import Corpus, Entry, Trace
 from quakecd.data.corpus.tiling import spread
 from quakecd.data.io.files import replacing
 from quakecd.data.io.windows import Label
+from quakecd.data.traces import template
 from quakecd.eval.oracle import oracles
 from quakecd.eval.page import write_page
 from quakecd.eval.representations import Flat, Quadtree, Representation
@@ -21,6 +21,7 @@ CARD = "card.html"
 MEASURED_WINDOWS = 256
 SAMPLES = 6
 MOST_PROMPTS = 50
+UNKNOWN_GREY = 127
 _PIECE = re.compile(r"(?i:'(?:[stmd]|re|ve|ll))|[^\r\n\w]?[^\W\d]+|\d| ?[^\s\w]+[\r\n]*|\s+")
 REPRESENTATIONS: list[Representation] = [
     Flat(),
@@ -64,7 +65,7 @@ def write_card(corpus: Corpus) -> dict[str, Any]:
             prompts=_prompts(corpus),
             flagged=[trace for trace in traces.values() if trace.flag],
             oracles=list(oracles(measured, REPRESENTATIONS, corpus.side).values()) if measured else [],
-            samples=[(entry, traces[entry.id], _pictures(corpus, entry)) for entry in dict.fromkeys(samples)],
+            samples=[_sample(corpus, entry, traces[entry.id]) for entry in dict.fromkeys(samples)],
         )
     return summary
 
@@ -117,8 +118,18 @@ def _counts(entries: list[Entry], side: int) -> dict[str, Any]:
     }
 
 
-def _pictures(corpus: Corpus, entry: Entry) -> dict[str, UInt8[np.ndarray, "side side 3"]]:
-    window = corpus.window(entry)
-    label = np.where(window.known, 255 * window.change, 127).astype(np.uint8)[..., None].repeat(3, axis=-1)
+def _sample(corpus: Corpus, entry: Entry, stored: Trace) -> dict[str, Any]:
+    window, text = corpus.window(entry), stored.trace
+    if stored.origin == template.ORIGIN:  # An older corpus stores shares of the known ground alone.
+        text = template.template_trace(entry, template.measure(window), corpus.side, corpus.manifest["seed"]).trace
+    label = np.where(window.known, 255 * window.change, UNKNOWN_GREY).astype(np.uint8)[..., None].repeat(3, axis=-1)
     titles = ("image",) if corpus.images == 1 else ("before", "after")
-    return dict(zip(titles, window.pair, strict=True)) | {"label": label}
+    return {
+        "prompt": entry.prompt,
+        "stored": stored,
+        "trace": text,
+        "images": dict(zip(titles, window.pair, strict=True)),
+        "label": label,
+        "changed": window.change.mean(),
+        "unknown": 1 - window.known.mean(),
+    }

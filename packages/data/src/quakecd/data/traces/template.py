@@ -40,6 +40,7 @@ class Facts:
     places: tuple[int, ...] = ()
     """The fewest ninths of the image that hold two thirds of the change, fullest first."""
     percent: int = 0
+    """Of the whole window, unknown ground included: a model is not shown which ground was labelled."""
     largest: tuple[int, int] = (0, 0)
     """The height and the width of the region with most pixels."""
     tone: int = 0
@@ -68,18 +69,19 @@ def measure(window: LabelledWindow) -> Facts:
     needed = np.searchsorted(3 * np.cumsum(ninths[fullest]), 2 * len(rows)) + 1
     box = ndimage.find_objects(components)[np.bincount(components[rows, columns]).argmax() - 1]
     shift = _colour_shift(window.pair, window.change) if images == 2 else _contrast(window)
+    share = 100 * len(rows) / window.change.size
     kinds = np.zeros(0) if window.kinds is None or images == 1 else window.kinds[window.change]
     return Facts(
         images=images,
         light=light,
         regions=regions,
         places=tuple(fullest[:needed].tolist()),
-        percent=round(100 * len(rows) / int(window.known.sum())),
+        percent=round(share),
         largest=(box[0].stop - box[0].start, box[1].stop - box[1].start),
         tone=_direction(shift.mean()),
         hue=int(shift.argmax()) if shift.max() - shift.mean() > NOTICEABLE else None,
         ninths=tuple(ninths.tolist()),
-        share=100 * len(rows) / int(window.known.sum()),
+        share=share,
         brightening=float(shift.mean()),
         built=float(np.mean(kinds[kinds != 0] > 0)) if kinds.any() else None,
     )
