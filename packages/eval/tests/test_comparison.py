@@ -68,6 +68,23 @@ def test_too_few_scenes_give_no_interval_and_no_window_is_both_best_and_worst():
     assert sorted(result["worst"] + result["best"]) == [f"set/{index:02}@0,0" for index in range(6)]
 
 
+def test_each_method_has_its_losses_and_its_worst_windows():
+    write(2)
+    write_scene(Path("set"), "empty", boxes(SHAPE), boxes(SHAPE, (32, 0, 33, 3)))
+    write_scene(Path("set"), "tie", *[boxes(SHAPE, (0, 0, 8, 8))] * 2)
+    result = evaluate_files(Path("set"), Path("report"), load=loader(top_half), predictions=["set/predicted"])
+    half = {"by": pytest.approx(1 / 3), "f1": pytest.approx(2 / 3), "winner_f1": 1, "winner_wrong_pixels": 0}
+    assert result["comparisons"][0]["losses"] == [
+        {"scene": "set/01", "wrong_pixels": 64, **half},
+        {"scene": "set/00", "wrong_pixels": 32, **half},
+    ]
+    assert result["comparisons"][0]["other_losses"] == [
+        {"scene": "set/empty", "by": 1, "f1": 0, "winner_f1": 1, "wrong_pixels": 3, "winner_wrong_pixels": 0}
+    ]
+    assert [method["worst"] for method in result["methods"]] == [["set/01@0,0", "set/00@0,0"], ["set/empty@0,0"]]
+    assert result["worst"] == result["methods"][0]["worst"]
+
+
 def test_the_interval_is_scipys_paired_bootstrap_over_scenes():
     rng = np.random.default_rng(0)
     first = rng.integers(0, 1000, (40, 1, 3)) * rng.integers(1, 4, (40, 2, 3))
@@ -86,12 +103,19 @@ def test_the_interval_is_scipys_paired_bootstrap_over_scenes():
     assert ours == pytest.approx(theirs, abs=0.05 * (theirs.high - theirs.low))
 
 
-def test_agreement_is_reported_and_compared():
-    def truthful(pairs):
-        found, rng = whiteness(pairs), np.random.default_rng(0)
-        windows = (LabelledWindow(*both, np.ones(SHAPE, bool)) for both in zip(pairs, found.mask, strict=True))
-        return found._replace(trace=[describe(measure(window), rng) for window in windows])
+def truthful(pairs):
+    found, rng = whiteness(pairs), np.random.default_rng(0)
+    windows = (LabelledWindow(*both, np.ones(SHAPE, bool)) for both in zip(pairs, found.mask, strict=True))
+    return found._replace(trace=[describe(measure(window), rng) for window in windows])
 
+
+def test_a_trace_is_checked_against_its_whole_mask_where_ground_is_unlabelled():
+    known = boxes(SHAPE, (0, 0, 16, 32))
+    write_scene(Path("set"), "1", boxes(SHAPE, (0, 0, 16, 16)), boxes(SHAPE, (0, 0, 48, 16)), known)
+    assert evaluate(loader(truthful))["methods"][0]["traces"]["agreement"]["all"] == 1
+
+
+def test_agreement_is_reported_and_compared():
     write(3)
     write_scene(Path("set"), "empty", boxes(SHAPE), boxes(SHAPE))
     denying = loader(lambda pairs: whiteness(pairs, "Looking closer, no part needs marking."), name="parent")

@@ -25,6 +25,7 @@ def compare(
     f1 = image_scores(by_scene[..., :3])[..., SCORES.index("f1")]
     gains, enough = f1[:, 0] - f1[:, 1], len(by_scene) >= LEAST_SCENES
     ends = interval(_differences(resampled(by_scene))).tolist() if enough else None
+    present, wrong = [names[scene] for scene in np.unique(scenes)], by_scene[..., 1:3].sum(-1).astype(int)
     too_few = f"A sound interval needs at least {LEAST_SCENES} scenes, and there are {len(by_scene)}."
     return {
         "difference": dict(zip(keys, _differences(by_scene.sum(0)).tolist(), strict=False)),
@@ -32,10 +33,29 @@ def compare(
         "no_interval": None if enough else too_few,
         "scenes_better": int((gains > 0).sum()),
         "scenes_worse": int((gains < 0).sum()),
-        "f1_difference_by_scene": {
-            names[scene]: float(gain) for scene, gain in zip(np.unique(scenes), gains, strict=True)
-        },
+        "f1_difference_by_scene": dict(zip(present, gains.tolist(), strict=True)),
+        "losses": _losses(present, f1, wrong),
+        "other_losses": _losses(present, f1[:, ::-1], wrong[:, ::-1]),
     }
+
+
+def _losses(
+    names: Sequence[str], f1: Float[np.ndarray, "scenes 2"], wrong: Int[np.ndarray, "scenes 2"]
+) -> list[dict[str, Any]]:
+    """The scenes where the first column has the lower F1, by the widest gap and then by the most extra wrong pixels."""
+    gaps = f1[:, 1] - f1[:, 0]
+    return [
+        {
+            "scene": names[scene],
+            "by": float(gaps[scene]),
+            "f1": float(f1[scene, 0]),
+            "winner_f1": float(f1[scene, 1]),
+            "wrong_pixels": int(wrong[scene, 0]),
+            "winner_wrong_pixels": int(wrong[scene, 1]),
+        }
+        for scene in np.lexsort((wrong[:, 1] - wrong[:, 0], -gaps))
+        if gaps[scene] > 0
+    ]
 
 
 def _terms(verdict: Verdict) -> list[float]:

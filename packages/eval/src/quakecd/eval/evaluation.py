@@ -18,7 +18,7 @@ from quakecd.eval import captions
 from quakecd.eval.cases import Cases, Split
 from quakecd.eval.comparison import compare
 from quakecd.eval.held_out import HeldOut
-from quakecd.eval.judging import CASES_SHOWN, Findings, Judged, Shown, Verdict, galleries, judge
+from quakecd.eval.judging import CASES_SHOWN, Findings, Judged, Shown, Verdict, galleries, judge, worst_of
 from quakecd.eval.methods import Method, short_names
 from quakecd.eval.metrics import assess, by_prompt, sum_by
 from quakecd.eval.objects import recall_by_size
@@ -38,6 +38,8 @@ class Evaluation(NamedTuple):
     comparisons: list[dict[str, Any]]
     """Of the first method with each other."""
     galleries: dict[str, list[Shown]]
+    worst: list[list[Shown]]
+    """The worst windows of each method."""
     left_out: int
     """The windows of ground that a model trained on."""
     answers: list[dict[str, Any]]
@@ -76,6 +78,8 @@ def evaluate(
 
     names, by_method = short_names(methods), list(zip(*(window["verdicts"] for window in windows), strict=True))
 
+    shown, worst = _shown(parts, len(methods))
+
     def summary(index: int, name: str) -> dict[str, Any]:
         verdicts, traces = by_method[index], [verdict["trace"] for verdict in by_method[index]]
         # A window with no trace is reranked too, so that silence cannot raise the mean.
@@ -91,6 +95,7 @@ def evaluate(
             "captions": _caption_scores(verdicts, windows, imagery),
             "objects": recall_by_size(sizes, hits[index]),
             "sums_by_scene": sums_by_scene(verdicts, reranked, imagery, list(shared)),
+            "worst": [window["id"] for window in worst[index]],
         }
 
     answers = [
@@ -108,7 +113,8 @@ def evaluate(
         cases.labels,
         [summary(*each) for each in enumerate(names)],
         comparisons,
-        _shown(parts),
+        shown,
+        worst,
         left_out,
         answers,
         has_captions,
@@ -132,11 +138,13 @@ def _require_same_windows(methods: Sequence[Method], split: Split, cases: Cases)
             )
 
 
-def _shown(parts: Sequence[Findings]) -> dict[str, list[Shown]]:
+def _shown(parts: Sequence[Findings], methods: int) -> tuple[dict[str, list[Shown]], list[list[Shown]]]:
+    """The galleries, and each method's worst windows."""
     kept = [part["galleries"] for part in parts]
-    shown = galleries({name: [window for each in kept for window in each[name]] for name in kept[0]})
-    worst = {window["id"] for window in shown["worst"]}
-    return shown | {"best": [window for window in shown["best"] if window["id"] not in worst][:CASES_SHOWN]}
+    shown = galleries({name: [window for each in kept for window in each[name]] for name in kept[0]}, methods)
+    worst = [shown.pop(worst_of(method)) for method in range(methods)]
+    taken = {window["id"] for window in worst[0]}
+    return shown | {"best": [window for window in shown["best"] if window["id"] not in taken][:CASES_SHOWN]}, worst
 
 
 def _mask_scores(

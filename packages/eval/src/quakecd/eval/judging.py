@@ -1,8 +1,9 @@
 """One pass over some windows, and all that scoring keeps of it. That is plain data, so hosts can exchange it."""
 
+import functools
 import heapq
 import zlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TypedDict
 
 import numpy as np
@@ -66,7 +67,7 @@ class Findings(TypedDict):
 
 
 def judge(cases: Iterable[Case], methods: Sequence[Method], *, references: bool) -> Findings:
-    found = Findings(windows=[], objects=None, galleries={name: [] for name in _GALLERIES})
+    found = Findings(windows=[], objects=None, galleries={name: [] for name in _rankings(len(methods))})
     objects, scenes = Objects(), dict[str, int]()
     for case, answers in answered_cases(cases, methods):
         window, masks = case.window, [answer.mask for answer in answers]
@@ -85,21 +86,27 @@ def judge(cases: Iterable[Case], methods: Sequence[Method], *, references: bool)
         )
         found["windows"].append(judged)
         shown = Shown(**judged, pair=window.pair, change=window.change, known=window.known, masks=masks)
-        found["galleries"] = galleries({name: [*kept, shown] for name, kept in found["galleries"].items()})
+        candidates = {name: [*kept, shown] for name, kept in found["galleries"].items()}
+        found["galleries"] = galleries(candidates, len(methods))
     found["objects"] = objects.joined() if scenes else None
     return found
 
 
-def galleries(candidates: Mapping[str, Iterable[Shown]]) -> dict[str, list[Shown]]:
+def galleries(candidates: Mapping[str, Iterable[Shown]], methods: int) -> dict[str, list[Shown]]:
     """The candidates that rank highest in each gallery. One more pass over several such results merges them."""
     return {
         name: heapq.nlargest(size, (window for window in candidates[name] if any(rank(window))), rank)
-        for name, (rank, size) in _GALLERIES.items()
+        for name, (rank, size) in _rankings(methods).items()
     }
 
 
-def _wrong_pixels(window: Shown) -> tuple[float, ...]:
-    return (sum(window["verdicts"][0]["counts"][1:]),)
+def worst_of(method: int) -> str:
+    """The name of a method's gallery of worst windows."""
+    return f"worst of {method}"
+
+
+def _wrong_pixels(method: int, window: Shown) -> tuple[float, ...]:
+    return (sum(window["verdicts"][method]["counts"][1:]),)
 
 
 def _merit(window: Shown) -> tuple[float, ...]:
@@ -118,12 +125,14 @@ def _labelled_change(window: Shown) -> tuple[float, ...]:
     return hits + misses, 1
 
 
-_GALLERIES = {
-    "worst": (_wrong_pixels, CASES_SHOWN),
-    "best": (_merit, 2 * CASES_SHOWN),  # Some may turn out to be among the worst too.
-    "most_different": (_disputed_pixels, CASES_SHOWN),
-    "most_change": (_labelled_change, 1),
-}
+def _rankings(methods: int) -> dict[str, tuple[Callable[[Shown], tuple[float, ...]], int]]:
+    """What each gallery is ranked by, and its size."""
+    return {
+        **{worst_of(method): (functools.partial(_wrong_pixels, method), CASES_SHOWN) for method in range(methods)},
+        "best": (_merit, 2 * CASES_SHOWN),  # Some may turn out to be among the worst too.
+        "most_different": (_disputed_pixels, CASES_SHOWN),
+        "most_change": (_labelled_change, 1),
+    }
 
 
 def _verdict(case: Case, answer: Prediction, representation: Representation) -> Verdict:
@@ -135,7 +144,7 @@ def _verdict(case: Case, answer: Prediction, representation: Representation) -> 
     else:
         oracle = footprint.of(representation.round_trip(window.change)[0])
     own = answer if answer.unblended is None else answer._replace(mask=answer.unblended)  # What its trace speaks of.
-    answered = window._replace(change=own.mask & window.known, kinds=own.change_types)
+    answered = window._replace(change=own.mask & case.valid, kinds=own.change_types)
     has_trace_and_mask = bool(answer.trace) and not answer.failed
     return Verdict(
         counts=[*Counts.of(predicted, *footprint.label)],

@@ -26,6 +26,7 @@ from quakecd.eval.summary import prompts_shown, summary
 
 FORMAT = 2
 MOST_PROMPTS = 100
+MOST_LOSSES = 20
 SUFFIXES = (".html", ".json", ".answers.jsonl")
 COLOURS = {
     "no change": (24, 24, 24),
@@ -85,6 +86,7 @@ def evaluate_files(
             "methods": evaluation.methods,
             "comparisons": evaluation.comparisons,
             "summary": summary(evaluation.methods, evaluation.comparisons, found.images, evaluation.left_out),
+            "worst": evaluation.methods[0]["worst"],
             **{name: [shown["id"] for shown in gallery] for name, gallery in evaluation.galleries.items()},
         }
         if evaluation.has_captions and not captions.can_score():
@@ -99,7 +101,9 @@ def evaluate_files(
 def _write(page: Path, scores: Path, result: dict[str, Any], evaluation: Evaluation) -> None:
     galleries = {name: list(map(_with_maps, gallery)) for name, gallery in evaluation.galleries.items()}
     prompts = prompts_shown(evaluation.methods[0], MOST_PROMPTS)
-    write_page(page, "report.html", result=result, colours=COLOURS, prompts=prompts, **galleries)
+    worst = [list(map(_with_maps, gallery)) for gallery in evaluation.worst]
+    values = {"result": result, "colours": COLOURS, "prompts": prompts, "most_losses": MOST_LOSSES, "worst": worst}
+    write_page(page, "report.html", **values, **galleries)
     scores.write_text(json.dumps(result, indent=1) + "\n", encoding="utf-8")
 
 
