@@ -1,4 +1,4 @@
-"""The review page in headless Chromium, and verdicts as labels."""
+"""Verdicts as labels, and carried over to a new map."""
 
 import json
 import shutil
@@ -8,115 +8,34 @@ import numpy as np
 import pyogrio
 import pytest
 import shapely
-from playwright.sync_api import sync_playwright
 
 from quakecd.data.corpus.building import build_corpus
-from quakecd.data.corpus.scenes import open_scenes
-from quakecd.data.corpus.sources import find_scenes
 from quakecd.data.errors import InputError
 from quakecd.data.io.options import AS_IS, ReadOptions, SinglePair
+from quakecd.data.io.pairs import Pair
 from quakecd.data.io.review_settings import ReviewSettings, read_settings
-from quakecd.data.work import quietly
-from quakecd.maps import page as page_module
 from quakecd.maps.folders import predict_files
 from quakecd.maps.prediction import Prediction
-from quakecd.maps.summary import in_words
-from stand_in import GREY, UTM, Brightening, predict, read_features, three_regions, write_dates
-
-TRACE = "</script><script>window.ran = 1</script><img src=x onerror='window.ran = 1'> {{ 1 + 1 }}"
-QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
-SURE, SMALL, UNSURE = (three_regions() == value for value in (100, -90, 70))
+from stand_in import (
+    GREY,
+    SMALL,
+    SURE,
+    UNSURE,
+    UTM,
+    Bright,
+    Brightening,
+    predict,
+    read_features,
+    three_regions,
+    truth_of,
+    write_dates,
+)
 
 
 @pytest.fixture(autouse=True)
 def in_a_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write_dates(three_regions())
-
-
-@pytest.fixture
-def page():
-    """As wide as a phone. Afterwards it must have fetched nothing, and run none of the model's text."""
-    if not (chromium := shutil.which("chromium")):
-        pytest.skip("no chromium on the PATH")
-    with sync_playwright() as playwright:
-        browser, events = playwright.chromium.launch(executable_path=chromium, args=QUIET), []
-        page = browser.new_page(offline=True, viewport={"width": 360, "height": 720})
-        for event in ("request", "console", "pageerror"):
-            page.on(event, lambda it: events.append(getattr(it, "url", it)))
-        yield page
-        assert {event for event in events if not str(event).startswith("blob:")} == {page.url}
-        assert page.evaluate("[window.ran, document.documentElement.scrollWidth]") == [None, 360]
-
-
-def press(page, keys):
-    for key in keys:
-        page.keyboard.press(key)
-
-
-def truth_of(labels, labelled=None, tell=lambda note: None):
-    scenes = find_scenes([SinglePair("before.tif", "after.tif", labels, labelled)]).scenes
-    opened = open_scenes(scenes, AS_IS, 1, quietly, tell)
-    assert not opened.faults
-    return opened.pairs[0].truth.at(np.arange(128), np.arange(192))
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("place", [UTM, {}])
-def test_verdicts_survive_a_reload_and_come_back_as_labels(page, place):
-    write_dates(three_regions(), place)
-    predict(Brightening(trace=TRACE), page="review.html")
-    page.goto(Path("review.html").resolve().as_uri())
-    assert page.locator("blockquote span").first.inner_text() == TRACE
-    assert "could not be checked" in page.locator("blockquote small").first.inner_text()
-    press(page, "aarau")  # The first key only goes to the first region.
-    page.reload()
-    assert page.locator("#progress").inner_text() == "1 accepted, 1 rejected, 1 to review"
-    page.select_option("#order", label="Largest first")
-    assert page.evaluate("[...document.querySelectorAll('article')].map(it => it.className)") == [
-        "",
-        "accepted",
-        "rejected",
-    ]
-    with page.expect_download() as download:
-        page.click("#save")
-    download.value.save_as("review.geojson")
-    change, known = truth_of("review.geojson")
-    np.testing.assert_array_equal([change, known], [SURE, SURE | SMALL])
-    assert read_settings("review.geojson") == ReviewSettings(register=False)
-
-    write_dates(three_regions() * ~SMALL, place)
-    predict(page="review.html")
-    page.reload()
-    assert page.locator("#progress").inner_text() == "1 accepted, 0 rejected, 1 to review"
-
-    write_dates(three_regions()[::-1], place)
-    predict(page="review.html")
-    page.reload()
-    assert page.locator("#progress").inner_text() == "0 accepted, 0 rejected, 3 to review"
-
-
-def test_the_page_says_what_it_leaves_out_of_a_folder_of_scenes(page, monkeypatch):
-    monkeypatch.setattr(page_module, "MOST_REGIONS", 4)
-    monkeypatch.setattr(page_module, "MOST_SCENES", 2)
-    for number, difference in enumerate([three_regions(), 100 * SMALL, three_regions()[::-1]]):
-        write_dates(difference, names=(f"A/{number}.tif", f"B/{number}.tif"))
-    predict(dates=("A", "B"), output="maps", confidence="chances", page="review.html")
-    assert sorted(path.name for path in Path("chances").glob("*.tif")) == ["0.tif", "1.tif", "2.tif"]
-    page.goto(Path("review.html").resolve().as_uri())
-    assert "leaves out 3, and the 1 scenes" in page.locator("#left-out").inner_text()
-    assert (page.locator("article").count(), page.locator("#scene option").all_inner_texts()) == (4, ["0.tif", "2.tif"])
-    page.locator("#outlines path").last.click()
-    page.locator("article:focus [value=accepted]").click()
-    assert page.locator("article.accepted h2").inner_text().startswith("Built in 0")
-
-
-def test_the_page_keeps_to_its_size(monkeypatch):
-    predict(page="all.html")
-    monkeypatch.setattr(page_module, "REGION_BYTES", 6000)
-    monkeypatch.setattr(page_module, "OVERVIEW_PIXELS", 400)
-    predict(page="few.html")
-    assert ("left-out" in Path("all.html").read_text(), "left-out" in Path("few.html").read_text()) == (False, True)
 
 
 def edited(verdicts, drawn=None):
@@ -218,26 +137,6 @@ def test_polygons_carry_their_settings_into_any_format(name):
     assert read_settings("map.tif") is None
 
 
-class Bright(Brightening):
-    """It marks what is bright in one image."""
-
-    images, review_settings = 1, ReviewSettings(prompt=TRACE)
-
-    def __call__(self, pairs, prompts):
-        return Prediction(pairs[:, 0, ..., 0] > GREY + 50, np.zeros(len(pairs), int), [""] * len(pairs))
-
-
-def test_single_images_are_mapped_and_reviewed_with_no_word_of_change(page):
-    write_dates(three_regions(), names=("images/plain.tif", "images/two.tif"))
-    result = predict(Bright(), ("images", None), "maps", polygons="found.gpkg", page="review.html")
-    assert (result["pairs"], in_words(result)) == (2, "2 region(s), covering 729 m².")
-    page.goto(Path("review.html").resolve().as_uri())
-    press(page, "aa")
-    assert page.locator("#progress").inner_text() == "1 accepted, 0 rejected, 1 to review"
-    assert (page.locator("#prompt").inner_text(), page.locator("article figure").count()) == (f"Prompt\n{TRACE}", 2)
-    assert not {"change", "changed", "before", "before:"} & set(page.locator("body").inner_text().lower().split())
-
-
 @pytest.mark.parametrize(
     ("model", "after", "message"), [(Bright, "after.tif", "reads one image"), (Brightening, None, "compares two dates")]
 )
@@ -245,3 +144,128 @@ def test_the_wrong_number_of_images_is_refused(model, after, message):
     with pytest.raises(InputError, match=message):
         predict(model(), ("before.tif", after))
     assert sorted(path.name for path in Path().iterdir()) == ["after.tif", "before.tif"]
+
+
+def box(left, top, right, bottom):
+    """From pixels."""
+    return shapely.box(*UTM["transform"] @ (left, bottom), *UTM["transform"] @ (right, top))
+
+
+def with_drawn(name, shape, verdict):
+    layer = {"layer": "change", "geometry_type": "Polygon", "crs": UTM["crs"], "append": True}
+    pyogrio.raw.write(name, shapely.to_wkb([shape]), [np.array([verdict], object)], ["verdict"], **layer)
+    return name
+
+
+class Partial(Brightening):
+    """Its outlines differ: it misses every fourth column of leaves, so regions come in parts."""
+
+    def __call__(self, pairs, prompts):
+        answer = super().__call__(pairs, prompts)
+        return Prediction(answer.mask & (np.arange(64) // 4 % 4 > 0), *answer[1:5])
+
+
+def test_a_checked_area_is_no_change_but_for_the_polygons_in_it():
+    labels = with_drawn(edited(["accepted", "", ""], box(100, 40, 120, 60)), box(0, 0, 128, 128), "Checked area")
+    drawn, left = np.zeros_like(SURE), np.zeros_like(SURE)
+    drawn[40:60, 100:120] = left[:, :128] = True
+    np.testing.assert_array_equal(truth_of(labels), [SURE | drawn, left & ~SMALL])
+    Path(labels).unlink()
+    with pytest.raises(InputError, match="is the model's"):
+        build_corpus([SinglePair("before.tif", "after.tif", edited(["checked area", "", ""]))], Path("corpus"))
+
+
+@pytest.mark.parametrize("name", ["again.gpkg", "again.geojson"])
+def test_verdicts_go_to_the_regions_that_they_overlap_and_drawn_polygons_go_whole(name):
+    review = edited(["accepted", "rejected", ""], box(100, 40, 120, 60))
+    shutil.copy("before.tif", "early.tif")
+    result = predict(Partial(), ("early.tif", "after.tif"), "other.tif", polygons=name, verdicts=review)
+    assert result["verdicts"] == {"placed": 3, "unplaced": 0, "regions": 4}
+    drawn, kept = np.zeros_like(SURE), np.arange(192) // 4 % 4 > 0
+    drawn[40:60, 100:120] = True
+    np.testing.assert_array_equal(truth_of(name), [SURE & kept | drawn, (SURE | SMALL) & kept | drawn])
+
+
+def test_a_verdict_with_no_region_left_is_counted_and_a_region_with_two_gets_neither():
+    review = edited(["accepted", "rejected", "accepted"])
+    result = predict(polygons="large.gpkg", min_area=100, verdicts=review)
+    assert result["verdicts"] == {"placed": 2, "unplaced": 1, "regions": 2}
+    assert "1 could not be placed" in result["notes"][-1]
+
+    class Joining(Brightening):
+        def __call__(self, pairs, prompts):
+            answer = super().__call__(pairs, prompts)
+            return Prediction(answer.mask | answer.mask.any(2, keepdims=True), *answer[1:5])
+
+    predict(Joining(), polygons="joined.gpkg", verdicts=review)
+    assert read_features("joined.gpkg")[1]["verdict"].tolist() == ["accepted", ""]
+
+
+def test_a_new_region_in_a_checked_area_is_rejected_but_not_one_that_was_never_judged():
+    predict(polygons="change.gpkg", min_area=100)
+    review = with_drawn("change.gpkg", box(0, 64, 192, 128), "checked area")
+    predict(polygons="again.gpkg", verdicts=review)
+    assert read_features("again.gpkg")[1]["verdict"].tolist() == ["", "rejected", "", "checked area"]
+    np.testing.assert_array_equal(truth_of("again.gpkg"), truth_of(review))
+
+
+def test_verdicts_stay_with_their_own_scene_of_a_folder():
+    for number, brighter in enumerate((0, 1)):
+        write_dates(three_regions() + brighter, {}, (f"A/{number}.tif", f"B/{number}.tif"))
+    predict(dates=("A", "B"), output="maps", polygons="change.geojson")
+    review = json.loads(Path("change.geojson").read_text())
+    review["features"][0]["properties"]["verdict"] = "accepted"
+    Path("review.geojson").write_text(json.dumps(review))
+    for date in "AB":
+        Path(date, "0.tif").rename(Path(date, "2.tif"))
+    predict(dates=("A", "B"), output="again", polygons="again.gpkg", verdicts="review.geojson")
+    fields = read_features("again.gpkg")[1]
+    assert [*zip(fields["image"], fields["verdict"], strict=True)] == [
+        *[("1", "")] * 3,
+        ("2", "accepted"),
+        *[("2", "")] * 2,
+    ]
+
+
+def test_a_review_that_names_no_imagery_is_carried_by_its_place():
+    shapes, fields = read_features(edited(["accepted", "rejected", ""]))
+    del fields["settings"]
+    layer = {"geometry_type": "Polygon", "crs": UTM["crs"]}
+    pyogrio.raw.write("earlier.gpkg", shapely.to_wkb(shapes), list(fields.values()), list(fields), **layer)
+    assert predict(polygons="again.gpkg", verdicts="earlier.gpkg")["verdicts"]["placed"] == 2
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        ("imagery", "other imagery"),
+        ("question", "a review of 'buildings', and this map is of 'any'"),
+        ("unjudged", "has a verdict"),
+        ("missing", "cannot be read"),
+        ("no polygons", "needs --polygons or --page"),
+    ],
+)
+def test_a_review_of_something_else_is_refused(fault, message):
+    review, model = edited(["" if fault == "unjudged" else "accepted", "", ""]), Brightening()
+    write_dates(three_regions() + (fault == "imagery"))
+    model.review_settings = ReviewSettings(find="any" if fault == "question" else "buildings")
+    options = {"page": None if fault == "no polygons" else "page.html", "verdicts": "x" * (fault == "missing") + review}
+    with pytest.raises(InputError, match=message):
+        predict(model, output="again.tif", **options)
+    assert not Path("again.tif").exists()
+
+
+def test_the_id_of_imagery_is_as_stored_reviews_have_it():
+    assert Pair.find("before.tif", "after.tif").imagery_id == "94d477fa9933"
+
+
+def test_a_geopackage_records_how_it_was_made():
+    model = Brightening()
+    model.terms, model.review_settings = "Academic use only.", ReviewSettings(model="mine")
+    predict(model, polygons="change.gpkg", threshold=0.4, min_area=10)
+    about = pyogrio.read_info("change.gpkg", "change")["layer_metadata"]
+    assert (about["QUAKECD_MODEL"], about["QUAKECD_TERMS"]) == ("mine", "Academic use only.")
+    assert json.loads(about["QUAKECD_INPUTS"]) == {"map": ["before.tif", "after.tif"]}
+    assert (
+        json.loads(about["QUAKECD_SETTINGS"]).items() >= {"threshold": 0.4, "min_area": 10, "register": False}.items()
+    )

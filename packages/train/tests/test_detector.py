@@ -22,7 +22,7 @@ from quakecd.train.policy.targets import PROMPTED, Target
 class Differences:
     window, batch, profile = 32, 4, ImageryProfile()
     images, review_settings = 2, ReviewSettings()
-    grain, calibration = 1, UNCALIBRATED
+    grain, calibration, terms = 1, UNCALIBRATED, None
 
     def __call__(self, pairs, prompts):
         return Prediction((pairs[:, 0] != pairs[:, 1]).any(-1), np.zeros(len(pairs), int), [""] * len(pairs))

@@ -58,7 +58,7 @@ def predict(
     polygons: Annotated[Path | None, Option(help="Also write the regions as polygons (.gpkg or .geojson).")] = None,
     min_area: Annotated[float, Option(metavar="M2", help="Leave out polygons of fewer square metres.")] = 0,
     simplify: Annotated[
-        bool, Option("--simplify", help="Give polygons clean outlines, not the pixels' edges.")
+        bool, Option("--simplify", help="Give polygons clean outlines, and buildings square corners.")
     ] = False,
     confidence: Annotated[
         Path | None, Option(help="Also write each pixel's confidence (.tif), or a folder of such rasters.")
@@ -67,6 +67,9 @@ def predict(
     overlap: Overlap = None,
     paper_protocol: PaperProtocol = False,
     page: Annotated[Path | None, Option(help="Also write a page on which to review the regions (.html).")] = None,
+    verdicts: Annotated[
+        Path | None, Option(metavar="FILE", help="Carry this review's verdicts over to the regions that they overlap.")
+    ] = None,
     overwrite: Annotated[
         bool, Option("--overwrite", help="Replace outputs that exist, unless they hold verdicts.")
     ] = False,
@@ -102,6 +105,7 @@ def predict(
             confidence=confidence,
             mask_options=mask_options,
             page=page,
+            verdicts=verdicts,
             overwrite=overwrite,
             model_files=Path(model).rglob("*.json") if model else (),
             track=with_progress,

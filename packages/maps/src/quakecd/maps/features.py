@@ -12,6 +12,7 @@ from rasterio.crs import CRS
 from quakecd.data.io import review_settings
 from quakecd.data.io.grids import Grid, is_on_earth, transformer
 from quakecd.data.traces.template import PLACES
+from quakecd.maps.outlines import Outliner
 from quakecd.maps.regions import Region
 
 FIELDS: dict[str, dict[str, type]] = {
@@ -29,8 +30,6 @@ FIELDS: dict[str, dict[str, type]] = {
     },
     "windows": {"image": object, "status": object, "trace": object, "trace_agrees": bool},
 }
-LEAST_TOLERANCE = 1.5
-"""In pixels."""
 
 type Feature = tuple[Any, ...]
 """A layer's name, a shape as hexadecimal WKB, and the values of that layer's fields."""
@@ -43,21 +42,33 @@ class Features:
     crs: CRS | None
     simplify: bool = False
 
+    def outliner(self, grid: Grid, grain: float, question: str) -> Outliner | None:
+        """For one scene. `grain` is the size of the steps in its regions' edges, in the map's pixels."""
+        centre = np.array([grid.shape[::-1]]) / 2
+        to_ground = grid.to_metres(centre)[0] if is_on_earth(grid.crs) else np.reshape(grid.transform, (3, 3))[:2, :2]
+        return Outliner(grain, to_ground if question == review_settings.BUILDINGS else None) if self.simplify else None
+
     def of_window(self, image: str, grid: Grid, status: str, trace: str, trace_agrees: bool | None) -> Feature:
         """`grid` is the window's own."""
         return "windows", self._stored(grid.outline, grid), image, status, trace, trace_agrees
 
     def of_regions(
-        self, image: str, grid: Grid, regions: Sequence[Region], grain: float, settings: str
+        self, image: str, grid: Grid, regions: Sequence[Region], outliner: Outliner | None, settings: str
     ) -> Iterator[Feature]:
-        """`grain` is the size of the steps in their edges, in the map's pixels."""
         shapes, areas = np.array([region.outline() for region in regions]), areas_of(regions, grid)
         descriptions = _describe(shapes, regions, areas, grid)
-        shapes = simplified(shapes, grain) if self.simplify else shapes
+        shapes = outliner(shapes) if outliner else shapes
         for region, shape, area, description in zip(regions, grid.place(shapes), areas, descriptions, strict=True):
             (trace, agrees), confidence = region.trace, round(region.means.confidence, 4)
             fields = image, region.pixels, float(area), trace, region.change_type, confidence, description, agrees, ""
             yield "change", self._stored(shape, grid), *fields, settings
+
+    def of_drawn(
+        self, image: str, grid: Grid, shape: shapely.Polygon, kind: str | None, verdict: str, settings: str
+    ) -> Feature:
+        """A reviewer's polygon, in the grid's coordinates. It has none of the model's values."""
+        values = {"image": image, "kind": kind, "verdict": verdict, review_settings.FIELD: settings}
+        return "change", self._stored(shape, grid), *map(values.get, FIELDS["change"])
 
     def _stored(self, shape: shapely.Polygon, grid: Grid) -> str:
         if grid.crs != self.crs:
@@ -68,12 +79,6 @@ class Features:
 def areas_of(regions: Sequence[Region], grid: Grid) -> Float[np.ndarray, "regions"]:
     """In square metres; NaN if the grid is not on the Earth."""
     return np.array([region.pixels for region in regions]) * grid.pixel_areas(_centres(regions))
-
-
-def simplified(shapes: np.ndarray, grain: float) -> np.ndarray:
-    """By Douglas and Peucker, with valid rings. A thin shape has a finer tolerance, or little would be left."""
-    thickness = 2 * shapely.area(shapes) / shapely.length(shapes)
-    return shapely.simplify(shapes, np.minimum(max(LEAST_TOLERANCE, 0.75 * grain), thickness / 2))
 
 
 def _centres(regions: Sequence[Region]) -> Float[np.ndarray, "regions 2"]:

@@ -16,9 +16,12 @@ from quakecd.data.io.notes import notes_on_imagery
 from quakecd.data.io.options import AS_IS, ReadOptions
 from quakecd.data.io.pairs import Bounds, Pair
 from quakecd.data.io.rasters import gdal_settings
+from quakecd.data.redaction import redacted
 from quakecd.data.work import ALONE, Team, Tell, Track, quietly, tell_nobody
+from quakecd.maps.carrying import Review
 from quakecd.maps.features import Features
 from quakecd.maps.outputs import Outputs
+from quakecd.maps.provenance import Provenance
 from quakecd.maps.scenes import NO_IMAGERY, Products, Scene, predict_scenes, scene_key
 from quakecd.maps.summary import in_words, summarise
 from quakecd.maps.windows import DEFAULT_MASKS, MaskOptions, Model, require_images
@@ -42,6 +45,7 @@ def predict_files(
     confidence: Path | None = None,
     mask_options: MaskOptions = DEFAULT_MASKS,
     page: Path | None = None,
+    verdicts: Path | None = None,
     overwrite: bool = False,
     model_files: Iterable[Path] = (),
     track: Track = quietly,
@@ -58,7 +62,9 @@ def predict_files(
     names, options = match_dates(before, after), options.registering()
     if simplify and not (polygons or page):
         raise InputError("--simplify changes outlines, so it needs --polygons or --page.")
-    kept = [Path(str(aoi)), *model_files]
+    if verdicts and not (polygons or page):
+        raise InputError("--verdicts gives verdicts to regions, so it needs --polygons or --page.")
+    kept = [Path(str(aoi)), *model_files, *filter(None, [verdicts])]
 
     def find_pairs(options: ReadOptions) -> list[Pair]:
         pairs = [Pair.find(*dates, options, aoi) for dates in names]
@@ -93,6 +99,8 @@ def predict_files(
         pairs = find_pairs(options.for_model(model.profile, model.review_settings.find))
         say(notes_on_imagery(pairs))
         settings = model.review_settings.with_options(options)
+        if review := verdicts and Review(verdicts, pairs):
+            review.require_question(settings)
         if (confidence or polygons or page or mask_options.threshold) and not settings.calibrated:
             say([UNCALIBRATED_NOTE])
         if polygons and pairs[0].grid.resolution is None:
@@ -120,7 +128,18 @@ def predict_files(
             if not any(count for status, count in result["windows"].items() if status != NO_IMAGERY):
                 cause = f"{before} and {after} have no pixel with imagery in common" if after else f"{before} is empty"
                 raise InputError(f"{cause}. Check the nodata values.")
-            outputs.write(drafts, scenes, in_words(result), [*notes, *result["notes"]], settings)
+            judged = [review.carried_to(it, features, settings) for it in scenes] if review and features else scenes
+            result["verdicts"] = review.counts() if review else None
+            result["notes"] += [review.in_words()] if review else []
+            provenance = Provenance(
+                settings=settings,
+                options=vars(mask_options) | {"min_area": min_area, "simplify": simplify, "aoi": aoi and redacted(aoi)},
+                terms=model.terms,
+                summary=in_words(result),
+                notes=[*notes, *result["notes"]],
+                reviewed_at=review.path.stat().st_mtime if review else 0,
+            )
+            outputs.write(drafts, judged, provenance)
             outputs.require_verdicts_kept()  # The reviewer may have been at work meanwhile.
             held.close()  # So that every process hears if the outputs cannot be moved into place.
             shutil.rmtree(finished, ignore_errors=True)

@@ -10,8 +10,9 @@ from quakecd.data.io import verdicts
 from quakecd.data.io.names import is_raster, is_remote
 from quakecd.data.io.pairs import Pair
 from quakecd.data.io.rasters import files_read_by, mask_driver
-from quakecd.data.io.review_settings import ReviewSettings, attribute_tables
+from quakecd.data.io.review_settings import attribute_tables
 from quakecd.maps.polygons import GEOJSON, open_polygons, require_polygon_format
+from quakecd.maps.provenance import Provenance
 from quakecd.maps.scenes import Scene
 from quakecd.maps.styles import Look, write_styles
 
@@ -88,9 +89,7 @@ class Outputs:
         self,
         drafts: Mapping[Path, Path],
         scenes: Sequence[Scene],
-        summary: str,
-        notes: Sequence[str],
-        settings: ReviewSettings,
+        provenance: Provenance,
     ) -> None:
         """`drafts` has where to write each of `paths`."""
 
@@ -109,7 +108,7 @@ class Outputs:
                 shutil.copyfile(scene.confidence, draft_of(confidence))
                 looks[draft_of(confidence), confidence] = "confidence"
         if self.polygons:
-            with open_polygons(drafts[self.polygons], crs) as vectors:
+            with open_polygons(drafts[self.polygons], crs, provenance.metadata(scenes)) as vectors:
                 for scene in scenes:
                     for feature in scene.features():
                         vectors.add(*feature)
@@ -119,7 +118,7 @@ class Outputs:
         if self.page:
             from quakecd.maps.page import write_page
 
-            write_page(drafts[self.page], scenes, crs, summary, notes, settings)
+            write_page(drafts[self.page], scenes, crs, provenance)
 
     def _confidence_of(self, pair: Pair) -> Path | None:
         in_folder = self.confidence and self.confidence / f"{self.map_of(pair).stem}.tif"

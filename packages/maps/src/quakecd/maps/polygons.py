@@ -5,7 +5,7 @@ import io
 import json
 import warnings
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -31,8 +31,8 @@ def require_polygon_format(path: Path) -> None:
 class PolygonWriter:
     """Appends to the layers of a GeoPackage, in one CRS."""
 
-    def __init__(self, path: Path, crs: CRS | None) -> None:
-        self._path, self._crs = path, crs
+    def __init__(self, path: Path, crs: CRS | None, about: Mapping[str, str]) -> None:
+        self._path, self._crs, self._about = path, crs, {f"QUAKECD_{key.upper()}": about[key] for key in about}
         self._waiting: dict[str, list[tuple[Any, ...]]] = {layer: [] for layer in FIELDS}
         self.counts: Counter[str] = Counter()
 
@@ -50,7 +50,10 @@ class PolygonWriter:
         for layer, fields in FIELDS.items():
             rows = self._waiting[layer]
             dtypes: list[Any] = [object, *fields.values()]
-            columns = [np.array([row[i] for row in rows], dtype) for i, dtype in enumerate(dtypes)]
+            columns = [
+                np.array([row[i] if dtype is object else row[i] or 0 for row in rows], dtype)
+                for i, dtype in enumerate(dtypes)
+            ]
             pyogrio.raw.write(
                 self._path,
                 columns[0],
@@ -61,17 +64,17 @@ class PolygonWriter:
                 geometry_type="Polygon",
                 crs=self._crs and self._crs.to_wkt(),
                 append=self._path.exists(),
-                layer_metadata={"QUAKECD_FORMAT": str(FORMAT)},
+                layer_metadata={"QUAKECD_FORMAT": str(FORMAT)} | (self._about if layer == "change" else {}),
                 dataset_options={"VERSION": "1.2"},  # QGIS with an older GDAL warns of later ones.
             )
             rows.clear()
 
 
 @contextlib.contextmanager
-def open_polygons(path: Path, crs: CRS | None) -> Iterator[PolygonWriter]:
-    """GeoJSON is converted from a GeoPackage at the end, since appending to it would read it all again."""
+def open_polygons(path: Path, crs: CRS | None, about: Mapping[str, str]) -> Iterator[PolygonWriter]:
+    """`about` is a GeoPackage's metadata. GeoJSON is converted from one, since appending would read it all again."""
     draft = path.with_name(f"draft-{path.suffix[1:]}{GEOPACKAGE}" if path.suffix.lower() in GEOJSON else path.name)
-    yield (writer := PolygonWriter(draft, crs))
+    yield (writer := PolygonWriter(draft, crs, about))
     writer.flush()
     with _as_write_errors():
         for layer in FIELDS:  # GDAL does not report every write that fails.

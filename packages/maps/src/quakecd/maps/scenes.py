@@ -33,7 +33,7 @@ from quakecd.maps.windows import MaskOptions, Model, predict_windows
 NO_IMAGERY = "NO_IMAGERY"
 STATUSES = (*(status.name for status in Status), NO_IMAGERY)
 _MAP, _TRACES, _FEATURES, _SUMMARY = "map", "traces.jsonl", "features.jsonl", "summary.json"
-_CONFIDENCE = "confidence.tif"
+_CONFIDENCE, _REVISED = "confidence.tif", "revised.jsonl"
 _FINDINGS: dict[str, type[Finding]] = {each.__name__: each for each in (Fill, Offset)}
 
 
@@ -55,6 +55,7 @@ class Scene:
     """Of its map."""
     folder: Path
     """It exists once the scene is finished."""
+    rows: str = _FEATURES
 
     @property
     def map(self) -> Path:
@@ -70,8 +71,14 @@ class Scene:
         return Counter(tally), [_FINDINGS[name](*values) for name, *values in findings]
 
     def features(self) -> Iterator[Feature]:
-        with (self.folder / _FEATURES).open("rb") as lines:
+        with (self.folder / self.rows).open("rb") as lines:
             yield from map(json.loads, lines)
+
+    def with_features(self, features: Iterable[Feature]) -> "Scene":
+        """The model's own stay as they are, for a command that goes on from them."""
+        with (self.folder / _REVISED).open("w", encoding="utf-8") as rows:
+            rows.writelines(json.dumps(row) + "\n" for row in features)
+        return dataclasses.replace(self, rows=_REVISED)
 
     def copy(self, map_folder: Path, traces: Path) -> None:
         """It is not moved, since a kill would then leave half a scene."""
@@ -117,7 +124,8 @@ def predict_scenes(model: Model, scenes: Sequence[Scene], products: Products, tr
             # The reader is past this scene's first window, so it has measured the offset.
             names = [date.name for date in pair.dates]
             moved = [(it.right, it.down) for it in [*findings] if isinstance(it, Offset) and it.file in names]
-            settings = products.settings.to_json(**({"offset": moved[-1]} if moved and any(moved[-1]) else {}))
+            offset = {"offset": moved[-1]} if moved and any(moved[-1]) else {}
+            settings = products.settings.to_json(imagery=pair.imagery_id, **offset) if products.features else ""
             with staged(scene.folder) as draft:
                 tally = _write(dataclasses.replace(scene, folder=draft), windows, products, grain, settings)
                 own = [(type(it).__name__, *it) for it in [*findings] if it.file in names]
@@ -132,6 +140,7 @@ def _write(
 ) -> Counter[str]:
     tally, grid, features, image = Counter[str](), scene.pair.grid, products.features, scene.map.stem
     finder = RegionFinder(grid.shape, outlined=features is not None)
+    outliner = features.outliner(grid, grain, products.settings.question) if features else None
     scene.map.parent.mkdir(parents=True)
     with (
         open_map(scene.map, grid) as raster,
@@ -162,7 +171,7 @@ def _write(
             regions = _counted(finder.add(place, answer, agrees), grid, products.min_area, tally)
             if features:
                 own = features.of_window(image, grid.part(place), status, answer.trace, agrees)
-                made = features.of_regions(image, grid, regions, grain, settings) if regions else ()
+                made = features.of_regions(image, grid, regions, outliner, settings) if regions else ()
                 rows.writelines(json.dumps(row) + "\n" for row in (own, *made))
             if (top + height, left + width) == grid.shape:  # The next scene may fail before its first window comes.
                 break

@@ -41,6 +41,10 @@ class Model(Protocol):
         """Its name, and what it is asked."""
 
     @property
+    def terms(self) -> str | None:
+        """Of its use, and so of its maps."""
+
+    @property
     def fingerprint(self) -> str:
         """Differs between models that may answer differently."""
 

@@ -9,8 +9,9 @@ from typing import Any, Self
 
 from quakecd.data.corpus.tiling import KINDS
 from quakecd.data.errors import InputError
+from quakecd.data.io.review_settings import BUILDINGS
 
-BUILDINGS, ANY = "buildings", "any"
+ANY = "any"
 BOTH = "both"
 LONGEST_TARGET, LONGEST_PROMPT = 60, 2000
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -19,6 +20,7 @@ from quakecd.data.io.bands import Pixels
 from quakecd.data.io.dates import BLOCK, Date, DateReader
 from quakecd.data.io.fill import Fill
 from quakecd.data.io.grids import Grid, in_one_space
+from quakecd.data.io.identity import imagery_id
 from quakecd.data.io.names import is_remote
 from quakecd.data.io.options import AS_IS, ReadOptions
 from quakecd.data.io.polygons import burn, read_polygons
@@ -136,6 +138,10 @@ class Pair:
     def after(self) -> Date:
         """A single image is both `before` and `after`."""
         return self.dates[-1]
+
+    @functools.cached_property
+    def imagery_id(self) -> str:
+        return imagery_id(self.dates)
 
     @property
     def is_8_bit(self) -> bool:

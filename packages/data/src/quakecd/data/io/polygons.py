@@ -33,7 +33,7 @@ class Polygons(NamedTuple):
     all_attributes: frozenset[str]
 
 
-class _Stored(NamedTuple):
+class StoredLayer(NamedTuple):
     crs: str | None
     geometries: np.ndarray
     columns: dict[str, list[str]]
@@ -43,14 +43,14 @@ class _Stored(NamedTuple):
 def is_review(path: Path | str) -> bool:
     """Whether some polygon of a label file has a verdict, or was drawn among a model's."""
     is_polygons = Path(path).suffix.lower() in POLYGON_SUFFIXES
-    return is_polygons and _is_reviewed(verdicts.read_verdicts(_read(path).columns, path))
+    return is_polygons and _is_reviewed(verdicts.read_verdicts(read_layer(path).columns, path))
 
 
 def read_polygons(
     path: Path | str, grid: Grid, imagery: object, field: str | None = None, names: SceneNames = UNNAMED
 ) -> Polygons:
     """A file with no polygons is no error; one whose polygons all lie elsewhere is. `grid` is that of `imagery`."""
-    stored_crs, geometries, columns = _read(path)
+    stored_crs, geometries, columns = read_layer(path)
     if field is not None and folded(field) not in columns and len(geometries):
         raise InputError(f"{path} has no field {field!r}. Its fields are: {', '.join(columns) or 'none'}.")
     blank = [""] * len(geometries)
@@ -60,7 +60,7 @@ def read_polygons(
     if said and names.own:
         is_own = verdicts.of_scene(columns.get(verdicts.IMAGE, blank), names, is_on_earth(grid.crs), path)
         geometries[~np.array(is_own)] = None
-    shapes, owners = _polygons_in(geometries, path)
+    shapes, owners = polygons_in(geometries, path)
     none = Polygons(shapely.STRtree([]), [], said and [], _is_reviewed(said), frozenset(values))
     if not shapes:
         return none
@@ -90,7 +90,7 @@ def _is_reviewed(said: list[str] | None) -> bool:
     return bool(set(said or ()) - {verdicts.UNREVIEWED})
 
 
-def _read(path: Path | str) -> _Stored:
+def read_layer(path: Path | str) -> StoredLayer:
     try:
         layers = [name for name, geometry in pyogrio.list_layers(path) if geometry]
         if len(layers) > 1:  # `predict` also writes the outlines of its windows.
@@ -104,14 +104,14 @@ def _read(path: Path | str) -> _Stored:
     for name, column in zip(about["fields"].tolist(), columns, strict=True):
         key = folded(name.strip())
         texts[f"{key}_{len(texts)}" if key in texts else key] = [_as_text(value) for value in column.tolist()]
-    return _Stored(about["crs"], geometries, texts)
+    return StoredLayer(about["crs"], geometries, texts)
 
 
 def _holds_windows(path: Path | str, layer: str) -> bool:
     return verdicts.WINDOWS in folded(layer) and "status" in map(folded, pyogrio.read_info(path, layer)["fields"])
 
 
-def _polygons_in(geometries: np.ndarray, path: Path | str) -> tuple[list[shapely.Polygon], list[int]]:
+def polygons_in(geometries: np.ndarray, path: Path | str) -> tuple[list[shapely.Polygon], list[int]]:
     """Each single polygon that is not empty, and the feature that it belongs to."""
     shapes = shapely.from_wkb(geometries, on_invalid="fix")
     for number, (stored, shape) in enumerate(zip(geometries, shapes, strict=True), 1):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -12,6 +13,7 @@ from quakecd.data.io.names import POLYGON_SUFFIXES, folded
 from quakecd.data.io.options import ReadOptions
 
 FIELD = "settings"
+BUILDINGS = "buildings"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -26,6 +28,11 @@ class ReviewSettings:
     nodata: float | Literal["none"] | None = None
     resample: bool = True
     register: bool = True
+
+    @property
+    def question(self) -> str:
+        """What a verdict is about. A model with no targets looks for buildings."""
+        return self.prompt or self.find or BUILDINGS
 
     def with_options(self, options: ReadOptions) -> Self:
         own = {name: getattr(options, name) for name in ("bands", "resolution", "nodata", "resample")}
@@ -64,6 +71,11 @@ def read_settings(path: Path | str) -> ReviewSettings | None:
     if len(found) > 1:
         raise InputError(f"{path} mixes polygons that were predicted with different settings. Give each its own file.")
     return next(iter(found), None)
+
+
+def imagery_in(settings: str) -> str:
+    """The scene's `imagery_id`. A polygon from an editor or from an earlier release has none."""
+    return match[1] if (match := re.search(r'"imagery": ?"(\w+)"', settings)) else ""
 
 
 def attribute_tables(path: Path | str) -> list[dict[str, list[str]]]:

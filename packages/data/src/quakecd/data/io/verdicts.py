@@ -12,11 +12,14 @@ from quakecd.data.io.values import attribute_named, number_named
 FIELD, IMAGE, WINDOWS = "verdict", "image", "windows"
 MODELS_OWN = ("pixels", "confidence")
 """A polygon that was drawn has no value in these. The first that a file has decides."""
-VERDICTS = UNREVIEWED, REJECTED, ACCEPTED, DRAWN = "unreviewed", "rejected", "accepted", "drawn"
+CHECKED = "checked area"
+"""The verdict of an area in which whatever has no other polygon did not change."""
+UNREVIEWED, REJECTED, ACCEPTED, DRAWN = "unreviewed", "rejected", "accepted", "drawn"
+VERDICTS = CHECKED, UNREVIEWED, REJECTED, ACCEPTED, DRAWN
 """Where polygons overlap, the last of these wins."""
 NEVER_REVIEWED = "verdict=none"
 """The polygons of a prediction in which none has a verdict."""
-_TYPED = {"accepted": ACCEPTED, "accept": ACCEPTED, "rejected": REJECTED, "reject": REJECTED}
+_TYPED = {"accepted": ACCEPTED, "accept": ACCEPTED, "rejected": REJECTED, "reject": REJECTED, CHECKED: CHECKED}
 _NULLS = ("", "null", "<null>", "none", "nan", "na")
 
 
@@ -35,8 +38,7 @@ def read_verdicts(columns: Mapping[str, Sequence[str]], path: Path | str) -> lis
 
     `columns` has each field's values as text, under its folded name.
     """
-    measured = next((columns[name] for name in MODELS_OWN if name in columns), None)
-    is_ours = MODELS_OWN[0] in columns
+    is_drawn, is_ours = are_drawn(columns), MODELS_OWN[0] in columns
     # A join prefixes or numbers a field's name, and a Shapefile then cuts it short.
     fields = [
         typed
@@ -56,8 +58,15 @@ def read_verdicts(columns: Mapping[str, Sequence[str]], path: Path | str) -> lis
             raise InputError(
                 f"{path}: feature {number + 1} is accepted in one field and rejected in another. Keep one."
             )
-        verdicts.append(said.pop() if said else DRAWN if measured and _is_unset(measured[number]) else UNREVIEWED)
+        if CHECKED in said and is_drawn and not is_drawn[number]:
+            raise InputError(f"{path}: feature {number + 1} is the model's, so accept or reject it. Draw a {CHECKED}.")
+        verdicts.append(said.pop() if said else DRAWN if is_drawn and is_drawn[number] else UNREVIEWED)
     return verdicts
+
+
+def are_drawn(columns: Mapping[str, Sequence[str]]) -> list[bool] | None:
+    """Whether each feature is a reviewer's and not the model's, if the file tells."""
+    return next(([*map(_is_unset, columns[name])] for name in MODELS_OWN if name in columns), None)
 
 
 def of_scene(images: Sequence[str], names: SceneNames, is_placed: bool, path: Path | str) -> list[bool]:

@@ -26,19 +26,21 @@
 <renderer-v2 type="RuleRenderer">
   <rules>
     <rule label="rejected" symbol="rejected" filter="lower(verdict) LIKE 'reject%'"/>
+    <rule label="checked area" symbol="checked" filter="lower(verdict) = 'checked area'"/>
     {% for kind in colours %}
-    <rule label="{{ kind }}" symbol="{{ kind }}" filter="coalesce(kind, 'other') = '{{ kind }}' AND lower(coalesce(verdict, '')) NOT LIKE 'reject%'"/>
+    <rule label="{{ kind }}" symbol="{{ kind }}" filter="coalesce(kind, 'other') = '{{ kind }}' AND lower(coalesce(verdict, '')) NOT LIKE 'reject%' AND lower(coalesce(verdict, '')) != 'checked area'"/>
     {% endfor %}
     <rule label="accepted" symbol="accepted" filter="lower(verdict) LIKE 'accept%'"/>
   </rules>
   <symbols>
     {{ fill("rejected", "#dddddd", "00", "dot") }}{{ fill("accepted", "#30ff60", "00", width=0.8) }}
+    {{ fill("checked", "#ffffff", "00", "dash") }}
     {% for kind, colour in colours.items() %}{{ fill(kind, colour, "30") }}{% endfor %}
   </symbols>
 </renderer-v2>
 <fieldConfiguration><field name="verdict"><editWidget type="ValueMap"><config><Option type="Map">
   <Option type="List" name="map">
-    {% for verdict in ("", "accepted", "rejected") %}
+    {% for verdict in ("", "accepted", "rejected", "checked area") %}
     <Option type="Map"><Option type="QString" name="{{ verdict or 'none' }}" value="{{ verdict }}"/></Option>
     {% endfor %}
   </Option>

@@ -52,7 +52,7 @@ class Predictor:
         self.settings = settings = model.policy.settings
         self.window, self.refines = settings.dialect.window, refine and settings.decoding.refine_edges
         self.images: int = settings.images
-        self.trained_ground = model.trained_ground
+        self.trained_ground, self.terms = model.trained_ground, model.terms
         self._per_device = windows_at_once(model.policy, mesh)
         self.batch = shards("batch", mesh) * self._per_device
         self.grain = model.policy.codec.leaf / (2 if self.refines else 1)

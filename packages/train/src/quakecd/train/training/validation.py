@@ -83,7 +83,7 @@ def changed_agreements(
     def of(index: int) -> float:
         window = windows[index][0]
         kinds = region_kinds(masks[index], None if found.built is None else np.asarray(found.built)[index])
-        predicted = window._replace(change=masks[index] & window.known, kinds=kinds)
+        predicted = window._replace(change=masks[index], kinds=kinds)
         return agreement_of(detokenize(traces[index]), predicted, True)
 
     team, changed = hosts.team(), np.flatnonzero(counts[:, 0] + counts[:, 2]).tolist()

@@ -1,0 +1,73 @@
+"""The imagery in a review page: an overview of each scene, and tiles of its own pixels around the regions."""
+
+import base64
+import functools
+import io
+import itertools
+import math
+from typing import Any
+
+import numpy as np
+import shapely
+from PIL import Image
+from rasterio.windows import Window
+
+from quakecd.data.io.grids import Grid
+from quakecd.data.io.pairs import Read
+
+MOST_PIXELS, LONGEST_SIDE = 4096**2, 8192
+"""Of an overview, which a phone must decode."""
+LEAST_BYTES_A_PIXEL = 0.3
+"""Of one date, in base64. Few scenes compress further, so no larger overview is tried."""
+TILE, MARGIN, MOST_TILES = 64, 32, 256
+ROWS_AT_ONCE = 32
+
+type Tiles = dict[str, list[str]]
+"""Each date's URL, by the tile's column and row."""
+
+
+def overview(read: Read, grid: Grid, images: int, most_bytes: int) -> dict[str, Any]:
+    """As fine as fits."""
+    pixels, longest = math.prod(grid.shape), max(grid.shape)
+    most_pixels = min(MOST_PIXELS, most_bytes / images / LEAST_BYTES_A_PIXEL)
+    shrink = max(math.sqrt(pixels / most_pixels), longest / LONGEST_SIDE, 1)
+    small = grid.resized(_shrunk(grid, shrink))
+    parts = small.blocks(ROWS_AT_ONCE, small.shape[1])  # A few rows of a coarse grid may be a great many pixels.
+    dates = [*map(Image.fromarray, np.concatenate([read(small.part(part)).images for part in parts], axis=1))]
+    while True:
+        urls = [_url(date.resize(_shrunk(grid, shrink)[::-1], Image.Resampling.BOX)) for date in dates]
+        if (size := sum(map(len, urls))) <= most_bytes or shrink > longest:
+            return {"overview": urls, "shrink": shrink}
+        shrink *= 1.05 * math.sqrt(size / most_bytes)
+
+
+class Tiler:
+    """Encodes each tile of one scene once."""
+
+    def __init__(self, read: Read, grid: Grid) -> None:
+        self._read, self._grid, self._tile = read, grid, functools.cache(self._encoded)
+
+    def around(self, outline: shapely.Polygon) -> Tiles:
+        """`outline` is in the grid's pixels. A vast region has none, and is judged on the overview."""
+        near = outline.buffer(MARGIN, quad_segs=1, join_style="mitre") & shapely.box(0, 0, *self._grid.shape[::-1])
+        if near.area > MOST_TILES * TILE**2:
+            return {}
+        left, top, right, bottom = np.divide(near.bounds, TILE)
+        places = np.array([*itertools.product(range(int(left), math.ceil(right)), range(int(top), math.ceil(bottom)))])
+        touched = shapely.intersects(shapely.box(*(TILE * places).T, *(TILE * places + TILE).T), near)
+        return {f"{column},{row}": self._tile(column, row) for column, row in places[touched].tolist()}
+
+    def _encoded(self, column: int, row: int) -> list[str]:
+        """Past the scene's edge it is black."""
+        place = Window(TILE * column, TILE * row, TILE, TILE).intersection(self._grid.frame)
+        images = self._read(self._grid.part(place)).images
+        return [_url(Image.fromarray(image).crop((0, 0, TILE, TILE))) for image in images]
+
+
+def _shrunk(grid: Grid, shrink: float) -> tuple[int, int]:
+    return math.ceil(grid.shape[0] / shrink), math.ceil(grid.shape[1] / shrink)
+
+
+def _url(image: Image.Image) -> str:
+    image.save(content := io.BytesIO(), "webp", quality=80, method=1)
+    return f"data:image/webp;base64,{base64.b64encode(content.getvalue()).decode()}"
