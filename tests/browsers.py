@@ -1,6 +1,7 @@
 """Pages in real browsers, from file://, at two sizes. Selenium drives them, since Playwright needs its own Firefox."""
 
 import functools
+import json
 import shutil
 from pathlib import Path
 
@@ -75,6 +76,12 @@ class Page:
     def evaluate(self, expression, *arguments):
         return self.driver.execute_script(f"return {expression}", *arguments)
 
+    def script(self, expression):
+        """In the page's own scope, whose constants Firefox hides from `evaluate`."""
+        return json.loads(
+            self.driver.script.execute(f"async () => JSON.stringify(await ({expression}) ?? null)")["value"]
+        )
+
     def settle(self):
         """Until two frames are drawn."""
         self.evaluate("new Promise((done) => requestAnimationFrame(() => requestAnimationFrame(done)))")
@@ -120,7 +127,7 @@ class Page:
         return webdriver.ActionChains(self.driver, duration=0)
 
     def drag(self, *paths):
-        """One pointer along each path of points: a finger on a phone, or where there are several. One point is a tap."""
+        """A pointer for each path of points: fingers on a phone, or if there are several. One point is a tap."""
         builder, kind = ActionBuilder(self.driver), "touch" if self.is_phone or len(paths) > 1 else "mouse"
         builder.devices[:] = [PointerInput(kind, f"{kind}{number}") for number in range(len(paths))]
         for pointer, (first, *rest) in zip(builder.devices, paths, strict=True):

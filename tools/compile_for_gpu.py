@@ -34,7 +34,8 @@ def check(recipe: Recipe, planned: dict[str, Any], name: str, devices: list[Any]
     sizes, config = tuple(part.get("mesh", planned["mesh"]).values()), published_config(recipe.base)
     mesh = Mesh(np.reshape(devices[: np.prod(sizes)], sizes), MESH_AXES, (AxisType.Auto,) * 3)
     layout, began = part.get("sampling_weights", "sharded"), time.monotonic()
-    recipe = recipe.replace(compute=dataclasses.replace(recipe.compute, sampling_weights=layout))
+    compute = dataclasses.replace(recipe.compute, sampling_weights=layout, unroll_decoding=part["unroll_decoding"])
+    recipe = recipe.replace(compute=compute)
     if name == "inference":
         program = compiled.lower_inference(recipe, config, mesh, "cuda")[0].compile()
     else:

@@ -55,18 +55,18 @@ def number_of_current(page):
 
 def on_screen(page, column, row):
     left, top, *_ = page.box("#map")
-    x, y = page.evaluate("(map.renderSync(), map.getPixelFromCoordinate(arguments[0]))", [column, -row])
+    x, y = page.script(f"map.renderSync(), map.getPixelFromCoordinate([{column}, {-row}])")
     return left + x, top + y
 
 
 def colour_at(page, column, row):
-    page.evaluate("new Promise((done) => (map.once('rendercomplete', () => done()), map.render()))")
+    page.script("new Promise((done) => (map.once('rendercomplete', () => done()), map.render()))")
     page.settle()
     return Image.open(io.BytesIO(page.driver.get_screenshot_as_png())).getpixel(on_screen(page, column, row))[:3]
 
 
 def load(page, name):
-    page.evaluate("tell('')")
+    page.script("tell('')")
     page.find("#file").send_keys(str(Path(name).resolve()))
     return page.until(lambda: page.text("#message"))
 
@@ -106,6 +106,37 @@ def test_verdicts_outlast_another_name_and_fewer_regions(review):
     assert verdicts(review.open("carried.html")) == "ar" * 5 + "a"
     review.click("[aria-current=true] [value='']")
     assert verdicts(review.open("carried.html")) == "-r" + "ar" * 4 + "a"
+
+
+def test_a_checked_area_never_swallows_a_region_that_a_later_page_lacks(page):
+    write_dates(three_regions())
+    predict(page="review.html")
+    page.open("review.html").press("ja")
+    page.click("#whole")
+    draw(page, "#check", (60, 44), (190, 44), (190, 100), (60, 100))
+    expected = truth_of(page.download("#save", "first.geojson"))
+    predict(page="review.html", threshold=0.95)
+    assert verdicts(page.open("review.html")) == "-"
+    np.testing.assert_array_equal(truth_of(page.download("#save", "second.geojson")), expected)
+
+
+def test_verdicts_that_were_never_saved_outlast_a_review_that_is_carried_over(review):
+    review.press("a")
+    saved = review.download("#save", "saved.geojson")
+    review.press("rr")
+    saved.write_text(saved.read_text().replace("accepted", "rejected"))
+    predict(page="review.html", verdicts=saved)
+    assert verdicts(review.open("review.html")) == "rrr" + "-" * 9
+
+
+def test_undo_in_a_sketch_takes_back_a_corner_and_no_verdict(review):
+    review.press("a")
+    review.click("#whole")
+    review.press("d")
+    for corner in [(20, 40), (60, 40), (100, 70), None, (60, 60), (20, 40)]:
+        review.drag([on_screen(review, *corner)]) if corner else review.press("z")
+    assert verdicts(review) == "a" + "-" * 11
+    assert review.script("marks().map(([, it]) => it.feature.geometry.coordinates[0].length)") == [4]
 
 
 def test_reviews_of_two_scenes_never_mix(review):
@@ -181,7 +212,7 @@ def test_a_click_on_an_outline_gives_its_card_and_leaves_the_swipe(review):
 
 def test_the_dates_move_together_by_drag_keys_and_pinch(review):
     def scale():
-        review.until(lambda: not review.evaluate("map.getView().getAnimating()"))
+        review.until(lambda: not review.script("map.getView().getAnimating()"))
         return on_screen(review, 1, 0)[0] - on_screen(review, 0, 0)[0]
 
     review.click("#show")
@@ -260,7 +291,7 @@ def test_a_folder_goes_through_a_review_to_a_corpus_of_exactly_its_masks(page, p
     def drawn_in(scene, bounds):
         page.choose("#scene", scene)
         mark = "outlines.getFeatures().find((it) => !regionByKey.has(it.getId()))"
-        [ring] = page.evaluate(f"{mark}.getGeometry().getCoordinates()")
+        [ring] = page.script(f"{mark}.getGeometry().getCoordinates()")
         shape = shapely.Polygon(np.multiply(ring, [[1, -1]]))
         assert shape.bounds == pytest.approx(bounds, abs=1)
         return features.rasterize([shape], (128, 192)) > 0

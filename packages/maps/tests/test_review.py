@@ -209,6 +209,27 @@ def test_a_new_region_in_a_checked_area_is_rejected_but_not_one_that_was_never_j
     np.testing.assert_array_equal(truth_of("again.gpkg"), truth_of(review))
 
 
+@pytest.mark.parametrize("model", [Brightening, Partial])
+def test_accepted_ground_never_becomes_no_change_as_its_region_shrinks_or_goes(model):
+    review = with_drawn(edited(["accepted"] * 3), box(0, 0, 192, 128), "checked area")
+    predict(model(), polygons="again.gpkg", threshold=0.8, verdicts=review)
+    change, known = truth_of("again.gpkg")
+    np.testing.assert_array_equal(known & ~change, ~(SURE | SMALL | UNSURE))
+
+
+def test_the_same_outline_keeps_its_verdict_whatever_was_drawn_in_it():
+    review = edited(["rejected", "", ""], box(10, 10, 40, 26))
+    predict(polygons="again.gpkg", verdicts=review)
+    np.testing.assert_array_equal(truth_of("again.gpkg"), truth_of(review))
+
+
+def test_a_review_does_not_label_other_imagery_of_the_same_ground():
+    review = edited(["accepted", "", ""])
+    write_dates(three_regions()[::-1])
+    with pytest.raises(InputError, match="a review of other imagery"):
+        build_corpus([SinglePair("before.tif", "after.tif", review)], Path("corpus"))
+
+
 def test_verdicts_stay_with_their_own_scene_of_a_folder():
     for number, brighter in enumerate((0, 1)):
         write_dates(three_regions() + brighter, {}, (f"A/{number}.tif", f"B/{number}.tif"))

@@ -21,6 +21,8 @@ from quakecd.maps.scenes import Scene
 
 LEAST_COVER, MOST_CONTRARY = 0.5, 0.1
 """The shares of a new region that a verdict must cover, and that the opposite one may."""
+SAME = 0.99
+"""The IoU from which two outlines are one."""
 _VERDICT = 2 + list(FIELDS["change"]).index(verdicts.FIELD)
 
 
@@ -61,31 +63,39 @@ class Review:
     def _judged_rows(self, scene: Scene, made: Features, settings: str) -> Iterator[Feature]:
         own = self._of_scene(pair := scene.pair)
         shapes, said, owners = self._on(pair.grid, own), self._said[own], self._owners[own]
-        unknown = shapely.union_all(shapes[said == UNREVIEWED]) if CHECKED in said else None
-        shapes[said == CHECKED] = shapely.difference(shapes[said == CHECKED], unknown)
-        tree = shapely.STRtree(shapes)
+        tree, is_checked, outlines = shapely.STRtree(shapes), said == CHECKED, shapes.copy()
+        shapes[is_checked] = shapely.difference(shapes[is_checked], shapely.union_all(shapes[said == UNREVIEWED]))
+        # Ground that was accepted or never judged must not become a checked area's "no change" when its polygon goes.
+        is_lost = np.isin(said, (ACCEPTED, UNREVIEWED)) & ~self._is_drawn[own]
         for row in scene.features():
             if row[0] == "change":
                 region = pair.grid.bring(shapely.from_wkb(row[1]), made.crs)
                 near = tree.query(region, "intersects")
-                verdict, agreeing = _verdict_on(region, shapes[near], said[near])
+                shared = shapely.area(shapes[near] & region)
+                is_same = (shared > SAME * shapely.area(shapes[near] | region)) & ~self._is_drawn[own[near]]
+                if is_same.any():
+                    verdict, agreeing = _as_stored(said[near[is_same][0]]), is_same
+                    is_lost[near[is_same]] = False
+                else:
+                    verdict, agreeing = _verdict_on(region, shapes[near], said[near])
                 row = (*row[:_VERDICT], verdict, *row[_VERDICT + 1 :])
-                self._placed.update(owners[near[agreeing]].tolist())
+                self._placed.update(owners[near[agreeing]].tolist() if verdict else ())
                 self._carried += bool(verdict)
             yield row
-        for number in np.flatnonzero(self._is_drawn[own] & ~shapely.is_empty(shapes)):
-            verdict, kind = str(said[number]) * (said[number] != DRAWN), self._kinds[owners[number]] or None
-            self._placed.add(int(owners[number]))
-            for part in shapely.get_parts(shapes[number]):
-                yield made.of_drawn(scene.map.stem, pair.grid, part, kind, verdict, settings)
+        outlines[is_checked] = shapely.difference(outlines[is_checked], shapely.union_all(outlines[is_lost]))
+        for number in np.flatnonzero(self._is_drawn[own] & ~shapely.is_empty(outlines)):
+            self._placed.add(owner := int(owners[number]))
+            for part in shapely.get_parts(outlines[number]):
+                kind = self._kinds[owner] or None
+                yield made.of_drawn(scene.map.stem, pair.grid, part, kind, _as_stored(said[number]), settings)
 
     def counts(self) -> dict[str, int]:
         """Of the review's polygons, and of the new regions that took a verdict."""
         return {"placed": len(self._placed), "unplaced": self._judged - len(self._placed), "regions": self._carried}
 
     def in_words(self) -> str:
-        placed, unplaced, regions = self.counts().values()
-        told = f"{placed} verdict(s) of {self.path} were placed, so {regions} region(s) are judged"
+        unplaced = self.counts()["unplaced"]
+        told = f"{len(self._placed)} verdict(s) of {self.path} were placed, so {self._carried} region(s) are judged"
         left = f"{unplaced} could not be placed, and remain only in that file"
         return f"warning: {told}. {left}." if unplaced else f"{told}. 0 could not be placed."
 
@@ -122,6 +132,10 @@ def _verdict_on(region: shapely.Polygon, shapes: np.ndarray, said: np.ndarray) -
         if cover >= LEAST_COVER and contrary <= MOST_CONTRARY and not is_held[differs].any():
             return verdict, agrees & (shapely.area(shared) > 0)
     return "", np.zeros(len(said), bool)
+
+
+def _as_stored(verdict: str) -> str:
+    return "" if verdict in (UNREVIEWED, DRAWN) else str(verdict)
 
 
 def _name(pair: Pair) -> str:

@@ -13,6 +13,8 @@ LEAST_TOLERANCE, GAP = 1.5, 0.25
 """In pixels, like every length here."""
 LEAST_FIT = 0.85
 """The IoU of a squared outline with the pixels. A circle's best square has 0.83."""
+LEAST_WALL = 6
+"""In tolerances, on average. Shorter walls are the stairs of a slanted one."""
 
 
 class Outliner:
@@ -43,36 +45,42 @@ class Outliner:
         """Best first. A thin shape has a finer tolerance, or little would be left."""
         tolerance = min(self._tolerance, region.area / region.length)
         if (matrix := self._to_ground) is not None:
-            square = squared(shapely.transform(region, lambda points: points @ matrix.T), tolerance)
-            for inset in (0, 0.5, 1):
+            on_ground = shapely.transform(region, lambda points: points @ matrix.T)
+            squares = [squared(on_ground, angle, tolerance) for angle in _directions(on_ground, tolerance)]
+            squares.sort(key=lambda it: (shapely.get_num_coordinates(it), (it ^ on_ground).area))
+            for square, inset in itertools.product(squares, (0, 0.5, 1)):
                 shape = square.buffer(-inset, join_style="mitre")
                 shape = shapely.transform(shape, lambda points: points @ np.linalg.inv(matrix).T)
-                if _fits(shape, region, 2 * self._tolerance):
+                if _fits(shape, region, self._tolerance):
                     yield shape
         yield region.simplify(tolerance)
 
 
-def squared(shape: shapely.Polygon, tolerance: float) -> shapely.Polygon:
-    """Walls along two perpendicular directions, each through the middle of its edge. Empty if there are none."""
-    reach = max(round(1.5 * tolerance), 1)
-    rings = [shapely.get_coordinates(ring.segmentize(1))[:-1] for ring in shapely.get_rings(shape)]
-    steps = [np.roll(ring, -reach, 0) - np.roll(ring, reach, 0) for ring in rings]
-    # Four times the angle is the same for all walls. A longer chord sees past the stairs of a slanted one.
-    chords = (np.roll(rings[0], 4 * reach, 0) - rings[0]) @ np.array([1, 1j])
-    angle = np.angle((chords**4).sum()) / 4
-    turn = np.array([[np.cos(angle), -np.sin(angle)], [np.sin(angle), np.cos(angle)]])
-    shell, *holes = (
-        _corners(ring @ turn, step @ turn, reach) @ turn.T for ring, step in zip(rings, steps, strict=True)
+def _directions(shape: shapely.Polygon, tolerance: float) -> list[float]:
+    """The angles that its walls may have: that of its edge on average, and that of the least rectangle around it."""
+    edge, box = (
+        shapely.get_coordinates(it.exterior) @ np.array([1, 1j])
+        for it in (shape.segmentize(1), shape.oriented_envelope)
     )
+    # Four times the angle is the same for all walls. A long chord sees past the stairs of a slanted one.
+    chords = np.roll(edge, round(6 * tolerance)) - edge
+    return [np.angle((chords**4).sum()) / 4, np.angle(box[1] - box[0])]
+
+
+def squared(shape: shapely.Polygon, angle: float, tolerance: float) -> shapely.Polygon:
+    """Walls along and across `angle`, each through the middle of its edge. Empty if there are none."""
+    turn = np.array([[np.cos(angle), -np.sin(angle)], [np.sin(angle), np.cos(angle)]])
+    rings = (shapely.get_coordinates(ring.segmentize(1))[:-1] for ring in shapely.get_rings(shape))
+    shell, *holes = (_corners(ring @ turn, max(round(1.5 * tolerance), 1)) @ turn.T for ring in rings)
     if len(shell) < 4:
         return shapely.Polygon()
     square = shapely.Polygon(shell, [hole for hole in holes if len(hole) >= 4])
     return square if square.is_valid else shapely.Polygon()
 
 
-def _corners(ring: Points, steps: Points, reach: int) -> Points:
-    """Of a ring that is turned so that its walls lie along the axes. `steps` are its tangents."""
-    across = np.abs(steps).argmin(1)
+def _corners(ring: Points, reach: int) -> Points:
+    """Of a ring that is turned so that its walls lie along the axes. Its tangents span `reach` points each way."""
+    across = np.abs(np.roll(ring, -reach, 0) - np.roll(ring, reach, 0)).argmin(1)
     while len(starts := np.flatnonzero(across != np.roll(across, 1))) >= 4:
         walls = [np.arange(*ends) % len(ring) for ends in itertools.pairwise([*starts, starts[0] + len(ring)])]
         places = np.array([np.median(ring[wall, across[wall[0]]]) for wall in walls])
@@ -84,9 +92,11 @@ def _corners(ring: Points, steps: Points, reach: int) -> Points:
     return np.zeros((0, 2))
 
 
-def _fits(shape: shapely.Geometry, region: shapely.Polygon, most_distance: float) -> bool:
+def _fits(shape: shapely.Geometry, region: shapely.Polygon, tolerance: float) -> bool:
     if shape.geom_type != "Polygon" or shape.is_empty:
         return False
-    shared = (shape & region).area
-    is_near = shapely.hausdorff_distance(shape.exterior, region.exterior) <= most_distance
+    corners, shared = len(shape.exterior.coords) - 1, (shape & region).area
+    if corners > 4 and shape.exterior.length < LEAST_WALL * tolerance * corners:
+        return False
+    is_near = shapely.hausdorff_distance(shape.exterior, region.exterior) <= 2 * tolerance
     return is_near and shared >= LEAST_FIT * (shape.area + region.area - shared)

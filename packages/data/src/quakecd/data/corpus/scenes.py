@@ -125,7 +125,8 @@ def _read_group(context: _Context, scenes: Sequence[Scene]) -> Iterator[tuple[Sc
 
     @functools.cache
     def read_labels(file: str, options: ReadOptions, words: tuple[str, ...]) -> Marks:
-        names = SceneNames(_names(scenes[0]), frozenset(context.peers.get(file, ())))
+        peers = frozenset(context.peers.get(file, ()))
+        names = SceneNames(_names(scenes[0]), peers, lambda: find_pair(options).imagery_id)
         naming = dataclasses.replace(options, change_values=words)
         return Marks.read(file, find_pair(options).grid, imagery, naming, names=names)
 

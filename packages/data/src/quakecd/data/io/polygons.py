@@ -13,7 +13,7 @@ from rasterio import features
 from rasterio.crs import CRS
 
 from quakecd.data.errors import InputError
-from quakecd.data.io import verdicts
+from quakecd.data.io import review_settings, verdicts
 from quakecd.data.io.grids import Grid, is_on_earth
 from quakecd.data.io.names import POLYGON_SUFFIXES, folded
 from quakecd.data.io.verdicts import UNNAMED, SceneNames
@@ -75,6 +75,13 @@ def read_polygons(
         raise elsewhere from error
     if not len(tree.query(grid.outline)) and not (said and names.peers > names.own):
         raise elsewhere
+    stated = [*map(review_settings.imagery_in, columns.get(review_settings.FIELD, blank))]
+    ids = {stated[owners[it]] for it in tree.query(grid.outline)} - {""}
+    if none.is_reviewed and ids and names.imagery_id and names.imagery_id() not in ids:
+        raise InputError(
+            f"{path} is a review of other imagery than {imagery}. Give the files that were predicted. "
+            f"If these show the same, delete the review's field `{review_settings.FIELD}`."
+        )
     return none._replace(
         tree=tree, attributes=[values[it] for it in owners], verdicts=said and [said[it] for it in owners]
     )

@@ -1,7 +1,7 @@
 """Polygons that someone reviewed, as labels, however an editor renamed or retyped their fields."""
 
 import difflib
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -28,6 +28,7 @@ class SceneNames(NamedTuple):
 
     own: frozenset[str] = frozenset()
     peers: frozenset[str] = frozenset()
+    imagery_id: Callable[[], str] | None = None
 
 
 UNNAMED = SceneNames()

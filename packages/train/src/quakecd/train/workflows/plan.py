@@ -98,7 +98,9 @@ class _Planner:
         arguments, mesh = self.arguments[name], AbstractMesh(sizes, MESH_AXES)
         gathered = gathers_for_sampling(shape, arguments, mesh, self.chip.usable, fused=self.fused)
         unrolled = unrolls_for_sampling(shape, arguments, mesh, self.chip.usable, fused=self.fused, gathered=gathered)
-        memory = memory_by_part(shape, arguments, mesh, fused=self.fused, gathered=gathered, unrolled=unrolled)
+        layout = {"fused": self.fused, "gathered": gathered, "unrolled": unrolled}
+        # Products that are kept by default only fill what is spare.
+        memory = memory_by_part(shape, arguments, mesh, **layout, kept=self.recipe.compute.keep_products or 0)
         model, total = arguments.frozen.model(arguments.learner.weights), sum(memory.values())
         load = Workload.of(model, arguments.batch.prompt.side, cached=self.recipe.cache_features)
         return {

@@ -1,13 +1,15 @@
 // Keys and buttons.
 function judge(verdict) {
+  if (chosenMark) return chooseMark(null);
   if (drawing || !current || shownShare(current) <= 0.6) return visit(current ?? firstInView());
-  change([[current.key, { verdict }]]);
+  setVerdict(current.key, verdict);
   if (verdict) step(1);
 }
 
 const firstInView = () => ordered.find((region) => shownShare(region) > 0);
 const step = (by) => visit(current ? ordered[ordered.indexOf(current) + by] : firstInView());
 const toggle = (tool) => useTool($(`#${tool}`).ariaPressed == "true" ? null : tool);
+const takeBack = () => (drawing && isSketching ? drawing.removeLastPoint() : undo());
 const deleteMark = () => chosenMark && change([[chosenMark, {}]]);
 const KEYS = new Map(Object.entries({
   a: () => judge("accepted"),
@@ -15,7 +17,7 @@ const KEYS = new Map(Object.entries({
   u: () => judge(""),
   j: () => step(1),
   k: () => step(-1),
-  z: undo,
+  z: takeBack,
   s: save,
   d: () => toggle("draw"),
   c: () => toggle("check"),
@@ -41,7 +43,7 @@ list.onscroll = followList;
 for (const button of document.querySelectorAll(".about")) button.onclick = () => $("dialog").showModal();
 $("#message").onclick = () => tell("");
 $("#order").onchange = sort;
-$("#undo").onclick = undo;
+$("#undo").onclick = takeBack;
 $("#save").onclick = save;
 $("#load").onclick = () => $("#file").click();
 $("#file").onchange = ({ target }) => target.files[0] && load(target.files[0]).then(() => (target.value = ""));

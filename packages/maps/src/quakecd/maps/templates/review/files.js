@@ -16,6 +16,7 @@ function save() {
   const href = URL.createObjectURL(new Blob([text], { type: "application/geo+json" }));
   Object.assign(document.createElement("a"), { href, download: `${data.name}.geojson` }).click();
   isSaved = true;
+  kept((storage) => scenes.forEach(({ key }) => storage.setItem(`saved:${key}`, Date.now())));
 }
 
 // An editor may change the case of a field's name, and may write `settings` as an object.
@@ -56,19 +57,24 @@ async function load(file) {
     findScenes(polygons);
     if (!polygons.some((it) => it.scene)) throw new RangeError("is a review of other imagery");
   } catch (error) {
-    return tell(`Nothing was loaded: ${file.name} ${error instanceof RangeError ? error.message : "is not a review in GeoJSON"}.`);
+    return tell(`Nothing was loaded: ${file.name} ${error instanceof RangeError ? error.message : "is not a review in GeoJSON. Give other formats to quakecd predict --verdicts"}.`);
   }
   const isWork = ({ verdict, feature }) => verdict || isDrawn(feature);
   const own = polygons.filter((it) => it.scene).map((it) => ({ ...it, key: keyOf(it.scene, it.feature.geometry) }));
   // Without a polygon that was never judged, a checked area would call that ground unchanged.
   const checked = new Set(own.filter((it) => it.verdict == CHECKED).map((it) => it.scene));
   const taken = own.filter((it) => (regionByKey.has(it.key) ? it.verdict : isWork(it) || checked.has(it.scene)));
-  change(taken.map(({ key, verdict, feature }) => [key, regionByKey.has(key) ? { verdict } : { verdict, feature }]));
+  const areas = own.filter((it) => it.verdict == CHECKED).map((it) => outlinesUnder(it.scene, onMap(it.scene, it.feature.geometry)));
+  const changes = new Map(areas.flat());
+  for (const { key, verdict, feature } of taken) {
+    changes.set(key, { verdict, feature: regionByKey.has(key) ? (changes.get(key) ?? work.get(key))?.feature : feature });
+  }
+  change([...changes]);
   const cardless = taken.filter((it) => it.verdict && !isDrawn(it.feature) && !regionByKey.has(it.key)).length;
   const elsewhere = polygons.filter((it) => !it.scene && isWork(it)).length;
   tell([
     `Loaded ${taken.filter(isWork).length} from ${file.name}.`,
-    cardless ? `${cardless} have no card here, and are kept as they are; quakecd predict --verdicts matches them by overlap.` : "",
+    cardless ? `${cardless} have no card here, and are added beside the regions. If you reshaped them, train on that file itself, or give it to quakecd predict --verdicts.` : "",
     elsewhere ? `${elsewhere} are of other scenes, and are left out, so keep that file.` : "",
   ].join(" ").trim());
 }

@@ -20,7 +20,7 @@ function buildCard(region) {
   $("blockquote small", card).textContent = AGREEMENT[region.trace_agrees];
   $("details", card).ontoggle = () => paint($("details .chips", card), region, region.window);
   card.onclick = () => choose(region);
-  for (const button of card.querySelectorAll("button")) button.onclick = () => change([[region.key, { verdict: button.value }]]);
+  for (const button of card.querySelectorAll("button")) button.onclick = () => setVerdict(region.key, button.value);
   nearView.observe(card);
 }
 

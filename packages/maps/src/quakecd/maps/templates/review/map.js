@@ -5,9 +5,9 @@ const LOOKS = {
   removed: { label: "removed" },
   other: { label: isPair ? "changed" : "found" },
   accepted: { label: "accepted", fill: "30" },
-  rejected: { label: "rejected", lineDash: [3, 4] },
+  rejected: { label: "rejected", lineDash: [3, 4], border: "dotted" },
   drawn: { label: "drawn", fill: "30" },
-  checked: { label: "checked area", lineDash: [9, 6] },
+  checked: { label: "checked area", lineDash: [9, 6], border: "dashed" },
 };
 const HINTS = {
   draw: "Outline what was missed, corner by corner. End on the first corner.",
@@ -34,7 +34,7 @@ const map = new ol.Map({
   keyboardEventTarget: document,
   moveTolerance: 4,
 });
-let scene = null, drawing = null, chosenMark = null;
+let scene = null, drawing = null, isSketching = false, chosenMark = null;
 
 function lookOf(key, feature) {
   const verdict = verdictOf(key);
@@ -73,7 +73,7 @@ function showScene(wanted) {
 }
 
 function showWholeScene() {
-  map.getView().fit(scene.extent);
+  map.getView().fit(scene.extent, { padding: [32, 0, 0, 0] });
 }
 
 function showOutlines() {
@@ -116,11 +116,16 @@ function useTool(tool) {
   if (!drawing) return;
   showPolygons(true);
   map.addInteraction(drawing);
+  drawing.on(["drawstart", "drawend", "drawabort"], ({ type }) => {
+    isSketching = type == "drawstart";
+    $("#undo").disabled = !isSketching && !undoable.length;
+  });
   drawing.on("drawend", ({ feature: sketch }) => {
     if (sketch.getGeometry().getArea() < 1) return;
     const verdict = tool == "check" ? CHECKED : "";
     const geometry = { type: "Polygon", coordinates: moved(sketch.getGeometry().getCoordinates(), (point) => toGround(scene, point)) };
-    change([[keyOf(scene, geometry), { verdict, feature: { type: "Feature", properties: {}, geometry } }]]);
+    const entry = { verdict, feature: { type: "Feature", properties: {}, geometry } };
+    change([[keyOf(scene, geometry), entry], ...(verdict ? outlinesUnder(scene, sketch.getGeometry()) : [])]);
   });
 }
 
@@ -137,10 +142,10 @@ map.on("click", ({ pixel }) => {
   else chooseMark(key, key && map.getCoordinateFromPixel([pixel[0], pixel[1] - 28]));
 });
 
-for (const [name, { label, lineDash }] of Object.entries(LOOKS)) {
+for (const [name, { label, border }] of Object.entries(LOOKS)) {
   if (["built", "removed", "other"].includes(name) && !regions.some((region) => region.kind == name)) continue;
   const item = document.createElement("span"), swatch = document.createElement("i");
-  Object.assign(swatch.style, { color: colourOf(name), borderStyle: lineDash ? "dashed" : "solid" });
+  Object.assign(swatch.style, { color: colourOf(name), borderStyle: border ?? "solid" });
   item.append(swatch, label);
   $("#scale").before(item);
 }

@@ -34,14 +34,29 @@ function change(changes) {
   write(differing);
 }
 
+function setVerdict(key, verdict) {
+  change([[key, { feature: work.get(key)?.feature, verdict }]]);
+}
+
 function undo() {
   const changes = undoable.pop();
   if (!changes) return;
   write(changes);
-  if (changes.length == 1) visit(regionByKey.get(changes[0][0]));
+  const [key] = changes[0];
+  if (regionByKey.has(key)) return changes.length == 1 && visit(regionByKey.get(key));
+  if (sceneOfKey(key).key == scene.key) return;
+  showScene(sceneOfKey(key));
+  choose(null);
 }
 
-// What the page was made with, and over that whatever the browser has kept since.
+// If a later page lacks a region, a checked area would call its ground unchanged. So the browser keeps its outline too.
+function outlinesUnder(scene, area) {
+  return regions.filter((region) => region.scene == scene && area.intersectsExtent(region.extent)).map(({ key, feature, pixels, kind }) => (
+    [key, { verdict: verdictOf(key), feature: { ...feature, properties: { pixels, kind } } }]
+  ));
+}
+
+// What the page was made with, and over that what the browser keeps, unless that was saved before the page's review was.
 function restore() {
   work.clear();
   for (const { key, verdict } of regions) if (verdict) work.set(key, { verdict });
@@ -49,7 +64,7 @@ function restore() {
   kept((storage) => {
     for (const key of Object.keys(storage).filter(sceneOfKey)) {
       const entry = JSON.parse(storage.getItem(key));
-      if (entry.time > data.reviewedAt) work.set(key, entry);
+      if (entry.time > Math.min(data.reviewedAt, storage.getItem(`saved:${sceneOfKey(key).key}`))) work.set(key, entry);
     }
   });
   showWork();
