@@ -6,13 +6,14 @@ from collections.abc import Iterator
 import numpy as np
 import shapely
 from jaxtyping import Float
+from shapely import affinity
 
 type Points = Float[np.ndarray, "_points 2"]
 
 LEAST_TOLERANCE, GAP = 1.5, 0.25
 """In pixels, like every length here."""
-LEAST_FIT = 0.85
-"""The IoU of a squared outline with the pixels. A circle's best square has 0.83."""
+LEAST_FITS = 0.78, 0.85
+"""The IoU of a squared outline with the pixels, for a house of a few leaves and for a larger one. A circle has 0.83."""
 LEAST_WALL = 6
 """In tolerances, on average. Shorter walls are the stairs of a slanted one."""
 
@@ -47,6 +48,8 @@ class Outliner:
         if (matrix := self._to_ground) is not None:
             on_ground = shapely.transform(region, lambda points: points @ matrix.T)
             squares = [squared(on_ground, angle, tolerance) for angle in _directions(on_ground, tolerance)]
+            box = on_ground.oriented_envelope
+            squares.append(affinity.scale(box, *[np.sqrt(on_ground.area / box.area)] * 2, origin=on_ground.centroid))
             squares.sort(key=lambda it: (shapely.get_num_coordinates(it), (it ^ on_ground).area))
             for square, inset in itertools.product(squares, (0, 0.5, 1)):
                 shape = square.buffer(-inset, join_style="mitre")
@@ -99,4 +102,5 @@ def _fits(shape: shapely.Geometry, region: shapely.Polygon, tolerance: float) ->
     if corners > 4 and shape.exterior.length < LEAST_WALL * tolerance * corners:
         return False
     is_near = shapely.hausdorff_distance(shape.exterior, region.exterior) <= 2 * tolerance
-    return is_near and shared >= LEAST_FIT * (shape.area + region.area - shared)
+    least_fit = np.clip(1 - 1.5 * tolerance / np.sqrt(region.area), *LEAST_FITS)
+    return is_near and shared >= least_fit * (shape.area + region.area - shared)
