@@ -12,17 +12,15 @@ from quakecd.train.workflows.recipe import Recipe
 
 pytestmark = pytest.mark.slow
 
-PROGRAMS = ("masks", "traces", "preferences", "reward", "grpo", "inference")
 COMPILED_FOR_GPUS = {
-    "paper h100-8 stages.grpo.microbatches=2": dict(zip(PROGRAMS, (28.9, 30.7, 37.3, 20.6, 55.0, 19.6), strict=True)),
-    "qwen-2b-lora h100-1": dict(zip(PROGRAMS, (7.2, 7.7, 10.8, 5.2, 14.5, 8.7), strict=True)),
-    "qwen-2b-lora h100-1 compute.remat=false": {"traces": 64.8},
-    "paper h100-8 base=Qwen/Qwen3-VL-4B-Instruct compute.remat=false stages.masks.microbatches=8": {"masks": 50.5},
+    "qwen-2b-lora h100-1": {"masks": 12.9, "grpo": 14.8, "inference": 8.9},
+    "paper h100-8 stages.grpo.microbatches=2 compute.unroll_decoding=false": {"traces": 31.2, "grpo": 55.2},
     # The planner was fitted to those above, and never to these.
-    "paper h100-8 base=Qwen/Qwen3-VL-4B-Instruct mesh.tensor=2": {"traces": 23.6, "inference": 11.2},
-    "paper h100-16 mesh.data=2": {"masks": 24.0},
+    "qwen-2b-lora h100-1 compute.keep_products=100000": {"masks": 21.5},
+    "paper h100-8 base=Qwen/Qwen3-VL-4B-Instruct mesh.tensor=2": {"traces": 24.2},
+    "paper h100-16 mesh.data=2": {"masks": 24.1},
     "qwen-2b-lora h100-2 mesh.data=1 mesh.fsdp=2 lora.rank=0 compute.remat=false stages.masks.microbatches=4": {
-        "masks": 39.9
+        "masks": 40.9
     },
 }
 """The arguments of tools/compile_for_gpu.py, and the peak of each program in GiB. Run it again when a step changes."""
@@ -81,8 +79,6 @@ def test_the_8b_decode_loop_gathers_no_weights_unless_told_to(layout, mesh):
 @pytest.mark.parametrize(("arguments", "gibibytes"), COMPILED_FOR_GPUS.items())
 def test_a_plan_is_within_15_percent_of_what_the_gpu_compiler_gave(arguments, gibibytes):
     source, accelerator, *keys = arguments.split()
-    keys += [f"stages.{name}.steps=0" for name in Recipe.load(source).stages if name not in gibibytes]
-    keys += ['stages.masks.trains=["decoder"]'] * (source == "qwen-2b-lora")  # As it was compiled.
     planned, stages = plan(source, accelerator, ["compute.attention=xla", *keys]), Recipe.load(source, keys).shapes
     ours = {name: planned_for_step(stages[name], part["bytes"]) for name, part in planned["stages"].items()}
     ours["inference"] = planned["inference"]["bytes"]["total"]

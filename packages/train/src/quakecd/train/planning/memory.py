@@ -61,7 +61,9 @@ def memory_by_part(
         else 0
     )
     spare = parts["gradients"] + parts["activations"] - step.forward(prompts, shape.answers)
-    return parts | {"sampling_copy": max(0.0, copy - spare)}
+    # The cache is freed before the update too. By the GPU compiler's peaks, about half of its memory is used again.
+    reused = min(parts["cache"], spare) / 2 if shape.trains else 0.0
+    return parts | {"cache": parts["cache"] - reused, "sampling_copy": max(0.0, copy - spare + reused)}
 
 
 def sampling_bytes(policy: Policy, mesh: AbstractMesh, *, gathered: bool, unrolled: bool) -> float:
