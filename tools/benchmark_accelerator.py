@@ -20,6 +20,7 @@ from accelerator import counts, timings, workloads
 
 from quakecd.train.distributed import hosts
 from quakecd.train.models.families import families
+from quakecd.train.planning.accelerators import SHARE_VARIABLES
 
 PARTS = {"lora": timings.sft, "full": timings.sft, "decoding": timings.decoding, "grpo": timings.grpo}
 TOP_KERNELS = 5
@@ -62,7 +63,8 @@ def main() -> None:
     python = options.torch or (importlib.util.find_spec("torch") and sys.executable)
     # JAX then takes memory as it needs it, so the peer, which goes first, has the device to itself.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false" if python else "true")
-    os.environ.setdefault("XLA_CLIENT_MEM_FRACTION", "0.92")
+    if not any(map(os.environ.get, SHARE_VARIABLES)):
+        os.environ[SHARE_VARIABLES[0]] = "0.92"
     hosts.join()
     print(f"{jax.device_count()} x {jax.devices()[0].device_kind}, jax {jax.__version__}")
 

@@ -90,6 +90,20 @@ def test_a_resume_falls_back_from_a_damaged_checkpoint_to_the_one_before(part, f
     assert saving.saved_steps(folder) == [2]
 
 
+def test_a_check_holds_one_shard_of_stacked_layers_at_a_time(folder, monkeypatch):
+    sharding = jax.NamedSharding(MeshShape(data=1, fsdp=2, tensor=2).build(), jax.P(None, "fsdp", "tensor"))
+    layers = jax.device_put(np.random.default_rng(0).random((3, 8, 6), np.float32), sharding)
+    with Saver(folder) as saver:
+        saver.save(Progress(step=1), {"w": layers})
+    shapes, checksum = [], checksums._checksum
+    monkeypatch.setattr(checksums, "CHUNK_BYTES", 100)
+    monkeypatch.setattr(
+        checksums, "_checksum", lambda piece, *more: shapes.append(piece.shape) or checksum(piece, *more)
+    )
+    assert saving.resume_from(folder, pytest.fail) == Progress(step=1)
+    assert shapes == [(2, 4, 3), (1, 4, 3)] * 4
+
+
 def test_a_save_reads_no_array_back_and_its_checksums_are_the_same_on_any_mesh(folder, monkeypatch):
     rng, mesh = np.random.default_rng(0), MeshShape(data=2, tensor=2).build()
     arrays = {"w": rng.normal(size=(8, 3, 6)).astype(np.float32), "h": rng.normal(size=(4, 2)).astype("bfloat16")}

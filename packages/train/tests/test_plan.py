@@ -112,7 +112,7 @@ def test_small_chips_split_the_model_by_heads_for_sampling_and_for_inference():
 def test_a_run_settles_the_layout_by_the_memory_of_its_own_devices(monkeypatch):
     recipe, chosen = Recipe.load("paper", ["stages.preferences.batch=4"]), []
     for room in (40e9, 20e9):
-        monkeypatch.setattr("quakecd.train.workflows.plan.usable_bytes", lambda room=room: room)
+        monkeypatch.setattr("quakecd.train.planning.accelerators.usable_bytes", lambda room=room: room)
         settled = with_layout(recipe, published_config(recipe.base), "preferences", recipe.mesh.build())
         chosen.append(settled.compute.sampling_weights)
     assert chosen == ["gathered", "sharded"]
@@ -176,8 +176,7 @@ def test_a_peak_is_known_only_for_the_very_kind(kind, peak, monkeypatch):
 
 
 @pytest.mark.parametrize(("gibibytes", "windows"), [(8, 16), (128, 128), (np.inf, 4)])
-def test_a_larger_device_predicts_more_windows_at_once(gibibytes, windows, monkeypatch):
+def test_a_larger_device_predicts_more_windows_at_once(gibibytes, windows):
     recipe = Recipe.load("qwen-2b-lora")
     policy = jax.eval_shape(lambda: random_policy(recipe, published_config(recipe.base)))
-    monkeypatch.setattr(layouts, "usable_bytes", lambda: gibibytes * 2**30)
-    assert layouts.windows_at_once(policy, MeshShape().build()) == windows
+    assert layouts.windows_at_once(policy, MeshShape().build(), gibibytes * 2**30) == windows

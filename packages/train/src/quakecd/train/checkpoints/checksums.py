@@ -4,10 +4,11 @@ Those of arrays are taken where the arrays lie, so a save reads nothing back. At
 """
 
 import functools
+import itertools
 import json
 import math
 import zlib
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -21,7 +22,7 @@ from quakecd.data.work import Team
 from quakecd.train.distributed.folders import children, write_json
 
 FILE, FORMAT = "checksums.json", 2
-CHUNK_BYTES, THREADS = 2**24, 8
+CHUNK_BYTES, THREADS = 2**24, 4
 DATA = "d"
 """TensorStore's folders of array data."""
 _DAMAGE = ("DATA_LOSS", "NOT_FOUND", "OUT_OF_RANGE", "INVALID_ARGUMENT", "FAILED_PRECONDITION")
@@ -83,16 +84,17 @@ def _checks(checkpoint: Path, stored: Any, parts: Collection[str]) -> dict[str, 
     }
 
 
-def _checksum(array: Any, xp: Any, first: int = 0) -> Any:
-    """The sum of each element's folded bits times `2 * index + 1`, modulo 2**32. `first` is the first one's index.
+def _checksum(array: Any, xp: Any, corner: Sequence[int] = (), whole: Sequence[int] = ()) -> Any:
+    """The sum of each element's folded bits times `2 * index + 1`, modulo 2**32. It may be a piece of a `whole`.
 
     A change to any one element changes it, and pieces add up, so it does not depend on the mesh.
     """
     array = xp.atleast_1d(array)
     bits = array.view(f"uint{8 * array.dtype.itemsize}").astype(np.uint32)
-    factors: Any = np.uint32((2 * first + 1) % 2**32)
+    factors: Any = np.uint32(1)
     for axis, index in enumerate(xp.indices(array.shape, np.uint32, sparse=True)):
-        factors = factors + index * np.uint32(2 * math.prod(array.shape[axis + 1 :]) % 2**32)
+        stride = np.uint32(2 * math.prod((whole or array.shape)[axis + 1 :]) % 2**32)
+        factors = factors + (index + np.uint32(corner[axis] if corner else 0)) * stride
     return ((bits ^ bits >> 16) * factors).sum(dtype=np.uint32)
 
 
@@ -102,7 +104,7 @@ def _on_devices(parts: Any) -> Sums:
 
 
 def _stored_checksum(folder: Path, name: str) -> int | None:
-    """It is read a row of chunks at a time."""
+    """It is read a chunk at a time."""
     import tensorstore
     from orbax.checkpoint._src.serialization.tensorstore_utils import build_kvstore_tspec
 
@@ -112,11 +114,14 @@ def _stored_checksum(folder: Path, name: str) -> int | None:
         array: Any = tensorstore.open(spec, read=True).result()
         if not array.ndim:
             return int(_checksum(array.read().result(), np))
-        rows, each = array.chunk_layout.read_chunk.shape[0], math.prod(array.shape[1:])
-        pieces = (
-            array[row : min(row + rows, array.shape[0])].read().result() for row in range(0, array.shape[0], rows)
-        )
-        return sum(int(_checksum(piece, np, number * rows * each)) for number, piece in enumerate(pieces)) % 2**32
+        total, chunk = 0, array.chunk_layout.read_chunk.shape
+        for corner in itertools.product(*map(range, [0] * array.ndim, array.shape, chunk)):
+            spans = (slice(at, min(at + side, end)) for at, side, end in zip(corner, chunk, array.shape, strict=True))
+            piece = array[tuple(spans)].read().result()
+            rows = max(CHUNK_BYTES // piece[0].nbytes, 1)  # The sum's own arrays are thrice what it is given.
+            for row in range(0, len(piece), rows):
+                total += int(_checksum(piece[row : row + rows], np, (corner[0] + row, *corner[1:]), array.shape))
+        return total % 2**32
     except ValueError as error:
         if str(error).startswith(_DAMAGE):
             return None

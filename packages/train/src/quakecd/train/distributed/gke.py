@@ -18,8 +18,7 @@ NODE_LABELS = {
 }
 CHIPS_PER_HOST = 4
 RESTARTS = 20
-BAD_INPUT = 2
-"""The exit status that no restart can mend."""
+"""After any failure: a bucket's passing error exits as bad input does."""
 LONGEST_NAME = 40
 """A pod's host name adds the numbers of its slice and its host, within DNS's 63 characters."""
 
@@ -50,10 +49,12 @@ def gke(
     pod = _pod(command, image, environment, labels) | (
         {"serviceAccountName": service_account} if service_account else {}
     )
+    unkept = "warning: a pod's disk is lost with it. Give a gs:// output.\n" * ("gs://" not in " ".join(command))
     return Launch(
         [["kubectl", "create", "--filename=-", *options]],
         given=json.dumps(_job_set(name, slices, hosts, pod), indent=1),
-        note=f"To follow it: kubectl logs -f job/{name}-slice-0. To save and stop it: kubectl delete jobset {name}",
+        note=f"{unkept}To follow it: kubectl logs -f job/{name}-slice-0. "
+        f"To save and stop it: kubectl delete jobset {name}",
     )
 
 
@@ -94,9 +95,6 @@ def _job_set(name: str, slices: int, hosts: int, pod: dict[str, Any]) -> dict[st
         "completions": hosts,
         "completionMode": "Indexed",
         "backoffLimit": 0,
-        "podFailurePolicy": {
-            "rules": [{"action": "FailJob", "onExitCodes": {"operator": "In", "values": [BAD_INPUT]}}]
-        },
         "template": {"spec": pod},
     }
     return {
@@ -107,10 +105,7 @@ def _job_set(name: str, slices: int, hosts: int, pod: dict[str, Any]) -> dict[st
             "annotations": {"alpha.jobset.sigs.k8s.io/exclusive-topology": "cloud.google.com/gke-nodepool"},
         },
         "spec": {
-            "failurePolicy": {
-                "maxRestarts": RESTARTS,
-                "rules": [{"name": "badInput", "action": "FailJobSet", "onJobFailureReasons": ["PodFailurePolicy"]}],
-            },
+            "failurePolicy": {"maxRestarts": RESTARTS},
             "replicatedJobs": [{"name": "slice", "replicas": slices, "template": {"spec": job}}],
         },
     }

@@ -20,11 +20,12 @@ from quakecd.data.io.review_settings import ReviewSettings
 from quakecd.maps.calibration import UNCALIBRATED, Calibration
 from quakecd.maps.prediction import Attention, Prediction
 from quakecd.train.checkpoints.model_folder import ModelAndTokenizer
-from quakecd.train.distributed.batching import Lazy, in_batches
+from quakecd.train.distributed.batching import WINDOWS_PER_DEVICE, Lazy, in_batches
 from quakecd.train.distributed.sharding import shards
 from quakecd.train.inference.loading import load_for_inference
 from quakecd.train.models.hub import GENERAL, names_wheel_model
-from quakecd.train.planning.layouts import windows_at_once
+from quakecd.train.planning.accelerators import usable_bytes
+from quakecd.train.planning.layouts import MARGIN, windows_at_once
 from quakecd.train.policy.confidence import leaf_confidence, refine_edges
 from quakecd.train.policy.image_attention import image_attention
 from quakecd.train.policy.policy import Policy
@@ -53,7 +54,7 @@ class Predictor:
         self.window, self.refines = settings.dialect.window, refine and settings.decoding.refine_edges
         self.images: int = settings.images
         self.trained_ground, self.terms = model.trained_ground, model.terms
-        self._per_device = windows_at_once(model.policy, mesh)
+        self._per_device, self._most_asked = windows_at_once(model.policy, mesh, MARGIN * usable_bytes()), 1
         self.batch = shards("batch", mesh) * self._per_device
         self.grain = model.policy.codec.leaf / (2 if self.refines else 1)
         self._query: Query | None = None
@@ -110,8 +111,10 @@ class Predictor:
         prompt = self._model.prompts(pairs, [queries[text] for text in texts])
         rows = Lazy(range(len(pairs)), lambda row: jax.tree.map(operator.itemgetter(row), prompt))
         options = {"samples": self._samples, "refine": self.refines, "with_attention": self.with_attention}
-        # The cache stays as large as was planned for.
-        per_device = max(self._per_device // self._samples, 1)
+        # A small job is not padded to a large device's batch, and a large one's last batch is not compiled again.
+        self._most_asked = max(self._most_asked, -(-len(pairs) // shards("batch", self._mesh)))
+        needed = max(2 ** (self._most_asked - 1).bit_length(), WINDOWS_PER_DEVICE)
+        per_device = max(min(self._per_device // self._samples, needed), 1)  # The cache stays as was planned.
         found = in_batches(functools.partial(_predict, self._model.policy, **options), rows, self._mesh, per_device)
         traces, answers = ([*map(self._model.detokenize, ids)] for ids in (found.trace, found.text))
         return found._replace(trace=[*map(str.strip, traces)], text=answers)

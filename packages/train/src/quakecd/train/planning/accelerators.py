@@ -5,6 +5,9 @@ import os
 
 import jax
 
+from quakecd.data.errors import InputError
+from quakecd.train.distributed import hosts
+
 GIB = 2**30
 TPU_SHARE = 0.9
 GPU_SHARE = 0.75
@@ -44,7 +47,10 @@ class Accelerator:
     def usable(self) -> float:
         """The bytes that a program can count on."""
         of_gpu = next(filter(None, map(os.environ.get, SHARE_VARIABLES)), GPU_SHARE)
-        return (TPU_SHARE if self.is_tpu else float(of_gpu)) * self.memory
+        try:
+            return (TPU_SHARE if self.is_tpu else float(of_gpu)) * self.memory
+        except ValueError as error:
+            raise InputError(f"{' or '.join(SHARE_VARIABLES)} is {of_gpu!r}. Give a share, such as 0.9.") from error
 
     def link_among(self, devices: int) -> float:
         """The rate of a collective over so many. Each host's GPUs share the work of its network links."""
@@ -85,3 +91,8 @@ def peak_flops() -> float | None:
 def usable_bytes() -> float:
     """On each of this program's devices. Infinite where the device does not say, as a CPU does not."""
     return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", float("inf"))
+
+
+def least_usable_bytes() -> float:
+    """Over all hosts, which must each call this. Programs that they run together are chosen by it."""
+    return min(hosts.team().each(usable_bytes))

@@ -10,14 +10,13 @@ from jax.sharding import AbstractMesh, Mesh
 from quakecd.train.distributed.batching import WINDOWS_PER_DEVICE, windows_per_device
 from quakecd.train.distributed.sharding import MESH_AXES, shards
 from quakecd.train.models.attention import is_fused
-from quakecd.train.planning.accelerators import usable_bytes
 from quakecd.train.planning.divisibility import divisors, widest_splits
 from quakecd.train.planning.memory import Arguments, inference_memory, memory_by_part
 from quakecd.train.planning.work import StepShape
 from quakecd.train.policy.policy import Policy
 
-MARGIN = 0.9
-"""The share of a device that what is optional may fill, since a plan can be a tenth short."""
+MARGIN = 0.85
+"""The share of a device that what is optional may fill, since a plan can be 15% short."""
 
 
 def gathers_for_sampling(
@@ -78,9 +77,9 @@ def unrolls_for_inference(policy: Policy, mesh: AbstractMesh, room: float, *, fu
     return sum(inference_memory(policy, WINDOWS_PER_DEVICE, mesh, fused=fused, unrolled=True).values()) <= MARGIN * room
 
 
-def windows_at_once(policy: Policy, mesh: Mesh, share: float = MARGIN) -> int:
-    """On each device, in so much of its memory. A pass reads every weight, so more windows cost little more time."""
-    if (room := share * usable_bytes()) == math.inf:
+def windows_at_once(policy: Policy, mesh: Mesh, room: float) -> int:
+    """On each device, in so many bytes. A pass reads every weight, so more windows cost little more time."""
+    if room == math.inf:
         return windows_per_device(mesh)
     compute = policy.model.compute
     options = {

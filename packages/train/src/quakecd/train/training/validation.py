@@ -19,6 +19,7 @@ from quakecd.train.distributed import hosts
 from quakecd.train.distributed.batching import WINDOWS_PER_DEVICE, Examples, in_batches
 from quakecd.train.distributed.sharding import shards
 from quakecd.train.method.rewards import mask_rewards
+from quakecd.train.planning.accelerators import least_usable_bytes
 from quakecd.train.planning.layouts import windows_at_once
 from quakecd.train.policy.conditioners import Labels
 from quakecd.train.policy.policy import Policy
@@ -48,7 +49,7 @@ def outcomes(
     policy: Policy, windows: Examples, mesh: Mesh, key: PRNGKeyArray | None = None, constrained: bool | None = None
 ) -> Outcomes:
     """Of one answer to each window: the greedy one, or with a `key` a sampled one."""
-    most = windows_at_once(policy, mesh, share=1 / 3)  # The rest may hold an optimiser's state.
+    most = windows_at_once(policy, mesh, least_usable_bytes() / 3)  # The rest may hold an optimiser's state.
     each = min(most, max(-(-len(windows) // shards("batch", mesh)), WINDOWS_PER_DEVICE))
     return in_batches(lambda batch: _outcomes(policy, batch, key, constrained), windows, mesh, each)
 

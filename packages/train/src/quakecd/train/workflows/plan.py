@@ -20,7 +20,7 @@ from quakecd.train.distributed.sharding import MESH_AXES
 from quakecd.train.models.attention import is_fused
 from quakecd.train.models.backbone import ModelConfig
 from quakecd.train.models.families import published_config
-from quakecd.train.planning.accelerators import ACCELERATORS, Accelerator, usable_bytes
+from quakecd.train.planning.accelerators import ACCELERATORS, Accelerator, least_usable_bytes
 from quakecd.train.planning.divisibility import divisors, mesh_faults, require_divisible
 from quakecd.train.planning.layouts import (
     gathers_for_sampling,
@@ -67,7 +67,7 @@ def plan(
 
 def with_layout(recipe: Recipe, config: ModelConfig, name: str, mesh: Mesh) -> Recipe:
     """With what `compute` leaves open settled for one stage, by the memory of the devices that are here."""
-    if (room := usable_bytes()) == math.inf:  # A CPU. Rollouts repay the time to compile unrolled layers.
+    if (room := least_usable_bytes()) == math.inf:  # A CPU. Rollouts repay the time to compile unrolled layers.
         unrolls = recipe.compute.unroll_decoding
         unrolls = True if unrolls is None and recipe.shapes[name].samples else unrolls
         return recipe.replace(compute=dataclasses.replace(recipe.compute, unroll_decoding=unrolls))
