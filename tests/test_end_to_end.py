@@ -104,7 +104,7 @@ def test_a_run_from_a_later_format_or_with_a_damaged_checkpoint_is_refused(run, 
     copy = shutil.copytree(run, tmp_path / "copy")
     for file in copy.rglob("*.ocdbt"):
         file.write_bytes(b"")
-    with pytest.raises(ValueError, match=r"is damaged \(\S+ocdbt does not match its checksum\)\. Restore it"):
+    with pytest.raises(ValueError, match=r"is damaged \(weights/\S+ is unreadable\)\. Restore it"):
         Detector.load(copy)
     (copy / "run.json").write_text('{"format": 2}')
     with pytest.raises(ValueError, match="has format 2"):

@@ -74,7 +74,7 @@ def test_the_public_grpo_loss_is_the_one_that_the_stage_trains_by():
 
     def scoring(values):
         policy = toys.policy()
-        policy.prefill, policy.log_probs = lambda *_: None, lambda *_: values
+        policy.context, policy.log_probs = lambda *_: None, lambda *_: values
         return policy
 
     experience = Experience.of(toys.batch(2).prompt, advantages, ids, old, token_mask)

@@ -8,8 +8,8 @@ from quakecd.codec import Status
 from quakecd.train.checkpoints.model_folder import ModelAndTokenizer
 from quakecd.train.distributed.sharding import MeshShape
 from quakecd.train.inference.predictor import Explainer
-from quakecd.train.models import decoder
-from quakecd.train.models.attention import KeyValues, attend_with_cache
+from quakecd.train.models import cache
+from quakecd.train.models.attention import KeyValues, attend_after, attend_with_cache
 from quakecd.train.models.lora import Lora
 from quakecd.train.policy.image_attention import attention_weights
 from quakecd.train.policy.sampler import generate_after
@@ -41,7 +41,7 @@ def test_a_tokens_map_is_what_the_sampler_attended_to_as_it_chose_that_token(mon
         jax.debug.callback(lambda step, seen: steps.update({int(step): seen}), filled[0, 0], seen[0, 0, 0])
         return attend_with_cache(queries, new, earlier, filled, shared)
 
-    monkeypatch.setattr(decoder, "attend_with_cache", spy)
+    monkeypatch.setattr(cache, "attend_with_cache", spy)
     grammar = policy.grammar(toys.SIDE)
     ids = np.asarray(
         jax.jit(lambda policy: generate_after(policy, policy.context(policy.prompt(pairs)), grammar).ids[0, 0])(policy)

@@ -66,8 +66,8 @@ def test_a_model_of_prompts_needs_one_and_one_image(prompted):
 
 @pytest.mark.slow
 def test_prompts_of_different_lengths_share_a_program_and_explain_shows_one_image(prompted, tmp_path, monkeypatch):
-    traced, prefill = [], Policy.prefill
-    monkeypatch.setattr(Policy, "prefill", lambda *given: traced.append(None) or prefill(*given))
+    traced, context = [], Policy.context
+    monkeypatch.setattr(Policy, "context", lambda *given: traced.append(None) or context(*given))
     explainer = Explainer(*prompted)
     images = np.random.default_rng(0).integers(1, 255, (1, 1, toys.SIDE, toys.SIDE, 3), np.uint8).repeat(2, 0)
     both = explainer(images, ["a", "the place"])
