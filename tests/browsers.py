@@ -15,9 +15,7 @@ from selenium.webdriver.support.ui import Select, WebDriverWait
 SIZES = {"desktop": (1280, 800), "phone": (390, 720)}
 PROGRAMS = {"chromium": ("chromium", "chromedriver"), "firefox": ("firefox-esr", "geckodriver")}
 SETTINGS = [
-    pytest.param((name, size), id=f"{name}-{size}", marks=[pytest.mark.slow] * ((name, size) != ("chromium", "phone")))
-    for name in PROGRAMS
-    for size in SIZES
+    pytest.param((name, size), id=f"{name}-{size}", marks=pytest.mark.slow) for name in PROGRAMS for size in SIZES
 ]
 WATCH = """() => {
     window.faults = [];

@@ -37,6 +37,7 @@ def test_the_codec_needs_only_jax_and_numpy():
     assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0
 
 
+@pytest.mark.slow
 def test_the_model_and_the_steps_import_without_grain_or_rasterio():
     script = (
         "import sys; sys.modules.update(grain=None, rasterio=None);"
@@ -46,6 +47,7 @@ def test_the_model_and_the_steps_import_without_grain_or_rasterio():
     assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0
 
 
+@pytest.mark.slow
 def test_a_built_corpus_is_trained_on_and_scored_without_vector_libraries():
     script = (
         "import sys; sys.modules.update(pyogrio=None, pyproj=None, shapely=None);"

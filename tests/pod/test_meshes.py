@@ -48,7 +48,9 @@ def gradients(kind, sizes):
         return run(weights, Frozen(graph, rest, reference), examples)
 
 
-@pytest.mark.parametrize("sizes", [(4, 1, 1), (1, 4, 1), (1, 2, 2)], ids=str)
+@pytest.mark.parametrize(
+    "sizes", [*(pytest.param(it, marks=pytest.mark.release) for it in [(4, 1, 1), (1, 4, 1)]), (1, 2, 2)], ids=str
+)
 @pytest.mark.parametrize("kind", ["sft", "grpo"])
 def test_the_mesh_does_not_change_the_gradient(kind, sizes):
     alone, together = gradients(kind, (1, 1, 1)), gradients(kind, sizes)

@@ -59,6 +59,7 @@ def exits(processes):
     return [process.wait(600) for process in processes]
 
 
+@pytest.mark.release
 def test_killed_in_sft_and_again_in_grpo_it_ends_with_the_same_bits(train, whole, tmp_path):
     for stage, step, last in (("sft", 10, 60), ("grpo", 2, 12)):
         [process] = train(tmp_path, "save_seconds=0")
@@ -71,6 +72,7 @@ def test_killed_in_sft_and_again_in_grpo_it_ends_with_the_same_bits(train, whole
     assert tiny.outputs(tmp_path) == tiny.outputs(whole)
 
 
+@pytest.mark.release
 def test_two_hosts_run_all_four_stages_and_evaluate(train, start, corpus, whole, tmp_path):
     run, hosts = tmp_path / "run", train(tmp_path / "run", "mesh.fsdp=2", "mesh.tensor=2", hosts=2)
     assert exits(hosts) == [0, 0]

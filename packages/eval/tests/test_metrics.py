@@ -30,6 +30,7 @@ def test_scores_equal_scikit_learns_on_random_masks():
     require_equal(summarise(map(Counts.of, predicted, true, np.ones_like(true))), predicted, true)
 
 
+@pytest.mark.slow
 def test_scores_equal_scikit_learns_on_published_predictions(real_data, tmp_path):
     def read(folder):
         return np.array([np.array(Image.open(path).convert("L")) > 127 for path in sorted(folder.iterdir())])

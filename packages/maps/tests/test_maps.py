@@ -443,6 +443,7 @@ def test_overwriting_a_folder_keeps_its_other_files():
         (["taizhou/2000TM", "taizhou/2003TM"], "3,2,1", 900, ["taizhou/change.bmp", "taizhou/unchanged.bmp"]),
     ],
 )
+@pytest.mark.slow
 def test_sentinel_and_landsat_run_as_they_come(real_data, dates, bands, pixel_area, labels):
     dates = [real_data / date for date in dates]
     predict(dates=dates, bands=bands, polygons=Path("change.gpkg"))
@@ -463,6 +464,7 @@ def test_sentinel_and_landsat_run_as_they_come(real_data, dates, bands, pixel_ar
 
 
 @pytest.mark.parametrize(("name", "labels", "pairs"), [("cdd", "OUT", 3), ("dsifn", "label", 10)])
+@pytest.mark.slow
 def test_folders_of_small_pairs_run_as_they_come(real_data, name, labels, pairs):
     predict("out", dates=[real_data / name / date for date in "AB"])
     scores = score_files(Path("out"), real_data / name / labels)

@@ -323,7 +323,6 @@ def thousand(tmp_path_factory):
     return folder / "review.html"
 
 
-@pytest.mark.slow
 def test_a_thousand_regions(page, thousand):
     assert "leaves out 24 region(s)" in page.open(thousand).text("#left-out")
     page.press("ar")
