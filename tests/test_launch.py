@@ -99,6 +99,7 @@ def test_tpu_workers_overlap_their_collectives_unless_you_give_flags(own, progra
     assert flags == own if own else "--xla_enable_async_all_gather=true" in flags.split()
 
 
+@pytest.mark.slow
 def test_a_command_that_runs_no_model_starts_no_accelerator(tmp_path):
     """No backend has this name, so starting it would fail."""
     (tmp_path / "mask.txt").write_text("<seg><FG></seg>")

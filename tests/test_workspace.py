@@ -4,6 +4,8 @@ import sys
 import tomllib
 from pathlib import Path
 
+import pytest
+
 import quakecd.cli
 import quakecd.codec
 import quakecd.data

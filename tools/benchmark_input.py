@@ -36,10 +36,11 @@ def main(folder: str, *counts: str) -> None:
     )
     for workers in map(int, counts or "012"):
         with read_ahead(examples, stage.batch, 0, MeshShape().build(), workers) as batches:
-            times = [time.perf_counter() for _ in itertools.islice(batches, WARM_BATCHES + TIMED_BATCHES + 1)]
-        print(
-            f"{workers} workers: {TIMED_BATCHES * stage.batch / (times[-1] - times[WARM_BATCHES]):.0f} windows a second"
-        )
+            timed = itertools.islice(batches, WARM_BATCHES + TIMED_BATCHES + 1)
+            times = np.array([(time.perf_counter(), time.process_time()) for _ in timed])
+        wall, cpu = times[-1] - times[WARM_BATCHES]
+        rate = TIMED_BATCHES * stage.batch / wall
+        print(f"{workers} workers: {rate:.0f} windows a second, while this process takes {cpu / wall:.2f} of a core")
 
 
 if __name__ == "__main__":

@@ -65,6 +65,7 @@ def test_a_function_that_cannot_take_the_columns_is_refused_at_once(function):
         PythonReward("r", function)
 
 
+@pytest.mark.slow
 def test_only_train_imports_what_a_recipe_names(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "my_rewards.py").write_text("def short(traces, **_):\n    return [-len(trace) for trace in traces]\n")
