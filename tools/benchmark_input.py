@@ -3,13 +3,19 @@
 uv run tools/benchmark_input.py CORPUS [WORKERS ...]
 
 Each window is turned, recoloured and described by the template, in batches of 16. With 0 workers, a thread reads.
+They take turns, so that a busy machine slows all alike, and the medians are given.
 """
 
+import contextlib
 import itertools
 import sys
 import time
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
+import psutil
+from jaxtyping import Float
 
 from quakecd.data.corpus.storage import Corpus
 from quakecd.train.distributed.sharding import MeshShape
@@ -19,7 +25,7 @@ from quakecd.train.training.data import TrainingData
 from quakecd.train.training.reading import read_ahead
 from quakecd.train.workflows.recipe import Recipe
 
-WARM_BATCHES, TIMED_BATCHES = 20, 100
+TURNS, WARM_BATCHES, TIMED_BATCHES = 5, 8, 40
 
 
 def main(folder: str, *counts: str) -> None:
@@ -34,13 +40,24 @@ def main(folder: str, *counts: str) -> None:
         seed=(0, 0),
         tracing=Tracing(),
     )
-    for workers in map(int, counts or "012"):
-        with read_ahead(examples, stage.batch, 0, MeshShape().build(), workers) as batches:
-            timed = itertools.islice(batches, WARM_BATCHES + TIMED_BATCHES + 1)
-            times = np.array([(time.perf_counter(), time.process_time()) for _ in timed])
-        wall, cpu = times[-1] - times[WARM_BATCHES]
+    with contextlib.ExitStack() as stack:
+        mesh, numbers = MeshShape().build(), map(int, counts or "012")
+        readers = {it: stack.enter_context(read_ahead(examples, stage.batch, 0, mesh, it)) for it in numbers}
+        turns = np.array([[seconds(batches) for batches in readers.values()] for _ in range(TURNS)])
+    for workers, (wall, own, workers_cpu) in zip(readers, np.median(turns, axis=0), strict=True):
         rate = TIMED_BATCHES * stage.batch / wall
-        print(f"{workers} workers: {rate:.0f} windows a second, while this process takes {cpu / wall:.2f} of a core")
+        cores = f"{workers_cpu / wall:.2f} cores for them and {own / wall:.2f} for this process"
+        print(f"{workers} workers: {rate:.0f} windows a second, with {cores}")
+
+
+def seconds(batches: Iterator[Any]) -> Float[np.ndarray, "3"]:
+    """Of the clock, this process and its workers. The first batches do not count, since they were read ahead."""
+    timed = itertools.islice(batches, WARM_BATCHES + TIMED_BATCHES + 1)
+    workers = psutil.Process().children()
+    times = np.array(
+        [(time.perf_counter(), time.process_time(), sum(sum(it.cpu_times()[:2]) for it in workers)) for _ in timed]
+    )
+    return times[-1] - times[WARM_BATCHES]
 
 
 if __name__ == "__main__":

@@ -13,7 +13,10 @@ pytestmark = pytest.mark.slow
         ("traces", 128, 1, 0.9),
         ("traces", 128, 8, 0.9),
         ("grpo", 4, 1, 0.8),
+        ("grpo", 4, 2, 0.8),
         ("grpo", 64, 8, 0.8),
+        ("grpo", 64, 16, 0.8),
+        ("grpo", 64, 32, 0.8),
     ],
 )
 def test_few_of_the_decoders_positions_are_padding(name, batch, bins, least):

@@ -21,8 +21,9 @@ from quakecd.train.distributed.sharding import MESH_AXES
 from quakecd.train.models import layers
 from quakecd.train.planning.work import Workload
 from quakecd.train.policy.sampler import generate_after
+from quakecd.train.stages.grpo import Grpo, GrpoStep
+from quakecd.train.training.dealing import Prepared, fit
 from quakecd.train.training.optimizer import build_optimizer
-from quakecd.train.training.packed_step import Prepared, fit
 from quakecd.train.training.settings import Training
 from quakecd.train.workflows.stand_ins import random_arguments, random_policy, random_prompt
 
@@ -31,7 +32,9 @@ def everything(overrides: Sequence[str] = ()) -> dict[str, float]:
     return {
         **{f"useful_share_sft_{batch}": useful_share("traces", batch) for batch in (16, 128)},
         "useful_share_sft_128_on_8_devices": useful_share("traces", 128, bins=8),
-        **{f"useful_share_grpo_{batch}": useful_share("grpo", batch) for batch in (4, 64)},
+        "useful_share_sft_128_on_64_devices": useful_share("traces", 128, bins=64),
+        "useful_share_grpo_4_in_2_microbatches": useful_share("grpo", 4, bins=2),
+        **{f"useful_share_grpo_64_on_{bins}_devices": useful_share("grpo", 64, bins) for bins in (8, 16, 32, 64)},
         "flops_over_useful": flops_over_useful(overrides),
         "tpu_cache_updates_an_answer": tpu_cache_updates(overrides) / workloads.ANSWERS,
         **(gpu_decoding_pass(overrides) if is_installed() else {}),
@@ -40,16 +43,17 @@ def everything(overrides: Sequence[str] = ()) -> dict[str, float]:
 
 def useful_share(name: str, batch: int, bins: int = 1, steps: int = 500) -> float:
     """Of the decoder's positions, over batches drawn from LEVIR-CD's lengths. `bins` are devices times microbatches."""
-    recipe, config = workloads.load(False, [f"stages.{name}.batch={batch}", f"stages.{name}.microbatches={bins}"])
+    keys = [f"stages.{name}.batch={batch}", f"stages.{name}.microbatches={bins}", "compute.attention=cudnn"]
+    recipe, config = workloads.load(False, keys)
     policy, rng = jax.eval_shape(lambda: random_policy(recipe, config)), np.random.default_rng(0)
     stage, shape, prompt = recipe.stages[name], recipe.shapes[name], Workload.of(policy).prompt - 1
     assert isinstance(stage, Training)
-    useful = run = 0
+    divisible, useful, run = isinstance(stage, Grpo) and GrpoStep(stage).divides_groups(policy), 0, 0
     for _ in range(steps):
         # A group's answers are about one window, so they are taken to be equally long: the worst case.
         lengths = rng.choice(workloads.LENGTHS.sum(1) + workloads.TAGS, (batch, 1)).repeat(shape.answers, 1)
-        ladder, rung, _ = fit(stage, Prepared(None, lengths, {}, prompt, shape.length(policy)))
-        useful, run = useful + batch * prompt + lengths.sum(), run + batch * prompt + bins * ladder.room(rung).tokens
+        fitted = fit(stage, Prepared(None, lengths, {}, prompt, shape.length(policy), divisible))
+        useful, run = useful + batch * prompt + lengths.sum(), run + bins * fitted.positions
     return useful / run
 
 
@@ -67,8 +71,8 @@ def flops_over_useful(overrides: Sequence[str] = ()) -> float:
     # XLA counts a loop's body once, so the layers are written out, and the head takes one chunk.
     with _on("NVIDIA H100"), mock.patch.object(layers, "SHALLOW", math.inf):
         prepared = jax.eval_shape(step.prepare, learner, frozen, batch, jax.eval_shape(jax.random.key, 0))
-        ladder, rung, _ = fit(stage, dataclasses.replace(prepared, lengths=np.array(answers)[:, None]))
-        traced = step.update.trace(learner, frozen, prepared.examples, None, ladder.room(rung))
+        ladder, rung, *_ = fit(stage, dataclasses.replace(prepared, lengths=np.array(answers)[:, None]))
+        traced = step.update.trace(learner, frozen, prepared.examples, None, None, ladder.room(rung))
         counted = traced.lower(lowering_platforms=("cpu",)).cost_analysis()["flops"]
     load = Workload.of(frozen.model(learner.weights))
     return counted / sum(load.step(job.shape, length).flops for length in answers)

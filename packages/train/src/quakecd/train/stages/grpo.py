@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import optax
 from flax import nnx
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 from pydantic import Field
 
 from quakecd.codec import Status
@@ -32,6 +32,7 @@ from quakecd.train.method.grpo import (
 )
 from quakecd.train.method.rewards import MASK, TRACE, Parts, RewardTerm, mask_rewards, trace_rewards
 from quakecd.train.method.update import Frozen, Gradient, Learner, Metrics, Room, gradient_of, update
+from quakecd.train.models.attention import best_kernel
 from quakecd.train.policy.grammar import AnswerGrammar
 from quakecd.train.policy.policy import Policy
 from quakecd.train.policy.prompt import Prompt
@@ -40,8 +41,9 @@ from quakecd.train.policy.settings import PolicySettings
 from quakecd.train.policy.tokens import NO_TOKEN, Tokens
 from quakecd.train.stages.job import NEEDS_TRACES, Artifact, Job, Objective, Run, Work
 from quakecd.train.stages.policy_training import check_crop, shape_of, training, window_task
+from quakecd.train.training.dealing import Prepared
 from quakecd.train.training.logs import StageLog
-from quakecd.train.training.packed_step import PackedStep, Prepared
+from quakecd.train.training.packed_step import PackedStep
 from quakecd.train.training.python_rewards import HostScorer, NamedReward, PythonReward
 from quakecd.train.training.settings import Count, PolicyTraining, Positive, Subset, Weight
 from quakecd.train.training.validation import PICTURED_WINDOWS, picture_rollouts
@@ -167,6 +169,9 @@ class Experience(NamedTuple):
         ids, old, mask = (array[..., :length] for array in (self.ids, self.old_log_probs, self.token_mask))
         return self._replace(ids=ids, old_log_probs=old, token_mask=mask)
 
+    def only(self, kept: Bool[Array, "prompts group"]) -> Self:
+        return self._replace(token_mask=self.token_mask & kept[..., None])
+
 
 @dataclasses.dataclass(frozen=True)
 class GrpoStep:
@@ -206,7 +211,15 @@ class GrpoStep:
         token_mask = self.token_mask(samples.ids, policy.tokens)
         experience = Experience.of(batch.prompt, self.advantages(rewards), samples.ids, samples.log_probs, token_mask)
         metrics |= _rollout_metrics(samples, batch, policy.tokens)
-        return Prepared.of(experience, batch.prompt, policy.lengths(samples.ids), samples.ids.shape[-1], metrics)
+        prepared = Prepared.of(experience, batch.prompt, policy.lengths(samples.ids), samples.ids.shape[-1], metrics)
+        return dataclasses.replace(prepared, divisible=self.divides_groups(policy))
+
+    def divides_groups(self, policy: Policy) -> bool:
+        """A user's loss may compare a group's answers. A trained tower and plain attention would pay for each copy."""
+        compute = policy.model.compute
+        heads = jnp.zeros(policy.model.config.text.head_dim, compute.dtype)
+        is_fused = best_kernel(heads, compute.attention) != "xla"
+        return is_fused and self.objective.loss is None and "vision" not in self.stage.trains
 
     def learn(
         self,
@@ -216,6 +229,9 @@ class GrpoStep:
         examples: Experience,
         room: Room,
     ) -> tuple[Learner, Metrics]:
+        pad = frozen.model(learner.weights).tokens.pad  # What is left out must take no room.
+        examples = examples._replace(ids=jnp.where(examples.token_mask, examples.ids, pad))
+
         def once(learner: Learner, _: None) -> tuple[Learner, Metrics]:
             gradient = self.gradient(learner.weights, frozen, room.tokens)
             return update(gradient, learner, examples.cut(room.longest), optimizer, self.stage.microbatches)

@@ -21,8 +21,9 @@ from quakecd.train.policy.tokens import NO_TOKEN
 from quakecd.train.stages.job import NEEDS_TRACES, Artifact, Job, Run, Work
 from quakecd.train.stages.policy_training import training
 from quakecd.train.training.comparisons import PreferenceData
+from quakecd.train.training.dealing import Prepared
 from quakecd.train.training.loop import Task
-from quakecd.train.training.packed_step import PackedStep, Prepared
+from quakecd.train.training.packed_step import PackedStep
 from quakecd.train.training.settings import Share, Training
 
 _NEEDS_PAIRS = {

@@ -18,7 +18,8 @@ from quakecd.train.policy.settings import PolicySettings
 from quakecd.train.stages.job import Job, Run, Work
 from quakecd.train.stages.policy_training import check_crop, shape_of, training, window_task
 from quakecd.train.training.batches import Tracing
-from quakecd.train.training.packed_step import PackedStep, Prepared
+from quakecd.train.training.dealing import Prepared
+from quakecd.train.training.packed_step import PackedStep
 from quakecd.train.training.settings import PolicyTraining, Share, Weight
 
 
