@@ -10,6 +10,8 @@ scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 export HF_HUB_DISABLE_PROGRESS_BARS=1 JAX_PLATFORMS=cpu
 uv run tools/reference/check_pretrained.py "$python" HuggingFaceTB/SmolVLM-256M-Instruct
+"$python" tools/reference/check_dinov2.py record "$scratch"
+uv run tools/reference/check_dinov2.py compare "$scratch"
 export HF_HUB_OFFLINE=1
 uv run tools/reference/compare_export.py "$python" tests/fixtures/plain
 if [ "${1-}" = --release ]; then uv run tools/reference/check_export.py "$python"; fi

@@ -32,12 +32,13 @@ def record(folder: Path) -> None:
 
 
 def compare(folder: Path) -> None:
+    import safetensors.numpy
     from flax import nnx
 
-    from quakecd.train.models.towers.resnet import Trunk, load_trunk
+    from quakecd.train.models.towers.resnet import Trunk
     from quakecd.train.models.vit import normalise
 
-    load_trunk(trunk := Trunk(nnx.Rngs(0), stages=3), file=folder / "resnet.safetensors")
+    (trunk := Trunk(nnx.Rngs(0), stages=3)).load(safetensors.numpy.load_file(folder / "resnet.safetensors"))
     for ours, theirs in zip(trunk(normalise(PIXELS)), np.load(folder / "maps.npz").values(), strict=True):
         np.testing.assert_allclose(ours, theirs, rtol=0, atol=1e-4, equal_nan=False)
 

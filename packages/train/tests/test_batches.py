@@ -212,3 +212,16 @@ def test_workers_read_the_same_batches_from_any_start(corpus):
     with read_ahead(examples, 8, 15, MeshShape().build(), workers=2) as reading:
         read = jax.device_get(list(reading))
     np.testing.assert_equal(*map(jax.tree.leaves, (read, [at(examples, step) for step in range(15, 20)])))
+
+
+def test_ground_under_thick_cloud_is_labelled_hidden_and_unchanged_and_is_mostly_gone_from_one_date(corpus):
+    clear = batches(corpus)
+    examples = dataclasses.replace(clear, augment=Augment(turns=True, thick_cloud=0.5))
+    cloudy, plain = (stacked(it, range(60)) for it in (examples, clear))
+    hidden, is_altered = cloudy.labels.hidden, (cloudy.prompt.images != plain.prompt.images).any((2, 3, 4))
+    assert plain.labels.hidden is None
+    assert is_altered.sum(1).max() == 1
+    assert 20 < hidden.any((1, 2)).sum() <= is_altered.sum() < 40
+    assert (plain.labels.masks & hidden).any()
+    np.testing.assert_array_equal(cloudy.labels.masks, plain.labels.masks & ~hidden)
+    assert cloudy.prompt.images[is_altered][hidden[is_altered.any(1)]].min() > 60  # The ground is black.

@@ -136,12 +136,14 @@ def test_a_leaf_loss_weighs_change_as_its_target_was_taught():
 
 
 @pytest.mark.slow
-def test_swapping_the_dates_keeps_a_pyramids_draft_and_swaps_its_kinds():
+@pytest.mark.parametrize("dino_layers", [(), (1, 2)])
+def test_swapping_the_dates_keeps_a_pyramids_draft_and_swaps_its_kinds(dino_layers):
     pair = np.random.default_rng(0).integers(256, size=(2, 64, 64, 3), dtype=np.uint8)
 
     @jax.jit
     def draft(pairs):
-        tower, head = ConvConfig(stages=3, width=6, depth=1).build(32, nnx.Rngs(0)), DraftHead(32, 4, 1, nnx.Rngs(1))
+        config = ConvConfig(stages=3, width=6, depth=1, dino_layers=dino_layers)
+        tower, head = config.build(32, nnx.Rngs(0)), DraftHead(32, 4, 1, nnx.Rngs(1))
         return head(tower(pairs, Compute()).tokens, jnp.zeros(2, int))
 
     change, built = draft(jnp.stack([pair, pair[::-1]]))

@@ -25,7 +25,7 @@ def score_files(
 ) -> dict[str, Any]:
     """Files, or folders matched by name, compared on each prediction's grid.
 
-    A failed window counts as no change. Missing imagery and unlabelled ground are left out.
+    A failed window and hidden ground count as no change. Missing imagery and unlabelled ground are left out.
     """
     scenes = match_by_name(predictions, labels, *([options.unchanged] if options.unchanged else []))
     failures = [_failed_ground(files[0]) for files in scenes]

@@ -99,6 +99,8 @@ def _holds_a_find(answered: SceneWindow[Any], corner: Corner, side: int) -> bool
     """Under the window at `corner`. A model that gives no confidence has nothing to blend."""
     if answered.answer is None or (leaves := answered.answer.confidence) is None:
         return False
+    if answered.answer.hidden is not None:  # A white roof that fills one window is no cloud in the next.
+        leaves = np.maximum(leaves, answered.answer.hidden)
     leaf, (there, _) = side // len(leaves), _shared(answered.window.corner, corner, side)
     return bool(leaves[*(slice(span.start // leaf, -(-span.stop // leaf)) for span in there)].max() > LEAST_CONFIDENCE)
 
@@ -122,7 +124,8 @@ def _blend(corner: Corner, own: Prediction, shifted: dict[Corner, Prediction], s
     answers = [own, *near.values()]
     confidence = mean([each.confidence for each in answers])
     built = None if own.built is None else mean([each.built for each in answers])
-    return own._replace(mask=confidence > 0.5, confidence=confidence, built=built, unblended=own.mask)
+    hidden = None if own.hidden is None else mean([each.hidden for each in answers])
+    return own._replace(mask=confidence > 0.5, confidence=confidence, built=built, hidden=hidden, unblended=own.mask)
 
 
 def _extent(valid: Bool[np.ndarray, "side side"]) -> list[int]:

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 class Detection:
     change: Bool[np.ndarray, "height width"]
     answered: Bool[np.ndarray, "height width"]
-    """False where imagery is missing, and in a window whose answer could not be parsed. `change` is false there too."""
+    """False where imagery is missing, cloud hides the ground, or an answer could not be parsed. So is `change`."""
     status: Int[np.ndarray, "rows columns"]
     """The `Status` of each window's answer."""
     traces: list[list[str]]
@@ -60,9 +60,9 @@ def detect(model: Model, cutouts: Iterable["Cutout | ArrayCutout"], options: Mas
 
     def parts(cutout: "Cutout | ArrayCutout", answer: Prediction | None) -> tuple[object, ...]:
         wanted = cutout.wanted
-        answer = answer.on_map(cutout.in_window, wanted) if answer else Prediction(wanted, Status.VALID)
+        answer = answer.on_map(cutout.in_window, wanted) if answer else Prediction(wanted, Status.VALID, hidden=wanted)
         built = np.broadcast_to(np.float16(0), wanted.shape) if answer.built is None else np.float16(answer.built)
-        return answer.mask, wanted & (not answer.failed), built, answer.status, answer.trace
+        return answer.mask, wanted & ~answer.hidden & (not answer.failed), built, answer.status, answer.trace
 
     answered = predict_windows(model, (SceneWindow(0, cutout) for cutout in cutouts), options)
     rows = (row for _, row in itertools.groupby(answered, lambda each: each.window.corner[0]))

@@ -54,6 +54,8 @@ class Prediction(NamedTuple):
     """Another program's mask on the window's ground, at the scene's own resolution."""
     text: Any = None
     """The whole answer, as `trace` is."""
+    hidden: Any = None
+    """Where cloud hides the ground: a model's probability for each leaf, and from `predict_windows` a mask."""
 
     def at(self, index: int) -> Self:
         """One window of a batch."""
@@ -75,9 +77,10 @@ class Prediction(NamedTuple):
 
     def on_map(self, pixels: Indexes, wanted: Bool[np.ndarray, "rows columns"]) -> Self:
         """On a map's grid. `pixels` has the window's row and column for each of the map's."""
-        planes = self.mask, self.confidence, self.built
-        mask, confidence, built = jax.tree.map(lambda plane: plane.take(pixels[0], 0).take(pixels[1], 1), planes)
-        return self._replace(mask=mask & wanted, confidence=confidence, built=built)
+        planes = self.mask, self.confidence, self.built, self.hidden
+        mask, confidence, built, hidden = jax.tree.map(lambda it: it.take(pixels[0], 0).take(pixels[1], 1), planes)
+        hidden = np.zeros_like(wanted) if hidden is None else hidden & wanted
+        return self._replace(mask=mask & wanted, confidence=confidence, built=built, hidden=hidden)
 
 
 class Window(Protocol):

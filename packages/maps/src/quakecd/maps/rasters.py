@@ -29,7 +29,7 @@ _CREATION: dict[str, dict[str, Any]] = {
 
 
 class MapWriter:
-    """Failed windows and missing imagery are both nodata. A score must tell them apart, so a tag outlines the first."""
+    """Failed windows, hidden ground and missing imagery are nodata. A tag outlines the first two, which are scored."""
 
     def __init__(self, raster: rasterio.io.DatasetWriter) -> None:
         self._raster = raster
@@ -92,7 +92,7 @@ def open_confidence(
 
 
 def failed_ground(raster: rasterio.DatasetReader) -> shapely.STRtree | None:
-    """Where a map's nodata is a failed window, and not missing imagery. None for a mask that does not say."""
+    """Where a map's nodata is a failed window or cloud, and not missing imagery. None for a mask that does not say."""
     tags = raster.tags()
     if FORMAT_TAG not in tags:
         return None

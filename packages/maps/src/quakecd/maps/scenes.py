@@ -155,17 +155,22 @@ def _write(
             status, agrees = (
                 (answer.status.name, answer.trace_agrees(seen.images)) if answer and seen else (NO_IMAGERY, None)
             )
-            answer = answer.on_map(cutout.in_window, wanted) if answer else Prediction(wanted)
+            answer = answer.on_map(cutout.in_window, wanted) if answer else Prediction(wanted, hidden=wanted)
+            left, top, width, height = place.flatten()
             if answer.failed:
                 raster.write_failure(place, wanted)
             else:
+                if answer.hidden.any():
+                    raster.write_failure(place, answer.hidden)
+                    pixels, wanted = int(np.count_nonzero(answer.hidden)), wanted & ~answer.hidden
+                    [area] = grid.pixel_areas(np.array([[left + width / 2, top + height / 2]])).tolist()
+                    tally.update({"hidden pixels": pixels, "hidden m2": pixels * area})
                 raster.write(place, answer.mask, wanted)
                 tally.update(changed=int(np.count_nonzero(answer.mask)), answered=int(np.count_nonzero(wanted)))
                 if write_confidence and answer.confidence is not None:
                     write_confidence(place, np.where(wanted, answer.confidence, np.nan))
             tokens, positions = (0, 0) if answer.work is None else answer.work.tolist()
             tally.update({status: 1, "tokens": tokens, "positions": positions})
-            left, top, width, height = place.flatten()
             line = {"format": FORMAT, "top": top, "left": left, "height": height, "width": width}
             traces.write(json.dumps(line | {"status": status, "trace": answer.trace, "trace_agrees": agrees}) + "\n")
             regions = _counted(finder.add(place, answer, agrees), grid, products.min_area, tally)

@@ -45,6 +45,7 @@ def summarise(scenes: Sequence[Scene]) -> dict[str, Any]:
             }
             for name in CHANGE_TYPES
         },
+        "hidden": {"pixels": tally["hidden pixels"], "area_m2": tally["hidden m2"] if on_earth else None},
         "offsets": [offset._asdict() for offset in offsets],
         "useful_share": tally["tokens"] / tally["positions"] if tally["positions"] else None,
         "notes": notes,
@@ -52,13 +53,19 @@ def summarise(scenes: Sequence[Scene]) -> dict[str, Any]:
 
 
 def in_words(summary: dict[str, Any]) -> str:
-    def size(of: dict[str, Any]) -> str:
-        return f"{of['pixels']:,} pixels" if of["area_m2"] is None else f"{of['area_m2']:,.0f} m²"
+    hidden = f" Cloud hides {_size(summary['hidden'])}, where the map has no answer."
+    return _found_in_words(summary) + hidden * bool(summary["hidden"]["pixels"])
 
+
+def _size(of: dict[str, Any]) -> str:
+    return f"{of['pixels']:,} pixels" if of["area_m2"] is None else f"{of['area_m2']:,.0f} m²"
+
+
+def _found_in_words(summary: dict[str, Any]) -> str:
     found, count = summary["kinds"], f"{summary['regions']:,} region(s)"
     if summary["dates"] == 1:
-        return f"{count}, covering {size(found['other'])}." if summary["regions"] else "No region was found."
+        return f"{count}, covering {_size(found['other'])}." if summary["regions"] else "No region was found."
     told = ["built", "removed"] if found["built"]["regions"] or found["removed"]["regions"] else []
     told += ["other"] * bool(found["other"]["regions"])
-    parts = ", ".join(f"{size(found[name])} {CHANGE_TYPES[name]} in {found[name]['regions']:,}" for name in told)
+    parts = ", ".join(f"{_size(found[name])} {CHANGE_TYPES[name]} in {found[name]['regions']:,}" for name in told)
     return f"{count}: {parts}." if parts else "No region of change."

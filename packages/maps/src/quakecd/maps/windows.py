@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Protocol
 
 import numpy as np
-from jaxtyping import UInt8
+from jaxtyping import Bool, Float, UInt8
 
 from quakecd.codec import Status
 from quakecd.data.errors import InputError
@@ -17,6 +17,8 @@ from quakecd.maps.prediction import Prediction, SceneWindow, Window, upsampled
 
 MOST_WAITING = 4
 """In batches. Windows that need no answer wait behind those that do, and would fill the memory."""
+HIDDEN_BLOCK = 8
+"""In pixels. Cloud has no sharp edge, and a map's tag holds its outline."""
 
 
 class Model(Protocol):
@@ -143,9 +145,16 @@ def _finished(answer: Prediction, window: Window, model: Model, options: MaskOpt
     confidence = model.calibration(own)
     if options.threshold:
         mask = confidence > np.float32(options.threshold)
+    hidden = None if answer.hidden is None else _hidden_ground(answer.hidden, side) & window.seen[1]
     return answer._replace(
-        mask=mask & window.seen[1] & (not answer.failed),
+        mask=mask & window.seen[1] & (not answer.failed) & (True if hidden is None else ~hidden),
+        hidden=hidden,
         status=Status(answer.status),
         confidence=confidence,
         built=None if built is None else built.repeat(side // len(built), 0).repeat(side // len(built), 1),
     )
+
+
+def _hidden_ground(probability: Float[np.ndarray, "rows columns"], side: int) -> Bool[np.ndarray, "{side} {side}"]:
+    blocks = upsampled(probability, side)[HIDDEN_BLOCK // 2 :: HIDDEN_BLOCK, HIDDEN_BLOCK // 2 :: HIDDEN_BLOCK] > 0.5
+    return blocks.repeat(HIDDEN_BLOCK, 0).repeat(HIDDEN_BLOCK, 1)

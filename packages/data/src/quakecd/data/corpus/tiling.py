@@ -20,6 +20,8 @@ class LabelledWindow(NamedTuple):
     """Where every image and the label have a value."""
     kinds: Int8[np.ndarray, "*batch side side"] | None = None
     """BUILT or REMOVED where a changed pixel is known to be so, and elsewhere 0."""
+    hidden: Bool[np.ndarray, "*batch side side"] | None = None
+    """Where augmentation put thick cloud. It is never stored."""
 
     def blacked_out(self) -> Self:
         """With unlabelled ground black in every image."""

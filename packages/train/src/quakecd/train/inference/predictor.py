@@ -157,7 +157,8 @@ def _predict(policy: Policy, prompt: Prompt, *, samples: int, refine: bool, with
         tiles = jnp.where(answer.token_mask & (answer.ids != policy.tokens.end), tiles, -1)
         attention = Attention._make([policy.vocabulary.to_symbols(answer.ids), tiles, weights[:, 0], peaks[:, 0]])
     text = jnp.where(answer.token_mask & (answer.ids != policy.tokens.end), answer.ids, NO_TOKEN)
-    return Prediction(mask, answer.status, answer.traces, confidence, answer.built, work, attention, text=text)
+    found = Prediction(mask, answer.status, answer.traces, confidence, answer.built, work, attention, text=text)
+    return found._replace(hidden=jax.tree.map(jax.nn.sigmoid, context.conditioning.hidden))
 
 
 def consensus(

@@ -22,6 +22,11 @@ def with_pseudo_labels(batch: Batch, start: Policy | None) -> Batch:
     """
     if start is None or batch.labels.known is None or not start.settings.tiles.has_head:
         return batch
-    logits = start.conditioner.leaf_logits(start.tile_features(batch.prompt), batch.prompt)
+    tiles, labels = start.tile_features(batch.prompt), batch.labels
+    logits = start.conditioner.leaf_logits(tiles, batch.prompt)
     unknown = cover(jnp.logical_not(batch.labels.known), logits.shape[1])
-    return batch._replace(labels=batch.labels._replace(pseudo_labels=unknown * jax.nn.sigmoid(logits)))
+    if labels.hidden is not None and (hidden := start.conditioner.condition(tiles, batch.prompt).hidden) is not None:
+        leaf = start.codec.leaf  # Real cloud in the imagery stays cloud.
+        real = (hidden > 0).repeat(leaf, 1).repeat(leaf, 2) & jnp.logical_not(batch.labels.known)
+        labels = labels._replace(hidden=real | labels.hidden)
+    return batch._replace(labels=labels._replace(pseudo_labels=unknown * jax.nn.sigmoid(logits)))

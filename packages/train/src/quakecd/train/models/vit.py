@@ -1,10 +1,70 @@
-"""What the families' vision transformers share."""
+"""What the vision transformers share."""
 
 from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+from flax import nnx
 from jaxtyping import Array, BFloat16, Float, Shaped, UInt8
+
+from quakecd.train.distributed.sharding import constrain
+from quakecd.train.models.attention import KeyValues, attend
+from quakecd.train.models.compute import Compute
+from quakecd.train.models.layers import LayerNorm, Linear, like, project
+
+Patches = Float[Array, "images patches width"]
+
+
+class PatchEmbedding(nnx.Module):
+    def __init__(self, size: int, width: int, rngs: nnx.Rngs) -> None:
+        weight = rngs.normal((width, 3, size, size)) / size / 3**0.5
+        self.weight = nnx.Param(weight, axes=("embed", None, None, None), input_rank=3)
+        self.bias = nnx.Param(jnp.zeros(width))
+
+    def __call__(self, pixels: Float[Array, "images side side 3"]) -> Float[Array, "images rows columns width"]:
+        size = self.weight.shape[-1]
+        covered = pixels.shape[1] // size * size  # Patches of 14 leave the last 6 of 384 pixels unseen.
+        weight = jax.lax.collapse(jnp.moveaxis(self.weight[...], 1, -1), 1)
+        x = project(space_to_depth(pixels[:, :covered, :covered], size), weight)
+        return x + like(self.bias[...], x)
+
+
+class Layer(nnx.Module):
+    """A pre-norm transformer block, with the names that SigLIP gives its weights."""
+
+    def __init__(self, width: int, heads: int, intermediate: int, rngs: nnx.Rngs, *, exact_gelu: bool = False) -> None:
+        self.layer_norm1, self.layer_norm2 = LayerNorm(width), LayerNorm(width)
+        self.self_attn = Attention(width, heads, rngs)
+        self.mlp = FeedForward(width, intermediate, exact_gelu, rngs)
+
+    def __call__(self, x: Patches, compute: Compute) -> Patches:
+        x += self.self_attn(self.layer_norm1(x), compute)
+        return x + self.mlp(self.layer_norm2(x))
+
+
+class Attention(nnx.Module):
+    def __init__(self, width: int, heads: int, rngs: nnx.Rngs) -> None:
+        self.heads = heads
+        self.q_proj, self.k_proj, self.v_proj = (Linear(width, width, ("embed", "heads"), rngs) for _ in range(3))
+        self.out_proj = Linear(width, width, ("heads", "embed"), rngs)
+
+    def __call__(self, x: Patches, compute: Compute) -> Patches:
+        queries, keys, values = (
+            constrain(linear(x).reshape(len(x), 1, x.shape[1], self.heads, -1), "batch", None, None, "heads")
+            for linear in (self.q_proj, self.k_proj, self.v_proj)
+        )
+        mixed = attend(queries, KeyValues(keys, values), causal=False, kernel=compute.attention)
+        return self.out_proj(mixed.reshape(x.shape))
+
+
+class FeedForward(nnx.Module):
+    def __init__(self, width: int, intermediate: int, exact_gelu: bool, rngs: nnx.Rngs) -> None:
+        self.fc1 = Linear(width, intermediate, ("embed", "mlp"), rngs)
+        self.fc2 = Linear(intermediate, width, ("mlp", "embed"), rngs)
+        self.exact_gelu = exact_gelu
+
+    def __call__(self, x: Patches) -> Patches:
+        return self.fc2(jax.nn.gelu(constrain(self.fc1(x), "batch", None, "mlp"), approximate=not self.exact_gelu))
 
 
 def normalise(images: UInt8[Array, "*shape"]) -> Float[Array, "*shape"]:

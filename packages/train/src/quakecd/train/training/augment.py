@@ -8,10 +8,12 @@ import numpy as np
 from jaxtyping import UInt8
 from pydantic import Field
 
+from quakecd.data.corpus.clouds import under_cloud
 from quakecd.data.corpus.decoys import DECOYS, Decoy, resized, with_decoy
 from quakecd.data.corpus.tiling import LabelledWindow
 from quakecd.train.training.settings import Share
 
+THICK_CLOUD = 0.1
 _DIRECTION = re.compile(
     r"\b(left|right|top|bottom|upper|lower|above|below|north|south|east|west|horizontal|vertical)", re.IGNORECASE
 )
@@ -29,6 +31,8 @@ class Augment:
     """In half of the views both dates are enlarged or shrunk, by up to this factor. Only a crop can shrink."""
     decoys: dict[Decoy, Share] = dataclasses.field(default_factory=dict, hash=False)
     """The probability of each, on one of the dates."""
+    thick_cloud: Share | None = None
+    """The probability that it hides ground on one date. By default, THICK_CLOUD for a model that looks for it."""
 
     def under(self, prompt: str | None) -> Self:
         """What keeps a window's own prompt or caption true of its label. Any text may speak of the order of the dates.
@@ -71,7 +75,8 @@ class Augment:
                 pair = np.stack([with_decoy(decoy, rng, it) if at == date else it for at, it in enumerate(pair)])
         if self.reverse and len(pair) == 2 and rng.random() < self.reverse:
             pair, kinds = pair[::-1], -kinds
-        return LabelledWindow(self._recolour(rng, pair) if self.jitter else pair, change, known, kinds)
+        view = LabelledWindow(self._recolour(rng, pair) if self.jitter else pair, change, known, kinds)
+        return _clouded(rng, view) if self.thick_cloud and rng.random() < self.thick_cloud else view
 
     def _recolour(
         self, rng: np.random.Generator, pair: UInt8[np.ndarray, "images side side 3"]
@@ -86,3 +91,12 @@ class Augment:
         return (
             (pair.reshape(len(pair), side, -1) * scale + offset + 0.5).clip(0, 255).astype(np.uint8).reshape(pair.shape)
         )
+
+
+def _clouded(rng: np.random.Generator, view: LabelledWindow) -> LabelledWindow:
+    """Hidden ground is taught as no change, so that neither the mask nor the trace speaks of it."""
+    pair, date = view.pair.copy(), rng.integers(len(view.pair))
+    clouded, hidden = under_cloud(rng, pair[date])
+    pair[date], hidden = clouded * view.has_imagery[..., None], hidden & view.has_imagery
+    assert view.kinds is not None
+    return LabelledWindow(pair, view.change & ~hidden, view.known | hidden, view.kinds * ~hidden, hidden)

@@ -12,9 +12,11 @@ from jaxtyping import Int
 
 from quakecd.codec import Codec
 from quakecd.data.corpus.storage import Entry, Trace
+from quakecd.data.corpus.tiling import LabelledWindow
 from quakecd.data.traces import captions, template, wording
 from quakecd.train.distributed.batching import Lazy, in_batches
 from quakecd.train.method.batch import Batch
+from quakecd.train.policy.conditioners import Labels
 from quakecd.train.policy.prompt import Prompt
 from quakecd.train.policy.settings import PolicySettings
 from quakecd.train.policy.tokens import NO_TOKEN
@@ -85,7 +87,7 @@ class WindowExamples:
         view_of = functools.partial(self.augment.under(entry.prompt).view, rng, crop=side, on_change=bool(focused))
         if self.tracing is None:
             view = view_of(window)
-            return Batch(self.prompt(entry, view.pair), self.data.labels(view))
+            return Batch(self.prompt(entry, view.pair), self._labels(view))
         draw, stored = rng.random(), self.data.traces[entry.id]
         is_template = stored.origin == template.ORIGIN
         # Captions begin in many ways and the template in one, so a model taught both would write the template.
@@ -101,7 +103,11 @@ class WindowExamples:
             view, is_own = view_of(window), False
             other = self._entries[int(rng.integers(len(self._entries)))]
             text = true_trace(self.data, other, self.policy, rng) if draw < self.tracing.swap else ""
-        return Batch(self.prompt(entry, view.pair), self.data.labels(view), self._trace_ids(text), np.bool_(is_own))
+        return Batch(self.prompt(entry, view.pair), self._labels(view), self._trace_ids(text), np.bool_(is_own))
+
+    def _labels(self, view: LabelledWindow) -> Labels:
+        hidden = np.zeros_like(view.change) if view.hidden is None else view.hidden
+        return self.data.labels(view)._replace(hidden=hidden if self.augment.thick_cloud else None)
 
     def _trace_ids(self, text: str) -> Int[np.ndarray, "slots"]:
         """One slot past the budget shows the step that a trace is too long, so that it is counted and never cut."""

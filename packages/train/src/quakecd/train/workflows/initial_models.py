@@ -34,7 +34,6 @@ from quakecd.train.models.hub import (
     require_image_settings,
 )
 from quakecd.train.models.lora import add_adapters, merge_adapters
-from quakecd.train.models.towers.resnet import load_trunk
 from quakecd.train.models.weights import abstract_model, load_model
 from quakecd.train.policy.parts import Part, trained_paths
 from quakecd.train.policy.policy import Policy, random_backbone
@@ -196,7 +195,7 @@ def _from_scratch(recipe: Recipe, mesh: Mesh, traces: Sequence[str], prompts: Se
         if tower:
             model.visual = tower
         elif recipe.tower:
-            load_trunk(*model.visual.frozen, file=locate_weights(recipe.tower.resnet))
+            recipe.tower.load_pretrained(model.visual.frozen, locate_weights)
         return Policy(model, tokens, recipe.policy, rngs)
 
     if recipe.scratch.vision_from is None:

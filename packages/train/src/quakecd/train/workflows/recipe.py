@@ -30,7 +30,7 @@ from quakecd.train.policy.settings import INSTRUCTION, INSTRUCTIONS, Decoding, D
 from quakecd.train.policy.targets import Target
 from quakecd.train.stages import STAGE_TYPES, StageSettings, build
 from quakecd.train.stages.job import Job
-from quakecd.train.training.augment import Augment
+from quakecd.train.training.augment import THICK_CLOUD, Augment
 from quakecd.train.training.settings import Count, Positive, Weight
 
 BUILT_IN = Path(__file__).with_name("recipes")
@@ -160,6 +160,12 @@ class Recipe(pydantic.BaseModel, frozen=True, extra="forbid", allow_inf_nan=Fals
             raise InputError(f"stages.{cropping}.crop cannot be used: {config.family} would enlarge a crop. Remove it.")
 
     @property
+    def augmentation(self) -> Augment:
+        """Whatever trains a model that finds hidden ground shows it cloud, or it would forget."""
+        is_default = self.augment.thick_cloud is None and self.tiles.finds_hidden_ground
+        return dataclasses.replace(self.augment, thick_cloud=THICK_CLOUD) if is_default else self.augment
+
+    @property
     def _cropping(self) -> str | None:
         """A stage that takes crops, if any does."""
         window = self.dialect.window
@@ -168,10 +174,11 @@ class Recipe(pydantic.BaseModel, frozen=True, extra="forbid", allow_inf_nan=Fals
     def _require_repeating_features(self) -> None:
         trains_tower = any("vision" in shape.trains for shape in self.shapes.values())
         varies = self.augment.jitter or self.augment.zoom > 1 or any(self.augment.decoys.values())
+        varies = varies or self.augmentation.thick_cloud
         if trains_tower or self.tower or self._cropping or varies:
             raise InputError(
                 "cache_features needs the model's own tower, frozen, and the same images in each epoch. Take 'vision' "
-                "out of each stage's `trains`, and remove any crop, augment.jitter, zoom and decoys. "
+                "out of each stage's `trains`, and remove any crop, augment.jitter, zoom, decoys and cloud. "
                 "Or set cache_features=false."
             )
 

@@ -50,7 +50,7 @@ class StageRunner:
 
     @property
     def augment(self) -> Augment:
-        return self.recipe.augment
+        return self.recipe.augmentation
 
     @property
     def tunes(self) -> bool:

@@ -44,8 +44,8 @@ class Pyramid(nnx.Module):
         cells: int,
     ) -> Float[Array, "batch images rows//{cells} columns//{cells} channels"]:
         """One vector for each date and each square of `cells` x `cells`. Swapping the dates swaps them."""
-        coarse = jax.nn.gelu(self.read_coarse(_standardised(coarse)))
-        fine = jax.nn.gelu(self.read_fine(_standardised(fine)) + _enlarged(self.lend(coarse)))
+        coarse = jax.nn.gelu(self.read_coarse(standardised(coarse)))
+        fine = jax.nn.gelu(self.read_fine(standardised(fine)) + _enlarged(self.lend(coarse)))
         (x, each_date), (y, _) = self.compare_fine(fine), self.compare_coarse(coarse)
         y = _mixed(self.coarse[:1], y + self.down(space_to_depth(x, 2)))
         context = _mixed(self.context, nnx.avg_pool(y, (2, 2), (2, 2)))
@@ -84,7 +84,7 @@ def _mixed(mixers: Iterable[Mixer], x: Cells) -> Cells:
     return x
 
 
-def _standardised(features: Dates) -> Dates:
+def standardised(features: Dates) -> Dates:
     """With no weights of its own, so that no gradient has to reach the frozen features."""
     return jax.nn.standardize(features.astype(jnp.float32)).astype(features.dtype)
 

@@ -1,18 +1,13 @@
 """The stem and two or three stages of ResNet-18 (He et al. 2016), with batch norm folded in. It is never trained."""
 
 from collections.abc import Mapping
-from os import PathLike
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import safetensors
-import safetensors.numpy
 from flax import nnx
 from jaxtyping import Array, Float
 
-from quakecd.data.errors import InputError
 from quakecd.train.models.layers import like
 
 STRIDE, FINE, COARSE, DEEP = 8, 64, 128, 256
@@ -36,8 +31,7 @@ class Trunk(nnx.Module):
 
     def __call__(self, pixels: Float[Array, "images height width 3"]) -> list[Maps]:
         """Of pixels from -1 to 1: each stage's maps, at a stride of 4, 8 and 16."""
-        x = (pixels - like(jnp.asarray(2 * MEAN - 1), pixels)) / like(jnp.asarray(2 * DEVIATION), pixels)
-        x = jax.nn.relu(nnx.max_pool(self.stem(x), (3, 3), (2, 2), [(1, 1), (1, 1)]))
+        x = jax.nn.relu(nnx.max_pool(self.stem(standardised_as_imagenet(pixels)), (3, 3), (2, 2), [(1, 1), (1, 1)]))
         maps = [x]
         for first, second in filter(None, (self.layer1, self.layer2, self.layer3)):
             maps.append(second(first(maps[-1])))
@@ -88,8 +82,6 @@ class Convolution(nnx.Module):
         self.bias.set_value(jnp.asarray(tensors[f"{norm}.bias"] - tensors[f"{norm}.running_mean"] * scale))
 
 
-def load_trunk(trunk: Any, *, file: PathLike[str]) -> None:
-    try:
-        trunk.load(safetensors.numpy.load_file(file))
-    except (OSError, KeyError, ValueError, safetensors.SafetensorError) as error:
-        raise InputError(f"{file} is not a ResNet-18 in timm's format ({error!r}). Check tower.resnet.") from error
+def standardised_as_imagenet(pixels: Float[Array, "*image 3"]) -> Float[Array, "*image 3"]:
+    """Of pixels from -1 to 1."""
+    return (pixels - like(jnp.asarray(2 * MEAN - 1), pixels)) / like(jnp.asarray(2 * DEVIATION), pixels)

@@ -53,6 +53,8 @@ class Labels(NamedTuple):
     """BUILT or REMOVED where that is known, and elsewhere 0."""
     pseudo_labels: Float[ArrayLike, "*batch leaves leaves"] | None = None
     """The share of each leaf that is unknown, and that the starting model's head takes for change."""
+    hidden: Bool[ArrayLike, "*batch side side"] | None = None
+    """Where thick cloud hides the ground, if that is known."""
 
     @property
     def known_pixels(self) -> Bool[Array, "*batch side side"]:
@@ -70,6 +72,8 @@ class Conditioning(NamedTuple):
     """The row and column positions of the tokens that describe each tile."""
     built: LeafLogits | None = None
     """No input, but passed on with the answer: each leaf's logit that change there is built and not removed."""
+    hidden: LeafLogits | None = None
+    """Passed on too: each leaf's logit that cloud hides it."""
 
     def apply(
         self, x: Hidden, positions: Positions, tile: Int[Array, "batch group length"]
@@ -137,6 +141,12 @@ def cover(masks: Bool[ArrayLike, "batch side side"], cells: int) -> Float[Array,
     """The share of each of `cells` x `cells` squares that is set."""
     batch, side, _ = jnp.shape(masks)
     return jnp.reshape(masks, (batch, cells, -1, cells, side // cells)).mean((2, 4))
+
+
+def by_leaf(logits: Float[Array, "batch rows columns {side}**2"], side: int) -> LeafLogits:
+    """From each tile's `side` x `side` leaves."""
+    batch, rows, columns, _ = logits.shape
+    return logits.reshape(batch, rows, columns, side, side).swapaxes(2, 3).reshape(batch, rows * side, -1)
 
 
 def leaf_cross_entropy(

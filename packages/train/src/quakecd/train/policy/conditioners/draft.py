@@ -23,6 +23,7 @@ from quakecd.train.policy.conditioners.base import (
     Layout,
     LeafLogits,
     TileFeatures,
+    by_leaf,
     cover,
     leaf_cross_entropy,
 )
@@ -36,7 +37,7 @@ MOSTLY, GREY_STEP = 2 / 3, 8
 MEASUREMENTS = 1 + 9 + len(AREA_STEPS) + 1 + 2 + 2
 NOISE = 0.7
 """In logits. It leaves the tokens unsure where the draft is, which is what edges are refined by."""
-TYPE_WEIGHT = 0.3
+TYPE_WEIGHT, HIDDEN_WEIGHT = 0.3, 0.5
 
 
 class Draft(NamedTuple):
@@ -53,10 +54,11 @@ class DraftConditioner(TileConditioner):
         super().__init__(options, layout, rngs)
         self.draft_head = DraftHead(self.channels, layout.leaves_per_tile, len(layout.targets) or 1, rngs)
         self.draft_feed = DraftFeed(layout.leaves_per_tile, layout.width, rngs)
+        self.hidden_head = HiddenHead(self.channels, layout.leaves_per_tile, rngs) if options.hidden else None
 
     @property
     def judges(self) -> list[nnx.Module | None]:
-        return [*super().judges, self.draft_head]
+        return [*super().judges, self.draft_head, self.hidden_head]
 
     def draft(self, tiles: TileFeatures, prompt: Prompt) -> Draft:
         """For a target that was taught no change types, `built` is 0."""
@@ -82,17 +84,21 @@ class DraftConditioner(TileConditioner):
             self.draft_feed.by_tile(draft),
             self.draft_feed.summary(leaves, types, jnp.asarray(prompt.images)),
         )
-        return Conditioning(by_tile.astype(tiles.dtype), summary.astype(tiles.dtype), built=draft.built)
+        hidden = self.hidden_head(tiles) if self.hidden_head else None
+        return Conditioning(by_tile.astype(tiles.dtype), summary.astype(tiles.dtype), built=draft.built, hidden=hidden)
 
     def leaf_logits(self, tiles: TileFeatures, prompt: Prompt) -> LeafLogits:
         return self.draft(tiles, prompt).change
 
     def leaf_losses(self, tiles: TileFeatures, prompt: Prompt, labels: Labels, weights: Array) -> Float[Array, "batch"]:
-        """Against how much of each leaf changed, and against the type of change where that is known."""
+        """Against how much of each leaf changed or is hidden, and against the type of change where that is known."""
         change, built = self.draft(tiles, prompt)
         was_built, was_removed = _type_covers(labels, change.shape[1])
         likelihood = was_built * jax.nn.log_sigmoid(built) + was_removed * jax.nn.log_sigmoid(-built)
         losses = leaf_cross_entropy(change, cover(labels.masks, change.shape[1]), labels, weights)
+        if self.hidden_head and labels.hidden is not None:
+            hidden, alike = cover(labels.hidden, change.shape[1]), jnp.ones_like(weights)
+            losses += HIDDEN_WEIGHT * leaf_cross_entropy(self.hidden_head(tiles), hidden, Labels(labels.hidden), alike)
         return losses - TYPE_WEIGHT * likelihood.mean((1, 2))
 
     def inherit(self, other: Conditioner) -> None:
@@ -119,15 +125,26 @@ class DraftHead(nnx.Module):
         before, after = (tiles[:, date].astype(jnp.float32) for date in (0, -1))
         read = jnp.stack([(before + after) / 2, after - before])
         logits = jnp.einsum("kbrcd,bkld->kbrcl", read, self.weight[...].astype(jnp.float32)[target])
-        _, batch, rows, columns, _ = logits.shape
-        by_tile = logits.reshape(2, batch, rows, columns, self.side, self.side)
-        change, built = by_tile.swapaxes(3, 4).reshape(2, batch, rows * self.side, -1)
+        change, built = (by_leaf(each, self.side) for each in logits)
         return Draft(change + self.bias[...][target][:, None, None], built)
 
     def grow(self, targets: int) -> None:
         """A new target starts as a copy of the last."""
         rows = np.minimum(np.arange(targets), self.bias.shape[0] - 1)
         self.weight, self.bias = nnx.Param(self.weight[...][rows]), nnx.Param(self.bias[...][rows])
+
+
+class HiddenHead(nnx.Module):
+    """One for all targets, and the same whichever date has the cloud."""
+
+    def __init__(self, channels: int, leaves_per_side: int, rngs: nnx.Rngs) -> None:
+        self.weight = nnx.Param(0.1 * rngs.normal((channels, leaves_per_side**2)) * channels**-0.5)
+        self.bias = nnx.Param(jnp.full((), -3.0))
+        self.side = leaves_per_side
+
+    def __call__(self, tiles: TileFeatures) -> LeafLogits:
+        weight, bias = (it[...].astype(jnp.float32) for it in (self.weight, self.bias))
+        return by_leaf(tiles.astype(jnp.float32).mean(1) @ weight + bias, self.side)
 
 
 class DraftFeed(nnx.Module):

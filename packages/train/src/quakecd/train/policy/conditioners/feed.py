@@ -17,6 +17,7 @@ from quakecd.train.policy.conditioners.base import (
     Layout,
     LeafLogits,
     TileFeatures,
+    by_leaf,
     leaf_cross_entropy,
 )
 from quakecd.train.policy.conditioners.options import TileOptions
@@ -82,10 +83,7 @@ class LeafHead(nnx.Module):
         self.side = leaves_per_side
 
     def __call__(self, tiles: TileFeatures) -> LeafLogits:
-        logits = self.output(jax.nn.gelu(self.hidden(both_dates(tiles)))).astype(jnp.float32)
-        batch, rows, columns, _ = logits.shape
-        by_tile = logits.reshape(batch, rows, columns, self.side, self.side)
-        return by_tile.swapaxes(2, 3).reshape(batch, rows * self.side, -1)
+        return by_leaf(self.output(jax.nn.gelu(self.hidden(both_dates(tiles)))).astype(jnp.float32), self.side)
 
 
 class Locator(nnx.Module):

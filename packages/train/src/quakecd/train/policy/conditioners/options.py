@@ -25,8 +25,12 @@ class TileOptions:
     """The other options read these layers of the tower, counted from 1, through a small encoder, not the tokens."""
     draft: bool = False
     """A head for each target drafts the mask, and the decoder is shown that. It replaces feed, summary and head."""
+    hidden: bool = False
+    """The draft also says where thick cloud hides the ground. There is no answer there."""
 
     def __post_init__(self) -> None:
+        if self.hidden and not self.draft:
+            raise ValueError("hidden is a part of the draft, so it needs draft=true")
         if self.draft and (self.feed or self.summary or self.head):
             raise ValueError("draft takes the place of feed, summary and head, so turn those off")
         if self.locate and not self.head:
@@ -35,6 +39,10 @@ class TileOptions:
     @property
     def has_head(self) -> bool:
         return self.head or self.draft
+
+    @property
+    def finds_hidden_ground(self) -> bool:
+        return self.hidden
 
     @property
     def reads_tiles(self) -> bool:

@@ -1,0 +1,41 @@
+"""Thick cloud in many forms, which hides the ground. This imports no raster library."""
+
+import numpy as np
+from jaxtyping import Bool, Float, UInt8
+
+from quakecd.data.corpus.decoys import resized
+
+OPAQUE = 0.85
+"""Under cloud of more than this opacity, no building can be made out."""
+
+
+def under_cloud(
+    rng: np.random.Generator, image: UInt8[np.ndarray, "side side 3"]
+) -> tuple[UInt8[np.ndarray, "side side 3"], Bool[np.ndarray, "side side"]]:
+    """The image, and where its ground is hidden. The cloud is anything from a few puffs to a sheet over all of it."""
+    side, size = len(image), float(np.exp(rng.uniform(np.log(64), np.log(600))))
+    depth = _fractal(rng, side, size, roughness=rng.uniform(0.35, 0.7)) + rng.uniform(-0.8, 1.8)
+    # Light falls off exponentially with depth, so an edge is crisp in dense cloud and a veil in thin.
+    opacity = 1 - np.exp(-depth.clip(0) * float(np.exp(rng.uniform(0.1, 2.3))))
+    billows = _fractal(rng, side, size * rng.uniform(0.2, 1), roughness=rng.uniform(0.25, 0.6))
+    light = rng.uniform(160, 270) + rng.uniform(0, 20) * billows + rng.uniform(-8, 8) * depth.clip(0, 3)
+    tint = 1 + rng.uniform(-0.06, 0.04) * np.array([1, 0, -1]) + rng.normal(0, 0.008, 3)
+    cloud = (light[..., None] * tint[None, None]).clip(0, 255) + rng.uniform(0, 2) * rng.standard_normal(
+        (side, side, 1)
+    )
+    ground = image.astype(np.float32)
+    if rng.random() < 0.5:
+        shade = np.rot90(opacity, rng.integers(1, 4))[..., None]  # Of another cloud.
+        ground *= 1 - rng.uniform(0.2, 0.7) * shade * np.array([[[1, 0.95, 0.85]]], np.float32)
+    clouded = ground + opacity[..., None] * (cloud - ground)
+    return (clouded + 0.5).clip(0, 255).astype(np.uint8), opacity > OPAQUE
+
+
+def _fractal(rng: np.random.Generator, side: int, size: float, roughness: float) -> Float[np.ndarray, "{side} {side}"]:
+    """Noise of about unit deviation, with blobs of `size` px. Each octave is `roughness` times the last."""
+    total, weights = np.zeros((side, side), np.float32), roughness ** np.arange(int(np.log2(size)) - 1)
+    stretch = float(np.exp(rng.uniform(-0.7, 0.7)))  # As by wind.
+    for octave, weight in enumerate(weights / np.linalg.norm(weights)):
+        cells = np.array([stretch, 1 / stretch]) * side * 2**octave / size
+        total += weight * resized(rng.standard_normal(cells.astype(int) + 2, np.float32), side)
+    return total

@@ -1,0 +1,57 @@
+"""Ground that a model says is under cloud."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+import rasterio
+
+from quakecd.eval.scoring import score_files
+from quakecd.maps.detection import cut_arrays, detect
+from quakecd.maps.summary import in_words
+from stand_in import GREY, SURE, UTM, Brightening, predict, read, three_regions, write_dates
+
+CLOUD = np.zeros((128, 192), bool)
+CLOUD[40:72, 40:120] = True  # Across two borders of windows.
+DIFFERENCE = np.where(CLOUD, 130, three_regions())
+
+
+class SeesCloud(Brightening):
+    """It would also take the cloud for change."""
+
+    def __call__(self, pairs, prompts):
+        answer = super().__call__(pairs, prompts)
+        return answer._replace(hidden=np.float32(answer.built > 1.15))
+
+
+@pytest.fixture(autouse=True)
+def in_a_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_dates(DIFFERENCE)
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_it_is_nodata_and_no_region_and_its_area_is_given(overlap):
+    result = predict(SeesCloud(), polygons="change.gpkg", confidence="chance.tif", overlap=overlap)
+    np.testing.assert_array_equal(read() == 127, CLOUD)
+    np.testing.assert_array_equal(np.isnan(read("chance.tif")), CLOUD)
+    assert result["kinds"]["built"]["pixels"] < 3200
+    assert result["hidden"] == {"pixels": 32 * 80, "area_m2": pytest.approx(640, rel=1e-3)}
+    assert "Cloud hides 641 m²" in in_words(result)
+    assert "Cloud" not in in_words(predict())
+
+
+def test_hiding_change_does_not_raise_a_score():
+    predict(SeesCloud())
+    with rasterio.open("label.tif", "w", "GTiff", 192, 128, 1, dtype="uint8", **UTM) as raster:
+        raster.write(np.uint8(SURE | CLOUD) * 255, 1)
+    recall = score_files(Path("map.tif"), Path("label.tif"))["accumulated"]["recall"]
+    assert recall == pytest.approx(SURE.sum() / (SURE | CLOUD).sum())
+
+
+def test_a_detection_does_not_answer_there():
+    dates = [np.uint8(GREY + it)[..., None].repeat(3, -1) for it in (0 * DIFFERENCE, DIFFERENCE)]
+    found = detect(SeesCloud(), cut_arrays(dates, 64))
+    np.testing.assert_array_equal(found.answered, ~CLOUD)
+    assert found.change[SURE].mean() > 0.9
+    assert not found.change[CLOUD].any()
