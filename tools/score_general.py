@@ -1,9 +1,9 @@
 """The figures of the general model's card, for any model.
 
-    uv run tools/score_general.py DATA [--model MODEL] [--final]
+    uv run tools/score_general.py DATA [--model MODEL] [--final] [--decoys] [--maps FOLDER]
 
 DATA holds levir, whu, clcd, sztaki, dsifn, storms and footprints. Choose by the rows that need no --final: it adds the
-scenes that are scored once.
+scenes that are scored once. The maps are those of `predict`, with its default settings.
 """
 
 import argparse
@@ -15,19 +15,22 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
+from PIL import Image
 from scipy import ndimage
 
 from quakecd.data.corpus.building import build_corpus
+from quakecd.data.corpus.decoys import DECOYS, MOVES_GROUND, with_decoy
 from quakecd.data.corpus.metadata import ANY, BUILDINGS
-from quakecd.data.io.names import match_dates
+from quakecd.data.io.names import match_by_name
 from quakecd.data.io.options import Footprints
-from quakecd.data.io.pairs import Pair
 from quakecd.data.io.windows import WINDOW
 from quakecd.data.traces import brief, claims
 from quakecd.data.traces.template import PLACES, measure
 from quakecd.eval.cases import Case, find_split, scored
 from quakecd.eval.methods import answers_of
 from quakecd.eval.metrics import Counts, summarise
+from quakecd.eval.scoring import score_files
+from quakecd.maps.folders import predict_files
 from quakecd.maps.prediction import Prediction
 from quakecd.maps.windows import ONE_GRID
 from quakecd.train.inference.loading import load_for_inference
@@ -35,9 +38,10 @@ from quakecd.train.inference.predictor import Predictor
 from quakecd.train.models.hub import LEVIR
 
 VALIDATION = {"levir/val": BUILDINGS, "whu/val": BUILDINGS, "clcd/val": ANY, "sztaki/val": ANY}
-ONCE = {"levir/test": BUILDINGS, "dsifn": ANY}
-CORPUS_SEED, LEAF = 2, 8
-"""The seed is that of the model's corpus, so the same mosaic is held out."""
+ONCE = {"levir/test": BUILDINGS, "dsifn": ANY, "storms": BUILDINGS}
+SCORES = "precision {precision:.1%}, recall {recall:.1%}, F1 {f1:.1%}"
+CORPUS_SEED = 2
+"""That of the model's corpus, so the same mosaic is held out."""
 
 
 def cases_of(data: Path, split: str = "all") -> list[Case]:
@@ -49,12 +53,44 @@ def f1(cases: Sequence[Case], masks: Sequence[np.ndarray]) -> str:
     counts = (
         Counts.of(case.footprint.of(mask), *case.footprint.label) for case, mask in zip(cases, masks, strict=True)
     )
-    return "precision {precision:.1%}, recall {recall:.1%}, F1 {f1:.1%}".format(**summarise(counts)["accumulated"])
+    return SCORES.format(**summarise(counts)["accumulated"])
 
 
-def unrefined(mask: np.ndarray) -> np.ndarray:
-    """Refining keeps the centre of each leaf."""
-    return mask[LEAF // 2 :: LEAF, LEAF // 2 :: LEAF].repeat(LEAF, 0).repeat(LEAF, 1)
+def read(path: Path) -> np.ndarray:
+    return np.asarray(Image.open(path))
+
+
+def report_maps(predictor: Predictor, data: Path, output: Path) -> None:
+    """A region lies on change if over half of its pixels do."""
+    maps, confidence = output / "maps", output / "confidence"
+    before, after = sorted(data.glob("time?")) or (data / "A", data / "B")  # CLCD has the former.
+    output.mkdir(parents=True, exist_ok=True)
+    summary = predict_files(lambda: predictor, before, after, maps, confidence=confidence)
+    answers = [read(file) for file, _ in match_by_name(maps, before)]
+    hidden = f"{summary['hidden']['pixels'] / sum(it.size for it in answers):.2%} hidden"
+    if not (data / "label").exists():
+        print(f"  {sum((it == 255).sum() for it in answers) / sum(it.size for it in answers):.2%} marked; {hidden}")
+        return
+    print(f"  {SCORES.format(**score_files(maps, data / 'label')['accumulated'])}; {hidden}")
+    by_region = []
+    for marks, sureness, label in (map(read, files) for files in match_by_name(maps, confidence, data / "label")):
+        regions, count = ndimage.label(marks == 255)
+        planes = np.atleast_3d(label)[..., 0] > 127, sureness
+        by_region.append([ndimage.mean(plane, regions, np.arange(1, count + 1)) for plane in planes])
+    shares, sureness = np.concatenate(by_region, axis=1)
+    auc = np.mean(np.sign(sureness[shares > 0.5, None] - sureness[None, shares <= 0.5]) + 1) / 2
+    print(f"  {np.mean(shares > 0.5):.1%} of {len(shares)} regions lie on change; confidence has an AUC of {auc:.3f}")
+
+
+def report_decoys(predictor: Predictor, cases: Sequence[Case]) -> None:
+    """Every model is shown the same ones."""
+    for decoy in (None, *DECOYS):
+        shown = []
+        for number, case in enumerate(cases):
+            pair, date = case.window.pair.copy(), 0 if decoy in MOVES_GROUND else number % 2
+            pair[date] = with_decoy(decoy, np.random.default_rng(number), pair[date]) if decoy else pair[date]
+            shown.append(case._replace(window=case.window._replace(pair=pair)))
+        print(f"  {decoy or 'none'}: {f1(cases, [it.mask for it in answers_of(predictor, shown, ONE_GRID)])}")
 
 
 def kinds_against(answer: Prediction, other: np.ndarray) -> Iterator[int]:
@@ -112,13 +148,6 @@ def report_kinds(predictor: Predictor, footprints: Path) -> None:
     print(f"  {real:.1%} of {len(kinds)} regions lie on change; of those, {right:.1%} have the right kind")
 
 
-def report_storms(predictor: Predictor, storms: Path) -> None:
-    pairs = (Pair.find(*dates) for dates in match_dates(storms / "A", storms / "B"))
-    seen = [cutout.seen for pair in pairs for cutout in pair.cutouts(WINDOW) if cutout.seen]
-    masks, valid = predictor(np.stack([each.images for each in seen])).mask, np.stack([each.valid for each in seen])
-    print(f"storms: {masks[valid].mean():.2%} marked; {np.stack([*map(unrefined, masks)])[valid].mean():.2%} unrefined")
-
-
 def report_speed(predictor: Predictor, cases: Sequence[Case]) -> None:
     """In turns, so that a busy machine slows both alike. The first turn compiles."""
     pairs, peer = np.stack([case.window.pair for case in cases[:32]]), Predictor.load(LEVIR)
@@ -132,19 +161,22 @@ def report_speed(predictor: Predictor, cases: Sequence[Case]) -> None:
     print(f"a window takes {np.median(ratios):.2f} times as long as in levir ({min(ratios):.2f} to {max(ratios):.2f})")
 
 
-def main(data: Path, model: str | None, final: bool) -> None:
+def main(data: Path, model: str | None, final: bool, decoys: bool, maps: Path | None) -> None:
     loaded, mesh = load_for_inference(model)
     default, targets = Predictor(loaded, mesh), loaded.policy.settings.targets
     validation: dict[str, list[tuple[Case, Prediction]]] = collections.defaultdict(list)
     for name, target in (VALIDATION | (ONCE if final else {})).items():
-        cases = cases_of(data / name)
-        answers = list(answers_of(default.asking(target) if targets else default, cases, ONE_GRID))
-        masks = [answer.mask for answer in answers]
-        print(f"{name}, {target}: {f1(cases, masks)}; unrefined, {f1(cases, [*map(unrefined, masks)])}", flush=True)
-        validation[target] += zip(cases, answers, strict=True) if name in VALIDATION else []
+        predictor = default.asking(target) if targets else default
+        print(f"{name}, {target}:", flush=True)
+        with tempfile.TemporaryDirectory() as scratch:
+            report_maps(predictor, data / name, (maps or Path(scratch)) / name)
+        if name in VALIDATION:
+            cases = cases_of(data / name)
+            validation[target] += zip(cases, answers_of(predictor, cases, ONE_GRID), strict=True)
     report_speed(default, [case for case, _ in validation[BUILDINGS]])
-    if final:
-        report_storms(default, data / "storms")
+    if decoys:
+        print("buildings, on validation, with a decoy on one date:")
+        report_decoys(default, [case for case, _ in validation[BUILDINGS]])
     print("traces on validation, against their own masks:")
     for name, answered in (validation | {"both": validation[BUILDINGS] + validation[ANY]}).items():
         report_traces(name, answered)
@@ -159,4 +191,6 @@ if __name__ == "__main__":
     parser.add_argument("data", type=Path)
     parser.add_argument("--model")
     parser.add_argument("--final", action="store_true")
+    parser.add_argument("--decoys", action="store_true")
+    parser.add_argument("--maps", type=Path, help="a new folder that keeps them")
     main(**vars(parser.parse_args()))

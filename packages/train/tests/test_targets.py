@@ -118,6 +118,16 @@ def test_zooming_and_reversing_keep_the_label_and_its_kind_true():
     assert max(map(abs, areas)) > change.sum()
 
 
+@pytest.mark.parametrize(("zoom_out", "smallest"), [(None, 16), (1.0, 32), (1.25, 26)])
+def test_zoom_spans_its_limits(zoom_out, smallest):
+    stripes = np.broadcast_to(np.arange(256) % 32 < 16, (256, 256))
+    window = LabelledWindow(np.zeros((2, 256, 256, 3), np.uint8), stripes, np.ones_like(stripes))
+    augment = Augment(zoom=2, zoom_out=zoom_out)
+    rows = (augment.view(np.random.default_rng(seed), window, 128, on_change=False).change[0] for seed in range(300))
+    periods = [np.diff(np.flatnonzero(np.diff(row)))[:2].sum() for row in rows]
+    assert (min(periods), max(periods)) == pytest.approx((smallest, 64), abs=1.5)
+
+
 def test_a_model_looks_for_the_target_that_it_was_just_taught(corpus):
     tuned = with_targets(RECIPE.replace(targets=(Target(name="water"),)), corpus, "roads")[0].targets
     assert tuned[target_index(tuned, None)].name == "any"

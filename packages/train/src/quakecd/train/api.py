@@ -225,7 +225,7 @@ class _Examples(Sequence):
         if isinstance(index, slice):
             return [self[number] for number in range(len(self))[index]]
         entry = self._entries[index]
-        pair, mask, known, _ = self._corpus.window(entry)
+        pair, mask, known, *_ = self._corpus.window(entry)
         trace, target = self._traces[entry.id].trace, self._corpus.sources[entry.source].target
         return Example(id=entry.id, pair=pair, mask=mask, known=known, trace=trace, target=target, prompt=entry.prompt)
 

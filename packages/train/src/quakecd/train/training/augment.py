@@ -9,7 +9,7 @@ from jaxtyping import UInt8
 from pydantic import Field
 
 from quakecd.data.corpus.clouds import under_cloud
-from quakecd.data.corpus.decoys import DECOYS, Decoy, resized, with_decoy
+from quakecd.data.corpus.decoys import DECOYS, MOVES_GROUND, Decoy, resized, with_decoy
 from quakecd.data.corpus.tiling import LabelledWindow
 from quakecd.train.training.settings import Share
 
@@ -29,10 +29,17 @@ class Augment:
     """How far brightness, contrast and tint stray, for each date by itself."""
     zoom: Annotated[float, Field(ge=1, le=4)] = 1.0
     """In half of the views both dates are enlarged or shrunk, by up to this factor. Only a crop can shrink."""
+    zoom_out: Annotated[float, Field(ge=1, le=4)] | None = None
+    """The most by which they are shrunk, if that is not `zoom`."""
     decoys: dict[Decoy, Share] = dataclasses.field(default_factory=dict, hash=False)
     """The probability of each, on one of the dates."""
     thick_cloud: Share | None = None
     """The probability that it hides ground on one date. By default, THICK_CLOUD for a model that looks for it."""
+
+    @property
+    def never_repeats(self) -> bool:
+        zooms = max(self.zoom, self.zoom_out or 1) > 1
+        return zooms or any([self.jitter, self.thick_cloud, *self.decoys.values()])
 
     def under(self, prompt: str | None) -> Self:
         """What keeps a window's own prompt or caption true of its label. Any text may speak of the order of the dates.
@@ -48,8 +55,9 @@ class Augment:
     def view(self, rng: np.random.Generator, window: LabelledWindow, crop: int, *, on_change: bool) -> LabelledWindow:
         """A crop, which holds a changed pixel if `on_change`, in one of the eight orientations, and recoloured."""
         side, wanted = len(window.change), crop
-        if self.zoom > 1 and rng.random() < 0.5:
-            crop = min(round(crop * self.zoom ** rng.uniform(-1, 1)), side)
+        least, most = 1 / self.zoom, self.zoom_out or self.zoom
+        if least < most and rng.random() < 0.5:
+            crop = min(round(crop * least * (most / least) ** rng.random()), side)
         corner = rng.integers(side - crop + 1, size=2)
         if on_change and crop < side:
             pixel = np.array(divmod(rng.choice(np.flatnonzero(window.change)), side))
@@ -70,8 +78,9 @@ class Augment:
             change, known, kinds = (plane[nearest][:, nearest] for plane in (change, known, kinds))
             pair = np.stack([resized(image, wanted) for image in pair])
         for decoy in DECOYS:
-            if self.decoys.get(decoy) and (decoy != "shift" or len(pair) == 2) and rng.random() < self.decoys[decoy]:
-                date = 0 if decoy == "shift" else rng.integers(len(pair))  # Most labels are drawn on the later date.
+            moves = decoy in MOVES_GROUND
+            if self.decoys.get(decoy) and (not moves or len(pair) == 2) and rng.random() < self.decoys[decoy]:
+                date = 0 if moves else rng.integers(len(pair))
                 pair = np.stack([with_decoy(decoy, rng, it) if at == date else it for at, it in enumerate(pair)])
         if self.reverse and len(pair) == 2 and rng.random() < self.reverse:
             pair, kinds = pair[::-1], -kinds

@@ -173,9 +173,7 @@ class Recipe(pydantic.BaseModel, frozen=True, extra="forbid", allow_inf_nan=Fals
 
     def _require_repeating_features(self) -> None:
         trains_tower = any("vision" in shape.trains for shape in self.shapes.values())
-        varies = self.augment.jitter or self.augment.zoom > 1 or any(self.augment.decoys.values())
-        varies = varies or self.augmentation.thick_cloud
-        if trains_tower or self.tower or self._cropping or varies:
+        if trains_tower or self.tower or self._cropping or self.augmentation.never_repeats:
             raise InputError(
                 "cache_features needs the model's own tower, frozen, and the same images in each epoch. Take 'vision' "
                 "out of each stage's `trains`, and remove any crop, augment.jitter, zoom, decoys and cloud. "

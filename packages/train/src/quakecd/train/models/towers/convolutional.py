@@ -12,7 +12,6 @@ import safetensors.numpy
 from flax import nnx
 from jaxtyping import Array, Float
 
-from quakecd.codec.alphabet import TILE
 from quakecd.data.errors import InputError
 from quakecd.train.distributed.sharding import constrain
 from quakecd.train.models.backbone import ImageFeatures, Images, Tower
@@ -24,6 +23,7 @@ from quakecd.train.models.vit import normalise, space_to_depth
 
 CELLS = 4
 """Along each side of a token, which so covers 32 px."""
+TOKEN_SIDE = CELLS * resnet.STRIDE
 FEATURES = 4 * resnet.FINE + resnet.COARSE
 
 
@@ -60,7 +60,7 @@ class ConvConfig:
             trunk += resnet.DEEP_PRODUCTS
             own = pyramid_products(FEATURES, self.coarse_features, self.width, self.depth)
         if self.dino_layers:
-            patches = (side // TILE * self.dino_patches) ** 2
+            patches = (side // TOKEN_SIDE * self.dino_patches) ** 2
             trunk += dinov2.products(patches, self.dino_layers) * self.dino_patches**2 // CELLS**2
         return 2 * (side // resnet.STRIDE) ** 2 * (images * trunk + own * (3 if trained else 1))
 
@@ -109,10 +109,10 @@ class PyramidTower(Pyramid):
     def __call__(self, images: Images, compute: Compute, layers: tuple[int, ...] = ()) -> ImageFeatures:
         fine, coarse = _trunk_features(self.trunk, pixels := _pixels(images, compute), len(images))
         if self.dino:
-            side = pixels.shape[1] // TILE * self.config.dino_patches * dinov2.PATCH
-            layers = self.dino(_resized(pixels, side), compute)
+            side = pixels.shape[1] // TOKEN_SIDE * self.config.dino_patches * dinov2.PATCH
+            outputs = self.dino(_resized(pixels, side), compute)
             # Each has its own scale, which grows with depth.
-            parts = [coarse, *(_by_prompt(_resized(it, coarse.shape[2]), len(images)) for it in layers)]
+            parts = [coarse, *(_by_prompt(_resized(it, coarse.shape[2]), len(images)) for it in outputs)]
             coarse = jnp.concatenate([*map(standardised, parts)], axis=-1)
         return ImageFeatures(self.encode(fine, coarse, CELLS))
 

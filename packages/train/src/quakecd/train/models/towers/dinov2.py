@@ -1,6 +1,7 @@
 """The first layers of DINOv2-small (Oquab et al. 2023), with their layer scales folded in. It is never trained."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -56,7 +57,7 @@ class Dino(nnx.Module):
     def load(self, tensors: Mapping[str, np.ndarray]) -> None:
         """Sets its weights from a checkpoint with transformers' names."""
         positions = tensors["embeddings.position_embeddings"][0]
-        values = {
+        values: dict[tuple[Any, ...], np.ndarray] = {
             ("positions",): positions[1:].reshape(self.positions.shape),
             ("class_token",): tensors["embeddings.cls_token"][0, 0] + positions[0],
         }
@@ -69,8 +70,8 @@ class Dino(nnx.Module):
                         for layer in map("encoder.layer.{}".format, range(max(self.outputs)))
                     ]
                 )
-        for path, weight in nnx.to_flat_state(nnx.state(self)):
-            weight.set_value(jnp.asarray(values[path].reshape(weight.shape)))
+        for place, weight in nnx.to_flat_state(nnx.state(self)):
+            weight.set_value(jnp.asarray(values[place].reshape(weight.shape)))
 
 
 def products(patches: int, layers: Sequence[int]) -> int:
