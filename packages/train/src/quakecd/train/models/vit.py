@@ -30,7 +30,7 @@ class PatchEmbedding(nnx.Module):
 
 
 class Layer(nnx.Module):
-    """A pre-norm transformer block, with the names that SigLIP gives its weights."""
+    """A pre-norm transformer block, with its weights named as in a CLIP checkpoint."""
 
     def __init__(self, width: int, heads: int, intermediate: int, rngs: nnx.Rngs, *, exact_gelu: bool = False) -> None:
         self.layer_norm1, self.layer_norm2 = LayerNorm(width), LayerNorm(width)
