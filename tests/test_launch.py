@@ -14,7 +14,7 @@ from quakecd.cli.compile_cache import compile_cache_settings
 from quakecd.cli.main import app
 from quakecd.train.distributed import hosts
 
-ARGUMENTS = ["train", "paper", "-o", "my run", 'instruction=it\'s $(changed); `or` "not"']
+ARGUMENTS = ["train", "paper", "-o", "gs://b/my run", "mesh.data=3", 'instruction=it\'s $(changed); `or` "not"']
 GKE = ["gke", "run-1", "--accelerator", "v6e", "--topology", "4x8", "--image", "mine", "--slices", "3"]
 
 
@@ -62,8 +62,8 @@ def test_arguments_arrive_as_typed_whether_launched_or_printed_and_pasted(where,
     assert len({environment.get("QUAKECD_PROCESS_ID") for _, environment in programs()}) == calls
 
 
-def job_set(*more):
-    result = CliRunner().invoke(app, ["launch", *GKE, *more, "--print", "--json", "--", "train"])
+def job_set(*more, command=ARGUMENTS):
+    result = CliRunner().invoke(app, ["launch", *GKE, *more, "--print", "--json", "--", *command])
     return json.loads(json.loads(result.stdout)["input"]) if result.exit_code == 0 else result.stderr
 
 
@@ -87,6 +87,19 @@ def test_a_job_set_has_a_job_for_each_slice_and_a_pod_for_each_host(accelerator,
 )
 def test_a_job_set_that_no_cluster_could_place_is_refused(fault):
     assert job_set(fault).startswith(f"error: {fault.partition('=')[0]} is")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "remedy"),
+    [
+        ("--data gs://b/c -o run mesh.data=3", "Give a gs:// output"),
+        ("--data gs://b/c --output=run mesh.data=3", "Give a gs:// output"),
+        ("-o gs://b/run", "needs mesh.data=3"),
+        ("-o gs://b/run mesh.data=3 mesh.data=4", "needs mesh.data=3"),
+    ],
+)
+def test_a_job_set_that_would_lose_its_run_or_never_start_is_refused(arguments, remedy):
+    assert remedy in job_set(command=["train", "paper", *arguments.split()])
 
 
 @pytest.mark.parametrize("own", [None, "--mine=1 --too=2"])

@@ -25,7 +25,7 @@ from quakecd.train.training.data import TrainingData
 from quakecd.train.training.reading import read_ahead
 from quakecd.train.workflows.recipe import Recipe
 
-TURNS, WARM_BATCHES, TIMED_BATCHES = 5, 8, 40
+TURNS, WARM_BATCHES, TIMED_BATCHES = 5, 4, 40
 
 
 def main(folder: str, *counts: str) -> None:
@@ -43,21 +43,23 @@ def main(folder: str, *counts: str) -> None:
     with contextlib.ExitStack() as stack:
         mesh, numbers = MeshShape().build(), map(int, counts or "012")
         readers = {it: stack.enter_context(read_ahead(examples, stage.batch, 0, mesh, it)) for it in numbers}
-        turns = np.array([[seconds(batches) for batches in readers.values()] for _ in range(TURNS)])
+        turns = np.array(
+            [[seconds(batches, WARM_BATCHES + 2 * it) for it, batches in readers.items()] for _ in range(TURNS)]
+        )
     for workers, (wall, own, workers_cpu) in zip(readers, np.median(turns, axis=0), strict=True):
         rate = TIMED_BATCHES * stage.batch / wall
         cores = f"{workers_cpu / wall:.2f} cores for them and {own / wall:.2f} for this process"
         print(f"{workers} workers: {rate:.0f} windows a second, with {cores}")
 
 
-def seconds(batches: Iterator[Any]) -> Float[np.ndarray, "3"]:
-    """Of the clock, this process and its workers. The first batches do not count, since they were read ahead."""
-    timed = itertools.islice(batches, WARM_BATCHES + TIMED_BATCHES + 1)
+def seconds(batches: Iterator[Any], warm: int) -> Float[np.ndarray, "3"]:
+    """Of the clock, this process and its workers. The `warm` batches do not count, since they were read ahead."""
+    timed = itertools.islice(batches, warm + TIMED_BATCHES + 1)
     workers = psutil.Process().children()
     times = np.array(
         [(time.perf_counter(), time.process_time(), sum(sum(it.cpu_times()[:2]) for it in workers)) for _ in timed]
     )
-    return times[-1] - times[WARM_BATCHES]
+    return times[-1] - times[warm]
 
 
 if __name__ == "__main__":

@@ -27,6 +27,9 @@ from quakecd.train.training.optimizer import build_optimizer
 from quakecd.train.training.settings import Training
 from quakecd.train.workflows.stand_ins import random_arguments, random_policy, random_prompt
 
+SPREAD, RUNAWAYS = 0.25, 0.01
+"""Assumed of rollouts: the deviation of their log length within a group, and the share that run to the budget."""
+
 
 def everything(overrides: Sequence[str] = ()) -> dict[str, float]:
     return {
@@ -48,11 +51,14 @@ def useful_share(name: str, batch: int, bins: int = 1, steps: int = 500) -> floa
     policy, rng = jax.eval_shape(lambda: random_policy(recipe, config)), np.random.default_rng(0)
     stage, shape, prompt = recipe.stages[name], recipe.shapes[name], Workload.of(policy).prompt - 1
     assert isinstance(stage, Training)
-    divisible, useful, run = isinstance(stage, Grpo) and GrpoStep(stage).divides_groups(policy), 0, 0
+    is_sampled, budget, useful, run = isinstance(stage, Grpo), shape.length(policy), 0, 0
+    divisible = isinstance(stage, Grpo) and GrpoStep(stage).divides_groups(policy)
     for _ in range(steps):
-        # A group's answers are about one window, so they are taken to be equally long: the worst case.
         lengths = rng.choice(workloads.LENGTHS.sum(1) + workloads.TAGS, (batch, 1)).repeat(shape.answers, 1)
-        fitted = fit(stage, Prepared(None, lengths, {}, prompt, shape.length(policy), divisible))
+        if is_sampled:
+            lengths = (lengths * rng.lognormal(0, SPREAD, lengths.shape)).round().astype(int).clip(max=budget)
+            lengths[rng.random(lengths.shape) < RUNAWAYS] = budget
+        fitted = fit(stage, Prepared(None, lengths, {}, prompt, budget, divisible, fused=is_sampled))
         useful, run = useful + batch * prompt + lengths.sum(), run + bins * fitted.positions
     return useful / run
 

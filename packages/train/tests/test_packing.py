@@ -32,7 +32,7 @@ def test_every_microbatch_on_every_device_fits_its_room(devices, microbatches, g
         for spread in (1, 30, 300, 3000):
             lengths = rng.exponential(spread, (16, group)).astype(int).clip(0, 500)
             lengths[1:] //= rng.choice([1, 8], (15, 1))
-            ladder, rung, order, kept = fit(stage, Prepared(None, lengths, {}, 170, 500, divisible=group > 1))
+            ladder, rung, order, kept = fit(stage, Prepared(None, lengths, {}, 170, 500, group > 1, fused=group > 1))
             order = np.arange(16) if order is None else order
             kept = np.ones((16, group), bool) if kept is None else kept
             np.testing.assert_array_equal(np.eye(16)[order].T @ kept, 1)  # Every answer lies in one slot.
@@ -42,6 +42,15 @@ def test_every_microbatch_on_every_device_fits_its_room(devices, microbatches, g
             assert lengths.max() <= room.longest <= 500
             # `accumulate` splits the rows as that reshape does.
             np.testing.assert_array_equal(seen(ordered)[0], (tokens % 1009).sum(1))
+
+
+def test_one_runaway_answer_does_not_lengthen_every_devices_row():
+    stage, lengths = Sft(batch=64, microbatches=8, learning_rate=1, steps=5000), np.full((64, 8), 100)
+    usual = fit(stage, Prepared(None, lengths, {}, 170, 930, fused=True)).positions
+    lengths[3, 5] = 930
+    ladder, rung, *_ = fitted = fit(stage, Prepared(None, lengths, {}, 170, 930, fused=True))
+    assert ladder.room(rung).longest == 930
+    assert fitted.positions < 1.15 * usual
 
 
 @pytest.mark.slow

@@ -95,6 +95,14 @@ def test_weights_are_gathered_for_sampling_where_they_fit_and_the_time_shows_why
 
 
 @pytest.mark.slow
+def test_a_plan_for_slices_suggests_only_meshes_that_they_can_hold():
+    planned = plan("paper", "v6e-32", [*ONLY_GRPO, "mesh.data=2"], slices=2)
+    assert (planned["would_fit"] or planned["would_gather"])[0] == "mesh.data=2"
+    with pytest.raises(InputError, match=r"Add mesh\.data=2"):
+        plan("paper", "v6e-32", ONLY_GRPO, slices=2)
+
+
+@pytest.mark.slow
 def test_small_chips_split_the_model_by_heads_for_sampling_and_for_inference():
     planned = plan("paper", "v5e-64", ONLY_GRPO)
     assert (planned["fits"], planned["stages"]["grpo"]["sampling_weights"]) == (True, "sharded")

@@ -100,13 +100,14 @@ def plan(
     data: Annotated[
         str | None, Option(metavar="PATH", help="A corpus or a data set, for its number of images and longest prompt.")
     ] = None,
+    slices: Annotated[int, Option(min=1, help="The TPU slices that those devices are divided into.")] = 1,
     as_json: AsJson = False,
 ) -> None:
     """Say whether a recipe fits an accelerator, without the accelerator or the weights."""
     from quakecd.train.workflows.plan import plan
 
     with output.clear_errors():
-        result = plan(recipe, accelerator, overrides or (), data)
+        result = plan(recipe, accelerator, overrides or (), data, slices)
     output.show(result, as_json, _describe_plan)
 
 

@@ -1,5 +1,6 @@
 """A job on one or more TPU slices of a GKE cluster, as a Kubernetes JobSet."""
 
+import argparse
 import json
 import math
 import re
@@ -43,19 +44,32 @@ def gke(
     if faulty := [label for label in nodes if "=" not in label]:
         raise InputError(f"--node is {faulty[0]!r}. Give a label as KEY=VALUE, as in cloud.google.com/gke-spot=true.")
     hosts = _hosts(accelerator, topology)
+    _require_fit_for_pods(command, slices)
     labels = {"cloud.google.com/gke-tpu-accelerator": NODE_LABELS[accelerator]}
     labels |= {"cloud.google.com/gke-tpu-topology": topology} | dict(label.split("=", 1) for label in nodes)
     environment = {COORDINATOR: "auto"} | libtpu_settings(accelerator)
     pod = _pod(command, image, environment, labels) | (
         {"serviceAccountName": service_account} if service_account else {}
     )
-    unkept = "warning: a pod's disk is lost with it. Give a gs:// output.\n" * ("gs://" not in " ".join(command))
     return Launch(
         [["kubectl", "create", "--filename=-", *options]],
         given=json.dumps(_job_set(name, slices, hosts, pod), indent=1),
-        note=f"{unkept}To follow it: kubectl logs -f job/{name}-slice-0. "
-        f"To save and stop it: kubectl delete jobset {name}",
+        note=f"To follow it: kubectl logs -f job/{name}-slice-0. To save and stop it: kubectl delete jobset {name}",
     )
+
+
+def _require_fit_for_pods(command: Command, slices: int) -> None:
+    """From the command alone, since its recipe may exist only in the image."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("-o", "--output", nargs="?")
+    output = parser.parse_known_args(command)[0].output
+    if output and not output.startswith("gs://"):
+        raise InputError(f"The output is {output!r}, and a pod's disk is lost with it. Give a gs:// output.")
+    given = [int(found[1]) for word in command if (found := re.fullmatch(r"mesh\.data=(-?\d+)", word))]
+    if command[1] == "train" and (data := [1, *given][-1]) > 0 and data % slices:
+        raise InputError(
+            f"--slices is {slices}, so train needs mesh.data={slices} or a multiple. Add it to the command."
+        )
 
 
 def _hosts(accelerator: str, topology: str) -> int:

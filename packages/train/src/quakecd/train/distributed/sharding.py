@@ -51,13 +51,19 @@ class MeshShape:
         return Mesh(arrange(jax.devices(), self.sizes(jax.device_count())), MESH_AXES, (AxisType.Auto,) * 3)
 
 
+def require_whole_slices(data: int, slices: int) -> None:
+    if data % slices:
+        raise InputError(
+            f"mesh.data is {data}, and must be a multiple of the {slices} TPU slices. Add mesh.data={slices}."
+        )
+
+
 def arrange(devices: Sequence[Any], sizes: tuple[int, ...]) -> np.ndarray:
     """Only the data axis crosses TPU slices: it alone can bear the slow network between them."""
     slices = len({getattr(device, "slice_index", 0) for device in devices if device.platform == "tpu"})
     if slices < 2:
         return mesh_utils.create_device_mesh(sizes, devices, allow_split_physical_axes=True)
-    if sizes[0] % slices:
-        raise InputError(f"mesh.data is {sizes[0]}, and must be a multiple of the {slices} TPU slices.")
+    require_whole_slices(sizes[0], slices)
     within = (sizes[0] // slices, *sizes[1:])
     return mesh_utils.create_hybrid_device_mesh(within, (slices, 1, 1), devices, allow_split_physical_axes=True)
 

@@ -211,15 +211,13 @@ class GrpoStep:
         token_mask = self.token_mask(samples.ids, policy.tokens)
         experience = Experience.of(batch.prompt, self.advantages(rewards), samples.ids, samples.log_probs, token_mask)
         metrics |= _rollout_metrics(samples, batch, policy.tokens)
-        prepared = Prepared.of(experience, batch.prompt, policy.lengths(samples.ids), samples.ids.shape[-1], metrics)
-        return dataclasses.replace(prepared, divisible=self.divides_groups(policy))
+        lengths = policy.lengths(jnp.where(token_mask, samples.ids, policy.tokens.pad))
+        prepared = Prepared.of(experience, batch.prompt, lengths, samples.ids.shape[-1], metrics)
+        return dataclasses.replace(prepared, divisible=self.divides_groups(policy), fused=_is_fused(policy))
 
     def divides_groups(self, policy: Policy) -> bool:
         """A user's loss may compare a group's answers. A trained tower and plain attention would pay for each copy."""
-        compute = policy.model.compute
-        heads = jnp.zeros(policy.model.config.text.head_dim, compute.dtype)
-        is_fused = best_kernel(heads, compute.attention) != "xla"
-        return is_fused and self.objective.loss is None and "vision" not in self.stage.trains
+        return _is_fused(policy) and self.objective.loss is None and "vision" not in self.stage.trains
 
     def learn(
         self,
@@ -333,6 +331,11 @@ def _rollout_metrics(samples: Samples, batch: Batch, tokens: Tokens) -> Metrics:
         "predicted_change": samples.masks.mean(),
         "true_change": jnp.mean(batch.labels.masks),
     }
+
+
+def _is_fused(policy: Policy) -> bool:
+    compute = policy.model.compute
+    return best_kernel(jnp.zeros(policy.model.config.text.head_dim, compute.dtype), compute.attention) != "xla"
 
 
 def _finite_mean(values: Rewards) -> Float[Array, ""]:

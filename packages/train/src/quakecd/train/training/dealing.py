@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Iterable
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -19,6 +20,8 @@ MOST_RUNGS, ANSWERS_A_RUNG = 6, 1000
 """For each doubling of length. Every rung is compiled, so a stage that sees few answers has fewer."""
 SHORT_BUDGET, LEAST_MEAN = 128, 32
 """Tokens of an answer, below which another program would not repay its compilation."""
+LEAST_GAIN = 1.03
+"""In positions, for which a step leaves the usual ladder: every other one needs programs of its own."""
 
 
 @jax.tree_util.register_dataclass
@@ -33,6 +36,8 @@ class Prepared:
     budget: int = dataclasses.field(metadata={"static": True})
     divisible: bool = dataclasses.field(default=False, metadata={"static": True})
     """Whether a group's answers may go to several devices. Then `examples.only(kept)` leaves out the others."""
+    fused: bool = dataclasses.field(default=False, metadata={"static": True})
+    """Whether attention's padding is cheap. Then one runaway answer need not raise every device's rung."""
 
     @classmethod
     def of(cls, examples: Any, prompt: Prompt, lengths: Array, budget: int, metrics: Metrics) -> Self:
@@ -62,8 +67,9 @@ class Ladder:
     def of(cls, stage: Training, prepared: Prepared) -> Self:
         batch, group = prepared.lengths.shape
         prompts = batch // stage.microbatches
-        # Few prompts vary more in length, and would visit too many rungs of a fine ladder.
-        rungs = min(MOST_RUNGS, batch // 2, (stage.steps or ANSWERS_A_RUNG) * batch * group // ANSWERS_A_RUNG)
+        # Few answers vary more in length, and would visit too many rungs of a fine ladder.
+        finest = max(batch // 2, min(group, 3))
+        rungs = min(MOST_RUNGS, finest, (stage.steps or ANSWERS_A_RUNG) * batch * group // ANSWERS_A_RUNG)
         prompts //= math.gcd(prompts, shards("batch"))
         sizes = {"prompts": prompts, "group": group, "prompt": prepared.prompt, "budget": prepared.budget}
         return cls(**sizes, rungs=max(rungs, 1), spread=min((batch * group) ** 0.3, LONGEST_OVER_MEAN))
@@ -107,12 +113,15 @@ def fit(stage: Training, prepared: Prepared) -> Fit:
     """It depends on the batch alone, so a resume repeats it."""
     ladder, lengths = Ladder.of(stage, prepared), np.asarray(prepared.lengths)
     bins = len(lengths) // ladder.prompts
+    spreads = [ladder.spread, 2 * ladder.spread] if prepared.fused else [ladder.spread]
 
     def dealt_out(examples: Int[np.ndarray, "slots"], kept: Bool[np.ndarray, "slots group"] | None) -> Fit:
         tokens = lengths[examples].sum(1, where=True if kept is None else kept)
         dealt = deal(tokens, bins)
-        own = dataclasses.replace(ladder, prompts=len(dealt))
-        rung = own.rung(int(tokens[dealt].sum(0).max()), int(lengths.max()))
+        ladders = (dataclasses.replace(ladder, prompts=len(dealt), spread=spread) for spread in spreads)
+        own, rung, *_ = _shortest(
+            Fit(it, it.rung(int(tokens[dealt].sum(0).max()), int(lengths.max())), None, None) for it in ladders
+        )
         if kept is None and bins in (1, len(lengths)):
             return Fit(own, rung, None, None)
         # `accumulate` gives a shard's rows to the microbatches in turn.
@@ -122,7 +131,13 @@ def fit(stage: Training, prepared: Prepared) -> Fit:
     fits = [dealt_out(np.arange(len(lengths)), None)]
     if prepared.divisible and bins > 1:
         fits.append(dealt_out(*divide(lengths, spare=bins)))
-    return min(fits, key=lambda it: it.positions)
+    return _shortest(fits)
+
+
+def _shortest(fits: Iterable[Fit]) -> Fit:
+    """The first is the usual one."""
+    usual, *others = fits
+    return min([usual, *others], key=lambda it: it.positions * (1 if it is usual else LEAST_GAIN))
 
 
 def deal(tokens: Int[np.ndarray, "slots"], bins: int) -> Int[np.ndarray, "each bins"]:

@@ -16,7 +16,7 @@ from quakecd.data.corpus.sources import find_scenes
 from quakecd.data.corpus.storage import Corpus
 from quakecd.data.errors import InputError
 from quakecd.train.distributed.batching import WINDOWS_PER_DEVICE
-from quakecd.train.distributed.sharding import MESH_AXES
+from quakecd.train.distributed.sharding import MESH_AXES, require_whole_slices
 from quakecd.train.models.attention import is_fused
 from quakecd.train.models.backbone import ModelConfig
 from quakecd.train.models.families import published_config
@@ -41,18 +41,23 @@ MOST_DEVICES = 16384
 
 
 def plan(
-    source: str | PathLike[str], accelerator: str, overrides: Iterable[str] = (), data: str | None = None
+    source: str | PathLike[str],
+    accelerator: str,
+    overrides: Iterable[str] = (),
+    data: str | None = None,
+    slices: int = 1,
 ) -> dict[str, Any]:
     """`accelerator` is a chip and a number of devices, as in `v5e-64`. `data` is what it would train on."""
     chip, devices = _parse(accelerator)
     recipe, config = _resolve(Recipe.load(source, overrides))
     recipe = _for_data(recipe, data) if data else recipe
     require_divisible(recipe.shapes, config, sizes := recipe.mesh.sizes(devices))
+    require_whole_slices(sizes[0], slices)
     planner = _Planner(recipe, config, {name: _arguments(recipe, config, name) for name in recipe.shapes}, chip)
     stages = {name: planner.stage(name, shape, sizes) for name, shape in recipe.shapes.items()}
     fits = all(stage["fits"] for stage in stages.values())
     regathers = recipe.compute.sampling_weights == "auto" and any(map(_regathers, stages.values()))
-    gathering = next(planner.fitting(devices, gathered=True), None) if regathers or not fits else None
+    gathering = next(planner.fitting(devices, slices, gathered=True), None) if regathers or not fits else None
     return {
         "accelerator": accelerator,
         "mesh": dict(zip(MESH_AXES, sizes, strict=True)),
@@ -60,7 +65,7 @@ def plan(
         "stages": stages,
         "inference": planner.inference(devices),
         "fits": fits,
-        "would_fit": None if fits else gathering or next(planner.fitting(devices, gathered=False), None),
+        "would_fit": None if fits else gathering or next(planner.fitting(devices, slices, gathered=False), None),
         "would_gather": gathering if regathers else None,
     }
 
@@ -125,13 +130,13 @@ class _Planner:
         layout = {"mesh": dict(mesh.shape), "unroll_decoding": unrolled}
         return layout | {"bytes": memory | {"total": total}, "fits": total <= self.chip.usable}
 
-    def fitting(self, devices: int, *, gathered: bool) -> Iterator[list[str]]:
+    def fitting(self, devices: int, slices: int, *, gathered: bool) -> Iterator[list[str]]:
         """Overrides that fit, from the mesh that communicates least. Batches stay as they are.
 
         With `gathered`, only those under which no stage gathers weights for every token that it samples.
         """
         for tensor, fsdp in itertools.product(divisors(devices), repeat=2):
-            if devices % (tensor * fsdp):
+            if devices % (slices * tensor * fsdp):
                 continue
             sizes, stages = (devices // tensor // fsdp, fsdp, tensor), self.recipe.shapes
             passes = {name: self._least_passes(name, stage, sizes, gathered) for name, stage in stages.items()}
