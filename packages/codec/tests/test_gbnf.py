@@ -44,7 +44,7 @@ def walk(automaton, choose, walks, length):
     ],
 )
 def test_it_accepts_what_the_automaton_does_and_nothing_else(codec):
-    automaton, pattern, rng = Automaton(codec), as_pattern(gbnf(codec)), np.random.default_rng(0)
+    automaton, pattern, rng = Automaton(codec), as_pattern(gbnf(codec, as_tokens=True)), np.random.default_rng(0)
     size = 1000, 2 * codec.max_length
     valid, closed = walk(automaton, lambda _, legal: (rng.random(legal.shape) * legal).argmax(-1), *size)
     assert closed.all()
@@ -60,6 +60,13 @@ def test_it_accepts_what_the_automaton_does_and_nothing_else(codec):
 
     accepted = [bool(pattern.fullmatch("".join(SPELLINGS[at] for at in row if at))) for row in (*valid, *edited)]
     assert accepted == [*closed, *still_valid]
+
+
+@pytest.mark.parametrize("language", ["quadtree", "flat"])
+def test_it_accepts_what_to_text_writes(language):
+    codec, mask = Codec(32, 96, language=language), np.zeros((32, 96), bool)
+    mask[:16, 16:48] = True
+    assert as_pattern(gbnf(codec)).fullmatch(codec.to_text(codec.encode(mask)))
 
 
 def test_a_trace_comes_first_if_the_model_writes_one():

@@ -35,7 +35,7 @@ def write_lines(*lines):
 
 def val_lines():
     return write_lines(
-        *({"scene": f"val_{n}", "captions": SAME} for n in (1, 2)),
+        *({"scene": f"val_{n}", "left": 0, "captions": SAME} for n in (1, 2)),
         *({"scene": f"val_{n}", "left": 256, "captions": texts} for n, texts in enumerate(CHANGES, 1)),
     )
 
@@ -59,11 +59,13 @@ def test_levir_ccs_json_gives_what_our_lines_do(corpus):
 
 
 def test_a_file_with_any_fault_changes_nothing(corpus):
-    before, good = corpus.read_traces(), {"scene": "val_1", "captions": SAME}
+    before, good = corpus.read_traces(), {"scene": "val_1", "left": 0, "captions": SAME}
     for lines, cause in (
         ([good, good | {"captions": ["<seg>"]}], "line 2: a caption is refused"),
         ([good, good | {"captions": []}], "line 2: captions"),
         ([good | {"col": 256}], "line 1: col"),
+        ([good, {"scene": "val_1", "captions": SAME}], "line 2: 'val_1' has several windows"),
+        ([good, good | {"left": 250}], "line 2: top and left must be multiples of 256"),
         ([good | {"side": 128}], "window of 128 px"),
         ([good | {"scene": "val_9"}], "such as set/train/train_1@0,0"),
     ):

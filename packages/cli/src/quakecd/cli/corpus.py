@@ -101,6 +101,9 @@ def corpus(
             raise InputError("A teacher, and a dry run of one, needs both --teacher and --teacher-url.")
         if export_traces:
             require_unused(export_traces)
+        for file in filter(None, (captions, import_traces)):  # Before a build that may take hours.
+            if not file.is_file():
+                raise InputError(f"{file} is not a file. Check its name.")
         if sources or pair or single_dates:
             built = build_corpus(
                 [*(sources or ()), *([pair] if pair else []), *single_dates],

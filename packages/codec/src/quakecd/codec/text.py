@@ -24,10 +24,14 @@ _WRAPPER = re.compile("(</?seg>)")
 _TOKEN = re.compile(r"<[BF]G>|<Q[01]{4}>|others|change|[^ \t\r]")
 
 
+def spellings(language: str) -> list[str]:
+    return [_OWN_SPELLINGS[language].get(symbol, text) for symbol, text in enumerate(SPELLINGS)]
+
+
 def spell(symbols: Int[np.ndarray, "length"], language: str) -> str:
     """Padding at either end is dropped. Padding within, like a foreign symbol, becomes U+FFFD."""
-    own = _OWN_SPELLINGS[language]
-    return "".join(own.get(symbol, SPELLINGS[symbol]) for symbol in np.trim_zeros(symbols).clip(0, FOREIGN).tolist())
+    own = spellings(language)
+    return "".join(own[symbol] for symbol in np.trim_zeros(symbols).clip(0, FOREIGN).tolist())
 
 
 def read(text: str, language: str) -> list[int]:

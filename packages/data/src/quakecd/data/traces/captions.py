@@ -57,11 +57,16 @@ def import_captions(corpus: Corpus, path: Path) -> dict[str, int]:
     captions, faults, unplaced = collections.defaultdict[Entry, list[str]](list), list[str](), 0
     lines = _levir_cc(path, set(by_name)) if path.suffix.lower() == ".json" else _lines(path, faults)
     for where, line in lines:
-        found = [entry for entry in by_name.get(line.scene, ()) if (entry.top, entry.left) == (line.top, line.left)]
+        windows = by_name.get(line.scene, ())
+        found = [entry for entry in windows if (entry.top, entry.left) == (line.top, line.left)]
         if reason := next(filter(None, map(unusable, line.captions)), None):
             faults.append(f"{where}: a caption is refused: {reason}")
         elif line.side != corpus.side:
             faults.append(f"{where}: it is of a window of {line.side} px, and the corpus's have {corpus.side}")
+        elif not {"top", "left"} & line.model_fields_set and any(entry.top or entry.left for entry in windows):
+            faults.append(f"{where}: {line.scene!r} has several windows; give top and left")
+        elif windows and not found and (line.top % line.side or line.left % line.side):
+            faults.append(f"{where}: top and left must be multiples of {line.side}")
         elif len(found) > 1:
             faults.append(
                 f"{where}: {line.scene!r} fits {found[0].id} and {found[1].id}; give its source and split too"

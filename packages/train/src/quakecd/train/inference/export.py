@@ -85,7 +85,7 @@ def write_serving_files(loaded: ModelAndTokenizer, folder: Path) -> None:
     }
     write_json(folder / "generation_config.json", generation)
     tags = (config.chat.think, config.chat.end_think) if settings.writes_trace else None
-    (folder / "grammar.gbnf").write_text(gbnf(policy.codec, tags) + "\n", encoding="utf-8")
+    (folder / "grammar.gbnf").write_text(gbnf(policy.codec, tags, as_tokens=True) + "\n", encoding="utf-8")
     padding = [config.chat.pad * target.padding for target in settings.targets] or [""]
     texts = [text + pads for text, pads in zip(settings.instructions, padding, strict=True)]
     prompts = [
