@@ -102,7 +102,7 @@ def corpus(
         if export_traces:
             require_unused(export_traces)
         for file in filter(None, (captions, import_traces)):  # Before a build that may take hours.
-            if not file.is_file():
+            if not file.exists():
                 raise InputError(f"{file} is not a file. Check its name.")
         if sources or pair or single_dates:
             built = build_corpus(

@@ -64,7 +64,7 @@ def sun(rng: np.random.Generator, image: Pixels) -> Pixels:
     """Under a lower sun, roofs cast shadows."""
     roofs = _roofs(rng, image)
     shade = np.max([_moved(roofs, step) for step in _line(rng, 20)], axis=0) * (1 - roofs)
-    return _blend(image, image * (rng.uniform(0.2, 0.6) * np.array([0.9, 1, 1.2], np.float32)), shade)
+    return _shaded(image, shade, light=rng.uniform(0.2, 0.6))
 
 
 def season(rng: np.random.Generator, image: Pixels) -> Pixels:
@@ -88,7 +88,7 @@ def cloud(rng: np.random.Generator, image: Pixels) -> Pixels:
 
 def shadow(rng: np.random.Generator, image: Pixels) -> Pixels:
     shade = (rng.uniform(1, 6) * (_clouds(rng, len(image)) + rng.uniform(-0.6, 0.4))).clip(0, 1)
-    return _blend(image, image * (rng.uniform(0.3, 0.65) * np.array([0.9, 1, 1.2], np.float32)), shade)
+    return _shaded(image, shade, light=rng.uniform(0.3, 0.65))
 
 
 def colour(rng: np.random.Generator, image: Pixels) -> Pixels:
@@ -164,6 +164,11 @@ def _moved(image: Float[np.ndarray, "side side c"], offset: Int[np.ndarray, "2"]
     top, left = offset + margin
     wider = np.pad(image, [(margin, margin)] * 2 + [(0, 0)], mode="reflect")
     return wider[top : top + len(image), left : left + len(image)]
+
+
+def _shaded(image: Pixels, shade: Field, light: float) -> Pixels:
+    """Shade is lit by the sky, so it is bluer."""
+    return _blend(image, image * (light * np.array([0.9, 1, 1.2], np.float32)), shade)
 
 
 def _blend(image: Pixels, other: Pixels, share: Field) -> Pixels:
