@@ -123,7 +123,8 @@ def _pixels(images: Images, compute: Compute) -> Float[Array, "batch*images heig
 
 def _trunk_features(trunk: resnet.Trunk, pixels: resnet.Maps, batch: int) -> list[Float[Array, "{batch} _ _ _ _"]]:
     """The first two stages' maps as one, at a stride of 8; then the third's, if there is one."""
-    fine, coarse, *deep = trunk(pixels)
+    # In bfloat16, a CPU fuses a large batch's convolutions with the norm that follows them, and gives NaN.
+    fine, coarse, *deep = jax.lax.optimization_barrier(trunk(pixels))
     return [_by_prompt(maps, batch) for maps in (jnp.concatenate([space_to_depth(fine, 2), coarse], axis=-1), *deep)]
 
 
