@@ -64,7 +64,14 @@ class FeedForward(nnx.Module):
         self.exact_gelu = exact_gelu
 
     def __call__(self, x: Patches) -> Patches:
-        return self.fc2(jax.nn.gelu(constrain(self.fc1(x), "batch", None, "mlp"), approximate=not self.exact_gelu))
+        x = constrain(self.fc1(x), "batch", None, "mlp")
+        return self.fc2(_exact_gelu(x) if self.exact_gelu else jax.nn.gelu(x))
+
+
+def _exact_gelu(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+    """As PyTorch writes it. JAX's own goes through erfc, which is far slower on a CPU."""
+    exact = x.astype(jnp.float32)
+    return (exact / 2 * (1 + jax.lax.erf(exact * 0.5**0.5))).astype(x.dtype)
 
 
 def normalise(images: UInt8[Array, "*shape"]) -> Float[Array, "*shape"]:

@@ -1,5 +1,6 @@
 """The stem and two or three stages of ResNet-18 (He et al. 2016), with batch norm folded in. It is never trained."""
 
+import functools
 from collections.abc import Mapping
 
 import jax
@@ -31,8 +32,7 @@ class Trunk(nnx.Module):
 
     def __call__(self, pixels: Float[Array, "images height width 3"]) -> list[Maps]:
         """Of pixels from -1 to 1: each stage's maps, at a stride of 4, 8 and 16."""
-        x = jax.nn.relu(nnx.max_pool(self.stem(standardised_as_imagenet(pixels)), (3, 3), (2, 2), [(1, 1), (1, 1)]))
-        maps = [x]
+        maps = [_max_pool(jax.nn.relu(self.stem(standardised_as_imagenet(pixels))))]
         for first, second in filter(None, (self.layer1, self.layer2, self.layer3)):
             maps.append(second(first(maps[-1])))
         return maps[1:]
@@ -80,6 +80,13 @@ class Convolution(nnx.Module):
             raise ValueError(f"{convolution}.weight has shape {weight.shape}, not {self.weight.shape}")
         self.weight.set_value(jnp.asarray(weight * scale))
         self.bias.set_value(jnp.asarray(tensors[f"{norm}.bias"] - tensors[f"{norm}.running_mean"] * scale))
+
+
+def _max_pool(x: Maps) -> Maps:
+    """3 x 3 at a stride of 2, of maps with no negative value. On a CPU, `nnx.max_pool` takes twice as long."""
+    side, x = x.shape[1], jnp.pad(x, [(0, 0), (1, 1), (1, 1), (0, 0)])
+    shifted = (x[:, row : row + side : 2, column : column + side : 2] for row, column in np.ndindex(3, 3))
+    return functools.reduce(jnp.maximum, shifted)
 
 
 def standardised_as_imagenet(pixels: Float[Array, "*image 3"]) -> Float[Array, "*image 3"]:
