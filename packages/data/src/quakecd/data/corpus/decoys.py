@@ -38,9 +38,9 @@ def vehicles(rng: np.random.Generator, image: Pixels) -> Pixels:
 
     for _ in range(rng.integers(1, 5)):
         start, heading = fine * _open_ground(rng, image), metre * np.exp(2j * np.pi * rng.random())
-        is_lorry = rng.random() < 0.25
+        is_lorry = rng.random() < 0.35
         length, width = (rng.uniform(8, 14), 2.5) if is_lorry else (4.5, 1.9)
-        along, across, rows = length * heading, width * 1j * heading, rng.integers(1, 3)
+        along, across, rows = length * heading, width * 1j * heading, rng.integers(1, 3 if is_lorry else 6)
         for row, bay in np.argwhere(rng.random((rows, rng.integers(2, 14))) < 0.8):
             centre = start + (1.15 * row + rng.normal(0, 0.04)) * along + 1.35 * bay * across
             paint = rng.uniform(40, 160, 3) if rng.random() < 0.3 else np.full(3, rng.choice([40, 130, 200, 245, 245]))
