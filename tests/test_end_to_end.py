@@ -106,6 +106,6 @@ def test_a_run_from_a_later_format_or_with_a_damaged_checkpoint_is_refused(run, 
         file.write_bytes(b"")
     with pytest.raises(ValueError, match=r"is damaged \(weights/\S+ is unreadable\)\. Restore it"):
         Detector.load(copy)
-    (copy / "run.json").write_text('{"format": 2}')
-    with pytest.raises(ValueError, match="has format 2"):
+    (copy / "run.json").write_text('{"format": 3}')
+    with pytest.raises(ValueError, match="has format 3"):
         Detector.load(copy)

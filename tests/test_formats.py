@@ -13,8 +13,10 @@ from stored import contents
 from quakecd.data.corpus.building import build_corpus
 from quakecd.data.corpus.storage import Corpus
 from quakecd.data.io.options import SinglePair
-from quakecd.train import Recipe, encode_answers, load_policy, log_probs, open_corpus, train
+from quakecd.train import Callback, Recipe, encode_answers, load_policy, log_probs, open_corpus, train
 from quakecd.train.checkpoints.manifest import Manifest
+from quakecd.train.checkpoints.run_folder import policy_folder
+from quakecd.train.models.hub import locate
 
 
 def extract(name, folder):
@@ -93,6 +95,25 @@ def test_a_stored_run_is_known_as_finished_by_the_call_that_made_it(recipe, corp
         *train(recipe or run / "recipe.toml", second[0] / corpus, run, overrides=keys)["stages"].values()
     ] == results_of(run)
     assert "academic use only" in Manifest.read(run).terms
+
+
+def test_a_run_that_began_from_general_goes_on_meaning_those_weights(second, tmp_path):
+    class Stop(Callback):
+        def on_start(self, run, recipe):
+            raise LookupError(recipe["base"])
+
+    old, data = shutil.copytree(second[0] / "from-general", tmp_path / "old"), second[0] / "reviewed"
+    copy = shutil.copy(old / "recipe.toml", tmp_path)
+    for recipe, output, base in [
+        (old / "recipe.toml", "again", "general-1"),
+        (copy, "old", "general-1"),
+        (copy, "old", "general-1"),  # The last call rewrote its run.json.
+        (copy, "new", "general"),
+    ]:
+        with pytest.raises(LookupError, match=f"^{base}$"):
+            train(recipe, data, tmp_path / output, callbacks=[Stop()])
+    shutil.rmtree(old / "stages")
+    assert policy_folder(old) == locate("general-1")
 
 
 @pytest.mark.slow

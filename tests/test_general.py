@@ -8,11 +8,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from PIL import Image
 from typer.testing import CliRunner
 
 from quakecd.cli.main import app
+from quakecd.data.corpus.clouds import under_cloud
 from quakecd.data.corpus.generated import generate_scene, write_scenes
 from quakecd.data.corpus.tiling import LabelledWindow
+from quakecd.data.io.labels import read_label
 from quakecd.data.io.rasters import write_image
 from quakecd.data.io.review_settings import ReviewSettings
 from quakecd.data.traces.claims import agrees
@@ -32,7 +35,7 @@ def quakecd(*arguments, status=0):
 
 
 def test_it_is_small_and_its_recipe_is_the_built_in_one():
-    assert sum(file.stat().length for file in locate("general").iterdir()) < 16e6
+    assert sum(file.stat().length for file in locate("general").iterdir()) < 45e6
     assert Recipe.load(locate("general") / "recipe.toml") == Recipe.load("general")
 
 
@@ -58,9 +61,15 @@ def test_a_command_refuses_a_target_that_the_model_was_not_taught(command, tmp_p
 
 
 @pytest.mark.slow
-def test_it_says_what_was_built_and_with_the_dates_swapped_what_was_removed(tmp_path):
+@pytest.mark.parametrize("model", ["general", "general-1"])
+def test_it_says_what_was_built_and_with_the_dates_swapped_what_was_removed(model, request):
     before, after, change = generate_scene(np.random.default_rng(SCENE))
-    detector = Detector.load()
+    if model == "general":  # It misses most drawn buildings, as its card says.
+        val = request.getfixturevalue("real_data") / "levir" / "val"
+        label = max(sorted((val / "label").iterdir()), key=lambda file: read_label(file).change.sum())
+        before, after = (np.asarray(Image.open(val / date / f"{label.stem}.jpg")) for date in "AB")
+        change = read_label(label).change
+    detector = Detector.load(model)
     forward, backward = detector(before, after), detector(after, before)
     both = forward.change & backward.change
     assert (forward.change & change).sum() > 0.5 * (forward.change | change).sum()
@@ -72,6 +81,18 @@ def test_it_says_what_was_built_and_with_the_dates_swapped_what_was_removed(tmp_
     anything = detector(before, after, find="any")
     assert (anything.change != forward.change).any()
     assert not anything.kinds.any()
+
+
+@pytest.mark.slow
+def test_buildings_under_a_thick_cloud_get_no_answer_and_clear_ground_gets_one():
+    before, after, _ = generate_scene(np.random.default_rng(SCENE))
+    detector = Detector.load()
+    assert detector(before, after).answered.all()
+    clouded, hidden = zip(*(under_cloud(np.random.default_rng(seed), after) for seed in range(4)), strict=True)
+    for pairs in ([(after, it) for it in clouded], [(it, after) for it in clouded]):
+        found = [detector(*pair) for pair in pairs]
+        assert not any(it.change.any() for it in found)
+        assert np.stack([it.answered for it in found])[np.stack(hidden)].mean() < 0.1
 
 
 @pytest.mark.slow
@@ -109,14 +130,14 @@ def test_a_review_goes_straight_into_tune_which_says_whether_it_helped(tmp_path,
     monkeypatch.chdir(tmp_path)
     for date, name in enumerate(("a.png", "b.png")):
         write_image(Path(name), np.hstack([generate_scene(np.random.default_rng(seed))[date] for seed in range(3)]))
-    quakecd("predict", "a.png", "b.png", "-o", "map.png", "--polygons", "change.geojson")
+    quakecd("predict", "a.png", "b.png", "-o", "map.png", "--polygons", "change.geojson", "--model", "general-1")
     content = json.loads(Path("change.geojson").read_text())
     for number, feature in enumerate(content["features"]):
         feature["properties"]["verdict"] = "accepted" if number % 3 else "rejected"
     Path("change.geojson").write_text(json.dumps(content))
     pair = ["--before", "a.png", "--after", "b.png", "--labels", "change.geojson"]
     short = ["stages.traces.steps=2", "stages.traces.crop=64", "stages.traces.optimizer=adamw"]
-    short += ["stages.traces.keep_start=false"]
+    short += ["stages.traces.keep_start=false", "--init", "general"]
     said = CliRunner().invoke(app, ["train", "tune", *pair, "-o", "run", *short], catch_exceptions=False)
     assert "inherits the terms of general" in said.stderr
     assert "on the windows that were held out, F1 in percent" in said.stdout
@@ -130,7 +151,7 @@ def test_a_review_goes_straight_into_tune_which_says_whether_it_helped(tmp_path,
     assert "stages.preferences needs labels for whole windows" in refusal.stderr
 
 
-@pytest.mark.parametrize(("drawn_by", "base"), [(None, "general"), ("levir", "levir")])
+@pytest.mark.parametrize(("drawn_by", "base"), [(None, "general"), ("general-1", "general-1")])
 def test_tune_starts_from_the_model_that_drew_a_review_or_else_from_the_default(drawn_by, base, tmp_path):
     class Stop(Callback):
         def on_start(self, run, recipe):

@@ -71,7 +71,7 @@ def test_evaluate_compares_models_with_the_last_first_and_samples_with_a_fixed_s
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model", ["general", "levir"])
+@pytest.mark.parametrize("model", ["general", "general-1", "levir"])
 def test_it_finds_real_buildings(real_data, model):
     detector, counts, val = Detector.load(model), [], real_data / "levir" / "val"
     labels = sorted((val / "label").iterdir())[::8]

@@ -97,10 +97,15 @@ def test_sources_are_drawn_by_their_weights(corpus, weights, share):
     assert drawn[1] / 400 == pytest.approx(share, abs=0.05)
 
 
-@pytest.mark.parametrize("weights", [{"farms": 1}, {"farms": 1, "towns": 1, "town": 1}, {"farms": 0, "towns": 0}])
+@pytest.mark.parametrize("weights", [{"farms": 1}, {"farms": 1, "town": 1}, {"farms": 0, "towns": 0, "town": 1}])
 def test_weights_that_do_not_fit_the_corpus_are_refused(corpus, weights):
     with pytest.raises(InputError, match="the corpus trains on farms, towns"):
         require_weighted(RECIPE.replace(sources=weights), corpus)
+
+
+def test_a_weighted_source_that_the_corpus_lacks_is_named(corpus, capsys):
+    require_weighted(RECIPE.replace(sources={"farms": 1, "towns": 1, "ports": 1}), corpus)
+    assert "no training window of ports" in capsys.readouterr().err
 
 
 def test_zooming_and_reversing_keep_the_label_and_its_kind_true():

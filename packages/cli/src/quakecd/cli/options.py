@@ -15,11 +15,13 @@ MinCover = Annotated[float, Option(help="The share of a leaf's pixels that sets 
 Recipe = Annotated[str, Argument(help="A built-in recipe's name, such as nano, tune or paper, or a TOML file.")]
 Overrides = Annotated[list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Recipe keys to change.")]
 Init = Annotated[
-    str | None, Option(help="Start from `general`, `levir`, or this run, Hugging Face folder or Hub name.")
+    str | None, Option(help="Start from `general`, `general-1`, `levir`, or this run, Hugging Face folder or Hub name.")
 ]
 Model = Annotated[
     str | None,
-    Option(help="`general`, `levir`, a run folder, or an export's folder or Hub name.  [default: general]"),
+    Option(
+        help="`general`, the faster `general-1`, `levir`, a run, or an export's folder or Hub name.  [default: general]"
+    ),
 ]
 Find = Annotated[
     str | None,

@@ -48,8 +48,8 @@ def load_policy(model: str | PathLike[str] | None = None, recipe: Recipe | None 
     """A policy and its transformers tokenizer.
 
     Args:
-        model: `"general"`, `"levir"`, a run folder, or a Hugging Face folder or name. By default it is the recipe's
-            own model, or with no recipe, `"general"`.
+        model: `"general"`, `"general-1"`, `"levir"`, a run folder, or a Hugging Face folder or name. By default it is
+            the recipe's own model, or with no recipe, `"general"`.
         recipe: With one, the policy is what `train(recipe, ..., init=model)` would start from: it has the recipe's
             adapters and precision, and `model` may be a pretrained one that was never taught the mask language.
     """

@@ -12,15 +12,17 @@ from quakecd.maps.calibration import Calibration
 from quakecd.train.checkpoints import run_folder
 from quakecd.train.checkpoints.tokenizer_files import load_tokenizer
 from quakecd.train.distributed.folders import read_json, write_json
-from quakecd.train.models.hub import GENERAL, LEVIR
+from quakecd.train.models.hub import GENERAL, GENERAL_1, LEVIR
 from quakecd.train.models.lora import Lora
 from quakecd.train.policy.settings import PolicySettings
 from quakecd.train.policy.tokens import text_encoder
 
 FORMAT = 2
+_OF_GENERAL = "It was trained on LEVIR-CD, CLCD, SZTAKI, OpenAerialMap and OpenStreetMap, and is for academic use only."
 TERMS = {
     LEVIR: "It was trained on LEVIR-CD, whose terms allow academic use only.",
-    GENERAL: "It was trained on LEVIR-CD, CLCD, SZTAKI, OpenAerialMap and OpenStreetMap, and is for academic use only.",
+    GENERAL: _OF_GENERAL,
+    GENERAL_1: _OF_GENERAL,
 }
 
 

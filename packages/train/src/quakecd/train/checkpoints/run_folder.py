@@ -8,9 +8,9 @@ from etils.epath import Path, PathLike
 from quakecd.data.errors import InputError
 from quakecd.train.checkpoints.saving import saved_steps
 from quakecd.train.distributed.folders import absolute, children, read_json
-from quakecd.train.models.hub import IN_WHEEL, stored_base
+from quakecd.train.models.hub import GENERAL, GENERAL_1, IN_WHEEL, stored_base, wheel_model
 
-FORMAT = 1
+FORMAT = 2
 RUN, STAGES = "run.json", "stages"
 POLICY, REWARD_MODEL, PREFERENCES = "quakecd.json", "reward.json", "preferences.jsonl"
 """The file that tells what a stage's folder holds."""
@@ -19,10 +19,18 @@ RESULT = "result.json"
 
 
 def read_run(folder: Path) -> dict[str, Any]:
+    """In format 1, `general` is the model that is now `general-1`."""
     content = read_json(folder / RUN)
-    if content.get("format") != FORMAT:
-        raise InputError(f"{folder} has format {content.get('format')}, and this release reads {FORMAT}. Upgrade it.")
+    if content.get("format") not in (1, FORMAT):
+        raise InputError(f"{folder} has format {content.get('format')}, and this release reads 1 and 2. Upgrade it.")
+    if content["format"] == 1 and content.get("base") in (GENERAL, GENERAL_1):
+        return content | {"base": GENERAL_1, "settings": content["settings"] | {"base": wheel_model(GENERAL_1)}}
     return content | {"base": stored_base(content.get("base"))}
+
+
+def knows_general_1_as_general(folder: Path) -> bool:
+    run = read_run(folder) if (folder / RUN).exists() else {}
+    return (run.get("format"), run.get("base")) == (1, GENERAL_1)
 
 
 def stage_folder(run: Path, number: int, name: str) -> Path:

@@ -29,7 +29,7 @@ class Detector:
     def load(
         cls, model: str | Path | None = None, *, find: str | None = None, prompt: str | None = None, refine: bool = True
     ) -> Self:
-        """`model` is `"general"`, the default; `"levir"`; a run folder; or an export's folder or name on the Hub.
+        """`model` is `"general"`, the default; `"general-1"`; `"levir"`; a run; or an export's folder or Hub name.
 
         `find` names a target that it was taught, such as `"buildings"` or `"any"`, and `prompt` is for a model that
         was trained on prompts. A call may give another. Without `refine`, a mask keeps its square leaves.

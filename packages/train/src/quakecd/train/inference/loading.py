@@ -12,17 +12,18 @@ from quakecd.data.work import Tell, tell_stderr
 from quakecd.train.checkpoints.manifest import TERMS
 from quakecd.train.checkpoints.model_folder import ModelAndTokenizer
 from quakecd.train.models.attention import is_fused
-from quakecd.train.models.hub import GENERAL, IN_WHEEL, LEVIR, locate
+from quakecd.train.models.hub import GENERAL, GENERAL_1, IN_WHEEL, LEVIR, locate
 from quakecd.train.planning.accelerators import usable_bytes
 from quakecd.train.planning.layouts import inference_mesh, unrolls_for_inference
 from quakecd.train.policy.policy import Policy
 from quakecd.train.policy.targets import target_index
 from quakecd.train.stages.unfinished import note_on_stage
 
+_FINDS = "It finds buildings built or removed at about 0.5 m a pixel, or with --find any, any change at about 1 m."
 NOTICES = {
     LEVIR: "Using the levir model. It finds buildings built or removed, in colour imagery of 0.5 m a pixel.",
-    GENERAL: "Using the general model. It finds buildings built or removed at about 0.5 m a pixel, or with --find any, "
-    "any change at about 1 m.",
+    GENERAL: f"Using the general model. {_FINDS}",
+    GENERAL_1: f"Using the general-1 model, which can take cloud for change. {_FINDS}",
 }
 
 

@@ -9,8 +9,8 @@ from quakecd.train.distributed.folders import read_json
 from quakecd.train.models.backbone import ModelConfig
 from quakecd.train.models.families import parse_config
 
-LEVIR, GENERAL = "levir", "general"
-IN_WHEEL = {name: Path(__file__).parents[1] / name for name in (LEVIR, GENERAL)}
+LEVIR, GENERAL, GENERAL_1 = "levir", "general", "general-1"
+IN_WHEEL = {name: Path(__file__).parents[1] / name for name in (GENERAL, GENERAL_1, LEVIR)}
 """The models in this package, by name."""
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _FILES = ["*.json", "*.jinja", "merges.txt"]
@@ -37,9 +37,14 @@ def names_wheel_model(model: PathLike) -> bool:
     return not any((Path(model) / name).exists() for name in ("config.json", "run.json"))
 
 
+def wheel_model(name: str) -> str:
+    """Its name; or its folder, where a user's model has taken that name."""
+    return name if names_wheel_model(name) else str(IN_WHEEL[name])
+
+
 def stored_base(base: str | None) -> str | None:
     """A run's or a recipe's `base`, which in format 1 may say `shipped` for the `levir` of this package."""
-    return base if base != "shipped" else LEVIR if names_wheel_model(LEVIR) else str(IN_WHEEL[LEVIR])
+    return wheel_model(LEVIR) if base == "shipped" else base
 
 
 def locate_weights(model: PathLike) -> Path:
@@ -50,7 +55,9 @@ def locate_weights(model: PathLike) -> Path:
 
 def _download(model: PathLike, patterns: list[str]) -> Path:
     if not _HUB_NAME.fullmatch(str(model)) or Path(model).parent.is_dir():
-        raise InputError(f"{model} is not a folder. Give general, levir, a run or Hugging Face folder, or a Hub name.")
+        raise InputError(
+            f"{model} is not a folder. Give {', '.join(IN_WHEEL)}, a run or Hugging Face folder, or a Hub name."
+        )
 
     import huggingface_hub  # Slow to import.
     from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError

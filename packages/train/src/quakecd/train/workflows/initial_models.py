@@ -2,7 +2,7 @@
 
 import collections
 import dataclasses
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -26,12 +26,14 @@ from quakecd.train.models.backbone import Backbone, ModelConfig, Tower
 from quakecd.train.models.families import parse_config, scratch_config, scratch_tokenizer
 from quakecd.train.models.hub import (
     GENERAL,
+    GENERAL_1,
     IN_WHEEL,
     locate,
     locate_weights,
     names_wheel_model,
     read_config,
     require_image_settings,
+    wheel_model,
 )
 from quakecd.train.models.lora import add_adapters, merge_adapters
 from quakecd.train.models.weights import abstract_model, load_model
@@ -66,6 +68,14 @@ def resolve(
     recipe.check()
     recipe.check_model(config)
     return recipe, base, config
+
+
+def init_as_begun(recipe: Recipe, init: PathLike | None, runs: Iterable[PathLike]) -> PathLike | None:
+    """`init`; or `general-1`, if the call means `general` and one of these runs began when that was its name."""
+    means_general = recipe.base == GENERAL or recipe.names_no_model if init is None else init == GENERAL
+    if means_general and any(run_folder.knows_general_1_as_general(Path(run)) for run in runs):
+        return wheel_model(GENERAL_1)
+    return init
 
 
 def _starting_from(recipe: Recipe, base: str, tuned: Manifest | None) -> Recipe:

@@ -80,8 +80,10 @@ def _with_default(targets: dict[str, Target], taught: Sequence[str]) -> tuple[Ta
 def require_weighted(recipe: Recipe, corpus: Corpus) -> None:
     """A recipe weights every source that has training windows, or none."""
     present = dict.fromkeys(entry.source for entry in corpus.training("all"))
-    if recipe.sources and (recipe.sources.keys() != present.keys() or not any(recipe.sources.values())):
+    if recipe.sources and (present.keys() - recipe.sources.keys() or not any(map(recipe.sources.get, present))):
         raise InputError(
             f"The recipe weights the sources {', '.join(recipe.sources)}, and the corpus trains on "
             f"{', '.join(present)}. Give each of those a weight, not all 0; or set sources={{}} to draw all alike."
         )
+    if absent := [name for name in recipe.sources if name not in present]:
+        report(f"The corpus has no training window of {', '.join(absent)}, so the other sources take that share.")

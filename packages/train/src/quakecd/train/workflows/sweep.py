@@ -34,7 +34,7 @@ from quakecd.train.distributed.folders import write_json
 from quakecd.train.inference.evaluation import load_method
 from quakecd.train.training.monitor import report
 from quakecd.train.workflows.claim import identity, stored_recipe
-from quakecd.train.workflows.initial_models import resolve
+from quakecd.train.workflows.initial_models import init_as_begun, resolve
 from quakecd.train.workflows.recipe import Recipe
 from quakecd.train.workflows.train import train
 
@@ -49,6 +49,7 @@ class _Point(NamedTuple):
     name: str
     swept: Values
     overrides: list[str]
+    init: epath.PathLike | None
     recipe: Recipe
 
 
@@ -70,7 +71,7 @@ def sweep(
         require_unused(folder)
     gets_validation = not Corpus.is_at(data) and SPLITS.get(split.casefold()) == "val"  # A corpus holds some out.
     find_split(data, ALL if gets_validation else split, options, tell=report)
-    points = _plan(recipe, settings, init)
+    points = _plan(recipe, settings, init, list(folder.glob("runs/*")))
     rerank = Reranker(reranker) if reranker and any(point.recipe.decoding.trace_budget for point in points) else None
 
     @functools.cache
@@ -93,7 +94,7 @@ def sweep(
         source, run = corpus(point.recipe.dialect.window), folder / "runs" / name
         if not (folder / RESULTS).exists():  # It marks the folder as one to resume.
             write_json(folder / RESULTS, result)
-        train(recipe, source, run, init=init, overrides=point.overrides)
+        train(recipe, source, run, init=point.init, overrides=point.overrides)
         page = folder / "reports" / f"{name}.html"
         for suffix in SUFFIXES:
             page.with_suffix(suffix).unlink(missing_ok=True)
@@ -130,7 +131,7 @@ def _split(text: str, separator: str) -> list[str]:
     return [part.strip() for part in re.findall(rf"""(?:"(?:\\.|[^"\\])*"|'[^']*'|\[[^]]*]|[^{separator}])+""", text)]
 
 
-def _plan(recipe: str, settings: Sequence[str], init: str | None) -> list[_Point]:
+def _plan(recipe: str, settings: Sequence[str], init: str | None, begun: Sequence[Path]) -> list[_Point]:
     axes = [parse_axis(setting) for setting in settings]
     keys = [key for axis in axes for key in axis[0]]
     if repeated := [key for key in keys if keys.count(key) > 1]:
@@ -142,7 +143,8 @@ def _plan(recipe: str, settings: Sequence[str], init: str | None) -> list[_Point
     for choice in itertools.product(*axes):
         overrides = [f"{key}={value}" for values in choice for key, value in values.items()]
         swept = {key: values[key] for values, axis in zip(choice, axes, strict=True) if len(axis) > 1 for key in values}
-        plan, *_ = resolve(Recipe.load(recipe, overrides), init=init)
+        given = Recipe.load(recipe, overrides)
+        plan, *_ = resolve(given, init=(start := init_as_begun(given, init, begun)))
         digest = hashlib.sha256(json.dumps(identity(plan), sort_keys=True).encode()).hexdigest()[:8]
         if digest in points:
             raise InputError(
@@ -150,7 +152,7 @@ def _plan(recipe: str, settings: Sequence[str], init: str | None) -> list[_Point
                 + " A tuned --init keeps its own instruction, dialect and tile options." * bool(init)
             )
         label = re.sub(r"[^\w.=,-]", "_", ",".join(f"{key.rpartition('.')[2]}={swept[key]}" for key in swept))
-        points[digest] = _Point(f"{label[:60]}-{digest}", swept, overrides, plan)
+        points[digest] = _Point(f"{label[:60]}-{digest}", swept, overrides, start, plan)
     return list(points.values())
 
 

@@ -36,7 +36,7 @@ from quakecd.train.training.loop import StageSite
 from quakecd.train.training.monitor import report
 from quakecd.train.training.python_rewards import PythonReward
 from quakecd.train.workflows import initial_models
-from quakecd.train.workflows.claim import claimed, require_same_corpus
+from quakecd.train.workflows.claim import RECIPE, claimed, require_same_corpus
 from quakecd.train.workflows.plan import with_layout
 from quakecd.train.workflows.recipe import Recipe
 from quakecd.train.workflows.sources import require_weighted, with_targets
@@ -102,13 +102,14 @@ def train(
     hosts.join()
     folder, listeners = Path(output), Callbacks(callbacks)
     objective = Objective(rewards=tuple(map(_as_term, rewards)), loss=loss, advantages=advantages)
+    runs = [folder] if isinstance(recipe, Recipe) or Path(recipe).name != RECIPE else [folder, Path(recipe).parent]
     recipe = recipe.override(*overrides) if isinstance(recipe, Recipe) else Recipe.load(recipe, overrides)
     options = ReadOptions.parse(bands, resolution, nodata, change_values, ignore_values, unchanged, register, labels_on)
     find = None if find is None else target_name(find)
     source = _source(data)  # Before a download that could take an hour.
     if init is None and recipe.names_no_model and (init := _settings_behind(source).model):
         report(f"The review was drawn by {init}, so training starts from that. For another model, give --init.")
-    recipe, base, config = initial_models.resolve(recipe, init=init)
+    recipe, base, config = initial_models.resolve(recipe, init=initial_models.init_as_begun(recipe, init, runs))
     _require_needs_met(recipe, base)
     _require_usable(objective, recipe)
     require_divisible(recipe.shapes, config, recipe.mesh.sizes(jax.device_count()))
