@@ -85,7 +85,7 @@ def test_a_trace_that_was_encoded_with_a_control_token_is_refused():
 
 
 def test_a_long_new_target_leaves_the_prompts_of_the_others_as_they_were():
-    folder = locate("general")
+    folder = locate("general-1")
     settings, tokenizer, chat = Manifest.read(folder).policy, load_tokenizer(folder), read_config(folder).chat
     more = dataclasses.replace(settings, targets=(*settings.targets, Target(name="swimming pools and tennis courts")))
     before, after = (tokens_for(tokenizer, chat, each).named_prompts for each in (settings, more))
