@@ -23,6 +23,7 @@ from quakecd.maps.calibration import UNCALIBRATED
 from quakecd.train import Callback, Detector, train
 from quakecd.train.checkpoints.manifest import Manifest
 from quakecd.train.models.hub import locate
+from quakecd.train.workflows.initial_models import resolve
 from quakecd.train.workflows.recipe import Recipe
 
 SCENE = 0
@@ -37,6 +38,13 @@ def quakecd(*arguments, status=0):
 def test_it_is_small_and_its_recipe_is_the_built_in_one():
     assert sum(file.stat().length for file in locate("general").iterdir()) < 45e6
     assert Recipe.load(locate("general") / "recipe.toml") == Recipe.load("general")
+
+
+def test_tune_is_told_of_a_key_that_its_base_overrules_and_of_no_other(capsys):
+    assert resolve(Recipe.load("tune"))[0].tiles.hidden
+    assert not capsys.readouterr().err
+    resolve(Recipe.load("tune", ["dialect.leaf=4"]))
+    assert "keeps its own dialect." in capsys.readouterr().err
 
 
 def test_a_users_model_wins_over_the_new_names_and_a_data_set_does_not(tmp_path, monkeypatch):

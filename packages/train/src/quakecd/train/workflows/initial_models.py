@@ -97,10 +97,17 @@ def _starting_from(recipe: Recipe, base: str, tuned: Manifest | None) -> Recipe:
     kept = {
         name: getattr(tuned.policy, name) for name in ("instruction", "instruction_tokens", "dialect", "tiles", "tower")
     }
-    if changed := [it for it, value in kept.items() if getattr(recipe, it) not in (value, getattr(_UNSET, it))]:
+    if changed := [it for it, value in kept.items() if _overruled(getattr(recipe, it), value, getattr(_UNSET, it))]:
         report(f"{recipe.base} is tuned, and keeps its own {', '.join(changed)}.")
     wording = recipe.wording or tuned.policy.wording
     return recipe.replace(decoding=decoding, targets=targets, images=images, wording=wording, **kept)
+
+
+def _overruled(asked: Any, kept: Any, unset: Any) -> bool:
+    """Of a table, only the keys that the recipe sets count."""
+    if dataclasses.is_dataclass(unset):
+        return any(_overruled(getattr(asked, key), getattr(kept, key), it) for key, it in vars(unset).items())
+    return asked not in (kept, unset)
 
 
 def _with_found_tower(recipe: Recipe) -> Recipe:
