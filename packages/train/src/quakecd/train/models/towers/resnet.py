@@ -84,8 +84,8 @@ class Convolution(nnx.Module):
 
 def _max_pool(x: Maps) -> Maps:
     """3 x 3 at a stride of 2, of maps with no negative value. On a CPU, `nnx.max_pool` takes twice as long."""
-    side, x = x.shape[1], jnp.pad(x, [(0, 0), (1, 1), (1, 1), (0, 0)])
-    shifted = (x[:, row : row + side : 2, column : column + side : 2] for row, column in np.ndindex(3, 3))
+    (height, width), x = x.shape[1:3], jnp.pad(x, [(0, 0), (1, 1), (1, 1), (0, 0)])
+    shifted = (x[:, row : row + height : 2, column : column + width : 2] for row, column in np.ndindex(3, 3))
     return functools.reduce(jnp.maximum, shifted)
 
 
