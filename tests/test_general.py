@@ -37,6 +37,7 @@ def quakecd(*arguments, status=0):
 
 def test_it_is_small_and_its_recipe_is_the_built_in_one():
     assert sum(file.stat().length for file in locate("general").iterdir()) < 45e6
+    assert sum(file.stat().length for file in locate("general-1").iterdir()) < 16e6
     assert Recipe.load(locate("general") / "recipe.toml") == Recipe.load("general")
 
 
@@ -159,7 +160,7 @@ def test_a_review_goes_straight_into_tune_which_says_whether_it_helped(tmp_path,
     assert "stages.preferences needs labels for whole windows" in refusal.stderr
 
 
-@pytest.mark.parametrize(("drawn_by", "base"), [(None, "general"), ("general-1", "general-1")])
+@pytest.mark.parametrize(("drawn_by", "base"), [(None, "general"), ("general-1",) * 2, ("levir",) * 2])
 def test_tune_starts_from_the_model_that_drew_a_review_or_else_from_the_default(drawn_by, base, tmp_path):
     class Stop(Callback):
         def on_start(self, run, recipe):

@@ -21,11 +21,8 @@ if __name__ == "__main__":
     if len(sys.argv) != 2:
         sys.exit(__doc__)
     before, after, _ = generate_scene(np.random.default_rng(SEED))
-    found, figure, marked = (
-        Detector.load("general-1")(before, after),
-        Figure((9, 3.7), layout="constrained"),
-        after.copy(),
-    )
+    found = Detector.load("general-1")(before, after)
+    figure, marked = Figure((9, 3.7), layout="constrained"), after.copy()
     [[trace]] = found.traces
     if not agrees(trace, LabelledWindow(np.stack([before, after]), found.change, found.answered, found.kinds)):
         sys.exit(f"This trace is not true of its mask: {trace}")
