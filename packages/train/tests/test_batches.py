@@ -13,6 +13,7 @@ from quakecd.train.distributed.batching import in_batches, stacked
 from quakecd.train.distributed.sharding import MeshShape
 from quakecd.train.policy.prompt import Prompt
 from quakecd.train.policy.settings import Decoding, Dialect, PolicySettings
+from quakecd.train.policy.targets import Target
 from quakecd.train.stages.grpo import Grpo
 from quakecd.train.stages.sft import Sft
 from quakecd.train.training.augment import Augment
@@ -225,3 +226,19 @@ def test_ground_under_thick_cloud_is_labelled_hidden_and_unchanged_and_is_mostly
     assert (plain.labels.masks & hidden).any()
     np.testing.assert_array_equal(cloudy.labels.masks, plain.labels.masks & ~hidden)
     assert cloudy.prompt.images[is_altered][hidden[is_altered.any(1)]].min() > 60  # The ground is black.
+
+
+@pytest.mark.parametrize(
+    ("target", "is_drawn", "is_typed"),
+    [
+        (Target(name="buildings", kinds=True), True, True),
+        (Target(name="any"), True, False),
+        (Target(name="ponds"), 0, 0),
+    ],
+)
+def test_buildings_are_drawn_only_for_a_target_that_takes_them_for_change(corpus, target, is_drawn, is_typed):
+    plain = dataclasses.replace(batches(corpus, subset="all", **TRACED), augment=Augment())
+    plain = dataclasses.replace(plain, policy=dataclasses.replace(plain.policy, targets=(target,), wording="brief"))
+    drawn = stacked(dataclasses.replace(plain, augment=Augment(drawn_buildings=1)), range(12))
+    assert (drawn.labels.masks.sum() > stacked(plain, range(12)).labels.masks.sum()) == is_drawn
+    assert any("built" in text or "removed" in text for text in texts(drawn)) == is_typed

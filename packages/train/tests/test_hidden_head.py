@@ -37,8 +37,8 @@ def test_the_head_learns_where_either_date_is_white_and_a_review_keeps_that():
 
 
 def test_only_a_model_that_looks_for_cloud_is_shown_it_by_default():
-    assert Recipe.load("tune", ["tiles.hidden=true"]).augmentation.thick_cloud == THICK_CLOUD > 0
-    assert not Recipe.load("tune", ["tiles.hidden=true", "augment.thick_cloud=0"]).augmentation.thick_cloud
-    assert not Recipe.load("tune").augmentation.thick_cloud
+    assert Recipe.load("tune", ["tiles.hidden=true"]).augment_in("traces").thick_cloud == THICK_CLOUD > 0
+    assert not Recipe.load("tune", ["tiles.hidden=true", "augment.thick_cloud=0"]).augment_in("traces").thick_cloud
+    assert not Recipe.load("tune").augment_in("traces").thick_cloud
     with pytest.raises(InputError, match="needs draft=true"):
         Recipe.load("nano", ["tiles.hidden=true"])

@@ -108,13 +108,15 @@ def test_a_weighted_source_that_the_corpus_lacks_is_named(corpus, capsys):
     assert "no training window of ports" in capsys.readouterr().err
 
 
-def test_zooming_and_reversing_keep_the_label_and_its_kind_true():
+@pytest.mark.parametrize("rotate", [0, 1])
+def test_zooming_rotating_and_reversing_keep_the_label_and_its_kind_true(rotate):
     change = np.zeros((128, 128), bool)
     change[40:80, 30:90] = True
     pair = np.stack([np.zeros_like(change), change])[..., None].repeat(3, -1) * np.uint8(255)
     window, areas = LabelledWindow(pair, change, np.ones_like(change), change.astype(np.int8)), set()
     for seed in range(20):
-        view = Augment(turns=True, reverse=0.5, zoom=2).view(np.random.default_rng(seed), window, 96, on_change=True)
+        augment = Augment(turns=True, rotate=rotate, reverse=0.5, zoom=2)
+        view = augment.view(np.random.default_rng(seed), window, 96, on_change=True)
         difference = np.diff(view.pair[..., 0] / 255, axis=0)[0].round()
         assert (difference != view.kinds).mean() < 0.01
         np.testing.assert_array_equal(view.kinds != 0, view.change)

@@ -1,5 +1,7 @@
 """Thick cloud in many forms, which hides the ground. This imports no raster library."""
 
+import cmath
+
 import numpy as np
 from jaxtyping import Bool, Float, UInt8
 
@@ -10,15 +12,18 @@ OPAQUE = 0.85
 
 
 def under_cloud(
-    rng: np.random.Generator, image: UInt8[np.ndarray, "side side 3"]
+    rng: np.random.Generator, image: UInt8[np.ndarray, "side side 3"], *, is_round: bool = False
 ) -> tuple[UInt8[np.ndarray, "side side 3"], Bool[np.ndarray, "side side"]]:
     """The image, and where its ground is hidden. The cloud is anything from a few puffs to a sheet over all of it."""
     side, size = len(image), float(np.exp(rng.uniform(np.log(64), np.log(600))))
-    depth = _fractal(rng, side, size, roughness=rng.uniform(0.35, 0.7)) + rng.uniform(-0.8, 1.8)
+    depth = _fractal(rng, side, size, roughness=rng.uniform(0.35, 0.7))
+    depth = _puffs(rng, side) + max(rng.uniform(-0.2, 0.6), 0) * depth if is_round else depth + rng.uniform(-0.8, 1.8)
     # Light falls off exponentially with depth, so an edge is crisp in dense cloud and a veil in thin.
     opacity = 1 - np.exp(-depth.clip(0) * float(np.exp(rng.uniform(0.1, 2.3))))
     billows = _fractal(rng, side, size * rng.uniform(0.2, 1), roughness=rng.uniform(0.25, 0.6))
     light = rng.uniform(160, 270) + rng.uniform(0, 20) * billows + rng.uniform(-8, 8) * depth.clip(0, 3)
+    if is_round and rng.random() < 0.5:
+        light = np.full_like(light, rng.uniform(205, 265))  # Bright cloud saturates the sensor.
     tint = 1 + rng.uniform(-0.06, 0.04) * np.array([1, 0, -1]) + rng.normal(0, 0.008, 3)
     cloud = (light[..., None] * tint[None, None]).clip(0, 255) + rng.uniform(0, 2) * rng.standard_normal(
         (side, side, 1)
@@ -29,6 +34,17 @@ def under_cloud(
         ground *= 1 - rng.uniform(0.2, 0.7) * shade * np.array([[[1, 0.95, 0.85]]], np.float32)
     clouded = ground + opacity[..., None] * (cloud - ground)
     return (clouded + 0.5).clip(0, 255).astype(np.uint8), opacity > OPAQUE
+
+
+def _puffs(rng: np.random.Generator, side: int) -> Float[np.ndarray, "{side} {side}"]:
+    """The depth of a few ellipses, which is 0 at their edges. Some are cut by the window."""
+    down, right = np.ogrid[:side, :side]
+    places, depths = (right + 1j * down).astype(np.complex64), []
+    for _ in range(rng.integers(1, 4)):
+        radius, stretch = np.exp(rng.uniform([np.log(28), 0], [np.log(170), 0.6])).tolist()
+        turned = (places - complex(*rng.uniform(-0.1, 1.1, 2)) * side) * cmath.exp(2j * np.pi * rng.random())
+        depths.append(radius - abs(turned - (1 - 1 / stretch) * turned.real))
+    return np.max(depths, axis=0) / float(np.exp(rng.uniform(np.log(4), np.log(60))))
 
 
 def _fractal(rng: np.random.Generator, side: int, size: float, roughness: float) -> Float[np.ndarray, "{side} {side}"]:

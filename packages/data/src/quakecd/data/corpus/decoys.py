@@ -56,14 +56,14 @@ def lean(rng: np.random.Generator, image: Pixels) -> Pixels:
     """Seen from another angle, roofs slide over the ground, and their walls show."""
     roofs, leaning, wall = _roofs(rng, image), image, rng.uniform(0.5, 1)
     for step in (steps := _line(rng, 10)):
-        leaning = _blend(leaning, _moved(image, step) * (1 if step is steps[-1] else wall), _moved(roofs, step))
+        leaning = _blend(leaning, shifted(image, step) * (1 if step is steps[-1] else wall), shifted(roofs, step))
     return leaning
 
 
 def sun(rng: np.random.Generator, image: Pixels) -> Pixels:
     """Under a lower sun, roofs cast shadows."""
     roofs = _roofs(rng, image)
-    shade = np.max([_moved(roofs, step) for step in _line(rng, 20)], axis=0) * (1 - roofs)
+    shade = np.max([shifted(roofs, step) for step in _line(rng, 20)], axis=0) * (1 - roofs)
     return _shaded(image, shade, light=rng.uniform(0.2, 0.6))
 
 
@@ -106,7 +106,7 @@ def blur(rng: np.random.Generator, image: Pixels) -> Pixels:
 
 
 def shift(rng: np.random.Generator, image: Pixels) -> Pixels:
-    return _moved(image, rng.integers(2 * MOST_SHIFT + 1, size=2) - MOST_SHIFT)
+    return shifted(image, rng.integers(2 * MOST_SHIFT + 1, size=2) - MOST_SHIFT)
 
 
 DECOYS: dict[Decoy, Callable[[np.random.Generator, Pixels], Pixels]] = {
@@ -159,7 +159,7 @@ def _line(rng: np.random.Generator, longest: int) -> list[Int[np.ndarray, "2"]]:
     return [(direction * far).round().astype(int) for far in range(2, rng.integers(4, longest + 1) + 1, 2)]
 
 
-def _moved(image: Float[np.ndarray, "side side c"], offset: Int[np.ndarray, "2"]) -> Float[np.ndarray, "side side c"]:
+def shifted(image: Float[np.ndarray, "side side c"], offset: Int[np.ndarray, "2"]) -> Float[np.ndarray, "side side c"]:
     margin = int(abs(offset).max())
     top, left = offset + margin
     wider = np.pad(image, [(margin, margin)] * 2 + [(0, 0)], mode="reflect")

@@ -41,11 +41,12 @@ from quakecd.train.policy.settings import PolicySettings
 from quakecd.train.policy.tokens import NO_TOKEN, Tokens
 from quakecd.train.stages.job import NEEDS_TRACES, Artifact, Job, Objective, Run, Work
 from quakecd.train.stages.policy_training import check_crop, shape_of, training, window_task
+from quakecd.train.training.bounds import Count, Positive, Weight
 from quakecd.train.training.dealing import Prepared
 from quakecd.train.training.logs import StageLog
 from quakecd.train.training.packed_step import PackedStep
 from quakecd.train.training.python_rewards import HostScorer, NamedReward, PythonReward
-from quakecd.train.training.settings import Count, PolicyTraining, Positive, Subset, Weight
+from quakecd.train.training.settings import PolicyTraining, Subset
 from quakecd.train.training.validation import PICTURED_WINDOWS, picture_rollouts
 
 AGREEMENT = "quakecd.train.training.python_rewards:agreement"

@@ -16,7 +16,8 @@ from quakecd.train.policy.policy import Policy
 from quakecd.train.policy.settings import PolicySettings
 from quakecd.train.stages.job import Job, Run, Work
 from quakecd.train.stages.policy_training import check_crop, shape_of, training, window_task
-from quakecd.train.training.settings import PolicyTraining, Positive
+from quakecd.train.training.bounds import Positive
+from quakecd.train.training.settings import PolicyTraining
 from quakecd.train.training.validation import head_scores
 
 

@@ -28,8 +28,9 @@ from quakecd.train.policy.sampler import generate
 from quakecd.train.policy.settings import PolicySettings
 from quakecd.train.stages.job import NEEDS_TRACES, Artifact, Job, Run, Work
 from quakecd.train.training.batches import false_trace, true_trace
+from quakecd.train.training.bounds import Count, Positive, Share
 from quakecd.train.training.reading import read_ahead
-from quakecd.train.training.settings import Count, Positive, Share, Stage, Subset
+from quakecd.train.training.settings import Stage, Subset
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -20,11 +20,12 @@ from quakecd.train.policy.settings import PolicySettings
 from quakecd.train.policy.tokens import NO_TOKEN
 from quakecd.train.stages.job import NEEDS_TRACES, Artifact, Job, Run, Work
 from quakecd.train.stages.policy_training import training
+from quakecd.train.training.bounds import Share
 from quakecd.train.training.comparisons import PreferenceData
 from quakecd.train.training.dealing import Prepared
 from quakecd.train.training.loop import Task
 from quakecd.train.training.packed_step import PackedStep
-from quakecd.train.training.settings import Share, Training
+from quakecd.train.training.settings import Training
 
 _NEEDS_PAIRS = {
     Artifact.PREFERENCES: "preferences. Put a stage that mines them before it, or give --init a run that has some"

@@ -18,9 +18,10 @@ from quakecd.train.policy.settings import PolicySettings
 from quakecd.train.stages.job import Job, Run, Work
 from quakecd.train.stages.policy_training import check_crop, shape_of, training, window_task
 from quakecd.train.training.batches import Tracing
+from quakecd.train.training.bounds import Share, Weight
 from quakecd.train.training.dealing import Prepared
 from quakecd.train.training.packed_step import PackedStep
-from quakecd.train.training.settings import PolicyTraining, Share, Weight
+from quakecd.train.training.settings import PolicyTraining
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -6,12 +6,15 @@ from typing import Annotated, Self
 
 import numpy as np
 from jaxtyping import UInt8
+from PIL import Image
 from pydantic import Field
 
+from quakecd.data.corpus.buildings import with_drawn_buildings, with_standing_buildings
 from quakecd.data.corpus.clouds import under_cloud
 from quakecd.data.corpus.decoys import DECOYS, MOVES_GROUND, Decoy, resized, with_decoy
+from quakecd.data.corpus.metadata import ANY, BUILDINGS
 from quakecd.data.corpus.tiling import LabelledWindow
-from quakecd.train.training.settings import Share
+from quakecd.train.training.bounds import Share
 
 THICK_CLOUD = 0.1
 _DIRECTION = re.compile(
@@ -23,6 +26,8 @@ _DIRECTION = re.compile(
 class Augment:
     turns: bool = False
     """Flips and quarter turns."""
+    rotate: Share = 0.0
+    """The probability of a turn by any angle and a shift. Beyond the window, the ground is its mirror image."""
     reverse: Share = 0.0
     """The probability that the dates change places, so that what was built is seen as removed."""
     jitter: Share = 0.0
@@ -33,28 +38,44 @@ class Augment:
     """The most by which they are shrunk, if that is not `zoom`."""
     decoys: dict[Decoy, Share] = dataclasses.field(default_factory=dict, hash=False)
     """The probability of each, on one of the dates."""
+    drawn_buildings: Share = 0.0
+    """The probability that houses and towers are drawn on a pair. Those on one date only are labelled as change."""
+    standing_buildings: Share = 0.0
+    """The probability that some of what was built is copied to the earlier date, and so is no change."""
     thick_cloud: Share | None = None
     """The probability that it hides ground on one date. By default, THICK_CLOUD for a model that looks for it."""
+    round_cloud: Share = 0.4
+    """The share of that cloud which is in round puffs. The rest is ragged."""
 
     @property
     def never_repeats(self) -> bool:
         zooms = max(self.zoom, self.zoom_out or 1) > 1
-        return zooms or any([self.jitter, self.thick_cloud, *self.decoys.values()])
+        buildings = self.drawn_buildings, self.standing_buildings
+        return zooms or any([self.rotate, self.jitter, self.thick_cloud, *buildings, *self.decoys.values()])
 
-    def under(self, prompt: str | None) -> Self:
-        """What keeps a window's own prompt or caption true of its label. Any text may speak of the order of the dates.
+    def under(self, prompt: str | None, target: str | None = None) -> Self:
+        """What keeps a window's label true of its own prompt or caption, or else of its target.
+
+        Any text may speak of the order of the dates, and only some targets take a new building for change.
 
         >>> [Augment(turns=True).under(text).turns for text in (None, "Lakes.", "The northern lake.", "北の湖")]
         [True, True, False, False]
+        >>> [Augment(drawn_buildings=1).under(None, name).drawn_buildings for name in ("any", "ponds", None)]
+        [1, 0.0, 0.0]
         """
         if prompt is None:
-            return self
+            return self if target in (BUILDINGS, ANY) else dataclasses.replace(self, drawn_buildings=0.0)
         may_give_direction = _DIRECTION.search(prompt) or any(each.isalpha() and not each.isascii() for each in prompt)
-        return dataclasses.replace(self, reverse=0.0, turns=self.turns and not may_give_direction)
+        upright = dataclasses.replace(self, turns=False, rotate=0.0) if may_give_direction else self
+        return dataclasses.replace(upright, reverse=0.0, drawn_buildings=0.0, standing_buildings=0.0)
 
     def view(self, rng: np.random.Generator, window: LabelledWindow, crop: int, *, on_change: bool) -> LabelledWindow:
         """A crop, which holds a changed pixel if `on_change`, in one of the eight orientations, and recoloured."""
         side, wanted = len(window.change), crop
+        if window.kinds is None:
+            window = window._replace(kinds=np.zeros((side, side), np.int8))
+        if _happens(rng, self.rotate) and ((rotated := _rotated(rng, window)).change.any() or not on_change):
+            window = rotated
         least, most = 1 / self.zoom, self.zoom_out or self.zoom
         if least < most and rng.random() < 0.5:
             crop = min(round(crop * least * (most / least) ** rng.random()), side)
@@ -71,21 +92,33 @@ class Augment:
 
         # As one item, a pixel's three bytes are copied several times faster.
         pair = move(window.pair.view("V3")[..., 0])[..., None].view(np.uint8)
-        kinds = np.zeros((side, side), np.int8) if window.kinds is None else window.kinds
-        change, known, kinds = map(move, (window.change, window.known, kinds))
+        assert window.kinds is not None
+        change, known, kinds = map(move, (window.change, window.known, window.kinds))
         if crop != wanted:
             nearest = (2 * np.arange(wanted) + 1) * crop // (2 * wanted)
             change, known, kinds = (plane[nearest][:, nearest] for plane in (change, known, kinds))
             pair = np.stack([resized(image, wanted) for image in pair])
+        view = self._disturbed(rng, LabelledWindow(pair, change, known, kinds))
+        if len(pair) == 2 and _happens(rng, self.reverse):
+            assert view.kinds is not None
+            view = view._replace(pair=view.pair[::-1], kinds=-view.kinds)
+        if self.jitter:
+            view = view._replace(pair=self._recolour(rng, view.pair))
+        return _clouded(rng, view, _happens(rng, self.round_cloud)) if _happens(rng, self.thick_cloud) else view
+
+    def _disturbed(self, rng: np.random.Generator, view: LabelledWindow) -> LabelledWindow:
+        is_pair = len(view.pair) == 2
+        if is_pair and _happens(rng, self.standing_buildings):
+            view = with_standing_buildings(rng, view)
+        if is_pair and _happens(rng, self.drawn_buildings):
+            view = with_drawn_buildings(rng, view)
+        images = list(view.pair)
         for decoy in DECOYS:
             moves = decoy in MOVES_GROUND
-            if self.decoys.get(decoy) and (not moves or len(pair) == 2) and rng.random() < self.decoys[decoy]:
-                date = 0 if moves else rng.integers(len(pair))
-                pair = np.stack([with_decoy(decoy, rng, it) if at == date else it for at, it in enumerate(pair)])
-        if self.reverse and len(pair) == 2 and rng.random() < self.reverse:
-            pair, kinds = pair[::-1], -kinds
-        view = LabelledWindow(self._recolour(rng, pair) if self.jitter else pair, change, known, kinds)
-        return _clouded(rng, view) if self.thick_cloud and rng.random() < self.thick_cloud else view
+            if (is_pair or not moves) and _happens(rng, self.decoys.get(decoy)):
+                date = 0 if moves else rng.integers(len(images))
+                images[date] = with_decoy(decoy, rng, images[date])
+        return view._replace(pair=np.stack(images))
 
     def _recolour(
         self, rng: np.random.Generator, pair: UInt8[np.ndarray, "images side side 3"]
@@ -102,10 +135,32 @@ class Augment:
         )
 
 
-def _clouded(rng: np.random.Generator, view: LabelledWindow) -> LabelledWindow:
+def _happens(rng: np.random.Generator, probability: float | None) -> bool:
+    """What is turned off draws no random number, so a new key leaves other recipes' examples as they were."""
+    return bool(probability and rng.random() < probability)
+
+
+def _rotated(rng: np.random.Generator, window: LabelledWindow) -> LabelledWindow:
+    side, turn = len(window.change), np.exp(2j * np.pi * rng.random())
+    margin = side // 2
+    start = complex(*rng.uniform(-0.25, 0.25, 2)) * side + (1 + 1j) * (margin + side / 2 - turn * side / 2)
+    matrix = turn.real, -turn.imag, start.real, turn.imag, turn.real, start.imag
+
+    def moved(image: UInt8[np.ndarray, "side side 3"], resample: Image.Resampling) -> UInt8[np.ndarray, "side side 3"]:
+        mirrored = Image.fromarray(np.pad(image, [(margin, margin)] * 2 + [(0, 0)], mode="symmetric"))
+        return np.asarray(mirrored.transform((side, side), Image.Transform.AFFINE, matrix, resample))
+
+    assert window.kinds is not None
+    labels = np.stack([window.change, window.known, window.kinds], axis=-1).view(np.uint8)
+    change, known, kinds = np.moveaxis(moved(labels, Image.Resampling.NEAREST), -1, 0)
+    pair = np.stack([moved(image, Image.Resampling.BICUBIC) for image in window.pair])
+    return LabelledWindow(pair, change > 0, known > 0, kinds.view(np.int8))
+
+
+def _clouded(rng: np.random.Generator, view: LabelledWindow, is_round: bool) -> LabelledWindow:
     """Hidden ground is taught as no change, so that neither the mask nor the trace speaks of it."""
     pair, date = view.pair.copy(), rng.integers(len(view.pair))
-    clouded, hidden = under_cloud(rng, pair[date])
+    clouded, hidden = under_cloud(rng, pair[date], is_round=is_round)
     pair[date], hidden = clouded * view.has_imagery[..., None], hidden & view.has_imagery
     assert view.kinds is not None
     return LabelledWindow(pair, view.change & ~hidden, view.known | hidden, view.kinds * ~hidden, hidden)

@@ -84,7 +84,7 @@ class WindowExamples:
         index, focused = self._plan[number]
         rng, entry = np.random.default_rng([*self.seed, number]), self._entries[index]
         window, side = self.data.window(entry), self.stage.crop or self.policy.dialect.window
-        view_of = functools.partial(self.augment.under(entry.prompt).view, rng, crop=side, on_change=bool(focused))
+        view_of = functools.partial(self._view, entry, rng, side=side, on_change=bool(focused))
         if self.tracing is None:
             view = view_of(window)
             return Batch(self.prompt(entry, view.pair), self._labels(view))
@@ -104,6 +104,15 @@ class WindowExamples:
             other = self._entries[int(rng.integers(len(self._entries)))]
             text = true_trace(self.data, other, self.policy, rng) if draw < self.tracing.swap else ""
         return Batch(self.prompt(entry, view.pair), self._labels(view), self._trace_ids(text), np.bool_(is_own))
+
+    def _view(
+        self, entry: Entry, rng: np.random.Generator, window: LabelledWindow, *, side: int, on_change: bool
+    ) -> LabelledWindow:
+        target = self.policy.targets[self.data.targets.get(entry.source, 0)] if self.policy.targets else None
+        augment = self.augment.under(entry.prompt, target.name if target else None)
+        view = augment.view(rng, window, side, on_change=on_change)
+        is_untyped = target and augment.drawn_buildings and not target.kinds  # Drawn buildings have a change type.
+        return view._replace(kinds=np.zeros_like(view.kinds)) if is_untyped else view
 
     def _labels(self, view: LabelledWindow) -> Labels:
         hidden = np.zeros_like(view.change) if view.hidden is None else view.hidden

@@ -7,11 +7,9 @@ from pydantic import Field
 
 from quakecd.codec.alphabet import TILE
 from quakecd.train.policy.parts import Part
+from quakecd.train.training.augment import Augment
+from quakecd.train.training.bounds import Count, Positive, Share, Weight
 
-type Share = Annotated[float, Field(ge=0, le=1)]
-type Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
-type Weight = Annotated[float, Field(ge=0, allow_inf_nan=False)]
-type Count = Annotated[int, Field(ge=1, strict=True)]
 type Subset = Literal["sft", "rl", "all"]
 
 
@@ -53,4 +51,6 @@ class PolicyTraining(Training):
     subset: Subset = "sft"
     crop: Annotated[int, Field(gt=0, multiple_of=TILE)] | None = None
     focus: Share = 0.0
+    augment: Augment | None = None
+    """In place of the recipe's."""
     order: Literal["shuffled", "shortest_first", "shortest_change_first"] = "shuffled"

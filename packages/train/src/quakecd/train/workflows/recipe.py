@@ -31,7 +31,7 @@ from quakecd.train.policy.targets import Target
 from quakecd.train.stages import STAGE_TYPES, StageSettings, build
 from quakecd.train.stages.job import Job
 from quakecd.train.training.augment import THICK_CLOUD, Augment
-from quakecd.train.training.settings import Count, Positive, Weight
+from quakecd.train.training.bounds import Count, Positive, Weight
 
 BUILT_IN = Path(__file__).with_name("recipes")
 
@@ -159,11 +159,11 @@ class Recipe(pydantic.BaseModel, frozen=True, extra="forbid", allow_inf_nan=Fals
         if config.vision.resizes and (cropping := self._cropping):
             raise InputError(f"stages.{cropping}.crop cannot be used: {config.family} would enlarge a crop. Remove it.")
 
-    @property
-    def augmentation(self) -> Augment:
+    def augment_in(self, stage: str) -> Augment:
         """Whatever trains a model that finds hidden ground shows it cloud, or it would forget."""
-        is_default = self.augment.thick_cloud is None and self.tiles.finds_hidden_ground
-        return dataclasses.replace(self.augment, thick_cloud=THICK_CLOUD) if is_default else self.augment
+        augment = getattr(self.stages[stage], "augment", None) or self.augment
+        is_default = augment.thick_cloud is None and self.tiles.finds_hidden_ground
+        return dataclasses.replace(augment, thick_cloud=THICK_CLOUD) if is_default else augment
 
     @property
     def _cropping(self) -> str | None:
@@ -173,10 +173,11 @@ class Recipe(pydantic.BaseModel, frozen=True, extra="forbid", allow_inf_nan=Fals
 
     def _require_repeating_features(self) -> None:
         trains_tower = any("vision" in shape.trains for shape in self.shapes.values())
-        if trains_tower or self.tower or self._cropping or self.augmentation.never_repeats:
+        never_repeats = any(self.augment_in(name).never_repeats for name in self.stages)
+        if trains_tower or self.tower or self._cropping or never_repeats:
             raise InputError(
                 "cache_features needs the model's own tower, frozen, and the same images in each epoch. Take 'vision' "
-                "out of each stage's `trains`, and remove any crop, augment.jitter, zoom, decoys and cloud. "
+                "out of each stage's `trains`, and remove any crop, and all of `augment` but turns and reverse. "
                 "Or set cache_features=false."
             )
 

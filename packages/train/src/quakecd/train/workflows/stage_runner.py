@@ -50,7 +50,7 @@ class StageRunner:
 
     @property
     def augment(self) -> Augment:
-        return self.recipe.augmentation
+        return self.recipe.augment_in(self.site.name)
 
     @property
     def tunes(self) -> bool:

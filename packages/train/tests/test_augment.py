@@ -1,0 +1,90 @@
+import numpy as np
+import pytest
+from scipy import ndimage
+
+from quakecd.data.corpus.clouds import under_cloud
+from quakecd.data.corpus.tiling import BUILT, REMOVED, LabelledWindow
+from quakecd.train.training.augment import THICK_CLOUD, Augment
+from quakecd.train.workflows.recipe import Recipe
+
+SIDE = 128
+GREEN, WHITE = np.uint8([0, 200, 0]), np.uint8([250, 250, 250])
+
+
+def lawn(*houses, known=None):
+    """With white houses built on it, each given by its corner."""
+    change = np.zeros((SIDE, SIDE), bool)
+    for top, left in houses:
+        change[top : top + 24, left : left + 24] = True
+    known = np.ones_like(change) if known is None else known
+    pair = np.where(np.stack([change & False, change])[..., None], WHITE, GREEN) * known[None, ..., None]
+    return LabelledWindow(pair, change, known, change.astype(np.int8))
+
+
+def views(window, count=30, on_change=False, **keys):
+    return [
+        Augment(**keys).view(np.random.default_rng(seed), window, SIDE, on_change=on_change) for seed in range(count)
+    ]
+
+
+def is_roof(view):
+    """Shadows leave the lawn green."""
+    return (view.pair[..., 0] > 20) & (view.pair[..., 0] > 0.3 * view.pair[..., 1])
+
+
+def test_a_drawn_building_is_change_only_if_one_date_lacks_it():
+    seen = views(lawn(), drawn_buildings=1)
+    roofs, kinds = np.stack([is_roof(view) for view in seen], axis=1), np.stack([view.kinds for view in seen])
+    for kind, date in ((BUILT, 1), (REMOVED, 0)):
+        assert roofs[date][kinds == kind].mean() > 0.97
+        assert roofs[1 - date][kinds == kind].mean() < 0.01
+    assert (roofs.all(0) & (kinds == 0)).mean() > 0.03
+    assert ((roofs[0] ^ roofs[1]) & (kinds == 0)).mean() > 0.03  # Towers lean.
+    assert all(np.array_equal(view.change, view.kinds != 0) for view in seen)
+
+
+def test_nothing_is_drawn_over_a_labelled_change_or_where_there_is_no_imagery():
+    window = lawn((20, 20), known=np.indices((SIDE, SIDE))[1] < 90)
+    for view in views(window, drawn_buildings=1):
+        assert (view.kinds[window.change] == BUILT).all()
+        assert not is_roof(view)[0][ndimage.binary_erosion(window.change, iterations=2)].any()
+        assert not view.pair[:, ~window.known].any()
+        assert not view.change[~window.known].any()
+
+
+def test_a_house_that_is_copied_to_the_earlier_date_is_no_longer_change():
+    outcomes = set()
+    for view in views(window := lawn((20, 20), (80, 70)), standing_buildings=1):
+        np.testing.assert_array_equal(view.pair[1], window.pair[1])
+        for centre in ((32, 32), (92, 82)):
+            outcomes.add((bool(is_roof(view)[0][centre]), bool(view.change[centre]), int(view.kinds[centre])))
+    assert outcomes == {(True, False, 0), (False, True, BUILT)}
+
+
+def test_a_rotated_view_has_slanted_edges_and_keeps_a_speck_that_it_must_hold():
+    for view in views(lawn((52, 52)), rotate=1, count=5):
+        regions, _ = ndimage.label(view.change)
+        assert not view.change[ndimage.find_objects(regions)[0]].all()
+    speck = lawn()
+    speck.change[0, 0] = True
+    assert all(view.change.any() for view in views(speck, on_change=True, rotate=1))
+
+
+def test_round_cloud_has_a_smoother_outline_than_ragged_cloud():
+    def smooth_share(is_round):
+        """Of the clouds that have an outline, those which a median filter hardly changes."""
+        clouds = (under_cloud(np.random.default_rng(seed), lawn().pair[0], is_round=is_round)[1] for seed in range(40))
+        outlined = [it for it in clouds if 0.05 < it.mean() < 0.95]
+        return np.mean([(ndimage.median_filter(it, 7) != it).sum() < 20 for it in outlined])
+
+    assert smooth_share(is_round=True) > 0.5 > smooth_share(is_round=False)
+
+
+def test_a_stage_has_its_own_augmentation_or_else_the_recipes():
+    recipe = Recipe.load("nano", ["augment.jitter=0.3", "stages.grpo.augment.reverse=0.2"])
+    assert {name: recipe.augment_in(name).jitter for name in recipe.stages} == dict.fromkeys(recipe.stages, 0.3) | {
+        "grpo": 0
+    }
+    assert recipe.augment_in("grpo").reverse == pytest.approx(0.2)
+    tune = Recipe.load("tune", ["tiles.hidden=true", "stages.traces.augment.turns=true"])
+    assert tune.augment_in("traces").thick_cloud == THICK_CLOUD
