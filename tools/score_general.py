@@ -113,6 +113,7 @@ def report_traces(name: str, answered: Sequence[tuple[Case, Prediction]]) -> Non
     )
     sentences = map(brief.WHERE.format, PLACES), itertools.starmap(brief.HOW_MUCH.format, brief.RANGES)
     constants = [brief.DENIAL, *map(" ".join, itertools.product(*sentences, brief.KINDS + brief.TONES))]
+    print(f"    {sum(it.trace not in constants for _, it in answered)} of {len(answered)} are garbled")
     facts = [measure(own) for own in windows]
     passes = np.array([[all(claims.check(trace, each).values()) for each in facts] for trace in constants])
     print(
@@ -172,7 +173,9 @@ def main(data: Path, model: str | None, final: bool, decoys: bool, maps: Path | 
             report_maps(predictor, data / name, (maps or Path(scratch)) / name)
         if name in VALIDATION:
             cases = cases_of(data / name)
-            validation[target] += zip(cases, answers_of(predictor, cases, ONE_GRID), strict=True)
+            answers = list(answers_of(predictor, cases, ONE_GRID))
+            print(f"  on one grid, with no registration: {f1(cases, [it.mask for it in answers])}")
+            validation[target] += zip(cases, answers, strict=True)
     report_speed(default, [case for case, _ in validation[BUILDINGS]])
     if decoys:
         print("buildings, on validation, with a decoy on one date:")

@@ -90,6 +90,34 @@ def test_a_scene_of_one_window_keeps_the_mask_that_its_tokens_spell():
     np.testing.assert_array_equal(blended, plain)
 
 
+@pytest.mark.parametrize("shape", [(64, 64), (64, 150), (150, 170)])
+def test_turned_windows_are_turned_back(shape):
+    change = np.zeros(shape, bool)
+    change[8:28, 36:60] = change[40:60, 4:16] = True
+    before, after = dates(change)
+    after[40:60, 4:16] = GREY - 100
+    (model := Brightening()).turns = True
+    options = MaskOptions(threshold=0.5)
+    upright, turned = (detect(it, cut_arrays([before, after], 64), options) for it in (Brightening(), model))
+    np.testing.assert_array_equal(turned.kinds, upright.kinds)
+    assert (turned.kinds[18, 48], turned.kinds[50, 10]) == (1, -1)
+
+
+def test_turns_fill_in_what_a_model_misses_in_one_orientation():
+    class BlindInOneCorner(Counting):
+        def __call__(self, pairs, prompts):
+            pairs = pairs.copy()
+            pairs[:, :, :32, :32] = GREY
+            return super().__call__(pairs, prompts)
+
+    change = np.zeros((64, 64), bool)
+    change[8:24, 8:24] = change[40:56, 40:56] = True
+    for turns, seen in ((False, 1), (True, 5)):
+        (model := BlindInOneCorner()).turns = turns
+        found = detect(model, cut_arrays(dates(change), 64), BLENDED).change
+        assert (found[16, 16], found[48, 48], model.seen) == (turns, True, seen)
+
+
 def test_the_papers_protocol_has_no_overlap_registration_or_resampling():
     options, masks = choose_protocol(AS_IS, paper_protocol=True)
     assert (options.registering().register, options.resample, masks) == (False, False, ONE_GRID)

@@ -1,3 +1,6 @@
+from dataclasses import replace
+
+import jax
 import numpy as np
 import pytest
 
@@ -22,7 +25,7 @@ from quakecd.train.policy.targets import PROMPTED, Target
 class Differences:
     window, batch, profile = 32, 4, ImageryProfile()
     images, review_settings = 2, ReviewSettings()
-    grain, calibration, terms = 1, UNCALIBRATED, None
+    grain, calibration, terms, turns = 1, UNCALIBRATED, None, False
 
     def __call__(self, pairs, prompts):
         return Prediction((pairs[:, 0] != pairs[:, 1]).any(-1), np.zeros(len(pairs), int), [""] * len(pairs))
@@ -62,6 +65,25 @@ def test_a_model_of_prompts_needs_one_and_one_image(prompted):
         detector(image, image, prompt="Find roads.")
     settings = Predictor(*prompted, name="me/model").asking(prompt=" Find sand. ").review_settings
     assert settings == ReviewSettings(model="me/model", prompt="Find sand.")
+
+
+def test_windows_are_not_turned_for_a_model_that_takes_prompts(prompted):
+    named = ModelAndTokenizer(toys.policy(), toys.tokenizer(), {}, Lora())
+    for model, turns in ((named, True), (prompted[0], False)):
+        settings = model.policy.settings
+        model.policy.settings = replace(settings, decoding=replace(settings.decoding, turn_windows=True))
+        assert Predictor(model, prompted[1]).turns == turns
+
+
+@pytest.mark.slow
+def test_a_model_that_gives_nan_is_refused_and_maps_nothing(tmp_path):
+    policy = jax.tree.map(lambda weight: weight * np.nan, toys.policy())
+    detector = Detector(Predictor(ModelAndTokenizer(policy, toys.tokenizer(), {}, Lora()), MeshShape().build()))
+    write_image(image := tmp_path / "a.png", np.full((8, 8, 3), 9, np.uint8))
+    write_image(other := tmp_path / "b.png", np.full((8, 8, 3), 99, np.uint8))
+    with pytest.raises(InputError, match="gives NaN"):
+        detector.predict(image, other, tmp_path / "map.png")
+    assert not (tmp_path / "map.png").exists()
 
 
 @pytest.mark.slow

@@ -12,6 +12,7 @@ from made_up import SIDE, boxes, loader, whiteness, write_scene
 from quakecd.data.errors import InputError
 from quakecd.train.distributed.folders import write_json
 from quakecd.train.workflows import sweep as module
+from quakecd.train.workflows.initial_models import resolve
 from quakecd.train.workflows.recipe import Recipe
 
 WINDOW = f"dialect.window={SIDE}"
@@ -114,6 +115,20 @@ def test_a_fault_is_found_before_anything_is_trained(trained, settings, options,
         sweep(*settings, **options)
     assert not trained
     assert not Path("out").exists()
+
+
+def test_a_sweep_that_began_from_general_goes_on_meaning_those_weights(monkeypatch):
+    def train(recipe, data, output, *, init, overrides):
+        raise LookupError(f"{output.name} from {init}")
+
+    monkeypatch.setattr(module, "train", train)
+    settings = resolve(Recipe.load("tune", ["seed=2"]), init="general-1")[0].to_dict()
+    settings |= {"base": "general", "stage_order": ["traces"], "rewards": {}}
+    write_json("out/sweep.json", {})
+    write_json("out/runs/old/run.json", {"format": 1, "base": "general", "settings": settings})
+    write_scene(Path("large", "train"), "scene", *[boxes((512, 512), (0, 0, 8, 512))] * 2)
+    with pytest.raises(LookupError, match=r"^old from general-1$"):
+        module.sweep("tune", Path("large"), Path("out"), ["seed=2,4"], init="general")
 
 
 def test_a_tuned_model_cannot_be_swept_over_dialects():

@@ -5,7 +5,7 @@ They are cut from two rows of the grid's own windows, so files, arrays and a cor
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from jaxtyping import Bool, Float
@@ -14,6 +14,9 @@ from quakecd.maps.prediction import Corner, Images, Prediction, SceneWindow, int
 
 SHIFTS = ((51, 102), (102, 205), (154, 51), (205, 154))
 """Of four more grids, in 256ths of a window. Fifths of a window also cut its tiles and leaves in fifths."""
+TURNS = ((1, False), (2, False), (3, True), (0, True))
+"""Of those grids' windows, for a model that may be shown them so: quarter turns, and whether they are then flipped."""
+UPRIGHT = 0, False
 TAPER = 1 / 16
 """The share of a window's side, at each edge, over which its weight rises."""
 OVERHANG, LEAST_INSIDE = 1 / 8, 1 / 4
@@ -28,44 +31,62 @@ class _Shifted(NamedTuple):
     corner: Corner
     seen: tuple[Images, Bool[np.ndarray, "side side"]]
     wanted: Bool[np.ndarray, "side side"]
+    turn: tuple[int, bool]
+
+    @classmethod
+    def of(cls, corner: Corner, images: Images, valid: Bool[np.ndarray, "side side"], turn: tuple[int, bool]) -> Self:
+        quarters, step = turn[0], -1 if turn[1] else 1
+        seen = np.rot90(images, quarters, (1, 2))[:, ::step], np.rot90(valid, quarters)[::step]
+        return cls(corner, seen, valid, turn)
+
+    def upright(self, answer: Prediction) -> Prediction:
+        """The planes that are blended, as they lie on the ground."""
+        quarters, step = self.turn[0], -1 if self.turn[1] else 1
+        planes = {name: it for name in ("confidence", "built", "hidden") if (it := getattr(answer, name)) is not None}
+        return answer._replace(**{name: np.rot90(it[::step], -quarters) for name, it in planes.items()})
 
 
-def with_shifted_windows(answered: Iterable[SceneWindow[Any]], side: int) -> Iterator[SceneWindow[Any]]:
-    """Before each row of a scene's windows, the shifted ones that begin in it."""
+def with_shifted_windows(answered: Iterable[SceneWindow[Any]], side: int, *, turns: bool) -> Iterator[SceneWindow[Any]]:
+    """Before each row of a scene's windows, the shifted ones that begin in it.
+
+    With `turns`, each grid has its own orientation. A model's mistakes depend on that, so more of them average out.
+    """
     for _, scene in itertools.groupby(answered, lambda each: each.scene):
         rows = (list(row) for _, row in itertools.groupby(scene, lambda each: each.window.corner[0]))
         for row, below in itertools.pairwise(itertools.chain(rows, [[]])):
-            yield from _shifted_windows([*row, *below], side)
+            yield from _shifted_windows([*row, *below], side, TURNS if turns else [UPRIGHT] * len(SHIFTS))
             yield from row
 
 
 def blended(answered: Iterable[SceneWindow[Any]], side: int) -> Iterator[SceneWindow[Any]]:
     """The grid's windows, each with the weighted mean of the answers that reach it."""
     for _, scene in itertools.groupby(answered, lambda each: each.scene):
-        shifted = dict[Corner, Prediction]()
+        shifted = list[tuple[Corner, Prediction]]()
         for each in scene:
             corner, answer = each.window.corner, each.answer
             if isinstance(each.window, _Shifted):
-                shifted |= {corner: answer} if answer and not answer.failed else {}
+                shifted += [(corner, each.window.upright(answer))] if answer and not answer.failed else []
             else:
-                shifted = {at: other for at, other in shifted.items() if at[0] + side > corner[0]}
+                shifted = [(at, other) for at, other in shifted if at[0] + side > corner[0]]
                 yield each._replace(answer=_blend(corner, answer, shifted, side)) if answer else each
 
 
-def _shifted_windows(band: Sequence[SceneWindow[Any]], side: int) -> Iterator[SceneWindow[Any]]:
+def _shifted_windows(
+    band: Sequence[SceneWindow[Any]], side: int, turns: Sequence[tuple[int, bool]]
+) -> Iterator[SceneWindow[Any]]:
     """Those that begin in the first of two rows. Past the imagery's edge, they see its mirror image."""
     first, grid = band[0], {each.window.corner: each for each in band if each.window.seen}
     top = first.window.corner[0]
     height, width = np.max([(0, 0), *(np.add(at, _extent(each.window.seen[1])) for at, each in grid.items())], axis=0)
-    corners = {
-        (row, column)
-        for down, right in SHIFTS
+    views = {
+        ((row, column), turn)
+        for (down, right), turn in zip(SHIFTS, turns, strict=True)
         for row in _starts(down, height, side)
         if top <= max(row, 0) < top + side
         for column in _starts(right, width, side)
-        if row % side or column % side
+        if row % side or column % side or turn != UPRIGHT
     }
-    for corner in sorted(corners):
+    for corner, turn in sorted(views):
         spans = (range(start // side * side, start + side, side) for start in corner)
         under = [grid[at] for at in itertools.product(*spans) if at in grid]
         if any(_holds_a_find(each, corner, side) for each in under):
@@ -79,7 +100,7 @@ def _shifted_windows(band: Sequence[SceneWindow[Any]], side: int) -> Iterator[Sc
             ]
             inside = images[:, *(slice(before, side - after) for before, after in beyond)]
             images = np.pad(inside, [(0, 0), *beyond, (0, 0)], "reflect")
-            yield SceneWindow(first.scene, _Shifted(corner, (images, valid), valid), first.prompt)
+            yield SceneWindow(first.scene, _Shifted.of(corner, images, valid, turn), first.prompt)
 
 
 def _starts(shift: int, length: int, side: int) -> list[int]:
@@ -105,12 +126,13 @@ def _holds_a_find(answered: SceneWindow[Any], corner: Corner, side: int) -> bool
     return bool(leaves[*(slice(span.start // leaf, -(-span.stop // leaf)) for span in there)].max() > LEAST_CONFIDENCE)
 
 
-def _blend(corner: Corner, own: Prediction, shifted: dict[Corner, Prediction], side: int) -> Prediction:
+def _blend(corner: Corner, own: Prediction, shifted: Sequence[tuple[Corner, Prediction]], side: int) -> Prediction:
     """Each answer counts most at its own window's centre."""
-    near = {at: each for at, each in shifted.items() if max(abs(at[0] - corner[0]), abs(at[1] - corner[1])) < side}
+    near = [(at, each) for at, each in shifted if max(abs(at[0] - corner[0]), abs(at[1] - corner[1])) < side]
     if not near:
         return own
-    shared = [_shared(corner, at, side) for at in (corner, *near)]
+    corners, answers = zip((corner, own), *near, strict=True)
+    shared = [_shared(corner, at, side) for at in corners]
     taper = np.minimum(np.minimum(np.arange(side), np.arange(side)[::-1]) + 1, TAPER * side).astype(np.float32)
 
     def mean(planes: Sequence[Any]) -> Float[np.ndarray, "side side"]:
@@ -121,7 +143,6 @@ def _blend(corner: Corner, own: Prediction, shifted: dict[Corner, Prediction], s
             weights[here] += np.outer(taper[rows], taper[columns])
         return total / weights
 
-    answers = [own, *near.values()]
     confidence = mean([each.confidence for each in answers])
     built = None if own.built is None else mean([each.built for each in answers])
     hidden = None if own.hidden is None else mean([each.hidden for each in answers])

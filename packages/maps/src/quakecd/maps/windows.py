@@ -30,6 +30,8 @@ class Model(Protocol):
     """How many windows keep all of its devices busy."""
     grain: float
     """The steps or ripples in the edges of its masks, in pixels."""
+    turns: bool
+    """Whether the right answer to a turned or flipped window is the same, turned or flipped."""
 
     @property
     def profile(self) -> ImageryProfile:
@@ -111,7 +113,8 @@ def predict_windows[W: Window](
     """
     answered = _answered(model, windows)
     if options.overlap:
-        answered = blended(_answered(model, with_shifted_windows(answered, model.window)), model.window)
+        with_shifted = with_shifted_windows(answered, model.window, turns=model.turns)
+        answered = blended(_answered(model, with_shifted), model.window)
     for each in answered:
         yield each._replace(answer=_finished(each.answer, each.window, model, options)) if each.answer else each
 

@@ -57,6 +57,7 @@ class Predictor:
         self._per_device, self._most_asked = windows_at_once(model.policy, mesh, MARGIN * usable_bytes()), 1
         self.batch = shards("batch", mesh) * self._per_device
         self.grain = model.policy.codec.leaf / (2 if self.refines else 1)
+        self.turns = settings.decoding.turn_windows and settings.prompted is None  # A prompt may give a direction.
         self._query: Query | None = None
 
     @classmethod
@@ -116,6 +117,8 @@ class Predictor:
         needed = max(2 ** (self._most_asked - 1).bit_length(), WINDOWS_PER_DEVICE)
         per_device = max(min(self._per_device // self._samples, needed), 1)  # The cache stays as was planned.
         found = in_batches(functools.partial(_predict, self._model.policy, **options), rows, self._mesh, per_device)
+        if not all(np.isfinite(it).all() for it in jax.tree.leaves([found.confidence, found.built, found.hidden])):
+            raise InputError(f"The model {self.name or GENERAL} gives NaN. Its weights overflow, or are damaged.")
         traces, answers = ([*map(self._model.detokenize, ids)] for ids in (found.trace, found.text))
         return found._replace(trace=[*map(str.strip, traces)], text=answers)
 

@@ -45,6 +45,8 @@ class Decoding:
     """The most tokens from <seg> through </seg>."""
     refine_edges: bool = False
     """In prediction, draw a mask's edges between the centres of leaves, by the tokens' probabilities."""
+    turn_windows: bool = False
+    """In prediction, turn and flip the windows that overlap the first grid. It suits a model trained on turns."""
 
     def __post_init__(self) -> None:
         if self.trace_budget < 0:
