@@ -42,7 +42,7 @@ def windows(corpus):
     ]
 
 
-@pytest.mark.parametrize("name", ["format-1"])
+@pytest.mark.parametrize("name", ["format-1", pytest.param("run-format-2", marks=pytest.mark.slow)])
 def test_a_stored_corpus_run_recipe_and_preference_set_open_whole(name, tmp_path):
     expected, found = extract(name, tmp_path), contents(tmp_path)
     assert found["exact"] == expected["exact"]

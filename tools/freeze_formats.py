@@ -42,8 +42,10 @@ if __name__ == "__main__":
         train(TESTS / "tiny.toml", corpus.folder, folder / "run", overrides=SMALLER + OPTIONS)
         for marker in folder.rglob("commit_success.txt"):  # Orbax quotes the folder in it.
             marker.write_bytes(b"")
-            marker.with_name(checksums.FILE).unlink()
-            checksums.write_checksums(epath.Path(marker.parent))
+        for file in [*folder.rglob(checksums.FILE)]:
+            arrays = json.loads(file.read_text())["arrays"]
+            file.unlink()
+            checksums.write_checksums(epath.Path(file.parent), arrays)
         (folder / "contents.json").write_text(json.dumps(contents(folder)))
         with tarfile.open(sys.argv[1], "x:xz") as archive:
             for name in ("corpus", "run", "contents.json"):
