@@ -4,6 +4,7 @@ from scipy import ndimage
 
 from quakecd.data.corpus.clouds import under_cloud
 from quakecd.data.corpus.tiling import BUILT, REMOVED, LabelledWindow
+from quakecd.data.errors import InputError
 from quakecd.train.training.augment import THICK_CLOUD, Augment
 from quakecd.train.workflows.recipe import Recipe
 
@@ -33,7 +34,7 @@ def is_roof(view):
 
 
 def test_a_drawn_building_is_change_only_if_one_date_lacks_it():
-    seen = views(lawn(), drawn_buildings=1)
+    seen = views(lawn(), drawn_buildings=1, reverse=0.5)
     roofs, kinds = np.stack([is_roof(view) for view in seen], axis=1), np.stack([view.kinds for view in seen])
     for kind, date in ((BUILT, 1), (REMOVED, 0)):
         assert roofs[date][kinds == kind].mean() > 0.97
@@ -43,9 +44,21 @@ def test_a_drawn_building_is_change_only_if_one_date_lacks_it():
     assert all(np.array_equal(view.change, view.kinds != 0) for view in seen)
 
 
-def test_nothing_is_drawn_over_a_labelled_change_or_where_there_is_no_imagery():
+def test_removals_are_drawn_only_if_the_dates_may_be_reversed():
+    assert np.unique([view.kinds for view in views(lawn(), drawn_buildings=1)]).tolist() == [0, BUILT]
+
+
+def test_drawn_buildings_get_no_change_type_beside_change_that_has_none():
+    window = lawn((20, 20))._replace(kinds=None)
+    seen = views(window, drawn_buildings=1)
+    assert any(view.change.sum() > window.change.sum() for view in seen)
+    assert not any(view.kinds.any() for view in seen)
+
+
+@pytest.mark.parametrize("black_is_known", [False, True])
+def test_nothing_is_drawn_over_a_labelled_change_or_where_there_is_no_imagery(black_is_known):
     window = lawn((20, 20), known=np.indices((SIDE, SIDE))[1] < 90)
-    for view in views(window, drawn_buildings=1):
+    for view in views(window._replace(known=window.known | black_is_known), drawn_buildings=1):
         assert (view.kinds[window.change] == BUILT).all()
         assert not is_roof(view)[0][ndimage.binary_erosion(window.change, iterations=2)].any()
         assert not view.pair[:, ~window.known].any()
@@ -70,6 +83,12 @@ def test_a_rotated_view_has_slanted_edges_and_keeps_a_speck_that_it_must_hold():
     assert all(view.change.any() for view in views(speck, on_change=True, rotate=1))
 
 
+def test_rotation_keeps_some_of_what_a_review_judged_and_leaves_a_prompts_window_alone():
+    corner = np.indices((SIDE, SIDE)).max(0) < 10
+    assert all(view.known.any() for view in views(lawn(known=corner), rotate=1))
+    assert not Augment(rotate=1).under("The building in the centre.").rotate
+
+
 def test_round_cloud_has_a_smoother_outline_than_ragged_cloud():
     def smooth_share(is_round):
         """Of the clouds that have an outline, those which a median filter hardly changes."""
@@ -80,11 +99,14 @@ def test_round_cloud_has_a_smoother_outline_than_ragged_cloud():
     assert smooth_share(is_round=True) > 0.5 > smooth_share(is_round=False)
 
 
-def test_a_stage_has_its_own_augmentation_or_else_the_recipes():
-    recipe = Recipe.load("nano", ["augment.jitter=0.3", "stages.grpo.augment.reverse=0.2"])
-    assert {name: recipe.augment_in(name).jitter for name in recipe.stages} == dict.fromkeys(recipe.stages, 0.3) | {
-        "grpo": 0
-    }
+def test_a_stages_keys_are_laid_over_the_recipes():
+    with pytest.raises(InputError, match=r"stages.grpo.augment.revers\b"):
+        Recipe.load("nano", ["stages.grpo.augment.revers=0.2"])
+    with pytest.raises(InputError, match=r"stages.grpo.augment.reverse"):
+        Recipe.load("nano", ["stages.grpo.augment.reverse=2"])
+    recipe = Recipe.load("nano", ["stages.grpo.augment.reverse=0.2"]).override("augment.jitter=0.3")
+    assert {recipe.augment_in(name).jitter for name in recipe.stages} == {0.3}
+    assert [name for name in recipe.stages if recipe.augment_in(name).reverse] == ["grpo"]
     assert recipe.augment_in("grpo").reverse == pytest.approx(0.2)
     tune = Recipe.load("tune", ["tiles.hidden=true", "stages.traces.augment.turns=true"])
     assert tune.augment_in("traces").thick_cloud == THICK_CLOUD

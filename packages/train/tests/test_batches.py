@@ -236,9 +236,14 @@ def test_ground_under_thick_cloud_is_labelled_hidden_and_unchanged_and_is_mostly
         (Target(name="ponds"), 0, 0),
     ],
 )
-def test_buildings_are_drawn_only_for_a_target_that_takes_them_for_change(corpus, target, is_drawn, is_typed):
+def test_buildings_are_drawn_only_for_a_target_that_takes_them_for_change(
+    corpus, monkeypatch, target, is_drawn, is_typed
+):
+    nothing = np.zeros((128, 128), bool)
+    grey = LabelledWindow(np.full((2, 128, 128, 3), 99, np.uint8), nothing, ~nothing)
+    monkeypatch.setattr(TrainingData, "window", lambda *_: grey)
     plain = dataclasses.replace(batches(corpus, subset="all", **TRACED), augment=Augment())
     plain = dataclasses.replace(plain, policy=dataclasses.replace(plain.policy, targets=(target,), wording="brief"))
     drawn = stacked(dataclasses.replace(plain, augment=Augment(drawn_buildings=1)), range(12))
-    assert (drawn.labels.masks.sum() > stacked(plain, range(12)).labels.masks.sum()) == is_drawn
+    assert drawn.labels.masks.any() == is_drawn
     assert any("built" in text or "removed" in text for text in texts(drawn)) == is_typed

@@ -15,7 +15,7 @@ from quakecd.maps.prediction import Corner, Images, Prediction, SceneWindow, int
 SHIFTS = ((51, 102), (102, 205), (154, 51), (205, 154))
 """Of four more grids, in 256ths of a window. Fifths of a window also cut its tiles and leaves in fifths."""
 TURNS = ((1, False), (2, False), (3, True), (0, True))
-"""Of those grids' windows, for a model that may be shown them so: quarter turns, and whether they are then flipped."""
+"""For each of those grids, its windows' quarter turns, and whether they are then flipped."""
 UPRIGHT = 0, False
 TAPER = 1 / 16
 """The share of a window's side, at each edge, over which its weight rises."""

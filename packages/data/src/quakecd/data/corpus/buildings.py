@@ -15,13 +15,14 @@ from quakecd.data.corpus.decoys import resized, shifted, with_decoy
 from quakecd.data.corpus.tiling import BUILT, REMOVED, LabelledWindow
 
 FINE = 2
-"""Buildings are drawn so much larger, for smooth edges."""
+"""Buildings are drawn at this scale and then reduced, for smooth edges."""
 STANDS = 0.55
 """The share of drawn buildings that are there on both dates."""
 ROOFS = np.array([(128, 128, 128), (128, 128, 128), (150, 135, 115), (170, 100, 80), (110, 125, 150)], float)
 FITTINGS = (-0.7, -0.6, 0.03, 0.08, 0.5), (0.7, 0.6, 0.25, 0.35, 1.4)
+"""The least and the most of each value in `_Building.fittings`."""
 MOST_LEAN = 5
-"""In pixels, of a real roof."""
+"""How many pixels a copied building is moved."""
 
 Colour = Float[np.ndarray, "3"]
 Mask = Bool[np.ndarray, "side side"]
@@ -121,14 +122,18 @@ class _Building:
         return itertools.pairwise([*corners, corners[0]])
 
 
-def with_drawn_buildings(rng: np.random.Generator, window: LabelledWindow) -> LabelledWindow:
-    """Houses and towers, each date's under its own sun and from its own angle. Only those on one date are change."""
+def with_drawn_buildings(rng: np.random.Generator, window: LabelledWindow, *, removals: bool) -> LabelledWindow:
+    """Houses and towers, each date's under its own sun and from its own angle. Only those on one date are change.
+
+    Without `removals`, none is on the earlier date alone: some labels mark only what is new.
+    """
     assert window.kinds is not None
     side, sights = len(window.change), [_Sight.random(rng) for _ in window.pair]
-    taken, kinds, new = window.change | ~window.known, window.kinds.copy(), np.zeros_like(window.change)
+    has_imagery = window.pair.any((0, -1))  # Black may be labelled as known, to teach "no change" there.
+    taken, kinds, new = window.change | ~window.known | ~has_imagery, window.kinds.copy(), np.zeros_like(window.change)
     by_date: list[list[_Building]] = [[], []]
     for _ in range(rng.integers(2, 9)):
-        dates = (0, 1) if rng.random() < STANDS else (int(rng.integers(2)),)
+        dates = (0, 1) if rng.random() < STANDS else (int(rng.integers(2)) if removals else 1,)
         building = _Building.random(rng, side, stands=len(dates) == 2)
         outline = np.any([building.outline(side, sights[date]) for date in dates], axis=0)
         if (outline & taken).any():
@@ -140,7 +145,11 @@ def with_drawn_buildings(rng: np.random.Generator, window: LabelledWindow) -> La
             new |= outline
             kinds[outline] = BUILT if dates[0] else REMOVED
     pair = np.stack([_drawn_on(rng, *each) for each in zip(window.pair, by_date, sights, strict=True)])
-    return window._replace(pair=pair * window.has_imagery[None, ..., None], change=window.change | new, kinds=kinds)
+    if (
+        window.change & (window.kinds == 0)
+    ).any():  # A trace would take the drawn buildings' types for the whole mask's.
+        kinds = window.kinds
+    return window._replace(pair=pair * has_imagery[None, ..., None], change=window.change | new, kinds=kinds)
 
 
 def with_standing_buildings(rng: np.random.Generator, window: LabelledWindow) -> LabelledWindow:
@@ -158,8 +167,9 @@ def with_standing_buildings(rng: np.random.Generator, window: LabelledWindow) ->
         after = with_decoy(decoy, rng, after)
     roofs = ndimage.uniform_filter(ndimage.maximum_filter(chosen, 5).astype(np.float32), 3)[..., None]
     share, moved = (shifted(it, lean) for it in (roofs, after.astype(np.float32)))
+    share = share * (window.pair.any((0, -1)) & (chosen | ~window.change))[..., None]
     before = (before + share * (moved - before) + 0.5).astype(np.uint8)
-    pair = np.stack([before, window.pair[1]]) * window.has_imagery[None, ..., None]
+    pair = np.stack([before, window.pair[1]])
     return window._replace(pair=pair, change=window.change & ~chosen, kinds=window.kinds * ~chosen)
 
 

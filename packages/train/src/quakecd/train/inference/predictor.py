@@ -118,7 +118,7 @@ class Predictor:
         per_device = max(min(self._per_device // self._samples, needed), 1)  # The cache stays as was planned.
         found = in_batches(functools.partial(_predict, self._model.policy, **options), rows, self._mesh, per_device)
         if not all(np.isfinite(it).all() for it in jax.tree.leaves([found.confidence, found.built, found.hidden])):
-            raise InputError(f"The model {self.name or GENERAL} gives NaN. Its weights overflow, or are damaged.")
+            raise InputError("The model gives NaN. Its weights overflow, or are damaged.")
         traces, answers = ([*map(self._model.detokenize, ids)] for ids in (found.trace, found.text))
         return found._replace(trace=[*map(str.strip, traces)], text=answers)
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from typing import Annotated, Self
+from typing import Annotated, Self, TypedDict
 
 import numpy as np
 from jaxtyping import UInt8
@@ -66,16 +66,19 @@ class Augment:
         if prompt is None:
             return self if target in (BUILDINGS, ANY) else dataclasses.replace(self, drawn_buildings=0.0)
         may_give_direction = _DIRECTION.search(prompt) or any(each.isalpha() and not each.isascii() for each in prompt)
-        upright = dataclasses.replace(self, turns=False, rotate=0.0) if may_give_direction else self
-        return dataclasses.replace(upright, reverse=0.0, drawn_buildings=0.0, standing_buildings=0.0)
+        turns = self.turns and not may_give_direction
+        return dataclasses.replace(
+            self, turns=turns, rotate=0.0, reverse=0.0, drawn_buildings=0.0, standing_buildings=0.0
+        )
 
     def view(self, rng: np.random.Generator, window: LabelledWindow, crop: int, *, on_change: bool) -> LabelledWindow:
         """A crop, which holds a changed pixel if `on_change`, in one of the eight orientations, and recoloured."""
         side, wanted = len(window.change), crop
         if window.kinds is None:
             window = window._replace(kinds=np.zeros((side, side), np.int8))
-        if _happens(rng, self.rotate) and ((rotated := _rotated(rng, window)).change.any() or not on_change):
-            window = rotated
+        if _happens(rng, self.rotate):
+            rotated = _rotated(rng, window)
+            window = rotated if (rotated.change if on_change else rotated.known).any() else window
         least, most = 1 / self.zoom, self.zoom_out or self.zoom
         if least < most and rng.random() < 0.5:
             crop = min(round(crop * least * (most / least) ** rng.random()), side)
@@ -111,7 +114,7 @@ class Augment:
         if is_pair and _happens(rng, self.standing_buildings):
             view = with_standing_buildings(rng, view)
         if is_pair and _happens(rng, self.drawn_buildings):
-            view = with_drawn_buildings(rng, view)
+            view = with_drawn_buildings(rng, view, removals=self.reverse > 0)
         images = list(view.pair)
         for decoy in DECOYS:
             moves = decoy in MOVES_GROUND
@@ -135,8 +138,12 @@ class Augment:
         )
 
 
+AugmentKeys = TypedDict("AugmentKeys", Augment.__annotations__, total=False)  # type: ignore[misc]
+"""Some of its keys, which a stage sets otherwise than its recipe."""
+
+
 def _happens(rng: np.random.Generator, probability: float | None) -> bool:
-    """What is turned off draws no random number, so a new key leaves other recipes' examples as they were."""
+    """What is turned off draws no random number."""
     return bool(probability and rng.random() < probability)
 
 

@@ -111,7 +111,8 @@ class WindowExamples:
         target = self.policy.targets[self.data.targets.get(entry.source, 0)] if self.policy.targets else None
         augment = self.augment.under(entry.prompt, target.name if target else None)
         view = augment.view(rng, window, side, on_change=on_change)
-        is_untyped = target and augment.drawn_buildings and not target.kinds  # Drawn buildings have a change type.
+        # Drawn buildings have change types, which a target with none must not learn to speak of.
+        is_untyped = target and augment.drawn_buildings and not target.kinds
         return view._replace(kinds=np.zeros_like(view.kinds)) if is_untyped else view
 
     def _labels(self, view: LabelledWindow) -> Labels:

@@ -7,7 +7,7 @@ from pydantic import Field
 
 from quakecd.codec.alphabet import TILE
 from quakecd.train.policy.parts import Part
-from quakecd.train.training.augment import Augment
+from quakecd.train.training.augment import AugmentKeys
 from quakecd.train.training.bounds import Count, Positive, Share, Weight
 
 type Subset = Literal["sft", "rl", "all"]
@@ -51,6 +51,5 @@ class PolicyTraining(Training):
     subset: Subset = "sft"
     crop: Annotated[int, Field(gt=0, multiple_of=TILE)] | None = None
     focus: Share = 0.0
-    augment: Augment | None = None
-    """In place of the recipe's."""
+    augment: AugmentKeys | None = dataclasses.field(default=None, hash=False)
     order: Literal["shuffled", "shortest_first", "shortest_change_first"] = "shuffled"

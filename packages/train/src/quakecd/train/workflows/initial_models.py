@@ -90,10 +90,11 @@ def _starting_from(recipe: Recipe, base: str, tuned: Manifest | None) -> Recipe:
     if tuned.policy.dialect != recipe.dialect:  # The recipe's budget was meant for masks of another length.
         budget = max(decoding.mask_budget, tuned.policy.decoding.mask_budget)
         decoding = dataclasses.replace(decoding, mask_budget=budget)
+    trains_on_turns = all(recipe.augment_in(name).turns for name in recipe.jobs)
     decoding = dataclasses.replace(
         decoding,
         refine_edges=decoding.refine_edges or tuned.policy.decoding.refine_edges,
-        turn_windows=decoding.turn_windows or (tuned.policy.decoding.turn_windows and recipe.augment.turns),
+        turn_windows=decoding.turn_windows or (tuned.policy.decoding.turn_windows and trains_on_turns),
     )
     images = recipe.images or tuned.policy.images
     taught = {target.name: target for target in tuned.policy.targets if images == tuned.policy.images}

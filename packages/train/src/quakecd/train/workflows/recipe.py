@@ -160,8 +160,8 @@ class Recipe(pydantic.BaseModel, frozen=True, extra="forbid", allow_inf_nan=Fals
             raise InputError(f"stages.{cropping}.crop cannot be used: {config.family} would enlarge a crop. Remove it.")
 
     def augment_in(self, stage: str) -> Augment:
-        """Whatever trains a model that finds hidden ground shows it cloud, or it would forget."""
-        augment = getattr(self.stages[stage], "augment", None) or self.augment
+        """The recipe's keys, under the stage's. A model that finds hidden ground is shown cloud, or it would forget."""
+        augment = dataclasses.replace(self.augment, **getattr(self.stages[stage], "augment", None) or {})
         is_default = augment.thick_cloud is None and self.tiles.finds_hidden_ground
         return dataclasses.replace(augment, thick_cloud=THICK_CLOUD) if is_default else augment
 
@@ -173,7 +173,7 @@ class Recipe(pydantic.BaseModel, frozen=True, extra="forbid", allow_inf_nan=Fals
 
     def _require_repeating_features(self) -> None:
         trains_tower = any("vision" in shape.trains for shape in self.shapes.values())
-        never_repeats = any(self.augment_in(name).never_repeats for name in self.stages)
+        never_repeats = any(self.augment_in(name).never_repeats for name in self.jobs)
         if trains_tower or self.tower or self._cropping or never_repeats:
             raise InputError(
                 "cache_features needs the model's own tower, frozen, and the same images in each epoch. Take 'vision' "
