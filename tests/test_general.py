@@ -8,14 +8,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from PIL import Image
 from typer.testing import CliRunner
 
 from quakecd.cli.main import app
 from quakecd.data.corpus.clouds import under_cloud
 from quakecd.data.corpus.generated import generate_scene, write_scenes
 from quakecd.data.corpus.tiling import LabelledWindow
-from quakecd.data.io.labels import read_label
 from quakecd.data.io.rasters import write_image
 from quakecd.data.io.review_settings import ReviewSettings
 from quakecd.data.traces.claims import agrees
@@ -48,6 +46,12 @@ def test_tune_is_told_of_a_key_that_its_base_overrules_and_of_no_other(capsys):
     assert "keeps its own dialect." in capsys.readouterr().err
 
 
+def test_a_tuned_model_turns_windows_only_if_it_is_tuned_on_turns():
+    for turns in (True, False):
+        recipe = Recipe.load("tune", [f"augment.turns={str(turns).lower()}"])
+        assert resolve(recipe)[0].decoding.turn_windows == turns
+
+
 def test_a_users_model_wins_over_the_new_names_and_a_data_set_does_not(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     general, levir = locate("general"), locate("levir")
@@ -71,13 +75,8 @@ def test_a_command_refuses_a_target_that_the_model_was_not_taught(command, tmp_p
 
 @pytest.mark.slow
 @pytest.mark.parametrize("model", ["general", "general-1"])
-def test_it_says_what_was_built_and_with_the_dates_swapped_what_was_removed(model, request):
+def test_it_says_what_was_built_and_with_the_dates_swapped_what_was_removed(model):
     before, after, change = generate_scene(np.random.default_rng(SCENE))
-    if model == "general":  # It misses most drawn buildings, as its card says.
-        val = request.getfixturevalue("real_data") / "levir" / "val"
-        label = max(sorted((val / "label").iterdir()), key=lambda file: read_label(file).change.sum())
-        before, after = (np.asarray(Image.open(val / date / f"{label.stem}.jpg")) for date in "AB")
-        change = read_label(label).change
     detector = Detector.load(model)
     forward, backward = detector(before, after), detector(after, before)
     both = forward.change & backward.change
@@ -93,11 +92,13 @@ def test_it_says_what_was_built_and_with_the_dates_swapped_what_was_removed(mode
 
 
 @pytest.mark.slow
-def test_buildings_under_a_thick_cloud_get_no_answer_and_clear_ground_gets_one():
+@pytest.mark.parametrize("is_round", [False, True])
+def test_buildings_under_a_thick_cloud_get_no_answer_and_clear_ground_gets_one(is_round):
     before, after, _ = generate_scene(np.random.default_rng(SCENE))
     detector = Detector.load()
     assert detector(before, after).answered.all()
-    clouded, hidden = zip(*(under_cloud(np.random.default_rng(seed), after) for seed in range(4)), strict=True)
+    clouds = (under_cloud(np.random.default_rng(seed), after, is_round=is_round) for seed in range(4))
+    clouded, hidden = zip(*clouds, strict=True)
     for pairs in ([(after, it) for it in clouded], [(it, after) for it in clouded]):
         found = [detector(*pair) for pair in pairs]
         assert not any(it.change.any() for it in found)
@@ -139,14 +140,14 @@ def test_a_review_goes_straight_into_tune_which_says_whether_it_helped(tmp_path,
     monkeypatch.chdir(tmp_path)
     for date, name in enumerate(("a.png", "b.png")):
         write_image(Path(name), np.hstack([generate_scene(np.random.default_rng(seed))[date] for seed in range(3)]))
-    quakecd("predict", "a.png", "b.png", "-o", "map.png", "--polygons", "change.geojson", "--model", "general-1")
+    quakecd("predict", "a.png", "b.png", "-o", "map.png", "--polygons", "change.geojson")
     content = json.loads(Path("change.geojson").read_text())
     for number, feature in enumerate(content["features"]):
         feature["properties"]["verdict"] = "accepted" if number % 3 else "rejected"
     Path("change.geojson").write_text(json.dumps(content))
     pair = ["--before", "a.png", "--after", "b.png", "--labels", "change.geojson"]
     short = ["stages.traces.steps=2", "stages.traces.crop=64", "stages.traces.optimizer=adamw"]
-    short += ["stages.traces.keep_start=false", "--init", "general"]
+    short += ["stages.traces.keep_start=false"]
     said = CliRunner().invoke(app, ["train", "tune", *pair, "-o", "run", *short], catch_exceptions=False)
     assert "inherits the terms of general" in said.stderr
     assert "on the windows that were held out, F1 in percent" in said.stdout

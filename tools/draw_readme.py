@@ -1,4 +1,4 @@
-"""Draws the README's picture: a generated scene, with general-1's map and trace just as they come.
+"""Draws the README's picture: a generated scene, with the default model's map and trace just as they come.
 
 uv run tools/draw_readme.py docs/example.png
 """
@@ -21,7 +21,7 @@ if __name__ == "__main__":
     if len(sys.argv) != 2:
         sys.exit(__doc__)
     before, after, _ = generate_scene(np.random.default_rng(SEED))
-    found = Detector.load("general-1")(before, after)
+    found = Detector.load()(before, after)
     figure, marked = Figure((9, 3.7), layout="constrained"), after.copy()
     [[trace]] = found.traces
     if not agrees(trace, LabelledWindow(np.stack([before, after]), found.change, found.answered, found.kinds)):

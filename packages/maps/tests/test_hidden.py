@@ -1,5 +1,6 @@
 """Ground that a model says is under cloud."""
 
+import json
 from pathlib import Path
 
 import numpy as np
@@ -55,3 +56,18 @@ def test_a_detection_does_not_answer_there():
     np.testing.assert_array_equal(found.answered, ~CLOUD)
     assert found.change[SURE].mean() > 0.9
     assert not found.change[CLOUD].any()
+
+
+def test_a_warning_gives_its_share_of_the_scene_and_the_page_shows_that():
+    [warning] = [note for note in predict(SeesCloud(), page="page.html")["notes"] if "cloud hides" in note]
+    assert warning.startswith("warning: cloud hides 10% of")
+    assert "cloud hides 10% of" in Path("page.html").read_text().partition("</header>")[0]
+
+
+def test_a_window_that_is_all_hidden_has_no_trace():
+    difference = np.zeros((64, 128))
+    difference[:, :64] = 130
+    write_dates(difference)
+    predict(SeesCloud())
+    lines = map(json.loads, Path("map.traces.jsonl").read_text().splitlines())
+    assert [(bool(it["trace"]), it["trace_agrees"]) for it in lines] == [(False, None), (True, True)]

@@ -1,5 +1,6 @@
 """The one walker: what it blends, what it skips, and the flags that choose."""
 
+import json
 from pathlib import Path
 
 import numpy as np
@@ -9,13 +10,15 @@ from quakecd.data.corpus.building import build_corpus
 from quakecd.data.errors import InputError
 from quakecd.data.io.options import AS_IS, ReadOptions
 from quakecd.data.io.rasters import write_image, write_mask
+from quakecd.data.traces import brief
+from quakecd.data.traces.template import PLACES
 from quakecd.eval.methods import Method
 from quakecd.eval.metrics import Counts, summarise
 from quakecd.eval.report import evaluate_files
 from quakecd.eval.representations import Pixels
 from quakecd.maps.detection import cut_arrays, detect
 from quakecd.maps.windows import ONE_GRID, MaskOptions, choose_protocol
-from stand_in import GREY, Brightening, predict, read
+from stand_in import GREY, Brightening, predict, read, write_dates
 
 BLENDED = MaskOptions(overlap=True)
 
@@ -116,6 +119,18 @@ def test_turns_fill_in_what_a_model_misses_in_one_orientation():
         (model := BlindInOneCorner()).turns = turns
         found = detect(model, cut_arrays(dates(change), 64), BLENDED).change
         assert (found[16, 16], found[48, 48], model.seen) == (turns, True, seen)
+
+
+@pytest.mark.parametrize(("low", "high", "agrees"), [(1, 3, False), (5, 12, True)])
+def test_a_trace_is_checked_against_the_part_of_a_window_that_the_scene_reaches(
+    low, high, agrees, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    difference = np.zeros((32, 32))
+    difference[:8, :8] = 100
+    write_dates(difference)
+    predict(Brightening(trace=f"{brief.WHERE.format(PLACES[0])} {brief.HOW_MUCH.format(low, high)} {brief.KINDS[2]}"))
+    assert json.loads(Path("map.traces.jsonl").read_text())["trace_agrees"] is agrees
 
 
 def test_the_papers_protocol_has_no_overlap_registration_or_resampling():

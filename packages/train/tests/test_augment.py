@@ -110,3 +110,12 @@ def test_a_stages_keys_are_laid_over_the_recipes():
     assert recipe.augment_in("grpo").reverse == pytest.approx(0.2)
     tune = Recipe.load("tune", ["tiles.hidden=true", "stages.traces.augment.turns=true"])
     assert tune.augment_in("traces").thick_cloud == THICK_CLOUD
+
+
+def test_white_halls_are_large_and_bright():
+    houses, halls = (views(lawn(), drawn_buildings=1, white_halls=share) for share in (0, 1))
+
+    def white(seen):
+        return np.mean([(view.pair[1].min(-1) > 160).mean() for view in seen])
+
+    assert white(halls) > 0.3 > 0.1 > white(houses)

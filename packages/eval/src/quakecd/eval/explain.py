@@ -153,7 +153,7 @@ def _view(scene: str, answered: SceneWindow[Cutout]) -> dict[str, Any]:
         "name": f"{scene}@{top},{left}",
         "pair": seen.images,
         "answer": answer,
-        "agrees": answer.trace_agrees(seen.images),
+        "agrees": answer.trace_agrees(*seen),
         "mask": np.repeat(255 * answer.mask[..., None], 3, axis=-1).astype(np.uint8),
         "tokens": tokens,
         "pooled": _stretch(pooled).round(3).tolist(),

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from jaxtyping import Bool, Float
 
-from quakecd.maps.prediction import Corner, Images, Prediction, SceneWindow, interpolation
+from quakecd.maps.prediction import Corner, Images, Prediction, SceneWindow, extent, interpolation
 
 SHIFTS = ((51, 102), (102, 205), (154, 51), (205, 154))
 """Of four more grids, in 256ths of a window. Fifths of a window also cut its tiles and leaves in fifths."""
@@ -77,7 +77,7 @@ def _shifted_windows(
     """Those that begin in the first of two rows. Past the imagery's edge, they see its mirror image."""
     first, grid = band[0], {each.window.corner: each for each in band if each.window.seen}
     top = first.window.corner[0]
-    height, width = np.max([(0, 0), *(np.add(at, _extent(each.window.seen[1])) for at, each in grid.items())], axis=0)
+    height, width = np.max([(0, 0), *(np.add(at, extent(each.window.seen[1])) for at, each in grid.items())], axis=0)
     views = {
         ((row, column), turn)
         for (down, right), turn in zip(SHIFTS, turns, strict=True)
@@ -147,11 +147,6 @@ def _blend(corner: Corner, own: Prediction, shifted: Sequence[tuple[Corner, Pred
     built = None if own.built is None else mean([each.built for each in answers])
     hidden = None if own.hidden is None else mean([each.hidden for each in answers])
     return own._replace(mask=confidence > 0.5, confidence=confidence, built=built, hidden=hidden, unblended=own.mask)
-
-
-def _extent(valid: Bool[np.ndarray, "side side"]) -> list[int]:
-    """The height and the width that hold all of its imagery."""
-    return [len(np.trim_zeros(valid.any(axis), "b")) for axis in (1, 0)]
 
 
 def _shared(corner: Corner, other: Corner, side: int) -> tuple[tuple[slice, ...], tuple[slice, ...]]:

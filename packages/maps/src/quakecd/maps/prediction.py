@@ -71,9 +71,13 @@ class Prediction(NamedTuple):
         """BUILT or REMOVED in each region of the mask."""
         return region_kinds(self.mask, self.built)
 
-    def trace_agrees(self, images: Images) -> bool | None:
-        """With the mask. None if that cannot be told."""
-        return claims.agrees(self.trace, LabelledWindow(images, self.mask, np.ones_like(self.mask), self.change_types))
+    def trace_agrees(self, images: Images, valid: Bool[np.ndarray, "side side"]) -> bool | None:
+        """With the mask, in the part of the window that the scene reaches. None if that cannot be told."""
+        side, kinds = len(valid), self.change_types
+        # Stretched to a square, that part keeps its shares and its ninths.
+        part = np.ix_(*(np.arange(side) * length // side for length in extent(valid)))
+        mask, kinds = self.mask[part], None if kinds is None else kinds[part]
+        return claims.agrees(self.trace, LabelledWindow(images[:, *part], mask, np.ones_like(mask), kinds))
 
     def on_map(self, pixels: Indexes, wanted: Bool[np.ndarray, "rows columns"]) -> Self:
         """On a map's grid. `pixels` has the window's row and column for each of the map's."""
@@ -107,6 +111,11 @@ class SceneWindow[W: Window](NamedTuple):
     prompt: str | None = None
     """In place of the model's own."""
     answer: Prediction | None = None
+
+
+def extent(valid: Bool[np.ndarray, "side side"]) -> list[int]:
+    """The height and the width that hold all of its imagery."""
+    return [len(np.trim_zeros(valid.any(axis), "b")) for axis in (1, 0)]
 
 
 def upsampled(leaves: Float[np.ndarray, "rows columns"], side: int) -> Float[np.ndarray, "{side} {side}"]:

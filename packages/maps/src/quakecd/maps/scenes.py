@@ -152,9 +152,7 @@ def _write(
     ):
         for _, cutout, _, answer in windows:
             seen, place, wanted = cutout.seen, cutout.place, cutout.wanted
-            status, agrees = (
-                (answer.status.name, answer.trace_agrees(seen.images)) if answer and seen else (NO_IMAGERY, None)
-            )
+            status, agrees = (answer.status.name, answer.trace_agrees(*seen)) if answer and seen else (NO_IMAGERY, None)
             answer = answer.on_map(cutout.in_window, wanted) if answer else Prediction(wanted, hidden=wanted)
             left, top, width, height = place.flatten()
             if answer.failed:

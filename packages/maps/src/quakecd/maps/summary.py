@@ -11,18 +11,20 @@ from quakecd.data.io.registration import Offset
 from quakecd.maps.scenes import STATUSES, Scene
 
 CHANGE_TYPES = {"built": "built", "removed": "removed", "other": "changed"}
-TOO_MUCH = 0.25
+TOO_MUCH, SOME_CLOUD = 0.25, 0.005
 """Of a scene's pixels."""
 
 
 def summarise(scenes: Sequence[Scene]) -> dict[str, Any]:
-    tally, findings, swamped = Counter[str](), list[Finding](), []
+    tally, findings, swamped, clouded = Counter[str](), list[Finding](), [], []
     for scene in scenes:
         counts, found = scene.summary()
         tally.update(counts)
         findings += found
         if scene.pair.images == 2 and counts["changed"] > TOO_MUCH * counts["answered"]:
             swamped.append((counts["changed"] / counts["answered"], scene.name))
+        if (share := counts["hidden pixels"] / max(counts["hidden pixels"] + counts["answered"], 1)) > SOME_CLOUD:
+            clouded.append((share, scene.name))
     notes, offsets = list(notes_on_findings(findings)), [each for each in findings if isinstance(each, Offset)]
     if swamped:
         share, name = max(swamped)
@@ -30,6 +32,12 @@ def summarise(scenes: Sequence[Scene]) -> dict[str, Any]:
         notes.append(
             f"warning: {share:.0%} of {name} is marked as change{others}. Cloud, snow, season or an offset is the "
             "likelier cause of so much. Look at the dates before you trust it."
+        )
+    if clouded:
+        share, name = max(clouded)
+        others = f", and part of {len(clouded) - 1} more map(s)" if len(clouded) > 1 else ""
+        notes.append(
+            f"warning: cloud hides {share:.0%} of {name}{others}. That ground has no answer, and may have changed."
         )
     on_earth = all(scene.pair.grid.resolution for scene in scenes) and math.isfinite(tally.total())
     return {

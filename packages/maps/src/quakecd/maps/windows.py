@@ -149,7 +149,9 @@ def _finished(answer: Prediction, window: Window, model: Model, options: MaskOpt
     if options.threshold:
         mask = confidence > np.float32(options.threshold)
     hidden = None if answer.hidden is None else _hidden_ground(answer.hidden, side) & window.seen[1]
+    is_all_hidden = hidden is not None and np.array_equal(hidden, window.seen[1])
     return answer._replace(
+        trace="" if is_all_hidden else answer.trace,  # "No region to mark" would read as an answer.
         mask=mask & window.seen[1] & (not answer.failed) & (True if hidden is None else ~hidden),
         hidden=hidden,
         status=Status(answer.status),

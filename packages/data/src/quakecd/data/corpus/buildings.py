@@ -79,6 +79,19 @@ class _Building:
             fittings=rng.uniform(*FITTINGS, (is_flat * rng.integers(7), 5)),
         )
 
+    def as_hall(self, rng: np.random.Generator) -> Self:
+        """Large, low and all but white. Only its straight edges and its shadow tell it from a cloud."""
+        along = self.along / abs(self.along) * float(np.exp(rng.uniform(np.log(25), np.log(115))))
+        return dataclasses.replace(
+            self,
+            along=along,
+            across=1j * along * rng.uniform(0.4, 0.95),
+            height=rng.uniform(3, 14),
+            roof=rng.uniform(205, 275) + rng.normal(0, 3, 3),
+            slope=min(rng.uniform(0.88, 1.08), 1),
+            fittings=self.fittings[:0],
+        )
+
     def corners(self, along: float = 0, across: float = 0, length: float = 1, width: float = 1) -> list[complex]:
         """Of the footprint, or of a part of it."""
         signs = (1, 1), (1, -1), (-1, -1), (-1, 1)
@@ -122,7 +135,9 @@ class _Building:
         return itertools.pairwise([*corners, corners[0]])
 
 
-def with_drawn_buildings(rng: np.random.Generator, window: LabelledWindow, *, removals: bool) -> LabelledWindow:
+def with_drawn_buildings(
+    rng: np.random.Generator, window: LabelledWindow, *, removals: bool, halls: bool = False
+) -> LabelledWindow:
     """Houses and towers, each date's under its own sun and from its own angle. Only those on one date are change.
 
     Without `removals`, none is on the earlier date alone: some labels mark only what is new.
@@ -135,6 +150,7 @@ def with_drawn_buildings(rng: np.random.Generator, window: LabelledWindow, *, re
     for _ in range(rng.integers(2, 9)):
         dates = (0, 1) if rng.random() < STANDS else (int(rng.integers(2)) if removals else 1,)
         building = _Building.random(rng, side, stands=len(dates) == 2)
+        building = building.as_hall(rng) if halls else building
         outline = np.any([building.outline(side, sights[date]) for date in dates], axis=0)
         if (outline & taken).any():
             continue

@@ -81,7 +81,7 @@ def _notes_on_offsets(offsets: Sequence[Offset]) -> Iterator[str]:
     if unrelated := [it for it in offsets if not it.is_related]:
         yield (
             f"warning: nothing in {files(unrelated)} matches the earlier date at any offset, so nothing is moved. "
-            "It may not show the same ground."
+            "It may not show the same ground, or cloud may cover either date."
         )
 
 

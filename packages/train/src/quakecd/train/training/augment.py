@@ -40,6 +40,8 @@ class Augment:
     """The probability of each, on one of the dates."""
     drawn_buildings: Share = 0.0
     """The probability that houses and towers are drawn on a pair. Those on one date only are labelled as change."""
+    white_halls: Share = 0.0
+    """The share of those pairs on which they are all large white halls, which are not cloud."""
     standing_buildings: Share = 0.0
     """The probability that some of what was built is copied to the earlier date, and so is no change."""
     thick_cloud: Share | None = None
@@ -114,7 +116,7 @@ class Augment:
         if is_pair and _happens(rng, self.standing_buildings):
             view = with_standing_buildings(rng, view)
         if is_pair and _happens(rng, self.drawn_buildings):
-            view = with_drawn_buildings(rng, view, removals=self.reverse > 0)
+            view = with_drawn_buildings(rng, view, removals=self.reverse > 0, halls=_happens(rng, self.white_halls))
         images = list(view.pair)
         for decoy in DECOYS:
             moves = decoy in MOVES_GROUND
