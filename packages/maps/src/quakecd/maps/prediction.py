@@ -75,9 +75,9 @@ class Prediction(NamedTuple):
         """With the mask, in the part of the window that the scene reaches. None if that cannot be told."""
         side, kinds = len(valid), self.change_types
         # Stretched to a square, that part keeps its shares and its ninths.
-        part = np.ix_(*(np.arange(side) * length // side for length in extent(valid)))
-        mask, kinds = self.mask[part], None if kinds is None else kinds[part]
-        return claims.agrees(self.trace, LabelledWindow(images[:, *part], mask, np.ones_like(mask), kinds))
+        rows, columns = np.ix_(*(np.arange(side) * length // side for length in extent(valid)))
+        mask, kinds = self.mask[rows, columns], None if kinds is None else kinds[rows, columns]
+        return claims.agrees(self.trace, LabelledWindow(images[:, rows, columns], mask, np.ones_like(mask), kinds))
 
     def on_map(self, pixels: Indexes, wanted: Bool[np.ndarray, "rows columns"]) -> Self:
         """On a map's grid. `pixels` has the window's row and column for each of the map's."""
