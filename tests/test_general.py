@@ -175,3 +175,8 @@ def test_tune_starts_from_the_model_that_drew_a_review_or_else_from_the_default(
     data = tuple(tmp_path / name for name in ("A/00000.png", "B/00000.png", "review.geojson"))
     with pytest.raises(LookupError, match=f"^{base}$"):
         train("tune", data, tmp_path / "run", callbacks=[Stop()])
+
+
+def test_it_sees_fine_imagery_as_it_is_where_general_1_shrinks_it():
+    ranges = [Manifest.read(locate(name)).policy.targets[0].pixel_range for name in ("general", "general-1")]
+    assert [it.finest for it in ranges] == [0.2, 0.4]
