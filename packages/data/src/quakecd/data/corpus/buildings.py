@@ -161,9 +161,8 @@ def with_drawn_buildings(
             new |= outline
             kinds[outline] = BUILT if dates[0] else REMOVED
     pair = np.stack([_drawn_on(rng, *each) for each in zip(window.pair, by_date, sights, strict=True)])
-    if (
-        window.change & (window.kinds == 0)
-    ).any():  # A trace would take the drawn buildings' types for the whole mask's.
+    # Beside change that has no type, a trace would take the drawn buildings' types for the whole mask's.
+    if (window.change & (window.kinds == 0)).any():
         kinds = window.kinds
     return window._replace(pair=pair * has_imagery[None, ..., None], change=window.change | new, kinds=kinds)
 

@@ -43,9 +43,8 @@ def _puffs(rng: np.random.Generator, side: int) -> Float[np.ndarray, "{side} {si
     places, depths = (right + 1j * down).astype(np.complex64), []
     for _ in range(rng.integers(1, 4)):
         radius, stretch = np.exp(rng.uniform([np.log(28), 0], [np.log(170), 0.6])).tolist()
-        turned = (places - complex(*side / 2 + reach * rng.uniform(-0.6, 0.6, 2))) * cmath.exp(
-            2j * np.pi * rng.random()
-        )
+        centre = complex(*side / 2 + reach * rng.uniform(-0.6, 0.6, 2))
+        turned = (places - centre) * cmath.exp(2j * np.pi * rng.random())
         depths.append(radius - abs(turned - (1 - 1 / stretch) * turned.real))
     return np.max(depths, axis=0) / float(np.exp(rng.uniform(np.log(4), np.log(60))))
 
