@@ -49,6 +49,14 @@ class Bright(Brightening):
         return Prediction(pairs[:, 0, ..., 0] > GREY + 50, np.zeros(len(pairs), int), [""] * len(pairs))
 
 
+class SeesCloud(Brightening):
+    """It would also take the cloud for change."""
+
+    def __call__(self, pairs, prompts):
+        answer = super().__call__(pairs, prompts)
+        return answer._replace(hidden=np.float32(answer.built > 1.15))
+
+
 def write_dates(difference, place=UTM, names=("before.tif", "after.tif")):
     for name, values in zip(names, (GREY + 0 * difference, GREY + difference), strict=True):
         Path(name).parent.mkdir(exist_ok=True)
@@ -64,6 +72,8 @@ def three_regions():
 
 
 SURE, SMALL, UNSURE = (three_regions() == value for value in (100, -90, 70))
+CLOUD = np.zeros((128, 192), bool)
+CLOUD[40:72, 40:120] = True  # Across two borders of windows.
 
 
 def predict(model=None, dates=("before.tif", "after.tif"), output="map.tif", threshold=None, overlap=False, **options):

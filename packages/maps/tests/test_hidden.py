@@ -10,19 +10,9 @@ import rasterio
 from quakecd.eval.scoring import score_files
 from quakecd.maps.detection import cut_arrays, detect
 from quakecd.maps.summary import in_words
-from stand_in import GREY, SURE, UTM, Brightening, predict, read, three_regions, write_dates
+from stand_in import CLOUD, GREY, SURE, UTM, SeesCloud, predict, read, three_regions, write_dates
 
-CLOUD = np.zeros((128, 192), bool)
-CLOUD[40:72, 40:120] = True  # Across two borders of windows.
 DIFFERENCE = np.where(CLOUD, 130, three_regions())
-
-
-class SeesCloud(Brightening):
-    """It would also take the cloud for change."""
-
-    def __call__(self, pairs, prompts):
-        answer = super().__call__(pairs, prompts)
-        return answer._replace(hidden=np.float32(answer.built > 1.15))
 
 
 @pytest.fixture(autouse=True)

@@ -18,7 +18,21 @@ from quakecd.data.io.options import SinglePair
 from quakecd.data.io.review_settings import ReviewSettings, read_settings
 from quakecd.maps import page as page_module
 from quakecd.maps.summary import in_words
-from stand_in import GREY, MARKUP, SMALL, SURE, UTM, Bright, Brightening, predict, three_regions, truth_of, write_dates
+from stand_in import (
+    CLOUD,
+    GREY,
+    MARKUP,
+    SMALL,
+    SURE,
+    UTM,
+    Bright,
+    Brightening,
+    SeesCloud,
+    predict,
+    three_regions,
+    truth_of,
+    write_dates,
+)
 
 ACROSS_180 = {"crs": "EPSG:32660", "transform": rasterio.Affine(0.5, 0, 667_270, 0, -0.5, 6_655_200)}
 
@@ -227,6 +241,25 @@ def test_the_dates_move_together_by_drag_keys_and_pinch(review):
     assert (pinched > 1.5 * first, scale()) == (True, pytest.approx(pinched / 2))
     review.drag([(x + step, y) for step in (0, 10, 30, 50, 50)])
     assert on_screen(review, 64, 48)[0] > x + 20
+
+
+@pytest.mark.parametrize("place", [UTM, {}], ids=["placed", "plain"])
+def test_hidden_ground_and_no_other_is_hatched(page, place):
+    def orange():
+        """Its left, top, right and bottom, in the scene's pixels."""
+        colour_at(page, 0, 0)
+        screen = Image.open(io.BytesIO(page.driver.get_screenshot_as_png())).convert("RGB")
+        scene = screen.resize((192, 100), Image.Resampling.BOX, (*on_screen(page, 0, 0), *on_screen(page, 192, 100)))
+        red, _, blue = np.asarray(scene, int).T
+        return Image.fromarray((red - blue > 60).T).getbbox()
+
+    write_dates(np.where(CLOUD, 130, 0), place)
+    predict(SeesCloud(), page="review.html")
+    page.open("review.html")
+    assert "no answer" in page.text("#legend")
+    assert orange() == pytest.approx((40, 40, 120, 72), abs=1)
+    page.click("#show")
+    assert orange() is None
 
 
 def test_around_a_region_the_imagery_has_its_own_pixels(page, monkeypatch):

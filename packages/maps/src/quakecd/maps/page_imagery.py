@@ -14,6 +14,7 @@ from rasterio.windows import Window
 
 from quakecd.data.io.grids import Grid
 from quakecd.data.io.pairs import Read
+from quakecd.data.io.polygons import burn
 
 MOST_PIXELS, LONGEST_SIDE = 4096**2, 8192
 """Of an overview, which a phone must decode."""
@@ -21,6 +22,7 @@ LEAST_BYTES_A_PIXEL = 0.3
 """Of one date, in base64. Few scenes compress further, so no larger overview is tried."""
 TILE, MARGIN, MOST_TILES = 64, 32, 256
 ROWS_AT_ONCE = 32
+HATCH_PERIOD, HATCH_COLOUR = 12, (255, 128, 0)
 
 type Tiles = dict[str, list[str]]
 """Each date's URL, by the tile's column and row."""
@@ -39,6 +41,19 @@ def overview(read: Read, grid: Grid, images: int, most_bytes: int) -> dict[str, 
         if (size := sum(map(len, urls))) <= most_bytes or shrink > longest:
             return {"overview": urls, "shrink": shrink}
         shrink *= 1.05 * math.sqrt(size / most_bytes)
+
+
+def hatching(ground: shapely.STRtree | None, grid: Grid, shrink: float) -> str | None:
+    """A clear picture of the overview's size, with stripes on `ground`. Outlines could be of any length."""
+    if ground is None or not len(ground):
+        return None
+    small = grid.resized(_shrunk(grid, shrink))
+    rows, columns = ((np.arange(length) % HATCH_PERIOD).astype(np.uint8) for length in small.shape)
+    stripes = np.add.outer(rows, columns) % HATCH_PERIOD < HATCH_PERIOD // 4
+    image = Image.fromarray((burn(ground, small) & stripes).astype(np.uint8))
+    image.putpalette(HATCH_COLOUR * 2)
+    image.save(content := io.BytesIO(), "png", transparency=0)
+    return f"data:image/png;base64,{base64.b64encode(content.getvalue()).decode()}"
 
 
 class Tiler:

@@ -23,11 +23,12 @@ const LEAST_VIEW = 160;
 const projection = new ol.proj.Projection({ code: "pixels", units: "pixels" });
 const outlines = new ol.source.Vector(), imagery = new ol.layer.Group();
 const polygons = new ol.layer.Vector({ source: outlines, style: styleOf, className: "outlines", updateWhileInteracting: true });
+const unanswered = new ol.layer.Image({ className: "outlines", opacity: 0.7 });
 const marker = new ol.Overlay({ element: $("#marker"), positioning: "bottom-center", offset: [0, -9], stopEvent: false, className: "marker" });
 const deletion = new ol.Overlay({ element: $("#delete"), positioning: "center-center" });
 const map = new ol.Map({
   target: "map",
-  layers: [imagery, polygons],
+  layers: [imagery, unanswered, polygons],
   overlays: [marker, deletion],
   controls: [new ol.control.Zoom()],
   interactions: ol.interaction.defaults.defaults({ doubleClickZoom: false, pinchRotate: false, altShiftDragRotate: false }),
@@ -64,6 +65,7 @@ function showScene(wanted) {
   const { extent, size, dates, shrink } = scene, limits = { minResolution: 1 / 16, maxResolution: Math.max(...size) / 100 };
   map.setView(new ol.View({ projection, extent, constrainOnlyCenter: true, enableRotation: false, ...limits }));
   imagery.setLayers(new ol.Collection(dates.map((_, date) => layersOf(date)).reverse().flat()));
+  unanswered.setSource(scene.unanswered && new ol.source.ImageStatic({ url: scene.unanswered, imageExtent: extent, projection }));
   $("#scene").value = scenes.indexOf(scene);
   $("#dates").firstChild.textContent = isPair ? `before: ${dates[0]}` : dates[0];
   $("#dates").lastChild.textContent = isPair ? `after: ${dates[1]}` : "";
@@ -130,7 +132,8 @@ function useTool(tool) {
 }
 
 function showPolygons(visible) {
-  polygons.setVisible(($("#show").checked = visible));
+  $("#show").checked = visible;
+  for (const layer of [unanswered, polygons]) layer.setVisible(visible);
 }
 
 map.on("click", ({ pixel }) => {
