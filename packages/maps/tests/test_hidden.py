@@ -32,6 +32,13 @@ def test_it_is_nodata_and_no_region_and_its_area_is_given(overlap):
     assert "Cloud" not in in_words(predict())
 
 
+@pytest.mark.parametrize("shape", [(100, 96), (64, 76)])
+def test_it_reaches_the_edge_of_a_scene_that_ends_within_a_block(shape):
+    write_dates(np.full(shape, 120))
+    predict(SeesCloud())
+    assert (read() == 127).all()
+
+
 def test_hiding_change_does_not_raise_a_score():
     predict(SeesCloud())
     with rasterio.open("label.tif", "w", "GTiff", 192, 128, 1, dtype="uint8", **UTM) as raster:

@@ -14,11 +14,10 @@ from rasterio.crs import CRS
 
 from quakecd.data.io.grids import Grid, is_on_earth, transformer
 from quakecd.data.io.pairs import Read
-from quakecd.data.io.rasters import open_raster
 from quakecd.maps import page_imagery
 from quakecd.maps.features import FIELDS
 from quakecd.maps.provenance import Provenance
-from quakecd.maps.rasters import FORMAT, failed_ground
+from quakecd.maps.rasters import FORMAT
 from quakecd.maps.scenes import Scene
 from quakecd.maps.styles import render
 
@@ -88,8 +87,6 @@ def _regions(scenes: Sequence[Scene]) -> Iterator[_Region]:
 def _view(scene: Scene, read: Read, most_bytes: int, provenance: Provenance) -> dict[str, Any]:
     pair, settings = scene.pair, provenance.settings
     overview = page_imagery.overview(read, pair.grid, pair.images, most_bytes)
-    with open_raster(scene.map) as raster:
-        unanswered = page_imagery.hatching(failed_ground(raster), pair.grid, overview["shrink"])
     return {
         "image": scene.map.stem,
         "dates": [Path(date.name).name for date in pair.dates],
@@ -100,7 +97,7 @@ def _view(scene: Scene, read: Read, most_bytes: int, provenance: Provenance) -> 
         "tiles": {},
         **_placement(pair.grid),
         **overview,
-        "unanswered": unanswered,
+        "unanswered": page_imagery.hatching(scene.map, pair.grid, overview["shrink"]),
     }
 
 

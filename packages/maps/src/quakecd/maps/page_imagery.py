@@ -5,6 +5,7 @@ import functools
 import io
 import itertools
 import math
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from rasterio.windows import Window
 
 from quakecd.data.io.grids import Grid
 from quakecd.data.io.pairs import Read
-from quakecd.data.io.polygons import burn
+from quakecd.data.io.rasters import NO_ANSWER, open_raster
 
 MOST_PIXELS, LONGEST_SIDE = 4096**2, 8192
 """Of an overview, which a phone must decode."""
@@ -23,6 +24,8 @@ LEAST_BYTES_A_PIXEL = 0.3
 TILE, MARGIN, MOST_TILES = 64, 32, 256
 ROWS_AT_ONCE = 32
 HATCH_PERIOD, HATCH_COLOUR = 12, (255, 128, 0)
+HATCH_OPACITIES = bytes([0, 60, 180])
+"""Of answered ground, between stripes and on them. The tint shows a cloud that is smaller than the gaps."""
 
 type Tiles = dict[str, list[str]]
 """Each date's URL, by the tile's column and row."""
@@ -43,16 +46,17 @@ def overview(read: Read, grid: Grid, images: int, most_bytes: int) -> dict[str, 
         shrink *= 1.05 * math.sqrt(size / most_bytes)
 
 
-def hatching(ground: shapely.STRtree | None, grid: Grid, shrink: float) -> str | None:
-    """A clear picture of the overview's size, with stripes on `ground`. Outlines could be of any length."""
-    if ground is None or not len(ground):
+def hatching(change_map: Path, grid: Grid, shrink: float) -> str | None:
+    """Stripes over a map's nodata. It is a picture of the overview's size, since outlines could outgrow the page."""
+    with open_raster(change_map) as raster:
+        unanswered = raster.read(1, out_shape=_shrunk(grid, shrink)) == NO_ANSWER
+    if not unanswered.any():
         return None
-    small = grid.resized(_shrunk(grid, shrink))
-    rows, columns = ((np.arange(length) % HATCH_PERIOD).astype(np.uint8) for length in small.shape)
+    rows, columns = ((np.arange(length) % HATCH_PERIOD).astype(np.uint8) for length in unanswered.shape)
     stripes = np.add.outer(rows, columns) % HATCH_PERIOD < HATCH_PERIOD // 4
-    image = Image.fromarray((burn(ground, small) & stripes).astype(np.uint8))
-    image.putpalette(HATCH_COLOUR * 2)
-    image.save(content := io.BytesIO(), "png", transparency=0)
+    image = Image.fromarray(unanswered * (np.uint8(1) + stripes))
+    image.putpalette(HATCH_COLOUR * len(HATCH_OPACITIES))
+    image.save(content := io.BytesIO(), "png", transparency=HATCH_OPACITIES)
     return f"data:image/png;base64,{base64.b64encode(content.getvalue()).decode()}"
 
 

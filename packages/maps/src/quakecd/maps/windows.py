@@ -148,7 +148,7 @@ def _finished(answer: Prediction, window: Window, model: Model, options: MaskOpt
     confidence = model.calibration(own)
     if options.threshold:
         mask = confidence > np.float32(options.threshold)
-    hidden = None if answer.hidden is None else _hidden_ground(answer.hidden, side) & window.seen[1]
+    hidden = None if answer.hidden is None else _hidden_ground(answer.hidden, window.seen[1])
     is_all_hidden = hidden is not None and np.array_equal(hidden, window.seen[1])
     return answer._replace(
         trace="" if is_all_hidden else answer.trace,  # "No region to mark" would read as an answer.
@@ -160,6 +160,11 @@ def _finished(answer: Prediction, window: Window, model: Model, options: MaskOpt
     )
 
 
-def _hidden_ground(probability: Float[np.ndarray, "rows columns"], side: int) -> Bool[np.ndarray, "{side} {side}"]:
-    blocks = upsampled(probability, side)[HIDDEN_BLOCK // 2 :: HIDDEN_BLOCK, HIDDEN_BLOCK // 2 :: HIDDEN_BLOCK] > 0.5
-    return blocks.repeat(HIDDEN_BLOCK, 0).repeat(HIDDEN_BLOCK, 1)
+def _hidden_ground(
+    probability: Float[np.ndarray, "rows columns"], valid: Bool[np.ndarray, "side side"]
+) -> Bool[np.ndarray, "side side"]:
+    """The blocks in which over half of the imagery is hidden. At a scene's edge, that is less than half a block."""
+    side, middles = len(valid), slice(HIDDEN_BLOCK // 2, None, HIDDEN_BLOCK)
+    imagery = valid.reshape(-1, HIDDEN_BLOCK, side // HIDDEN_BLOCK, HIDDEN_BLOCK).mean((1, 3))
+    blocks = upsampled(probability, side)[middles, middles] > imagery / 2
+    return blocks.repeat(HIDDEN_BLOCK, 0).repeat(HIDDEN_BLOCK, 1) & valid

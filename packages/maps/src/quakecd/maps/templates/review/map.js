@@ -11,7 +11,7 @@ const LOOKS = {
 };
 const HINTS = {
   draw: "Outline what was missed, corner by corner. End on the first corner.",
-  check: "Outline ground in which nothing was missed. End on the first corner.",
+  check: "Outline clear ground in which nothing was missed. End on the first corner.",
 };
 const STYLES = Object.fromEntries(Object.entries(LOOKS).map(([name, { fill, lineDash }]) => [name, new ol.style.Style({
   stroke: new ol.style.Stroke({ color: colourOf(name), width: 2, lineDash }),
@@ -23,7 +23,7 @@ const LEAST_VIEW = 160;
 const projection = new ol.proj.Projection({ code: "pixels", units: "pixels" });
 const outlines = new ol.source.Vector(), imagery = new ol.layer.Group();
 const polygons = new ol.layer.Vector({ source: outlines, style: styleOf, className: "outlines", updateWhileInteracting: true });
-const unanswered = new ol.layer.Image({ className: "outlines", opacity: 0.7 });
+const unanswered = new ol.layer.Image({ className: "outlines" });
 const marker = new ol.Overlay({ element: $("#marker"), positioning: "bottom-center", offset: [0, -9], stopEvent: false, className: "marker" });
 const deletion = new ol.Overlay({ element: $("#delete"), positioning: "center-center" });
 const map = new ol.Map({
