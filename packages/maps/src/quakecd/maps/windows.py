@@ -166,5 +166,5 @@ def _hidden_ground(
     """The blocks in which over half of the imagery is hidden. At a scene's edge, that is less than half a block."""
     side, middles = len(valid), slice(HIDDEN_BLOCK // 2, None, HIDDEN_BLOCK)
     imagery = valid.reshape(-1, HIDDEN_BLOCK, side // HIDDEN_BLOCK, HIDDEN_BLOCK).mean((1, 3))
-    blocks = upsampled(probability, side)[middles, middles] > imagery / 2
+    blocks = upsampled(probability, side)[middles, middles] > imagery.clip(0.25) / 2  # Less would be noise.
     return blocks.repeat(HIDDEN_BLOCK, 0).repeat(HIDDEN_BLOCK, 1) & valid
