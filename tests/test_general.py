@@ -92,17 +92,30 @@ def test_it_says_what_was_built_and_with_the_dates_swapped_what_was_removed(mode
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("is_round", [False, True])
-def test_buildings_under_a_thick_cloud_get_no_answer_and_clear_ground_gets_one(is_round):
+@pytest.mark.parametrize("form", ["ragged", "round", "small"])
+def test_buildings_under_a_thick_cloud_get_no_answer_and_clear_ground_gets_one(form):
     before, after, _ = generate_scene(np.random.default_rng(SCENE))
     detector = Detector.load()
     assert detector(before, after).answered.all()
-    clouds = (under_cloud(np.random.default_rng(seed), after, is_round=is_round) for seed in range(4))
+    clouds = (under_cloud(np.random.default_rng(seed), after, form) for seed in range(4))
     clouded, hidden = zip(*clouds, strict=True)
     for pairs in ([(after, it) for it in clouded], [(it, after) for it in clouded]):
         found = [detector(*pair) for pair in pairs]
         assert not any(it.change.any() for it in found)
         assert np.stack([it.answered for it in found])[np.stack(hidden)].mean() < 0.1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("noise", [0, 2])
+@pytest.mark.parametrize("shape", [(60, 80), (140, 180)])
+def test_a_new_white_roof_is_a_building_and_no_cloud(shape, noise):
+    before = generate_scene(np.random.default_rng(SCENE))[0]
+    after, roof = before.copy(), np.zeros(before.shape[:2], bool)
+    roof[40:, 40:][: shape[0], : shape[1]] = True
+    after[np.roll(roof, (5, 5), (0, 1))] //= 3
+    after[roof] = np.random.default_rng(0).normal(240, noise, (roof.sum(), 1))
+    found = Detector.load()(before, after)
+    assert found.change[roof].mean() > 0.8
 
 
 @pytest.mark.slow

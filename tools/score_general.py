@@ -21,6 +21,7 @@ from scipy import ndimage
 from quakecd.data.corpus.building import build_corpus
 from quakecd.data.corpus.decoys import DECOYS, MOVES_GROUND, with_decoy
 from quakecd.data.corpus.metadata import ANY, BUILDINGS
+from quakecd.data.corpus.tiling import BUILT
 from quakecd.data.io.names import match_by_name
 from quakecd.data.io.options import Footprints
 from quakecd.data.io.windows import WINDOW
@@ -36,10 +37,19 @@ from quakecd.maps.windows import ONE_GRID
 from quakecd.train.inference.loading import load_for_inference
 from quakecd.train.inference.predictor import Predictor
 from quakecd.train.models.hub import LEVIR
+from quakecd.train.training.augment import Augment
 
 VALIDATION = {"levir/val": BUILDINGS, "whu/val": BUILDINGS, "clcd/val": ANY, "sztaki/val": ANY}
 ONCE = {"levir/test": BUILDINGS, "dsifn": ANY, "storms": BUILDINGS}
 SCORES = "precision {precision:.1%}, recall {recall:.1%}, F1 {f1:.1%}"
+GENERATED = {
+    "houses and towers": Augment(drawn_buildings=1),
+    "white halls": Augment(drawn_buildings=1, white_halls=1),
+    "standing buildings": Augment(standing_buildings=1),
+    "ragged cloud": Augment(thick_cloud=1, round_cloud=0),
+    "round cloud": Augment(thick_cloud=1, round_cloud=1),
+    "small cloud": Augment(thick_cloud=1, small_cloud=1),
+}
 CORPUS_SEED = 2
 """That of the model's corpus, so the same mosaic is held out."""
 
@@ -78,8 +88,9 @@ def report_maps(predictor: Predictor, data: Path, output: Path) -> None:
         planes = np.atleast_3d(label)[..., 0] > 127, sureness
         by_region.append([ndimage.mean(plane, regions, np.arange(1, count + 1)) for plane in planes])
     shares, sureness = np.concatenate(by_region, axis=1)
-    auc = np.mean(np.sign(sureness[shares > 0.5, None] - sureness[None, shares <= 0.5]) + 1) / 2
-    print(f"  {np.mean(shares > 0.5):.1%} of {len(shares)} regions lie on change; confidence has an AUC of {auc:.3f}")
+    ranked = np.sign(sureness[shares > 0.5, None] - sureness[None, shares <= 0.5])
+    auc = f"; confidence has an AUC of {np.mean(ranked + 1) / 2:.3f}" if ranked.size else ""
+    print(f"  {np.mean(shares > 0.5):.1%} of {len(shares)} regions lie on change{auc}")
 
 
 def report_decoys(predictor: Predictor, cases: Sequence[Case]) -> None:
@@ -91,6 +102,23 @@ def report_decoys(predictor: Predictor, cases: Sequence[Case]) -> None:
             pair[date] = with_decoy(decoy, np.random.default_rng(number), pair[date]) if decoy else pair[date]
             shown.append(case._replace(window=case.window._replace(pair=pair)))
         print(f"  {decoy or 'none'}: {f1(cases, [it.mask for it in answers_of(predictor, shown, ONE_GRID)])}")
+
+
+def report_generated(predictor: Predictor, cases: Sequence[Case]) -> None:
+    """Unlike a decoy, what is drawn here changes the label, so each view is scored against its own."""
+    built = [case.window._replace(kinds=case.window.change * np.int8(BUILT)) for case in cases]
+    for name, augment in GENERATED.items():
+        views = [augment.view(np.random.default_rng(at), it, WINDOW, on_change=False) for at, it in enumerate(built)]
+        shown = [case._replace(window=view) for case, view in zip(cases, views, strict=True)]
+        answers = list(answers_of(predictor, shown, ONE_GRID))
+        counts = (Counts.of(it.mask, view.change, view.known) for it, view in zip(answers, views, strict=True))
+        hidden, cloud = (
+            np.stack([np.zeros((WINDOW, WINDOW), bool) if it.hidden is None else it.hidden for it in each])
+            for each in (answers, views)
+        )
+        of_cloud = f", and {hidden[cloud].mean():.1%} of the cloud" if cloud.any() else ""
+        scores = SCORES.format(**summarise(counts)["accumulated"])
+        print(f"  {name}: {scores}; it hides {hidden[~cloud].mean():.2%} of the clear ground{of_cloud}")
 
 
 def kinds_against(answer: Prediction, other: np.ndarray) -> Iterator[int]:
@@ -180,6 +208,8 @@ def main(data: Path, model: str | None, final: bool, decoys: bool, maps: Path | 
     if decoys:
         print("buildings, on validation, with a decoy on one date:")
         report_decoys(default, [case for case, _ in validation[BUILDINGS]])
+        print("buildings, on validation, with buildings or thick cloud drawn on:")
+        report_generated(default, [case for case, _ in validation[BUILDINGS]])
     print("traces on validation, against their own masks:")
     for name, answered in (validation | {"both": validation[BUILDINGS] + validation[ANY]}).items():
         report_traces(name, answered)

@@ -90,13 +90,29 @@ def test_rotation_keeps_some_of_what_a_review_judged_and_leaves_a_prompts_window
 
 
 def test_round_cloud_has_a_smoother_outline_than_ragged_cloud():
-    def smooth_share(is_round):
+    def smooth_share(form):
         """Of the clouds that have an outline, those which a median filter hardly changes."""
-        clouds = (under_cloud(np.random.default_rng(seed), lawn().pair[0], is_round=is_round)[1] for seed in range(40))
+        clouds = (under_cloud(np.random.default_rng(seed), lawn().pair[0], form)[1] for seed in range(40))
         outlined = [it for it in clouds if 0.05 < it.mean() < 0.95]
         return np.mean([(ndimage.median_filter(it, 7) != it).sum() < 20 for it in outlined])
 
-    assert smooth_share(is_round=True) > 0.5 > smooth_share(is_round=False)
+    assert smooth_share("round") > 0.5 > smooth_share("ragged")
+
+
+def test_small_cloud_hides_some_ground_in_narrow_pieces():
+    def depths(share):
+        """How far the middle of each view's cloud is from clear ground, in pixels."""
+        clouded = views(lawn(), thick_cloud=1, small_cloud=share, round_cloud=1)
+        return [ndimage.distance_transform_edt(view.hidden).max() for view in clouded if view.hidden.any()]
+
+    assert 5 < np.median(depths(1)) < 30 < np.median(depths(0))
+
+
+def test_noise_is_slight_and_leaves_ground_with_no_imagery_black():
+    window = lawn(known=np.indices((SIDE, SIDE))[0] < 96)
+    noisy = np.stack([view.pair for view in views(window, noise=1)]).astype(int)
+    assert 0.3 < abs(noisy[:, :, :64, :, 1] - GREEN[1]).mean() < 3
+    assert not noisy[:, :, 96:].any()
 
 
 def test_a_stages_keys_are_laid_over_the_recipes():

@@ -16,8 +16,10 @@ from quakecd.data.corpus.tiling import BUILT, REMOVED, LabelledWindow
 
 FINE = 2
 """Buildings are drawn at this scale and then reduced, for smooth edges."""
-STANDS = 0.55
-"""The share of drawn buildings that are there on both dates."""
+STANDS, HALL_STANDS = 0.55, 0.3
+"""The share of drawn buildings that are there on both dates. Fewer halls are, as only a new one resembles cloud."""
+ROOFS_GRAIN, CLOUDS_GRAIN = (3, 0.06), (1, 0.01)
+"""Its size in pixels, and its greatest deviation. Most halls have cloud's, or a model tells the two apart by grain."""
 ROOFS = np.array([(128, 128, 128), (128, 128, 128), (150, 135, 115), (170, 100, 80), (110, 125, 150)], float)
 FITTINGS = (-0.7, -0.6, 0.03, 0.08, 0.5), (0.7, 0.6, 0.25, 0.35, 1.4)
 """The least and the most of each value in `_Building.fittings`."""
@@ -80,16 +82,18 @@ class _Building:
         )
 
     def as_hall(self, rng: np.random.Generator) -> Self:
-        """Large, low and all but white. Only its straight edges and its shadow tell it from a cloud."""
-        along = self.along / abs(self.along) * float(np.exp(rng.uniform(np.log(25), np.log(115))))
+        """Large, low and all but white. Its straight edges and its shadow tell it from a cloud."""
+        heading = self.along / abs(self.along) if rng.random() < 0.75 else 1  # Many streets run north and south.
+        along = heading * rng.uniform(22, 130)
+        ridge = np.array([[0, 0, 1, rng.uniform(0.005, 0.03), rng.uniform(0.8, 0.95)]])
         return dataclasses.replace(
             self,
             along=along,
             across=1j * along * rng.uniform(0.4, 0.95),
             height=rng.uniform(3, 14),
-            roof=rng.uniform(205, 275) + rng.normal(0, 3, 3),
+            roof=rng.uniform(190, 280) + rng.normal(0, 3, 3),
             slope=min(rng.uniform(0.88, 1.08), 1),
-            fittings=self.fittings[:0],
+            fittings=ridge[: int(rng.random() < 0.3)],
         )
 
     def corners(self, along: float = 0, across: float = 0, length: float = 1, width: float = 1) -> list[complex]:
@@ -148,8 +152,9 @@ def with_drawn_buildings(
     taken, kinds, new = window.change | ~window.known | ~has_imagery, window.kinds.copy(), np.zeros_like(window.change)
     by_date: list[list[_Building]] = [[], []]
     for _ in range(rng.integers(2, 9)):
-        dates = (0, 1) if rng.random() < STANDS else (int(rng.integers(2)) if removals else 1,)
-        building = _Building.random(rng, side, stands=len(dates) == 2)
+        stands = rng.random() < (HALL_STANDS if halls else STANDS)
+        dates = (0, 1) if stands else (int(rng.integers(2)) if removals else 1,)
+        building = _Building.random(rng, side, stands=stands)
         building = building.as_hall(rng) if halls else building
         outline = np.any([building.outline(side, sights[date]) for date in dates], axis=0)
         if (outline & taken).any():
@@ -160,7 +165,8 @@ def with_drawn_buildings(
         if len(dates) == 1:
             new |= outline
             kinds[outline] = BUILT if dates[0] else REMOVED
-    pair = np.stack([_drawn_on(rng, *each) for each in zip(window.pair, by_date, sights, strict=True)])
+    grain = CLOUDS_GRAIN if halls and rng.random() < 0.7 else ROOFS_GRAIN
+    pair = np.stack([_drawn_on(rng, *each, grain) for each in zip(window.pair, by_date, sights, strict=True)])
     # Beside change that has no type, a trace would take the drawn buildings' types for the whole mask's.
     if (window.change & (window.kinds == 0)).any():
         kinds = window.kinds
@@ -189,7 +195,11 @@ def with_standing_buildings(rng: np.random.Generator, window: LabelledWindow) ->
 
 
 def _drawn_on(
-    rng: np.random.Generator, image: UInt8[np.ndarray, "side side 3"], buildings: list[_Building], sight: _Sight
+    rng: np.random.Generator,
+    image: UInt8[np.ndarray, "side side 3"],
+    buildings: list[_Building],
+    sight: _Sight,
+    grain: tuple[int, float],
 ) -> UInt8[np.ndarray, "side side 3"]:
     side = len(image)
     layer = Image.new("RGBA", (FINE * side,) * 2)
@@ -200,8 +210,9 @@ def _drawn_on(
     # Premultiplied, so that blurring leaves no dark fringe.
     soft = layer.convert("RGBa").reduce(FINE).filter(ImageFilter.GaussianBlur(rng.uniform(0, 1)))
     drawn = np.frombuffer(soft.tobytes(), np.uint8).reshape(side, side, 4).astype(np.float32)
-    grain = 1 + rng.uniform(0, 0.06) * resized(rng.standard_normal((side // 3,) * 2, np.float32), side)[..., None]
-    return (image * (1 - drawn[..., 3:] / 255) + drawn[..., :3] * grain + 0.5).clip(0, 255).astype(np.uint8)
+    size, most = grain
+    gain = 1 + rng.uniform(0, most) * resized(rng.standard_normal((side // size,) * 2, np.float32), side)[..., None]
+    return (image * (1 - drawn[..., 3:] / 255) + drawn[..., :3] * gain + 0.5).clip(0, 255).astype(np.uint8)
 
 
 def _fill(pen: ImageDraw.ImageDraw, corners: Iterable[complex], *colour: float) -> None:

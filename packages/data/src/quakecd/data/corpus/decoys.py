@@ -1,5 +1,6 @@
 """Ways in which two images of the same ground differ when nothing has changed. This imports no raster library."""
 
+import io
 from collections.abc import Callable
 from typing import Literal
 
@@ -24,6 +25,16 @@ def with_decoy(
     decoy: Decoy, rng: np.random.Generator, image: UInt8[np.ndarray, "side side 3"]
 ) -> UInt8[np.ndarray, "side side 3"]:
     return _as_bytes(DECOYS[decoy](rng, image.astype(np.float32)))
+
+
+def with_noise(rng: np.random.Generator, image: UInt8[np.ndarray, "side side 3"]) -> UInt8[np.ndarray, "side side 3"]:
+    """Adds fine or coarse sensor noise, or else JPEG artefacts."""
+    if rng.random() < 0.3:
+        Image.fromarray(image).save(file := io.BytesIO(), "jpeg", quality=int(rng.integers(60, 96)))
+        return np.asarray(Image.open(file))
+    cells = len(image) // rng.choice([1, 1, 1, 2, 3])
+    noise = resized(rng.uniform(0.5, 4) * rng.standard_normal((cells, cells), np.float32), len(image))
+    return _as_bytes(image + noise[..., None])
 
 
 def vehicles(rng: np.random.Generator, image: Pixels) -> Pixels:

@@ -10,8 +10,8 @@ from PIL import Image
 from pydantic import Field
 
 from quakecd.data.corpus.buildings import with_drawn_buildings, with_standing_buildings
-from quakecd.data.corpus.clouds import under_cloud
-from quakecd.data.corpus.decoys import DECOYS, MOVES_GROUND, Decoy, resized, with_decoy
+from quakecd.data.corpus.clouds import Form, under_cloud
+from quakecd.data.corpus.decoys import DECOYS, MOVES_GROUND, Decoy, resized, with_decoy, with_noise
 from quakecd.data.corpus.metadata import ANY, BUILDINGS
 from quakecd.data.corpus.tiling import LabelledWindow
 from quakecd.train.training.bounds import Share
@@ -46,14 +46,18 @@ class Augment:
     """The probability that some of what was built is copied to the earlier date, and so is no change."""
     thick_cloud: Share | None = None
     """The probability that it hides ground on one date. By default, THICK_CLOUD for a model that looks for it."""
+    small_cloud: Share = 0.0
+    """The share of that cloud which is in streaks, or in puffs of a building's size."""
     round_cloud: Share = 0.4
-    """The share of that cloud which is in round puffs. The rest is ragged."""
+    """The share of the rest which is in round puffs. What is left is ragged."""
+    noise: Share = 0.0
+    """The probability of sensor or JPEG noise on each date. It comes last, so it also covers what was drawn."""
 
     @property
     def never_repeats(self) -> bool:
         zooms = max(self.zoom, self.zoom_out or 1) > 1
         buildings = self.drawn_buildings, self.standing_buildings
-        return zooms or any([self.rotate, self.jitter, self.thick_cloud, *buildings, *self.decoys.values()])
+        return zooms or any([self.rotate, self.jitter, self.noise, self.thick_cloud, *buildings, *self.decoys.values()])
 
     def under(self, prompt: str | None, target: str | None = None) -> Self:
         """What keeps a window's label true of its own prompt or caption, or else of its target.
@@ -109,7 +113,17 @@ class Augment:
             view = view._replace(pair=view.pair[::-1], kinds=-view.kinds)
         if self.jitter:
             view = view._replace(pair=self._recolour(rng, view.pair))
-        return _clouded(rng, view, _happens(rng, self.round_cloud)) if _happens(rng, self.thick_cloud) else view
+        if _happens(rng, self.thick_cloud):
+            view = _clouded(rng, view, self._cloud_form(rng))
+        if self.noise:
+            noisy = (with_noise(rng, image) if _happens(rng, self.noise) else image for image in view.pair)
+            view = view._replace(pair=np.stack([*noisy]) * (view.pair > 0))  # Black stays no imagery.
+        return view
+
+    def _cloud_form(self, rng: np.random.Generator) -> Form:
+        if _happens(rng, self.small_cloud):
+            return "small"
+        return "round" if _happens(rng, self.round_cloud) else "ragged"
 
     def _disturbed(self, rng: np.random.Generator, view: LabelledWindow) -> LabelledWindow:
         is_pair = len(view.pair) == 2
@@ -166,10 +180,10 @@ def _rotated(rng: np.random.Generator, window: LabelledWindow) -> LabelledWindow
     return LabelledWindow(pair, change > 0, known > 0, kinds.view(np.int8))
 
 
-def _clouded(rng: np.random.Generator, view: LabelledWindow, is_round: bool) -> LabelledWindow:
+def _clouded(rng: np.random.Generator, view: LabelledWindow, form: Form) -> LabelledWindow:
     """Hidden ground is taught as no change, so that neither the mask nor the trace speaks of it."""
     pair, date = view.pair.copy(), rng.integers(len(view.pair))
-    clouded, hidden = under_cloud(rng, pair[date], is_round=is_round)
+    clouded, hidden = under_cloud(rng, pair[date], form)
     pair[date], hidden = clouded * view.has_imagery[..., None], hidden & view.has_imagery
     assert view.kinds is not None
     return LabelledWindow(pair, view.change & ~hidden, view.known | hidden, view.kinds * ~hidden, hidden)
