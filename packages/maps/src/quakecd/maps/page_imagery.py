@@ -56,8 +56,7 @@ def hatching(change_map: Path, grid: Grid, shrink: float) -> str | None:
     stripes = np.add.outer(rows, columns) % HATCH_PERIOD < HATCH_PERIOD // 4
     image = Image.fromarray(unanswered * (np.uint8(1) + stripes))
     image.putpalette(HATCH_COLOUR * len(HATCH_OPACITIES))
-    image.save(content := io.BytesIO(), "png", transparency=HATCH_OPACITIES)
-    return f"data:image/png;base64,{base64.b64encode(content.getvalue()).decode()}"
+    return _data_url(image, "png", transparency=HATCH_OPACITIES)
 
 
 class Tiler:
@@ -88,5 +87,9 @@ def _shrunk(grid: Grid, shrink: float) -> tuple[int, int]:
 
 
 def _url(image: Image.Image) -> str:
-    image.save(content := io.BytesIO(), "webp", quality=80, method=1)
-    return f"data:image/webp;base64,{base64.b64encode(content.getvalue()).decode()}"
+    return _data_url(image, "webp", quality=80, method=1)
+
+
+def _data_url(image: Image.Image, kind: str, **options: Any) -> str:
+    image.save(content := io.BytesIO(), kind, **options)
+    return f"data:image/{kind};base64,{base64.b64encode(content.getvalue()).decode()}"
