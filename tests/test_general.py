@@ -131,6 +131,7 @@ def test_tuning_adds_a_target_and_inherits_the_rest(tmp_path):
     assert [target.name for target in tuned.policy.targets] == ["buildings", "any", "sheds"]
     assert (tuned.policy.targets[:2], tuned.terms) == (general.policy.targets, general.terms)
     assert tuned.policy.decoding.refine_edges
+    assert tuned.policy.decoding.close_ups
     result = quakecd("predict", *dates, "-o", tmp_path / "map.png", "--model", run, "--find", "sheds")
     assert json.loads(result.stdout)["windows"]["VALID"] == 1
     assert all(words in result.stderr for words in ("tuned from the general model", "academic use only"))

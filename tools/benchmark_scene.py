@@ -42,7 +42,7 @@ class Threshold:
 
     window, batch, profile = 256, 128, ImageryProfile(pixel_size=0.5)
     images, review_settings = 2, ReviewSettings()
-    grain, calibration, terms, turns = 8, UNCALIBRATED, None, False
+    grain, calibration, terms, turns, close_ups = 8, UNCALIBRATED, None, False, False
 
     def __call__(self, pairs: UInt8[np.ndarray, "windows 2 side side 3"], prompts: object) -> Prediction:
         brighter = np.diff(pairs[:, :, ::8, ::8].sum(-1, dtype=int), axis=1)[:, 0]

@@ -65,7 +65,7 @@ def test_a_command_that_runs_out_of_room_leaves_nothing(command):
 class Specks:
     window, batch, profile = 64, 1, ImageryProfile()
     images, review_settings = 2, ReviewSettings()
-    grain, calibration, terms, turns = 1, UNCALIBRATED, None, False
+    grain, calibration, terms, turns, close_ups = 1, UNCALIBRATED, None, False, False
 
     def __call__(self, pairs, prompts):
         return Prediction(pairs[:, 0, ..., 0] % 8 == 0, np.zeros(len(pairs), int), [""] * len(pairs))

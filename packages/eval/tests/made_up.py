@@ -44,7 +44,7 @@ def whiteness(pairs, trace=""):
 class StandIn:
     """A model that answers by a function of its images."""
 
-    batch, profile, calibration, turns = 8, ImageryProfile(), UNCALIBRATED, False
+    batch, profile, calibration, turns, close_ups = 8, ImageryProfile(), UNCALIBRATED, False, False
     images, review_settings = 2, ReviewSettings()
 
     def __init__(self, predict, window=SIDE):

@@ -130,7 +130,7 @@ def test_a_comparison_names_the_scenes_where_each_loses_and_shows_the_worst_wind
 class Looker:
     """Its first three nodes look at their own tile of the later date, and the last at the first tile of the earlier."""
 
-    window, batch, profile, calibration, turns = SIDE, 1, ImageryProfile(), UNCALIBRATED, False
+    window, batch, profile, calibration, turns, close_ups = SIDE, 1, ImageryProfile(), UNCALIBRATED, False, False
     images, review_settings = 2, ReviewSettings()
 
     def __call__(self, pairs, prompts):

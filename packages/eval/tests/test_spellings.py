@@ -35,7 +35,7 @@ class Reddening:
 
     window, batch, profile = 32, 4, ImageryProfile()
     images, review_settings = 2, ReviewSettings()
-    grain, calibration, terms, turns = 1, UNCALIBRATED, None, False
+    grain, calibration, terms, turns, close_ups = 1, UNCALIBRATED, None, False, False
 
     def __call__(self, pairs, prompts):
         masks = pairs[:, 1, ..., 0].astype(int) - pairs[:, 0, ..., 0] > 60

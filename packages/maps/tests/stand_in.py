@@ -27,7 +27,7 @@ class Brightening:
     """It is blind in a `margin` of leaves along the edges of its windows."""
 
     window, batch, grain, profile = 64, 4, 4, ImageryProfile()
-    images, review_settings, terms, turns = 2, ReviewSettings(), None, False
+    images, review_settings, terms, turns, close_ups = 2, ReviewSettings(), None, False, False
 
     def __init__(self, margin=0, calibration=UNCALIBRATED, trace=brief.DENIAL):
         self.margin, self.calibration, self.trace, self.fingerprint = margin, calibration, trace, ""

@@ -44,7 +44,7 @@ class Differences:
 
     window, batch, profile = 32, 8, ImageryProfile()
     images, review_settings = 2, ReviewSettings()
-    fingerprint, grain, calibration, terms, turns = "one model", 1, UNCALIBRATED, None, False
+    fingerprint, grain, calibration, terms, turns, close_ups = "one model", 1, UNCALIBRATED, None, False, False
 
     def __init__(self, fails=()):
         self.fails, self.batches = fails, []

@@ -27,7 +27,7 @@ class Marker:
 
     window, batch, profile = 32, 1, ImageryProfile()
     images, review_settings = 2, ReviewSettings()
-    grain, calibration, terms, turns = 1, UNCALIBRATED, None, False
+    grain, calibration, terms, turns, close_ups = 1, UNCALIBRATED, None, False, False
 
     def __init__(self, stop_at=None, fingerprint="one"):
         self.stop_at, self.fingerprint, self.scenes = stop_at, fingerprint, set()

@@ -121,6 +121,33 @@ def test_turns_fill_in_what_a_model_misses_in_one_orientation():
         assert (found[16, 16], found[48, 48], model.seen) == (turns, True, seen)
 
 
+@pytest.mark.parametrize("turns", [False, True])
+@pytest.mark.parametrize("shape", [(64, 64), (30, 150), (150, 170)])
+def test_close_ups_draw_truer_edges(shape, turns):
+    change = (np.indices(shape) % [[[19]], [[23]]] < 7).all(0)
+    errors = []
+    for close_ups in (False, True):
+        model = Brightening()
+        model.turns, model.close_ups = turns, close_ups
+        errors.append((detect(model, cut_arrays(dates(change), 64), BLENDED).change != change).sum())
+    assert errors[1] < 0.8 * errors[0]
+
+
+def test_close_ups_add_no_region_and_leave_no_hole():
+    change = np.zeros((128, 128), bool)
+    change[8:72, 8:72] = True
+    fine = change.copy()
+    fine[42:45, 42:45], fine[82:85, 42:45] = False, True  # Each fills a close-up's leaf, and no other.
+    (model := Counting()).close_ups = True
+    found = detect(model, cut_arrays(dates(fine), 64), BLENDED).change
+    assert found[10:70, 10:70].all()
+    assert not found[76:].any()
+
+    (model := Counting()).close_ups = True
+    detect(model, cut_arrays(dates(change & False), 64), BLENDED)
+    assert model.seen == 4
+
+
 @pytest.mark.parametrize(("low", "high", "agrees"), [(1, 3, False), (5, 12, True)])
 def test_a_trace_is_checked_against_the_part_of_a_window_that_the_scene_reaches(
     low, high, agrees, tmp_path, monkeypatch

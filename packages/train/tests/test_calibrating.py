@@ -27,6 +27,7 @@ def data(tmp_path, monkeypatch):
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(Predictor, "__call__", answer)
+    monkeypatch.setattr(Predictor, "close_ups", False)
     for split, name, rows in (("val", "1", 16), ("val", "2", 8), ("test", "3", 32), ("train", "4", 32)):
         write_scene(Path("set", split), name, boxes(SHAPE, (8, 8, 8 + rows, 40)), boxes(SHAPE, (8, 8, 40, 40)))
 

@@ -25,7 +25,7 @@ from quakecd.train.policy.targets import PROMPTED, Target
 class Differences:
     window, batch, profile = 32, 4, ImageryProfile()
     images, review_settings = 2, ReviewSettings()
-    grain, calibration, terms, turns = 1, UNCALIBRATED, None, False
+    grain, calibration, terms, turns, close_ups = 1, UNCALIBRATED, None, False, False
 
     def __call__(self, pairs, prompts):
         return Prediction((pairs[:, 0] != pairs[:, 1]).any(-1), np.zeros(len(pairs), int), [""] * len(pairs))

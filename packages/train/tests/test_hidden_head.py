@@ -21,6 +21,7 @@ def hidden_leaves(policy, prompt):
 
 def test_the_head_learns_where_either_date_is_white_and_a_review_keeps_that():
     batch, hidden = toys.batch(4), np.zeros((4, toys.SIDE, toys.SIDE), bool)
+    batch = toys.relabelled(batch, masks=hidden.copy())  # Change beside a cloud would be hidden too.
     hidden[0, :32], hidden[1, :, 32:] = True, True
     for date in range(2):
         batch.prompt.images[date, date][hidden[date]] = 255

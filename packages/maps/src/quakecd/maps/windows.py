@@ -11,8 +11,9 @@ from quakecd.codec import Status
 from quakecd.data.errors import InputError
 from quakecd.data.io.options import ImageryProfile, ReadOptions
 from quakecd.data.io.review_settings import ReviewSettings
-from quakecd.maps.blending import blended, with_shifted_windows
+from quakecd.maps.blending import blended
 from quakecd.maps.calibration import Calibration
+from quakecd.maps.overlap import with_shifted_windows
 from quakecd.maps.prediction import Prediction, SceneWindow, Window, upsampled
 
 MOST_WAITING = 4
@@ -32,6 +33,10 @@ class Model(Protocol):
     """The steps or ripples in the edges of its masks, in pixels."""
     turns: bool
     """Whether the right answer to a turned or flipped window is the same, turned or flipped."""
+
+    @property
+    def close_ups(self) -> bool:
+        """Whether it draws better edges on enlarged ground."""
 
     @property
     def profile(self) -> ImageryProfile:
@@ -113,7 +118,7 @@ def predict_windows[W: Window](
     """
     answered = _answered(model, windows)
     if options.overlap:
-        with_shifted = with_shifted_windows(answered, model.window, turns=model.turns)
+        with_shifted = with_shifted_windows(answered, model.window, turns=model.turns, close_ups=model.close_ups)
         answered = blended(_answered(model, with_shifted), model.window)
     for each in answered:
         yield each._replace(answer=_finished(each.answer, each.window, model, options)) if each.answer else each

@@ -79,6 +79,10 @@ class Predictor:
         return self._query or self.settings.query(model=self.name)
 
     @property
+    def close_ups(self) -> bool:
+        return self.settings.decoding.close_ups
+
+    @property
     def profile(self) -> ImageryProfile:
         return self._model.imagery_for(self.query.target)
 

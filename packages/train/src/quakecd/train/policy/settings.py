@@ -47,6 +47,8 @@ class Decoding:
     """In prediction, draw a mask's edges between the centres of leaves, by the tokens' probabilities."""
     turn_windows: bool = False
     """In prediction, turn and flip the windows that overlap the first grid. It suits a model trained on turns."""
+    close_ups: bool = False
+    """In prediction, enlarged windows redraw the edges of what was found. It suits a model trained with zoom."""
 
     def __post_init__(self) -> None:
         if self.trace_budget < 0:

@@ -95,6 +95,7 @@ def _starting_from(recipe: Recipe, base: str, tuned: Manifest | None) -> Recipe:
         decoding,
         refine_edges=decoding.refine_edges or tuned.policy.decoding.refine_edges,
         turn_windows=decoding.turn_windows or (tuned.policy.decoding.turn_windows and trains_on_turns),
+        close_ups=decoding.close_ups or tuned.policy.decoding.close_ups,
     )
     images = recipe.images or tuned.policy.images
     taught = {target.name: target for target in tuned.policy.targets if images == tuned.policy.images}

@@ -27,6 +27,7 @@ from quakecd.train.policy.conditioners.base import (
     cover,
     leaf_cross_entropy,
 )
+from quakecd.train.policy.conditioners.hysteresis import hysteresis, under_cloud
 from quakecd.train.policy.conditioners.options import TileOptions
 from quakecd.train.policy.conditioners.tile_features import TileConditioner
 from quakecd.train.policy.prompt import Prompt
@@ -38,6 +39,8 @@ MEASUREMENTS = 1 + 9 + len(AREA_STEPS) + 1 + 2 + 2
 NOISE = 0.7
 """In logits. It leaves the tokens unsure where the draft is, which is what edges are refined by."""
 TYPE_WEIGHT, HIDDEN_WEIGHT = 0.3, 0.5
+EVEN = 0.5, 0.5
+"""Thresholds with which hysteresis changes nothing."""
 
 
 class Draft(NamedTuple):
@@ -66,6 +69,17 @@ class DraftConditioner(TileConditioner):
         change, built = self.draft_head(tiles, target := jnp.asarray(prompt.target))
         return Draft(change, built * has_types[target][:, None, None])
 
+    def _decided(self, tiles: TileFeatures, prompt: Prompt) -> tuple[Draft, LeafLogits | None]:
+        """The draft and the hidden ground, positive where they are to be marked."""
+        draft, hidden = self.draft(tiles, prompt), None
+        by_target = [self.options.hysteresis.get(target.name, EVEN) for target in self.layout.targets] or [EVEN]
+        thresholds = jnp.array(by_target)[jnp.asarray(prompt.target)]
+        if self.hidden_head:
+            change, hidden = under_cloud(draft.change, thresholds, self.hidden_head(tiles))
+        else:
+            change = hysteresis(draft.change, thresholds) if self.options.hysteresis else draft.change
+        return draft._replace(change=change), hidden
+
     def condition(
         self, tiles: TileFeatures, prompt: Prompt, labels: Labels | None = None, keys: Keys | None = None
     ) -> Conditioning:
@@ -73,7 +87,7 @@ class DraftConditioner(TileConditioner):
 
         Shown the draft's mistakes, a decoder learns to trust the tiles that it has written, and misses whole regions.
         """
-        draft = jax.lax.stop_gradient(self.draft(tiles, prompt))
+        draft, hidden = jax.lax.stop_gradient(self._decided(tiles, prompt))
         leaves, types = draft.change > 0, draft.built
         if labels is not None:
             leaves = dataclasses.replace(self.layout.codec, height=prompt.side, width=prompt.side).leaves(labels.masks)
@@ -84,7 +98,6 @@ class DraftConditioner(TileConditioner):
             self.draft_feed.by_tile(draft),
             self.draft_feed.summary(leaves, types, jnp.asarray(prompt.images)),
         )
-        hidden = self.hidden_head(tiles) if self.hidden_head else None
         return Conditioning(by_tile.astype(tiles.dtype), summary.astype(tiles.dtype), built=draft.built, hidden=hidden)
 
     def leaf_logits(self, tiles: TileFeatures, prompt: Prompt) -> LeafLogits:

@@ -27,10 +27,16 @@ class TileOptions:
     """A head for each target drafts the mask, and the decoder is shown that. It replaces feed, summary and head."""
     hidden: bool = False
     """The draft also says where thick cloud hides the ground. There is no answer there."""
+    hysteresis: dict[str, tuple[float, float]] = dataclasses.field(default_factory=dict, hash=False)
+    """By target. The draft holds the regions over the first probability that somewhere pass the second."""
 
     def __post_init__(self) -> None:
         if self.hidden and not self.draft:
             raise ValueError("hidden is a part of the draft, so it needs draft=true")
+        if self.hysteresis and not self.draft:
+            raise ValueError("hysteresis is a part of the draft, so it needs draft=true")
+        if not all(0 < low <= high < 1 for low, high in self.hysteresis.values()):
+            raise ValueError("hysteresis needs two probabilities between 0 and 1 for each target, the lower first")
         if self.draft and (self.feed or self.summary or self.head):
             raise ValueError("draft takes the place of feed, summary and head, so turn those off")
         if self.locate and not self.head:
