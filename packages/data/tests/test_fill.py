@@ -93,3 +93,13 @@ def test_the_user_can_name_the_fill_or_say_that_there_is_none():
     assert list(notes_on_findings(read(*files)[2])) == [
         "The value 255 in b.tif is taken for fill, and left out. If it is imagery, add --nodata none."
     ]
+
+
+@pytest.mark.parametrize("down", [1, -1])
+@pytest.mark.parametrize("across", [1, -1])
+def test_a_tagged_border_does_not_make_a_white_corner_elsewhere_fill(down, across):
+    wedge, cloud = (it[::down, ::across] for it in (BORDERS["a wedge"], (ROWS >= 76) & (COLUMNS >= 108)))
+    file = write("a.tif", np.uint8(cloud * 255), wedge | cloud, nodata=0)
+    _, valid, found = read(file, file)
+    np.testing.assert_array_equal(valid, ~wedge)
+    assert not list(notes_on_findings(found))

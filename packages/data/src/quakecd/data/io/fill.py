@@ -17,6 +17,8 @@ HUGE = 1e30
 WHITES = (1, 255, 999, 1023, 2047, 4095, 9999, 10000, 16383, 32767, 65535, 99999)
 """What a border may be in imagery that is not 8-bit, besides 0 or less."""
 PROBE = 16
+CORNERS = (0, -1), (-1, -1), (-1, 0), (0, 0)
+"""Clockwise from the upper right, as a row and a column."""
 SHORTEST, LONGEST = 32, 512
 """A border runs along the frame for half of the image's shorter side, within these bounds in pixels."""
 JPEG_NOISE, JPEG_BLOCK = 4, 8
@@ -74,27 +76,28 @@ def find_borders(
     Only the corners are read, unless one of them is flat. Then `blocks` are, which cover the frame.
     """
     noise = JPEG_NOISE if lossy else 0
-    for value in sorted(set(_corner_values(read, frame, noise))):
+    by_corner = [_corner_value(read, frame, corner, noise) for corner in CORNERS]
+    for value in sorted({it for it in by_corner if it is not None}):
         parts = ((block, read(block)) for block in blocks())
         depths = _depths(((block, _is_near(part.values, value, noise) | ~part.valid) for block, part in parts), frame)
-        kept = _along_long_stretches(*depths)
+        kept = _along_long_stretches(depths, [it == value for it in by_corner])
         if any(depth.any() for depth in kept):
             ringing = JPEG_BLOCK if lossy else 0
             yield Border(value, frame, *(np.where(depth, depth + ringing, 0) for depth in kept))
 
 
-def _corner_values(read: Callable[[Window], Pixels], frame: Window, noise: int) -> Iterator[float]:
-    """The value of each corner that is black or white, and stays so for a while along an edge."""
-    height, width = min(PROBE, frame.height), min(PROBE, frame.width)
-    for row, top in ((0, 0), (-1, frame.height - height)):
-        for column, left in ((0, 0), (-1, frame.width - width)):
-            values, valid = read(Window(frame.col_off + left, frame.row_off + top, width, height))
-            for value in (0, 255) if values.dtype == np.uint8 else [values[0, row, column].item()]:
-                if abs(values[0, row, column].item() - value) > noise:
-                    continue
-                flat = _is_near(values, value, noise) & valid
-                if (value <= 0 or value in WHITES) and (flat[row].all() or flat[:, column].all()):
-                    yield value
+def _corner_value(read: Callable[[Window], Pixels], frame: Window, corner: tuple[int, int], noise: int) -> float | None:
+    """If the corner is black or white, and stays so for a while along an edge."""
+    (row, column), height, width = corner, min(PROBE, frame.height), min(PROBE, frame.width)
+    top, left = frame.height - height if row else 0, frame.width - width if column else 0
+    values, valid = read(Window(frame.col_off + left, frame.row_off + top, width, height))
+    for value in (0, 255) if values.dtype == np.uint8 else [values[0, row, column].item()]:
+        if abs(values[0, row, column].item() - value) > noise:
+            continue
+        flat = _is_near(values, value, noise) & valid
+        if (value <= 0 or value in WHITES) and (flat[row].all() or flat[:, column].all()):
+            return value
+    return None
 
 
 def _is_near(
@@ -122,13 +125,15 @@ def _depths(
     return top, right, bottom, left
 
 
-def _along_long_stretches(*depths: Int[np.ndarray, "_"]) -> tuple[Int[np.ndarray, "_"], ...]:
-    """The same depths, kept only along the stretches of the frame that are long and take in a corner."""
+def _along_long_stretches(
+    depths: tuple[Int[np.ndarray, "_"], ...], is_fill: list[bool]
+) -> tuple[Int[np.ndarray, "_"], ...]:
+    """The same depths, kept only along the long stretches of the frame that take in one of CORNERS that `is_fill`."""
     top, right, bottom, left = depths
     ring, corners = np.concatenate([top, right, bottom[::-1], left[::-1]]), np.cumsum([len(side) for side in depths])
     stretches, _ = ndimage.label(ring > 0)
     stretches[stretches == stretches[-1]] = stretches[0]  # The ring closes at the upper left pixel.
     is_long = np.bincount(stretches) >= np.clip(min(len(top), len(left)) // 2, SHORTEST, LONGEST)
-    kept = ring * (is_long[stretches] & np.isin(stretches, stretches[corners - 1]))
+    kept = ring * (is_long[stretches] & np.isin(stretches, stretches[corners - 1][is_fill]))
     top, right, bottom, left = np.split(kept, corners[:-1])
     return top, right, bottom[::-1], left[::-1]
