@@ -39,6 +39,18 @@ def test_it_reaches_the_edge_of_a_scene_that_ends_within_a_block(shape):
     assert (read() == 127).all()
 
 
+def test_ground_that_some_windows_mark_and_others_hide_is_not_unchanged():
+    class Undecided(SeesCloud):
+        turns = True
+
+        def __call__(self, pairs, prompts):
+            answer = super().__call__(pairs, prompts)
+            return answer._replace(confidence=0.45 * answer.hidden, hidden=0.45 * answer.hidden)
+
+    predict(Undecided(), overlap=True)
+    assert (read()[48:64, 48:112] == 127).all()
+
+
 def test_hiding_change_does_not_raise_a_score():
     predict(SeesCloud())
     with rasterio.open("label.tif", "w", "GTiff", 192, 128, 1, dtype="uint8", **UTM) as raster:

@@ -10,6 +10,7 @@ from quakecd.train.policy.conditioners import TileOptions
 from quakecd.train.policy.conditioners.hysteresis import hysteresis, under_cloud
 from quakecd.train.policy.targets import Target
 from quakecd.train.workflows.recipe import Recipe
+from quakecd.train.workflows.sources import note_unknown_targets
 
 THRESHOLDS = jnp.array([[0.4, 0.8]])
 
@@ -40,14 +41,23 @@ def test_the_leaves_on_both_sides_of_a_sure_regions_edge_keep_their_margins():
     np.testing.assert_allclose(margins, special.logit(chances[..., [0, 1, 3, 4]]) - special.logit(0.4), atol=1e-5)
 
 
-def test_change_at_the_rim_of_a_cloud_is_hidden_unless_it_reaches_clear_ground():
+def test_a_winding_region_is_kept_whole():
+    snake = np.zeros((1, 32, 32), bool)
+    snake[:, ::2], snake[:, 1::4, -1], snake[:, 3::4, 0] = True, True, True
+    logits = np.where(snake, 0.0, -5)
+    logits[0, 0, 0] = 5
+    np.testing.assert_array_equal(hysteresis(logits, THRESHOLDS) > 0, snake)
+
+
+@pytest.mark.parametrize("later", [1, -1])
+@pytest.mark.parametrize("built", [1, 0, -1])
+def test_change_at_a_clouds_rim_is_hidden_if_the_cloud_could_have_made_it(later, built):
     cloud, at_rim, reaching_out, sand = np.zeros((4, 1, 32, 32), bool)
     cloud[..., :8], at_rim[:, 2:6, 8:11], reaching_out[:, 12:16, 8:14], sand[:, 24:, 24:] = True, True, True, True
-    change, hidden = under_cloud(
-        np.where(at_rim | reaching_out, 5.0, -5), THRESHOLDS, np.select([cloud, sand], [5.0, 1.0], -5)
-    )
-    np.testing.assert_array_equal(change > 0, reaching_out)
-    np.testing.assert_array_equal(hidden > 0, cloud | at_rim)
+    found, white = np.where(at_rim | reaching_out, 5.0, -5), np.select([cloud, sand], [5.0, 1.0], -5)
+    change, hidden = under_cloud(found, THRESHOLDS, white, np.full_like(found, built), 100.0 * later * cloud)
+    np.testing.assert_array_equal(change > 0, reaching_out | (at_rim & (later == built)))
+    np.testing.assert_array_equal(hidden > 0, cloud | (at_rim & (later != built)))
 
 
 def test_the_decoder_is_shown_each_targets_own():
@@ -67,3 +77,12 @@ def test_the_decoder_is_shown_each_targets_own():
 def test_a_recipe_is_refused(recipe, value, words):
     with pytest.raises(InputError, match=words):
         Recipe.load(recipe, [f"tiles.hysteresis.buildings={value}"])
+
+
+def test_a_misspelt_target_is_named(capsys):
+    targets = Target(name="buildings"), Target(name="any")
+    note_unknown_targets(Recipe.load("general").replace(targets=targets))
+    assert not capsys.readouterr().err
+    typos = ["tiles.hysteresis.bulidings=[0.3, 0.9]", "stages.leaves.change_weights.amy=2"]
+    note_unknown_targets(Recipe.load("general", typos).replace(targets=targets))
+    assert "names amy, bulidings, to no effect" in capsys.readouterr().err

@@ -33,7 +33,7 @@ def blended(answered: Iterable[SceneWindow[Any]], side: int) -> Iterator[SceneWi
 
 
 def _blend(window: Square, own: Prediction, lent: Sequence[_Lent]) -> Prediction:
-    """Close-ups only move the edges of what the others found. By themselves they take too many specks for change."""
+    """Close-ups count only at the edges of what the others found. Alone, they take too many specks for change."""
     near = [(square, each) for square, each in lent if window.meets(square)]
     if not near:
         return own
@@ -46,6 +46,8 @@ def _blend(window: Square, own: Prediction, lent: Sequence[_Lent]) -> Prediction
         inside = ndimage.gaussian_filter((confidence > 0.5).astype(np.float32), EDGE_BLUR)
         at_edge = np.minimum(8 * inside * (1 - inside), 1)
         confidence += CLOSE_UP_WEIGHT * at_edge * (total - weights * confidence) / np.maximum(weights, 1)
+    if hidden is not None:  # Ground that is not marked is "no change" only if more windows say so than hide it.
+        hidden /= np.where(confidence > 0.5, 1, 1 - confidence)
     return own._replace(mask=confidence > 0.5, confidence=confidence, built=built, hidden=hidden, unblended=own.mask)
 
 

@@ -9,6 +9,7 @@ from quakecd.data.corpus.metadata import BUILDINGS
 from quakecd.data.corpus.storage import Corpus, Entry
 from quakecd.data.errors import InputError
 from quakecd.train.policy.targets import PROMPTED, Target, target_index
+from quakecd.train.stages.leaves import Leaves
 from quakecd.train.training.monitor import report
 from quakecd.train.workflows.recipe import Recipe
 
@@ -75,6 +76,17 @@ def _with_default(targets: dict[str, Target], taught: Sequence[str]) -> tuple[Ta
     if not taught or each[target_index(each, None)].name in taught:
         return each
     return tuple(dataclasses.replace(target, default=target.name == taught[0]) for target in each)
+
+
+def note_unknown_targets(recipe: Recipe) -> None:
+    """No refusal, since one recipe serves corpora that teach only some of its targets."""
+    weighted = (name for stage in recipe.stages.values() if isinstance(stage, Leaves) for name in stage.change_weights)
+    known = [target.name for target in recipe.targets]
+    if unknown := sorted({*weighted, *recipe.tiles.hysteresis} - {*known}):
+        report(
+            f"change_weights or tiles.hysteresis names {', '.join(unknown)}, to no effect. "
+            f"The model's targets are: {', '.join(known) or 'unnamed'}."
+        )
 
 
 def require_weighted(recipe: Recipe, corpus: Corpus) -> None:

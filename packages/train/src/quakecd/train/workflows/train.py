@@ -39,7 +39,7 @@ from quakecd.train.workflows import initial_models
 from quakecd.train.workflows.claim import RECIPE, claimed, require_same_corpus
 from quakecd.train.workflows.plan import with_layout
 from quakecd.train.workflows.recipe import Recipe
-from quakecd.train.workflows.sources import require_weighted, with_targets
+from quakecd.train.workflows.sources import note_unknown_targets, require_weighted, with_targets
 from quakecd.train.workflows.stage_runner import StageRunner
 from quakecd.train.workflows.suitability import require_suitable
 from quakecd.train.workflows.tuning import finish_tuning
@@ -128,6 +128,7 @@ def train(
         require_weighted(recipe, corpus)
         settings = recipe.to_dict()
         recipe, targets = with_targets(recipe, corpus, find)
+        note_unknown_targets(recipe)
         used = TrainingData(
             targets=targets,
             weights=recipe.sources,

@@ -3,6 +3,8 @@
 A real building or cloud is sure at its middle and unsure at its edge. One threshold shrinks it, or lets specks through.
 """
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from jax.scipy.special import logit
@@ -16,7 +18,7 @@ type Thresholds = Float[Array, "#batch 2"]
 CLOUD = 0.5, 0.9
 """Sand and snow seldom pass the second."""
 CLOUD_RIM = 3
-"""In leaves. So near to thick cloud, its ragged edge may make a house seem to come or go."""
+"""In leaves. So near to thick cloud, its ragged edge may cover a house."""
 
 
 def hysteresis(
@@ -30,23 +32,30 @@ def hysteresis(
     >>> (hysteresis(stripes, jnp.array([[0.4, 0.8]]))[0, 0] > 0).tolist()
     [True, True, False, False, False]
     """
-    edge, core = (logits - it[:, None, None] for it in logit(thresholds).T)
+    edge, core = (jax.lax.stop_gradient(logits) - it[:, None, None] for it in logit(thresholds).T)
 
-    def spread(_: int, peaks: LeafLogits) -> LeafLogits:
+    def spread(state: tuple[LeafLogits, Array]) -> tuple[LeafLogits, Array]:
         """To each leaf from its neighbours in a region. A region's rim gets its peak too, so its edge does not move."""
-        return jnp.maximum(peaks, _highest_within(jnp.where(edge > 0, peaks, -jnp.inf), 1))
+        near = _within(1, jnp.where(edge > 0, peaks := state[0], -jnp.inf), -jnp.inf, jax.lax.max)
+        return jnp.maximum(peaks, near), (near > peaks).any()
 
-    peaks = jnp.where(seeds, core, -abs(core))
-    return jnp.minimum(edge, jax.lax.fori_loop(0, logits.shape[1], spread, peaks))
+    start = jnp.where(seeds, core, -abs(core)), jnp.array(True)
+    return jnp.minimum(edge, jax.lax.while_loop(lambda state: state[1], spread, start)[0])
 
 
-def under_cloud(change: LeafLogits, thresholds: Thresholds, hidden: LeafLogits) -> tuple[LeafLogits, LeafLogits]:
-    """Both after hysteresis. A region that is sure only at the rim of a cloud is taken for hidden ground."""
+def under_cloud(
+    change: LeafLogits, thresholds: Thresholds, hidden: LeafLogits, built: LeafLogits, brightening: LeafLogits
+) -> tuple[LeafLogits, LeafLogits]:
+    """`change` and `hidden`, after hysteresis. `brightening` is each leaf's later grey less its earlier.
+
+    A region that is sure only at a cloud's rim is hidden too, unless its building stands in the date with the cloud.
+    """
     hidden = hysteresis(hidden, jnp.array([CLOUD]))
-    kept = hysteresis(change, thresholds, _highest_within(hidden, CLOUD_RIM) <= 0)
-    found = hysteresis(change, thresholds)
+    is_near = _within(CLOUD_RIM, hidden, -jnp.inf, jax.lax.max) > 0
+    lateness = _within(CLOUD_RIM, brightening * (hidden > 0), 0.0, jax.lax.add)
+    kept, found = hysteresis(change, thresholds, ~is_near | (lateness * built > 0)), hysteresis(change, thresholds)
     return kept, jnp.where((found > 0) & (kept <= 0), jnp.maximum(hidden, found), hidden)
 
 
-def _highest_within(logits: LeafLogits, leaves: int) -> LeafLogits:
-    return jax.lax.reduce_window(logits, -jnp.inf, jax.lax.max, (1, 2 * leaves + 1, 2 * leaves + 1), (1, 1, 1), "SAME")
+def _within(leaves: int, values: LeafLogits, start: float, join: Callable[[Array, Array], Array]) -> LeafLogits:
+    return jax.lax.reduce_window(values, start, join, (1, 2 * leaves + 1, 2 * leaves + 1), (1, 1, 1), "SAME")
