@@ -85,4 +85,4 @@ def test_a_misspelt_target_is_named(capsys):
     assert not capsys.readouterr().err
     typos = ["tiles.hysteresis.bulidings=[0.3, 0.9]", "stages.leaves.change_weights.amy=2"]
     note_unknown_targets(Recipe.load("general", typos).replace(targets=targets))
-    assert "names amy, bulidings, to no effect" in capsys.readouterr().err
+    assert "for amy, bulidings, to no effect" in capsys.readouterr().err

@@ -15,8 +15,11 @@ type _Lent = tuple[Square, Prediction]
 
 TAPER = 1 / 16
 """The share of a window's side, at each edge, over which its weight rises."""
-CLOSE_UP_WEIGHT, EDGE_BLUR = 0.65, 4
-"""How much close-ups count at a region's edge, and the deviation in pixels with which that falls off."""
+CLOSE_UP_WEIGHT, EDGE_BLUR = 0.4, 4
+"""How much close-ups count at a region's edge, and the deviation in pixels with which that falls off.
+
+They are one grid, so with more weight a map would depend on where that grid lies.
+"""
 
 
 def blended(answered: Iterable[SceneWindow[Any]], side: int) -> Iterator[SceneWindow[Any]]:

@@ -128,3 +128,5 @@ class Job:
     takes_objective: bool = False
     named_rewards: Mapping[str, NamedReward] = dataclasses.field(default_factory=dict)
     """Those that the recipe names, and the hosts compute."""
+    named_targets: tuple[str, ...] = ()
+    """Those that its settings name."""

@@ -45,7 +45,15 @@ def build(stage: Leaves) -> Job:
         )
         return training(run, task, model)
 
-    return Job(shape=shape, check=check, prepare=prepare, step=step, reads=stage.subset, takes_reviews=True)
+    return Job(
+        shape=shape,
+        check=check,
+        prepare=prepare,
+        step=step,
+        reads=stage.subset,
+        takes_reviews=True,
+        named_targets=tuple(stage.change_weights),
+    )
 
 
 def _with_change_weights(policy: PolicySettings, weights: dict[str, float]) -> PolicySettings:

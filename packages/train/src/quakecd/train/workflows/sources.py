@@ -9,7 +9,6 @@ from quakecd.data.corpus.metadata import BUILDINGS
 from quakecd.data.corpus.storage import Corpus, Entry
 from quakecd.data.errors import InputError
 from quakecd.train.policy.targets import PROMPTED, Target, target_index
-from quakecd.train.stages.leaves import Leaves
 from quakecd.train.training.monitor import report
 from quakecd.train.workflows.recipe import Recipe
 
@@ -80,11 +79,11 @@ def _with_default(targets: dict[str, Target], taught: Sequence[str]) -> tuple[Ta
 
 def note_unknown_targets(recipe: Recipe) -> None:
     """No refusal, since one recipe serves corpora that teach only some of its targets."""
-    weighted = (name for stage in recipe.stages.values() if isinstance(stage, Leaves) for name in stage.change_weights)
+    named = {*recipe.tiles.named_targets, *(name for job in recipe.jobs.values() for name in job.named_targets)}
     known = [target.name for target in recipe.targets]
-    if unknown := sorted({*weighted, *recipe.tiles.hysteresis} - {*known}):
+    if unknown := sorted(named - {*known}):
         report(
-            f"change_weights or tiles.hysteresis names {', '.join(unknown)}, to no effect. "
+            f"The recipe has settings for {', '.join(unknown)}, to no effect. "
             f"The model's targets are: {', '.join(known) or 'unnamed'}."
         )
 

@@ -51,6 +51,10 @@ class TileOptions:
         return self.hidden
 
     @property
+    def named_targets(self) -> tuple[str, ...]:
+        return tuple(self.hysteresis)
+
+    @property
     def reads_tiles(self) -> bool:
         return self.feed or self.summary or self.has_head
 
