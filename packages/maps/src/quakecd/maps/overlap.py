@@ -62,10 +62,11 @@ class Shifted(NamedTuple):
 
     @classmethod
     def of(cls, square: Square, images: Images, valid: Bool[np.ndarray, "span span"], turn: Turn, side: int) -> Self:
-        quarters, step, nearest = turn[0], -1 if turn[1] else 1, np.arange(side) * square.span // side
+        quarters, step, shown = turn[0], -1 if turn[1] else 1, valid
         if square.span < side:
-            images = np.stack([resized(image, side) for image in images])
-        seen = np.rot90(images, quarters, (1, 2))[:, ::step], np.rot90(valid[nearest][:, nearest], quarters)[::step]
+            nearest = np.arange(side) * square.span // side
+            images, shown = np.stack([resized(image, side) for image in images]), valid[nearest][:, nearest]
+        seen = np.rot90(images, quarters, (1, 2))[:, ::step], np.rot90(shown, quarters)[::step]
         return cls(square, seen, valid, turn)
 
     @property
