@@ -200,6 +200,20 @@ def test_keys_go_by_their_letter_or_else_by_their_place(review):
     assert verdicts(review) == "ar-a" + "-" * 8
 
 
+def test_the_marker_is_whole_at_either_side_of_the_map(page):
+    write_dates(three_regions() * SMALL)
+    predict(page="review.html")
+    page.open("review.html")
+    resolution = page.script("map.getView().setResolution(0.1), map.getView().getResolution()")
+    left, _, right, _ = page.box("#map")
+    for side in (-1, 1):
+        to_side = side * ((right - left) / 2 - 5) * resolution
+        page.script(f"map.getView().setCenter([marker.getPosition()[0] - ({to_side}), marker.getPosition()[1]])")
+        page.script("map.renderSync()")
+        start, _, end, _ = page.box("#marker")
+        assert (start, end)[side > 0] == pytest.approx((left, right)[side > 0], abs=1)
+
+
 def test_the_map_marks_the_current_region_in_its_own_scene(page):
     for number, place in enumerate([UTM, UTM | {"transform": UTM["transform"] @ rasterio.Affine.translation(999, 0)}]):
         write_dates(three_regions() * (1 - number / 50), place, (f"A/{number}.tif", f"B/{number}.tif"))

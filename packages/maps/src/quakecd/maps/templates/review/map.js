@@ -136,6 +136,13 @@ function showPolygons(visible) {
   for (const layer of [unanswered, polygons]) layer.setVisible(visible);
 }
 
+// Near a side of the map, the marker's text slides inwards. Its tip stays on the region.
+map.on("postrender", () => {
+  const [frame, label] = [$("#map"), $("#marker").parentElement].map((it) => it.getBoundingClientRect());
+  const slide = Math.max(frame.left - label.left, 0) + Math.min(frame.right - label.right, 0);
+  $("#marker").style.translate = Math.abs(slide) <= label.width / 2 ? `${slide}px` : "";
+});
+
 map.on("click", ({ pixel }) => {
   if (drawing) return;
   const area = (outline) => outline.getGeometry().getArea();
