@@ -92,6 +92,15 @@ def test_it_says_what_was_built_and_with_the_dates_swapped_what_was_removed(mode
 
 
 @pytest.mark.slow
+def test_its_map_hardly_depends_on_where_the_windows_lie():
+    scenes = [generate_scene(np.random.default_rng(seed)) for seed in range(4)]
+    dates = [np.vstack([np.hstack([it[date] for it in row]) for row in (scenes[:2], scenes[2:])]) for date in (0, 1)]
+    detector = Detector.load()
+    whole, cut = detector(*dates).change[77:, 77:], detector(*(date[77:, 77:] for date in dates)).change
+    assert (whole & cut).sum() > 0.88 * (whole | cut).sum()
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["ragged", "round", "small"])
 def test_buildings_under_a_thick_cloud_get_no_answer_and_clear_ground_gets_one(form):
     before, after, _ = generate_scene(np.random.default_rng(SCENE))
@@ -139,14 +148,15 @@ def test_tuning_adds_a_target_and_inherits_the_rest(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_prediction_imports_no_training_library(tmp_path):
+def test_a_prediction_imports_no_training_library_and_misses_none(tmp_path):
     write_scenes(tmp_path, 1, 0)
     program = (
         "import sys; from quakecd.train import Detector\n"
         "Detector.load().predict('A/00000.png', 'B/00000.png', 'map.png')\n"
         "assert not {'grain', 'orbax.checkpoint'} & set(sys.modules)"
     )
-    subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True)
+    done = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True, capture_output=True, text=True)
+    assert "PyTorch" not in done.stderr
 
 
 @pytest.mark.slow

@@ -14,7 +14,6 @@ from quakecd.cli.command import CheckedCommand
 from quakecd.cli.compile_cache import compile_cache_settings, replacing_damaged_entries
 from quakecd.data.errors import InputError
 
-os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # Or it reports that torch is missing.
 logging.getLogger("asyncio").disabled = True  # Or Orbax prints a traceback for each array of a damaged checkpoint.
 
 RUN_A_MODEL = ("train", "demo", "predict", "evaluate", "explain", "calibrate", "sweep")

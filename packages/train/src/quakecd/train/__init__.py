@@ -1,6 +1,7 @@
 """Train vision-language models to write change masks, and detect change with them. `docs/api.md` is the manual."""
 
 import importlib
+import logging
 from typing import TYPE_CHECKING, Any
 
 from quakecd.data.errors import InputError
@@ -84,6 +85,9 @@ _MODULES = {
     "workflows.recipe": ("Recipe",),
     "workflows.train": ("train",),
 }
+
+# transformers says this when it is imported. We use only its tokenizers.
+logging.getLogger("transformers").addFilter(lambda record: not record.getMessage().startswith("PyTorch was not found"))
 
 
 def __getattr__(name: str) -> Any:
