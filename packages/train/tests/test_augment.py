@@ -99,6 +99,15 @@ def test_round_cloud_has_a_smoother_outline_than_ragged_cloud():
     assert smooth_share("round") > 0.5 > smooth_share("ragged")
 
 
+@pytest.mark.parametrize("form", ["round", "small"])
+def test_cloud_hides_about_as_much_of_a_small_crop_as_of_a_window(form):
+    def hidden(side):
+        ground = np.zeros((side, side, 3), np.uint8)
+        return np.mean([under_cloud(np.random.default_rng(seed), ground, form)[1].mean() for seed in range(40)])
+
+    assert hidden(64) < 2 * hidden(256)
+
+
 def test_small_cloud_hides_some_ground_in_narrow_pieces():
     def depths(share):
         """How far the middle of each view's cloud is from clear ground, in pixels."""

@@ -44,11 +44,10 @@ def under_cloud(
 
 def _puffs(rng: np.random.Generator, side: int) -> Float[np.ndarray, "{side} {side}"]:
     """The depth of a few ellipses, which is 0 at their edges. Some are cut by the window."""
-    reach, depths = max(side, 256), []  # Or nearly every puff would cover all of a small crop.
+    depths = []
     for _ in range(rng.integers(1, 4)):
         radius, stretch = np.exp(rng.uniform([np.log(28), 0], [np.log(170), 0.6])).tolist()
-        centre = complex(*side / 2 + reach * rng.uniform(-0.6, 0.6, 2))
-        depths.append(radius - _distances(side, centre, rng.random(), stretch))
+        depths.append(radius - _distances(side, _place(rng, side, 0.6), rng.random(), stretch))
     return np.max(depths, axis=0) / float(np.exp(rng.uniform(np.log(4), np.log(60))))
 
 
@@ -57,8 +56,13 @@ def _wisps(rng: np.random.Generator, side: int) -> Float[np.ndarray, "{side} {si
     is_streak, depths = rng.random() < 0.4, []
     for _ in range(rng.integers(1, 3 if is_streak else 7)):
         radius, stretch = rng.uniform(16, 36), rng.uniform(3, 20) if is_streak else rng.uniform(1, 1.6)
-        depths.append(radius - _distances(side, complex(*rng.uniform(0, side, 2)), rng.random(), stretch))
+        depths.append(radius - _distances(side, _place(rng, side, 0.5), rng.random(), stretch))
     return np.max(depths, axis=0) / rng.uniform(6, 14) + rng.uniform(0, 0.4) * _fractal(rng, side, 24, roughness=0.5)
+
+
+def _place(rng: np.random.Generator, side: int, reach: float) -> complex:
+    """Within `reach` windows of the centre, however small the crop. Or nearly every cloud would cover all of it."""
+    return complex(*side / 2 + max(side, 256) * rng.uniform(-reach, reach, 2))
 
 
 def _distances(side: int, centre: complex, turn: float, stretch: float) -> Float[np.ndarray, "{side} {side}"]:
