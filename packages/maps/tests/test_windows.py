@@ -11,7 +11,7 @@ from quakecd.data.errors import InputError
 from quakecd.data.io.options import AS_IS, ReadOptions
 from quakecd.data.io.rasters import write_image, write_mask
 from quakecd.data.traces import brief
-from quakecd.data.traces.template import PLACES
+from quakecd.data.traces.template import PLACES, Facts, describe
 from quakecd.eval.methods import Method
 from quakecd.eval.metrics import Counts, summarise
 from quakecd.eval.report import evaluate_files
@@ -157,6 +157,17 @@ def test_a_trace_is_checked_against_the_part_of_a_window_that_the_scene_reaches(
     difference[:8, :8] = 100
     write_dates(difference)
     predict(Brightening(trace=f"{brief.WHERE.format(PLACES[0])} {brief.HOW_MUCH.format(low, high)} {brief.KINDS[2]}"))
+    assert json.loads(Path("map.traces.jsonl").read_text())["trace_agrees"] is agrees
+
+
+@pytest.mark.parametrize(("largest", "agrees"), [((8, 12), True), ((21, 16), False)])
+def test_a_region_keeps_its_size_in_pixels_at_a_scenes_edge(largest, agrees, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    difference = np.zeros((24, 48))
+    difference[:8, :12] = 100
+    write_dates(difference)
+    facts = Facts(light=1, regions=1, places=(0,), percent=8, largest=largest, tone=1)
+    predict(Brightening(trace=describe(facts, np.random.default_rng(0))))
     assert json.loads(Path("map.traces.jsonl").read_text())["trace_agrees"] is agrees
 
 

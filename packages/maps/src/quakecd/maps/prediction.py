@@ -73,13 +73,8 @@ class Prediction(NamedTuple):
 
     def trace_agrees(self, images: Images, valid: Bool[np.ndarray, "side side"]) -> bool | None:
         """With the mask, in the part of the window that the scene reaches. None if that cannot be told."""
-        side, mask, kinds = len(valid), self.mask, self.change_types
-        if min(lengths := extent(valid)) < side:
-            # Stretched to a square, that part keeps its shares and its ninths.
-            rows, columns = np.ix_(*(np.arange(side) * length // side for length in lengths))
-            images, mask = images[:, rows, columns], mask[rows, columns]
-            kinds = None if kinds is None else kinds[rows, columns]
-        return claims.agrees(self.trace, LabelledWindow(images, mask, np.ones_like(mask), kinds))
+        shown = LabelledWindow(images, self.mask & valid, valid, self.change_types)
+        return claims.agrees(self.trace, shown, extent(valid))
 
     def on_map(self, pixels: Indexes, wanted: Bool[np.ndarray, "rows columns"]) -> Self:
         """On a map's grid. `pixels` has the window's row and column for each of the map's."""

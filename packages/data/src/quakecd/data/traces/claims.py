@@ -68,14 +68,14 @@ def agreement_of(trace: str, predicted: LabelledWindow, label_has_change: bool) 
     return sum(check(trace, facts).values()) / (len(_claims_due(trace)) if facts.regions else 1)
 
 
-def agrees(trace: str, predicted: LabelledWindow) -> bool | None:
+def agrees(trace: str, predicted: LabelledWindow, extent: Sequence[int] | None = None) -> bool | None:
     """Whether a trace makes every claim, and each is true of its own mask.
 
     Of a trace in other words it can only be told that it denies change or invents it. Otherwise this is None.
     """
     if not trace:
         return None
-    if not (verdicts := check(trace, facts := measure(predicted))):
+    if not (verdicts := check(trace, facts := measure(predicted, extent))):
         return False if contradiction(trace, facts.regions > 0, facts.images) else None
     return all(verdicts.values()) and len(verdicts) == (len(_claims_due(trace)) if facts.regions else 1)
 

@@ -5,7 +5,7 @@ Pixels cannot say what a thing is, so no object is ever named.
 
 import dataclasses
 import hashlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 from jaxtyping import Bool, Float, UInt8
@@ -57,19 +57,20 @@ class Facts:
     """The share of the change that was built and not removed, if that is known."""
 
 
-def measure(window: LabelledWindow) -> Facts:
-    images = len(window.pair)
+def measure(window: LabelledWindow, extent: Sequence[int] | None = None) -> Facts:
+    """Shares and ninths are of `extent`, a height and a width from the top left. By default that is the window."""
+    images, (height, width) = len(window.pair), extent or window.change.shape
     light = _direction(_colour_shift(window.pair, window.known).mean()) if images == 2 else 0
     components, regions = ndimage.label(window.change, np.ones((3, 3)))
     if not regions:
         return Facts(images=images, light=light)
     rows, columns = np.nonzero(window.change)
-    ninths = np.bincount(3 * rows // len(window.change) * 3 + 3 * columns // len(window.change), minlength=9)
+    ninths = np.bincount(3 * rows // height * 3 + 3 * columns // width, minlength=9)
     fullest = np.argsort(-ninths, kind="stable")
     needed = np.searchsorted(3 * np.cumsum(ninths[fullest]), 2 * len(rows)) + 1
     box = ndimage.find_objects(components)[np.bincount(components[rows, columns]).argmax() - 1]
     shift = _colour_shift(window.pair, window.change) if images == 2 else _contrast(window)
-    share = 100 * len(rows) / window.change.size
+    share = 100 * len(rows) / (height * width)
     kinds = np.zeros(0) if window.kinds is None or images == 1 else window.kinds[window.change]
     return Facts(
         images=images,
