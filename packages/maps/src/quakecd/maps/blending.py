@@ -1,5 +1,6 @@
 """The answers of overlapping windows, blended into those of the first grid."""
 
+import functools
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -55,13 +56,19 @@ def _blend(window: Square, own: Prediction, lent: Sequence[_Lent]) -> Prediction
 
 
 def _weighted_sum(window: Square, answers: Sequence[_Lent], plane: str) -> Float[np.ndarray, "2 side side"]:
-    """Of one plane of the answers, and of the weights. An answer's weight is 1, and falls towards its own rim."""
+    """Of one plane of the answers, and of the weights."""
     total, weights = sums = np.zeros((2, window.span, window.span), np.float32)
     for square, answer in answers:
-        (here, (rows, columns)), leaves, span = window.shared(square), getattr(answer, plane), square.span
-        from_rim = np.minimum(np.arange(span), np.arange(span)[::-1]) + 1
-        taper = np.minimum(from_rim / (TAPER * span), 1).astype(np.float32)
-        tapered = interpolation(len(leaves), span) * taper[:, None]
+        (here, (rows, columns)), leaves = window.shared(square), getattr(answer, plane)
+        taper, tapered = _taper(len(leaves), square.span)
         total[here] += tapered[rows] @ leaves @ tapered[columns].T
         weights[here] += np.outer(taper[rows], taper[columns])
     return sums
+
+
+@functools.cache
+def _taper(leaves: int, span: int) -> tuple[Float[np.ndarray, "{span}"], Float[np.ndarray, "{span} {leaves}"]]:
+    """An answer's weight along one axis, which is 1 and falls towards its rim; and its interpolation, so weighted."""
+    from_rim = np.minimum(np.arange(span), np.arange(span)[::-1]) + 1
+    taper = np.minimum(from_rim / (TAPER * span), 1).astype(np.float32)
+    return taper, interpolation(leaves, span) * taper[:, None]

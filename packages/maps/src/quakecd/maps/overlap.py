@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from jaxtyping import Bool
 
-from quakecd.data.corpus.decoys import resized
+from quakecd.data.io.windows import resized
 from quakecd.maps.prediction import Corner, Images, Prediction, SceneWindow, extent
 
 type Turn = tuple[int, bool]

@@ -11,8 +11,9 @@ from jaxtyping import Bool, Float, UInt8
 from PIL import Image, ImageDraw, ImageFilter
 from scipy import ndimage
 
-from quakecd.data.corpus.decoys import resized, shifted, with_decoy
+from quakecd.data.corpus.decoys import shifted, with_decoy
 from quakecd.data.corpus.tiling import BUILT, REMOVED, LabelledWindow
+from quakecd.data.io.windows import resized
 
 FINE = 2
 """Buildings are drawn at this scale and then reduced, for smooth edges."""

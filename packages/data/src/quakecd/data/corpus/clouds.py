@@ -6,7 +6,7 @@ from typing import Literal
 import numpy as np
 from jaxtyping import Bool, Float, UInt8
 
-from quakecd.data.corpus.decoys import resized
+from quakecd.data.io.windows import resized
 
 type Form = Literal["ragged", "round", "small"]
 

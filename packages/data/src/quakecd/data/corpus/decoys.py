@@ -8,6 +8,8 @@ import numpy as np
 from jaxtyping import Float, Int, UInt8
 from PIL import Image, ImageDraw
 
+from quakecd.data.io.windows import resized
+
 type Decoy = Literal["vehicles", "lean", "sun", "season", "haze", "cloud", "shadow", "colour", "blur", "shift"]
 Pixels = Float[np.ndarray, "side side 3"]
 Field = Float[np.ndarray, "side side 1"]
@@ -133,11 +135,6 @@ DECOYS: dict[Decoy, Callable[[np.random.Generator, Pixels], Pixels]] = {
     "shift": shift,
 }
 """In the order in which light meets them."""
-
-
-def resized(image: np.ndarray, side: int) -> np.ndarray:
-    """A square of RGB bytes, or of float32."""
-    return np.asarray(Image.fromarray(image).resize((side, side), Image.Resampling.BICUBIC))
 
 
 def _clouds(rng: np.random.Generator, side: int) -> Field:

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Shaped
+from PIL import Image
 
 WINDOW = 256
 
@@ -33,3 +34,8 @@ def cut(scene: Shaped[np.ndarray, "height width *bands"], window: Slices) -> Sha
 def padded(part: Shaped[np.ndarray, "height width *bands"], side: int) -> Shaped[np.ndarray, "side side *bands"]:
     """The upper left of a window, made whole with zeros."""
     return cut(part, (slice(0, side), slice(0, side)))
+
+
+def resized(image: np.ndarray, side: int) -> np.ndarray:
+    """A square of RGB bytes, or of float32."""
+    return np.asarray(Image.fromarray(image).resize((side, side), Image.Resampling.BICUBIC))

@@ -11,9 +11,10 @@ from pydantic import Field
 
 from quakecd.data.corpus.buildings import with_drawn_buildings, with_standing_buildings
 from quakecd.data.corpus.clouds import Form, under_cloud
-from quakecd.data.corpus.decoys import DECOYS, MOVES_GROUND, Decoy, resized, with_decoy, with_noise
+from quakecd.data.corpus.decoys import DECOYS, MOVES_GROUND, Decoy, with_decoy, with_noise
 from quakecd.data.corpus.metadata import ANY, BUILDINGS
 from quakecd.data.corpus.tiling import LabelledWindow
+from quakecd.data.io.windows import resized
 from quakecd.train.training.bounds import Share
 
 THICK_CLOUD = 0.1
