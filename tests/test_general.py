@@ -33,6 +33,11 @@ def quakecd(*arguments, status=0):
     return result
 
 
+def four_scenes():
+    scenes = [generate_scene(np.random.default_rng(seed)) for seed in range(4)]
+    return [np.vstack([np.hstack([it[date] for it in row]) for row in (scenes[:2], scenes[2:])]) for date in (0, 1)]
+
+
 def test_it_is_small_and_its_recipe_is_the_built_in_one():
     assert sum(file.stat().length for file in locate("general").iterdir()) < 45e6
     assert sum(file.stat().length for file in locate("general-1").iterdir()) < 16e6
@@ -93,9 +98,7 @@ def test_it_says_what_was_built_and_with_the_dates_swapped_what_was_removed(mode
 
 @pytest.mark.slow
 def test_its_map_hardly_depends_on_where_the_windows_lie():
-    scenes = [generate_scene(np.random.default_rng(seed)) for seed in range(4)]
-    dates = [np.vstack([np.hstack([it[date] for it in row]) for row in (scenes[:2], scenes[2:])]) for date in (0, 1)]
-    detector = Detector.load()
+    dates, detector = four_scenes(), Detector.load()
     whole, cut = detector(*dates).change[77:, 77:], detector(*(date[77:, 77:] for date in dates)).change
     assert (whole & cut).sum() > 0.88 * (whole | cut).sum()
 
@@ -116,9 +119,9 @@ def test_buildings_under_a_thick_cloud_get_no_answer_and_clear_ground_gets_one(f
 
 @pytest.mark.slow
 @pytest.mark.parametrize("noise", [0, 2])
-@pytest.mark.parametrize("shape", [(60, 80), (140, 180)])
-def test_a_new_white_roof_is_a_building_and_no_cloud(shape, noise):
-    before = generate_scene(np.random.default_rng(SCENE))[0]
+@pytest.mark.parametrize(("side", "shape"), [(256, (60, 80)), (256, (140, 180)), (512, (350, 450))])
+def test_a_new_white_roof_is_a_building_and_no_cloud(side, shape, noise):
+    before = four_scenes()[0][:side, :side]
     after, roof = before.copy(), np.zeros(before.shape[:2], bool)
     roof[40:, 40:][: shape[0], : shape[1]] = True
     after[np.roll(roof, (5, 5), (0, 1))] //= 3

@@ -144,3 +144,14 @@ def test_white_halls_are_large_and_bright():
         return np.mean([(view.pair[1].min(-1) > 160).mean() for view in seen])
 
     assert white(halls) > 0.3 > 0.1 > white(houses)
+
+
+def test_some_halls_are_larger_than_a_window():
+    wide = LabelledWindow(*(np.tile(it, (1, 4, 4, 1) if it.ndim == 4 else (4, 4)) for it in lawn()[:4]))
+    halls = Augment(drawn_buildings=1, white_halls=1)
+    marked = (halls.view(np.random.default_rng(seed), wide, 4 * SIDE, on_change=False).change for seed in range(20))
+    assert any(np.bincount(ndimage.label(it)[0][it], minlength=1).max() > 1.5 * 256**2 for it in marked)
+
+
+def test_a_hall_never_fills_the_view():
+    assert 0.6 < max(view.change.mean() for view in views(lawn(), 60, drawn_buildings=1, white_halls=1)) < 0.92

@@ -148,7 +148,7 @@ def test_a_leaf_loss_weighs_change_as_its_target_was_taught():
         return leaf_losses(policy, np.ones((1, 2, 2, 2, 32), np.float32), batch)[0]
 
     np.testing.assert_allclose(loss(2.5), 2.5 * loss(1), rtol=1e-6)
-    taught = Recipe.load("general").stages["balance"].change_weights
+    taught = Recipe.load("general").stages["leaves"].change_weights
     assert {it.name: it.change_weight for it in Manifest.read(locate("general")).policy.targets} == taught
 
 

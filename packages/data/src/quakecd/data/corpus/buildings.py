@@ -21,6 +21,8 @@ STANDS, HALL_STANDS = 0.55, 0.3
 """The share of drawn buildings that are there on both dates. Fewer halls are, as only a new one resembles cloud."""
 ROOFS_GRAIN, CLOUDS_GRAIN = (3, 0.06), (1, 0.01)
 """Its size in pixels, and its greatest deviation. Most halls have cloud's, or a model tells the two apart by grain."""
+VAST_HALLS, MOST_COVERED = 0.25, 0.9
+"""The share of halls that are longer than a window, and how much of one they may cover: all white could be cloud."""
 ROOFS = np.array([(128, 128, 128), (128, 128, 128), (150, 135, 115), (170, 100, 80), (110, 125, 150)], float)
 FITTINGS = (-0.7, -0.6, 0.03, 0.08, 0.5), (0.7, 0.6, 0.25, 0.35, 1.4)
 """The least and the most of each value in `_Building.fittings`."""
@@ -85,7 +87,7 @@ class _Building:
     def as_hall(self, rng: np.random.Generator) -> Self:
         """Large, low and all but white. Its straight edges and its shadow tell it from a cloud."""
         heading = self.along / abs(self.along) if rng.random() < 0.75 else 1  # Many streets run north and south.
-        along = heading * rng.uniform(22, 130)
+        along = heading * (rng.uniform(130, 320) if rng.random() < VAST_HALLS else rng.uniform(22, 130))
         ridge = np.array([[0, 0, 1, rng.uniform(0.005, 0.03), rng.uniform(0.8, 0.95)]])
         return dataclasses.replace(
             self,
@@ -158,7 +160,7 @@ def with_drawn_buildings(
         building = _Building.random(rng, side, stands=stands)
         building = building.as_hall(rng) if halls else building
         outline = np.any([building.outline(side, sights[date]) for date in dates], axis=0)
-        if (outline & taken).any():
+        if (outline & taken).any() or outline.mean() > MOST_COVERED:
             continue
         taken |= outline
         for date in dates:
