@@ -99,6 +99,20 @@ def test_round_cloud_has_a_smoother_outline_than_ragged_cloud():
     assert smooth_share("round") > 0.5 > smooth_share("ragged")
 
 
+def test_clipped_cloud_is_flat_white_and_has_less_of_a_veil():
+    def of(clipped):
+        ground = np.zeros((256, 256, 3), np.uint8)
+        clouds = (under_cloud(np.random.default_rng(seed), ground, "round", clipped=clipped) for seed in range(20))
+        images, hidden = map(np.stack, zip(*clouds, strict=True))
+        return (images[hidden] == 255).mean(), images[~hidden].any(-1).mean()
+
+    (white, veiled), (usually_white, usually_veiled) = of(clipped=True), of(clipped=False)
+    assert white > 0.95 > 0.5 > usually_white
+    assert veiled < usually_veiled / 2
+    clouded = [view for view in views(lawn(), thick_cloud=1, clipped_cloud=1) if view.hidden.any()]
+    assert np.mean([(view.pair.max(0)[view.hidden] == 255).mean() for view in clouded]) > 0.8
+
+
 @pytest.mark.parametrize("form", ["round", "small"])
 def test_cloud_hides_about_as_much_of_a_small_crop_as_of_a_window(form):
     def hidden(side):

@@ -5,6 +5,7 @@ from typing import Literal
 
 import numpy as np
 from jaxtyping import Bool, Float, UInt8
+from scipy import ndimage
 
 from quakecd.data.io.windows import resized
 
@@ -15,9 +16,13 @@ OPAQUE = 0.85
 
 
 def under_cloud(
-    rng: np.random.Generator, image: UInt8[np.ndarray, "side side 3"], form: Form = "ragged"
+    rng: np.random.Generator, image: UInt8[np.ndarray, "side side 3"], form: Form = "ragged", *, clipped: bool = False
 ) -> tuple[UInt8[np.ndarray, "side side 3"], Bool[np.ndarray, "side side"]]:
-    """The image, and where its ground is hidden. The cloud is anything from a few puffs to a sheet over all of it."""
+    """The image, and where its ground is hidden. The cloud is anything from a few puffs to a sheet over all of it.
+
+    A `clipped` one is several times brighter than white, as in imagery that is stretched for the ground. So it is flat
+    and has a hard edge, and only its outline tells it from a white roof.
+    """
     side, size = len(image), float(np.exp(rng.uniform(np.log(64), np.log(600))))
     depth = _fractal(rng, side, size, roughness=rng.uniform(0.35, 0.7))
     if form == "ragged":
@@ -38,8 +43,17 @@ def under_cloud(
     if rng.random() < 0.5:
         shade = np.rot90(opacity, rng.integers(1, 4))[..., None]  # Of another cloud.
         ground *= 1 - rng.uniform(0.2, 0.7) * shade * np.array([[[1, 0.95, 0.85]]], np.float32)
+    if clipped:
+        cloud, opacity = np.full_like(cloud, 255), (_frayed(rng, opacity) * np.exp(rng.uniform(0.3, 3.2))).clip(0, 1)
     clouded = ground + opacity[..., None] * (cloud - ground)
     return (clouded + 0.5).clip(0, 255).astype(np.uint8), opacity > OPAQUE
+
+
+def _frayed(rng: np.random.Generator, plane: Float[np.ndarray, "side side"]) -> Float[np.ndarray, "side side"]:
+    """Warped by a few pixels. A sharp and perfect ellipse is a tank or a dome."""
+    reach, size = rng.uniform(1.5, 7), rng.uniform(16, 64)
+    moves = [reach * _fractal(rng, len(plane), size, roughness=0.5) for _ in range(2)]
+    return ndimage.map_coordinates(plane, np.indices(plane.shape) + moves, order=1, mode="nearest")
 
 
 def _puffs(rng: np.random.Generator, side: int) -> Float[np.ndarray, "{side} {side}"]:

@@ -51,6 +51,8 @@ class Augment:
     """The share of that cloud which is in streaks, or in puffs of a building's size."""
     round_cloud: Share = 0.4
     """The share of the rest which is in round puffs. What is left is ragged."""
+    clipped_cloud: Share = 0.0
+    """The share of all that cloud which is overexposed to flat white."""
     noise: Share = 0.0
     """The probability of sensor or JPEG noise on each date. It comes last, so it also covers what was drawn."""
 
@@ -115,7 +117,7 @@ class Augment:
         if self.jitter:
             view = view._replace(pair=self._recolour(rng, view.pair))
         if _happens(rng, self.thick_cloud):
-            view = _clouded(rng, view, self._cloud_form(rng))
+            view = _clouded(rng, view, self._cloud_form(rng), clipped=_happens(rng, self.clipped_cloud))
         if self.noise:
             noisy = (with_noise(rng, image) if _happens(rng, self.noise) else image for image in view.pair)
             view = view._replace(pair=np.stack([*noisy]) * (view.pair > 0))  # Black stays no imagery.
@@ -181,10 +183,10 @@ def _rotated(rng: np.random.Generator, window: LabelledWindow) -> LabelledWindow
     return LabelledWindow(pair, change > 0, known > 0, kinds.view(np.int8))
 
 
-def _clouded(rng: np.random.Generator, view: LabelledWindow, form: Form) -> LabelledWindow:
+def _clouded(rng: np.random.Generator, view: LabelledWindow, form: Form, *, clipped: bool) -> LabelledWindow:
     """Hidden ground is taught as no change, so that neither the mask nor the trace speaks of it."""
     pair, date = view.pair.copy(), rng.integers(len(view.pair))
-    clouded, hidden = under_cloud(rng, pair[date], form)
+    clouded, hidden = under_cloud(rng, pair[date], form, clipped=clipped)
     pair[date], hidden = clouded * view.has_imagery[..., None], hidden & view.has_imagery
     assert view.kinds is not None
     return LabelledWindow(pair, view.change & ~hidden, view.known | hidden, view.kinds * ~hidden, hidden)
