@@ -30,6 +30,7 @@ def test_it_is_nodata_and_no_region_and_its_area_is_given(overlap):
     assert result["hidden"] == {"pixels": 32 * 80, "area_m2": pytest.approx(640, rel=1e-3)}
     assert "Cloud hides 641 m²" in in_words(result)
     assert "Cloud" not in in_words(predict())
+    assert in_words(result | {"regions": 0}).startswith("Cloud hides 641 m²")
 
 
 @pytest.mark.parametrize("shape", [(100, 96), (64, 76)])

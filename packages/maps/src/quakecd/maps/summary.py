@@ -61,8 +61,10 @@ def summarise(scenes: Sequence[Scene]) -> dict[str, Any]:
 
 
 def in_words(summary: dict[str, Any]) -> str:
-    hidden = f" Cloud hides {_size(summary['hidden'])}, where the map has no answer."
-    return _found_in_words(summary) + hidden * bool(summary["hidden"]["pixels"])
+    if not summary["hidden"]["pixels"]:
+        return _found_in_words(summary)
+    hidden = f"Cloud hides {_size(summary['hidden'])}, where the map has no answer."
+    return f"{_found_in_words(summary)} {hidden}" if summary["regions"] else f"{hidden} Nothing was found elsewhere."
 
 
 def _size(of: dict[str, Any]) -> str:
