@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from scipy import ndimage
 from typer.testing import CliRunner
 
 from quakecd.cli.main import app
@@ -25,6 +26,7 @@ from quakecd.train.workflows.initial_models import resolve
 from quakecd.train.workflows.recipe import Recipe
 
 SCENE = 0
+REVIEW = "--before", "a.png", "--after", "b.png", "--labels", "change.geojson"
 
 
 def quakecd(*arguments, status=0):
@@ -118,14 +120,26 @@ def test_buildings_under_a_thick_cloud_get_no_answer_and_clear_ground_gets_one(f
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("noise", [0, 2])
+@pytest.mark.parametrize("find", ["buildings", "any"])
+def test_cloud_that_is_clipped_to_flat_white_gets_no_answer(find):
+    ground, detector = generate_scene(np.random.default_rng(SCENE))[1], Detector.load(find=find)
+    billows = ndimage.gaussian_filter(np.random.default_rng(0).normal(size=ground.shape[:2]), 5)
+    depth = 70 - np.hypot(*np.mgrid[-128:128, -128:128]) + 8 * billows / billows.std()
+    clouded = (ground + 100 * depth.clip(0)[..., None]).clip(0, 255).astype(np.uint8)
+    for found in (detector(ground, clouded), detector(clouded, ground)):
+        assert not found.change.any()
+        assert found.answered[ndimage.distance_transform_edt(depth > 2) > 8].mean() < 0.02  # Less a leaf at its rim.
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("white", "noise"), [(240, 0), (240, 2), (255, 0)])
 @pytest.mark.parametrize(("side", "shape"), [(256, (60, 80)), (256, (140, 180)), (512, (350, 450))])
-def test_a_new_white_roof_is_a_building_and_no_cloud(side, shape, noise):
+def test_a_new_white_roof_is_a_building_and_no_cloud(side, shape, white, noise):
     before = four_scenes()[0][:side, :side]
     after, roof = before.copy(), np.zeros(before.shape[:2], bool)
     roof[40:, 40:][: shape[0], : shape[1]] = True
     after[np.roll(roof, (5, 5), (0, 1))] //= 3
-    after[roof] = np.random.default_rng(0).normal(240, noise, (roof.sum(), 1))
+    after[roof] = np.random.default_rng(0).normal(white, noise, (roof.sum(), 1))
     found = Detector.load()(before, after)
     assert found.change[roof].mean() > 0.8
 
@@ -162,29 +176,41 @@ def test_a_prediction_imports_no_training_library_and_misses_none(tmp_path):
     assert "PyTorch" not in done.stderr
 
 
-@pytest.mark.slow
-def test_a_review_goes_straight_into_tune_which_says_whether_it_helped(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def tune_on_review(verdict_of):
     for date, name in enumerate(("a.png", "b.png")):
         write_image(Path(name), np.hstack([generate_scene(np.random.default_rng(seed))[date] for seed in range(3)]))
     quakecd("predict", "a.png", "b.png", "-o", "map.png", "--polygons", "change.geojson")
     content = json.loads(Path("change.geojson").read_text())
     for number, feature in enumerate(content["features"]):
-        feature["properties"]["verdict"] = "accepted" if number % 3 else "rejected"
+        feature["properties"]["verdict"] = verdict_of(number)
     Path("change.geojson").write_text(json.dumps(content))
-    pair = ["--before", "a.png", "--after", "b.png", "--labels", "change.geojson"]
     short = ["stages.traces.steps=2", "stages.traces.crop=64", "stages.traces.optimizer=adamw"]
     short += ["stages.traces.keep_start=false"]
-    said = CliRunner().invoke(app, ["train", "tune", *pair, "-o", "run", *short], catch_exceptions=False)
+    return CliRunner().invoke(app, ["train", "tune", *REVIEW, "-o", "run", *short], catch_exceptions=False)
+
+
+@pytest.mark.slow
+def test_a_review_that_accepts_everything_neither_calibrates_nor_shows_that_tuning_helped(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    said = tune_on_review(lambda number: "accepted")
+    assert "it is not known whether training helped" in said.stdout
+    assert "mark every pixel that they judge" in said.stderr
+    assert not Manifest.read("run").calibrations
+
+
+@pytest.mark.slow
+def test_a_review_goes_straight_into_tune_which_says_whether_it_helped(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    said = tune_on_review(lambda number: "accepted" if number % 3 else "rejected")
     assert "inherits the terms of general" in said.stderr
     assert "on the windows that were held out, F1 in percent" in said.stdout
     buildings, other = Manifest.read("run").calibrations
     assert buildings not in (UNCALIBRATED, Manifest.read(locate("general")).calibrations[0])
     assert other == UNCALIBRATED
     assert buildings(np.zeros(1)) < 0.05  # Though no verdict speaks of the background.
-    scored = json.loads(quakecd("evaluate", *pair, "-o", "report", "--model", "run").stdout)
+    scored = json.loads(quakecd("evaluate", *REVIEW, "-o", "report", "--model", "run").stdout)
     assert (scored["left_out"], scored["methods"][0]["tiles"]["images"]) == (2, 1)
-    refusal = quakecd("train", "nano", *pair, "-o", "nano", status=2)
+    refusal = quakecd("train", "nano", *REVIEW, "-o", "nano", status=2)
     assert "stages.preferences needs labels for whole windows" in refusal.stderr
 
 

@@ -145,6 +145,8 @@ def _gain(stages: list[dict[str, Any]]) -> list[str]:
     if not (scored := [stage for stage in stages if "f1" in stage and "f1" in stage.get("start", {})]):
         is_scored = any(stage.get("start") for stage in stages)
         return [] if is_scored else ["No window was held out, so it is not known whether training helped."]
+    if scored[-1].get("true_change") == 1:  # To mark more could only raise F1.
+        return ["No held-out ground is labelled as unchanged, so it is not known whether training helped."]
     start, end = (round(100 * f1, 2) for f1 in (scored[0]["start"]["f1"], scored[-1]["f1"]))
     if end == start:
         return [f"Training did not help: on the windows that were held out, F1 in percent is still {start:.2f}."]

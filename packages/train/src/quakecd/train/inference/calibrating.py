@@ -123,11 +123,11 @@ def fit_calibrations(
     names: Sequence[str | None] = [target.name for target in settings.targets] or [None]
     curves, report = list(loaded.calibrations or [UNCALIBRATED] * len(names)), []
     for target, both in sorted(halves.items()):
-        pixels, changed = ((counts := both.sum(0)) + unjudged[target]).sum(1)
+        pixels, changed = (counts := both.sum(0)).sum(1)
         if not 0 < changed < pixels:
             raise InputError(
-                f"The validation labels mark {'every' if changed else 'no'} pixel, so they cannot calibrate a model. "
-                "Give data that has both classes."
+                f"The validation labels mark {'every' if changed else 'no'} pixel that they judge, so they cannot "
+                "calibrate a model. Give data that has both classes."
             )
         before, curves[target] = curves[target], Calibration.fit(counts + unjudged[target])
         report.append(
