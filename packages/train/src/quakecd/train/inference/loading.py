@@ -19,11 +19,11 @@ from quakecd.train.policy.policy import Policy
 from quakecd.train.policy.targets import target_index
 from quakecd.train.stages.unfinished import note_on_stage
 
-_FINDS = "It finds buildings built or removed at about 0.5 m a pixel, or with --find any, any change at about 1 m."
+_FINDS = "It finds buildings built or removed at {} m a pixel, or with --find any, any change at about 1 m."
 NOTICES = {
     LEVIR: "Using the levir model. It finds buildings built or removed, in colour imagery of 0.5 m a pixel.",
-    GENERAL: f"Using the general model. {_FINDS}",
-    GENERAL_1: f"Using the general-1 model, which can take cloud for change. {_FINDS}",
+    GENERAL: f"Using the general model. {_FINDS.format('0.2 to 0.5')}",
+    GENERAL_1: f"Using the general-1 model, which can take cloud for change. {_FINDS.format('about 0.5')}",
 }
 
 
@@ -36,8 +36,10 @@ def open_model(
         tell(f"{NOTICES[own]} {loaded.terms}")
     elif loaded.terms:
         origin = next((f" was tuned from the {name} model." for name in TERMS if TERMS[name] == loaded.terms), ":")
-        sizes = loaded.imagery_for(target_index(loaded.policy.settings.targets, None)).working_range
-        expects = f" It works at about {sizes.coarsest:g} m a pixel." if sizes else ""
+        targets = loaded.policy.settings.targets
+        sizes = loaded.imagery_for(default := target_index(targets, None)).working_range
+        subject = f"For {targets[default].name}, it" if len(targets) > 1 else "It"
+        expects = f" {subject} works at about {sizes.coarsest:g} m a pixel." if sizes else ""
         tell(f"{model}{origin} {loaded.terms}{expects}")
     if note := note_on_stage(folder):
         tell(note)
