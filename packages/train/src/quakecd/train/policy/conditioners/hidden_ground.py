@@ -18,7 +18,7 @@ WHITE, GLARE = 250, 50
 HINT = 0.1
 """Overexposed cloud passes this chance of cloud somewhere, and overexposed sand seldom does."""
 ROOF = 0.9
-"""A draft marks more than this share of a white roof, and only parts of a white cloud."""
+"""A draft marks more than this share of a white roof, and usually less of a white cloud."""
 SURE = 5.0
 """The logit that overexposed cloud hides a leaf."""
 
