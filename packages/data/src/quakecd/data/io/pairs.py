@@ -11,7 +11,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 import shapely
-from jaxtyping import Bool, Int, Shaped, UInt8
+from jaxtyping import Bool, Float, Int, Shaped, UInt8
 from rasterio import Affine
 from rasterio.windows import Window
 
@@ -42,6 +42,7 @@ type Finding = Fill | Offset
 """What reading the pixels shows, and the user should hear of."""
 type OnFinding = Callable[[Finding], object]
 type Read = Callable[[Grid], Seen]
+type _Sample = tuple[Float[np.ndarray, "images 3 height width"], Bool[np.ndarray, "height width"]]
 type _ReadDates = Callable[[Grid], list[Pixels]]
 
 
@@ -152,6 +153,12 @@ class Pair:
         """A model that learned from stretched imagery gets that contrast at any depth."""
         return not self.is_8_bit or bool(self.options.trained and self.options.trained.stretched)
 
+    @property
+    def are_alike(self) -> bool:
+        """In depth and in pixel size, so that the dates' values and their detail can be compared."""
+        before, after = (date.grid.resolution or 1 for date in (self.before, self.after))
+        return self.before.is_8_bit == self.after.is_8_bit and math.isclose(before, after, rel_tol=1 / 3)
+
     def read_whole(self, on_finding: OnFinding = lambda finding: None) -> Seen:
         require_readable_size(self.model_grid.shape, self.before.name)
         with self.open(on_finding, quietly) as read:
@@ -204,8 +211,9 @@ class Pair:
                 motions = [~motion, motions[1]] if self.options.labels_on == "after" else [motions[0], motion]
             stretches = [Stretch()] * (3 * self.images)
             if self.is_stretched:
-                surveyed = _survey_stretches(read_dates, self.overlap) if needed != self.overlap else None
-                stretches = surveyed or _measure_stretches(read_dates, self.images, needed, track)
+                surveyed = _survey(read_dates, self.overlap) if needed != self.overlap else None
+                sample = surveyed or _lattice(read_dates, self.images, needed, track)
+                stretches = fit_stretches(*sample, alike=self.are_alike)
 
             def read(grid: Grid) -> Seen:
                 bands, valid = _bands_and_mask(read_dates(grid))
@@ -238,8 +246,8 @@ def _bands_and_mask(
     return [band for date in dates for band in date.values], np.all([date.valid for date in dates], axis=0)
 
 
-def _measure_stretches(read: _ReadDates, images: int, grid: Grid, track: Track) -> list[Stretch]:
-    """On a lattice of the pixels, so that memory does not grow with the scene."""
+def _lattice(read: _ReadDates, images: int, grid: Grid, track: Track) -> _Sample:
+    """Some of the pixels, so that memory does not grow with the scene."""
     blocks, step = list(grid.blocks(*BLOCK)), math.ceil(math.sqrt(math.prod(grid.shape) / SAMPLE))
     shape = [-(-length // step) for length in grid.shape]
     sample, valid = np.zeros((3 * images, *shape), np.float32), np.zeros(shape, bool)
@@ -248,16 +256,16 @@ def _measure_stretches(read: _ReadDates, images: int, grid: Grid, track: Track) 
         lattice = np.s_[-block.row_off % step :: step, -block.col_off % step :: step]
         rows, columns = (slice(-(-start // step), -(-end // step)) for start, end in block.toranges())
         sample[:, rows, columns], valid[rows, columns] = [band[lattice] for band in bands], own[lattice]
-    return fit_stretches(sample.reshape(images, 3, *shape), valid)
+    return sample.reshape(images, 3, *shape), valid
 
 
-def _survey_stretches(read: _ReadDates, grid: Grid) -> list[Stretch] | None:
+def _survey(read: _ReadDates, grid: Grid) -> _Sample | None:
     """For a small area of a URL, from the blocks that registration fetches. The area alone would look harsh."""
     blocks = (_bands_and_mask(read(grid.part(place))) for place in spread_blocks(grid.shape))
     if not (some := list(itertools.islice((block for block in blocks if block[1].any()), BLOCKS))):
         return None
     sample, valid = (np.concatenate(part, axis=-1) for part in zip(*some, strict=True))
-    return fit_stretches(sample.astype(np.float32).reshape(-1, 3, *valid.shape), valid)
+    return sample.astype(np.float32).reshape(-1, 3, *valid.shape), valid
 
 
 def _read_area(aoi: str | Path | Bounds, grid: Grid, first: Date) -> shapely.STRtree:
