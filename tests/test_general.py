@@ -76,8 +76,15 @@ def test_a_command_refuses_a_target_that_the_model_was_not_taught(command, tmp_p
     output = tmp_path / ("maps" if command == "predict" else "page.html")
     refusal = quakecd(command, *inputs, "-o", output, "--find", "ships", status=2).stderr
     assert "not taught to find 'ships'. It finds: buildings, any" in refusal
-    assert all(words in refusal for words in ("general model", "academic use only", "0.5 m", "built or removed"))
+    assert all(words in refusal for words in ("general model", "academic use only", "0.2 to 0.5 m", "built or removed"))
     assert [path.name for path in tmp_path.iterdir()] == ["data"]
+
+
+def test_another_model_of_several_targets_says_which_its_pixel_size_is_for(tmp_path):
+    write_scenes(tmp_path, 1, 0, 64)
+    mine = shutil.copytree(locate("general"), tmp_path / "mine")
+    arguments = tmp_path / "A", tmp_path / "B", "-o", tmp_path / "maps", "--model", mine, "--find", "ships"
+    assert "For buildings, it works at about 0.5 m a pixel." in quakecd("predict", *arguments, status=2).stderr
 
 
 @pytest.mark.slow
@@ -121,10 +128,15 @@ def test_buildings_under_a_thick_cloud_get_no_answer_and_clear_ground_gets_one(f
 
 @pytest.mark.slow
 @pytest.mark.parametrize("find", ["buildings", "any"])
-def test_cloud_that_is_clipped_to_flat_white_gets_no_answer(find):
-    ground, detector = generate_scene(np.random.default_rng(SCENE))[1], Detector.load(find=find)
+@pytest.mark.parametrize(("side", "radius", "centre"), [(256, 70, 128), (512, 200, 256), (512, 170, 420)])
+def test_cloud_that_is_clipped_to_flat_white_gets_no_answer(find, side, radius, centre):
+    ground, detector = four_scenes()[1][:side, :side], Detector.load(find=find)
     billows = ndimage.gaussian_filter(np.random.default_rng(0).normal(size=ground.shape[:2]), 5)
-    depth = 70 - np.hypot(*np.mgrid[-128:128, -128:128]) + 8 * billows / billows.std()
+    depth = (
+        radius
+        - np.hypot(*np.mgrid[:side, :side] - np.reshape([centre, side / 2], (2, 1, 1)))
+        + 8 * billows / billows.std()
+    )
     clouded = (ground + 100 * depth.clip(0)[..., None]).clip(0, 255).astype(np.uint8)
     for found in (detector(ground, clouded), detector(clouded, ground)):
         assert not found.change.any()

@@ -52,6 +52,21 @@ def test_ground_that_some_windows_mark_and_others_hide_is_not_unchanged():
     assert (read()[48:64, 48:112] == 127).all()
 
 
+def test_a_roof_is_known_by_the_windows_that_see_its_outline():
+    class LostWithoutGround(SeesCloud):
+        def __call__(self, pairs, prompts):
+            answer = super().__call__(pairs, prompts)
+            hidden = np.float32(answer.confidence > 0.5) * (answer.confidence.mean((1, 2), keepdims=True) > 0.95)
+            return answer._replace(confidence=answer.confidence * (1 - hidden), hidden=hidden)
+
+    roof = np.pad(np.ones((104, 104), bool), (48, 40))
+    write_dates(100 * roof)
+    predict(LostWithoutGround(), overlap=False)
+    assert (read()[roof] == 127).any()
+    predict(LostWithoutGround(), overlap=True)
+    assert not (read() == 127).any()
+
+
 def test_hiding_change_does_not_raise_a_score():
     predict(SeesCloud())
     with rasterio.open("label.tif", "w", "GTiff", 192, 128, 1, dtype="uint8", **UTM) as raster:

@@ -7,7 +7,7 @@ from scipy import ndimage, special
 import toys
 from quakecd.data.errors import InputError
 from quakecd.train.policy.conditioners import TileOptions
-from quakecd.train.policy.conditioners.hysteresis import hysteresis
+from quakecd.train.policy.conditioners.hysteresis import hysteresis, under_cloud
 from quakecd.train.policy.targets import Target
 from quakecd.train.workflows.recipe import Recipe
 from quakecd.train.workflows.sources import note_unknown_targets
@@ -47,6 +47,17 @@ def test_a_winding_region_is_kept_whole():
     logits = np.where(snake, 0.0, -5)
     logits[0, 0, 0] = 5
     np.testing.assert_array_equal(hysteresis(logits, THRESHOLDS) > 0, snake)
+
+
+@pytest.mark.parametrize("later", [1, -1])
+@pytest.mark.parametrize("built", [1, 0, -1])
+def test_change_at_a_clouds_rim_is_hidden_if_the_cloud_could_have_made_it(later, built):
+    cloud, at_rim, reaching_out, sand = np.zeros((4, 1, 32, 32), bool)
+    cloud[..., :8], at_rim[:, 2:6, 8:11], reaching_out[:, 12:16, 8:14], sand[:, 24:, 24:] = True, True, True, True
+    found, white = np.where(at_rim | reaching_out, 5.0, -5), np.select([cloud, sand], [5.0, 1.0], -5)
+    change, hidden = under_cloud(found, THRESHOLDS, white, np.full_like(found, built), 100.0 * later * cloud)
+    np.testing.assert_array_equal(change > 0, reaching_out | (at_rim & (later == built)))
+    np.testing.assert_array_equal(hidden > 0, cloud | (at_rim & (later != built)))
 
 
 def test_the_decoder_is_shown_each_targets_own():

@@ -16,6 +16,8 @@ type _Lent = tuple[Square, Prediction]
 
 TAPER = 1 / 16
 """The share of a window's side, at each edge, over which its weight rises."""
+ENOUGH_CLEAR, LEAST_WEIGHT = 0.1, 0.1
+"""An answer counts less if under this share of its window is clear: only an outline tells a white roof from cloud."""
 CLOSE_UP_WEIGHT, EDGE_BLUR = 0.4, 4
 """How much close-ups count at a region's edge, and the deviation in pixels with which that falls off.
 
@@ -61,8 +63,9 @@ def _weighted_sum(window: Square, answers: Sequence[_Lent], plane: str) -> Float
     for square, answer in answers:
         (here, (rows, columns)), leaves = window.shared(square), getattr(answer, plane)
         taper, tapered = _taper(len(leaves), square.span)
-        total[here] += tapered[rows] @ leaves @ tapered[columns].T
-        weights[here] += np.outer(taper[rows], taper[columns])
+        weight = 1 if answer.hidden is None else np.clip((1 - answer.hidden.mean()) / ENOUGH_CLEAR, LEAST_WEIGHT, 1)
+        total[here] += weight * tapered[rows] @ leaves @ tapered[columns].T
+        weights[here] += weight * np.outer(taper[rows], taper[columns])
     return sums
 
 

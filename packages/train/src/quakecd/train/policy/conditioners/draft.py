@@ -27,8 +27,7 @@ from quakecd.train.policy.conditioners.base import (
     cover,
     leaf_cross_entropy,
 )
-from quakecd.train.policy.conditioners.hidden_ground import Grey, under_cloud
-from quakecd.train.policy.conditioners.hysteresis import hysteresis
+from quakecd.train.policy.conditioners.hysteresis import hysteresis, under_cloud
 from quakecd.train.policy.conditioners.options import TileOptions
 from quakecd.train.policy.conditioners.tile_features import TileConditioner
 from quakecd.train.policy.prompt import Prompt
@@ -76,8 +75,8 @@ class DraftConditioner(TileConditioner):
         by_target = [self.options.hysteresis.get(target.name, EVEN) for target in self.layout.targets] or [EVEN]
         thresholds = jnp.array(by_target)[jnp.asarray(prompt.target)]
         if self.hidden_head:
-            grey = _grey(jnp.asarray(prompt.images), draft.change.shape[1])
-            change, hidden = under_cloud(draft.change, thresholds, self.hidden_head(tiles), draft.built, grey)
+            brightening = _brightening(jnp.asarray(prompt.images), draft.change.shape[1])
+            change, hidden = under_cloud(draft.change, thresholds, self.hidden_head(tiles), draft.built, brightening)
         else:
             change = hysteresis(draft.change, thresholds) if self.options.hysteresis else draft.change
         return draft._replace(change=change), hidden
@@ -196,9 +195,8 @@ def measurements(
     count = jnp.maximum(changed.sum((1, 2)), 1)[:, None]
     thirds = np.eye(3, dtype=np.float32)[3 * np.arange(side * leaf) // (side * leaf)].reshape(side, leaf, 3).mean(1)
     ninths = jnp.einsum("brc,ri,cj->bij", changed, thirds, thirds).reshape(batch, 9)
-    grey = _grey(images, side)
     built, removed, shift = (
-        (changed * values).sum((1, 2))[:, None] / count for values in (types > 0, types < 0, grey[:, -1] - grey[:, 0])
+        (changed * values).sum((1, 2))[:, None] / count for values in (types > 0, types < 0, _brightening(images, side))
     )
     has_types = built + removed > 0
     parts = [
@@ -212,9 +210,11 @@ def measurements(
     return jnp.concatenate(parts, axis=-1) * leaves.any((1, 2))[:, None]
 
 
-def _grey(images: UInt8[Array, "batch images side side 3"], leaves: int) -> Grey:
+def _brightening(images: UInt8[Array, "batch images side side 3"], leaves: int) -> LeafLogits:
+    """Each leaf's later grey, less its earlier."""
     leaf = images.shape[2] // leaves
-    return images.astype(jnp.float32).reshape(len(images), -1, leaves, leaf, leaves, leaf * 3).mean((3, 5))
+    grey = images.astype(jnp.float32).reshape(len(images), -1, leaves, leaf, leaves, leaf * 3).mean((3, 5))
+    return grey[:, -1] - grey[:, 0]
 
 
 def _steps(values: Float[Array, "batch 1"], edges: np.ndarray, width: float) -> Float[Array, "batch edges"]:
