@@ -10,7 +10,6 @@ from rasterio import Affine, warp
 from rasterio.control import GroundControlPoint
 from rasterio.enums import ColorInterp
 from rasterio.rpc import RPC
-from scipy import ndimage
 
 from quakecd.data.errors import InputError
 from quakecd.data.io.notes import notes_on_imagery, profile_of
@@ -140,37 +139,6 @@ def test_cloud_leaves_the_stretch_of_clear_ground_alone(radius, cloudy):
     names = (write(f"{date}.tif", np.uint16(ground + cover * 6000)) for date, cover in enumerate(covers))
     (before, after, _), plain, clear = read(*names), read(write("a.tif", np.uint16(ground)))[0], sum(covers)[0] == 0
     np.testing.assert_allclose([before[:, clear], after[:, clear]], [plain[:, clear]] * 2, atol=6)
-
-
-BILLOWS = ndimage.gaussian_filter(np.random.default_rng(2).normal(0, 8000, (1, 40, 56)), (0, 5, 5))
-
-
-@pytest.mark.parametrize("clear", [0, 5, 20])
-@pytest.mark.parametrize("later", [1, -1])
-def test_an_overcast_date_is_white_and_its_clear_ground_is_as_in_the_other(clear, later):
-    overcast = np.uint16(np.where(np.arange(56)[None, None] < clear, DEEP, 9000 + BILLOWS))
-    ground, cloud = read(*[write("a.tif", DEEP), write("b.tif", overcast)][::later])[:2][::later]
-    assert (cloud[..., clear:] == 255).all()
-    np.testing.assert_array_equal(cloud[..., :clear], ground[..., :clear])
-    np.testing.assert_array_equal(ground, read("a.tif")[0])
-
-
-@pytest.mark.parametrize(
-    ("before", "after", "place"),
-    [
-        pytest.param(DEEP, DEEP[:, ::-1] + 7000, UTM, id="other ground with an offset"),
-        pytest.param(DEEP, DEEP // 5 + 7000, UTM, id="haze"),
-        pytest.param(DEEP, np.uint16(2000 + BILLOWS).repeat(3, 0), UTM, id="a bare field"),
-        pytest.param(RGB, np.uint16(9000 + BILLOWS / 4).repeat(3, 0), UTM, id="another depth"),
-        pytest.param(
-            DEEP, DEEP[:, :5, :7] + 7000, UTM | {"transform": UTM["transform"] @ Affine.scale(8)}, id="coarser"
-        ),
-    ],
-)
-def test_a_date_that_is_bright_or_smooth_for_another_reason_keeps_its_own_stretch(before, after, place):
-    stretched = read(write("a.tif", before), write("b.tif", after, place))[1]
-    assert stretched.min() == 0
-    assert np.mean(stretched == 255) < 0.05
 
 
 def test_land_beside_a_dark_sea_is_not_taken_for_cloud():

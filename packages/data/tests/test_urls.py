@@ -61,6 +61,15 @@ def test_a_plain_area_of_a_url_is_stretched_as_its_whole_scene_is(tmp_path, serv
     np.testing.assert_array_equal(remote, local)
 
 
+def test_an_overcast_date_at_a_url_is_white(tmp_path, server):
+    rows, columns = np.mgrid[:768, :768]
+    write(tmp_path / "a.tif", np.random.default_rng(0).integers(300, 4000, (768, 768), np.uint16), "COG")
+    write(tmp_path / "b.tif", np.uint16(2000 + 20 * rows + 20 * columns), "COG")
+    aoi = 500_100, 6_649_950, 500_110, 6_649_960
+    pair = Pair.find(f"{server}/a.tif", f"{server}/b.tif", ReadOptions(register=False), aoi)
+    assert (pair.read_whole().images[1] == 255).all()
+
+
 @pytest.mark.parametrize(
     ("source", "shown"),
     [

@@ -154,10 +154,9 @@ class Pair:
         return not self.is_8_bit or bool(self.options.trained and self.options.trained.stretched)
 
     @property
-    def are_alike(self) -> bool:
-        """In depth and in pixel size, so that the dates' values and their detail can be compared."""
-        before, after = (date.grid.resolution or 1 for date in (self.before, self.after))
-        return self.before.is_8_bit == self.after.is_8_bit and math.isclose(before, after, rel_tol=1 / 3)
+    def _coarseness(self) -> int:
+        """How many of the map's pixels one of the coarser date's spans."""
+        return max(1, round((coarser_date(self.dates).grid.resolution or 1) / (self.overlap.resolution or math.inf)))
 
     def read_whole(self, on_finding: OnFinding = lambda finding: None) -> Seen:
         require_readable_size(self.model_grid.shape, self.before.name)
@@ -213,7 +212,7 @@ class Pair:
             if self.is_stretched:
                 surveyed = _survey(read_dates, self.overlap) if needed != self.overlap else None
                 sample = surveyed or _lattice(read_dates, self.images, needed, track)
-                stretches = fit_stretches(*sample, alike=self.are_alike)
+                stretches = fit_stretches(*sample, self._coarseness / (1 if surveyed else _step(needed)))
 
             def read(grid: Grid) -> Seen:
                 bands, valid = _bands_and_mask(read_dates(grid))
@@ -230,8 +229,7 @@ class Pair:
         It depends on the files alone, and not on the area, the options or the model, so every command finds the same.
         """
         before, after = (reader.as_tagged() for reader in readers)
-        finest = max(1, round((coarser_date(self.dates).grid.resolution or 1) / (self.overlap.resolution or math.inf)))
-        shrinks = pyramid(self.overlap.shape, finest, min(before.most_shrink, after.most_shrink))
+        shrinks = pyramid(self.overlap.shape, self._coarseness, min(before.most_shrink, after.most_shrink))
         offset = measure_offset(
             lambda first, second: (before.read(first), after.read(second)), self.overlap, shrinks, self.after.name
         )
@@ -246,9 +244,13 @@ def _bands_and_mask(
     return [band for date in dates for band in date.values], np.all([date.valid for date in dates], axis=0)
 
 
+def _step(grid: Grid) -> int:
+    return math.ceil(math.sqrt(math.prod(grid.shape) / SAMPLE))
+
+
 def _lattice(read: _ReadDates, images: int, grid: Grid, track: Track) -> _Sample:
     """Some of the pixels, so that memory does not grow with the scene."""
-    blocks, step = list(grid.blocks(*BLOCK)), math.ceil(math.sqrt(math.prod(grid.shape) / SAMPLE))
+    blocks, step = list(grid.blocks(*BLOCK)), _step(grid)
     shape = [-(-length // step) for length in grid.shape]
     sample, valid = np.zeros((3 * images, *shape), np.float32), np.zeros(shape, bool)
     for block in track(blocks, len(blocks), "measuring") if len(blocks) > MANY_BLOCKS else blocks:

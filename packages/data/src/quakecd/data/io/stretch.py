@@ -7,6 +7,8 @@ import numpy as np
 from jaxtyping import Bool, Float, Shaped, UInt8
 from scipy import ndimage
 
+from quakecd.data.io.overcast import gaps_if_overcast
+
 PERCENTILES = (2, 98)
 FAR = 1.4
 """Most of a cloud lies above the ground's ninth decile by so many times the range of its deciles."""
@@ -14,8 +16,8 @@ LEAST_CLOUD = 0.005
 """As a share of the pixels. Less hardly moves a percentile."""
 MARGIN = 1 / 16
 """Cloud is looked for this far across, around each pixel, as a share of the scene's side."""
-OVERCAST_DETAIL, OVERCAST_CORRELATION = 1 / 3, 0.5
-"""A cloud deck has under this share of the ground's detail, and is less correlated with it than this."""
+LEAST_GAPS = 0.002
+"""The share of an overcast date that must show ground, for a stretch to be fitted on it."""
 
 
 class Stretch(NamedTuple):
@@ -32,17 +34,21 @@ class Stretch(NamedTuple):
 
 
 def fit_stretches(
-    sample: Float[np.ndarray, "images 3 height width"], valid: Bool[np.ndarray, "height width"], *, alike: bool
+    sample: Float[np.ndarray, "images 3 height width"], valid: Bool[np.ndarray, "height width"], blur: float
 ) -> list[Stretch]:
     """For each date's red, green and blue. All count the same pixels, or equal ground would look different.
 
-    If the dates are `alike` in depth and pixel size, an overcast one takes the other's. Its own would make the cloud's
-    billows look like ground.
+    An overcast date is not stretched by its percentiles, which would make the cloud's billows look like ground.
+    `blur` is the side of the coarser date's pixel, in the sample's.
     """
     if len(sample) == 2 and valid.any():
-        for own, other in (sample, sample[::-1]):
-            if alike and _is_overcast(own, other, valid):
-                return 2 * [_fit(band[valid]) for band in other]
+        for order in (1, -1):
+            own, other = sample[::order]
+            if (gaps := gaps_if_overcast(own, other, valid, blur)) is not None:
+                clear = [_fit(band[valid]) for band in other]
+                seen = (stretch(band) for stretch, band in zip(clear, other, strict=True))
+                cloudy = [_fit_overcast(band, gaps, twin) for band, twin in zip(own, seen, strict=True)]
+                return cloudy + clear if order == 1 else clear + cloudy
         (before, after), cloud = map(_brightness, sample[..., valid]), np.zeros_like(valid)
         cloud[valid] = _cloud(before, after) | _cloud(after, before)
         # A cloud's thin edge is as dim as the ground's brightest, and is known only by where it lies.
@@ -60,24 +66,18 @@ def _fit(values: Float[np.ndarray, "pixels"]) -> Stretch:
     return Stretch(low, high) if low < high else Stretch(values.min().item(), values.max().item())
 
 
-def _is_overcast(
-    own: Float[np.ndarray, "3 height width"],
-    other: Float[np.ndarray, "3 height width"],
-    valid: Bool[np.ndarray, "height width"],
-) -> bool:
-    """Whether most of a date outshines all of the other, and shows nothing of it.
-
-    A larger scale of values makes a date brighter too, but gives it more detail. Haze leaves it correlated.
-    """
-    whites = np.array([_fit(band[valid]).high for band in other])
-    bright = ndimage.binary_erosion(valid & (own > whites[:, None, None]).all(0), np.ones((3, 3)), border_value=1)
-    if bright.sum() <= valid.sum() / 2:
-        return False
-    greys = [np.where(valid, date.mean(0), 0) for date in (own, other)]
-    detail, grounds = (np.median(abs(grey - ndimage.uniform_filter(grey, 3))[bright]) for grey in greys)
-    (variance, covariance), (_, grounds_variance) = np.cov([grey[bright] for grey in greys])
-    is_correlated = covariance > OVERCAST_CORRELATION * math.sqrt(variance * grounds_variance)
-    return bool(detail < OVERCAST_DETAIL * grounds and not is_correlated)
+def _fit_overcast(
+    own: Float[np.ndarray, "height width"],
+    gaps: Bool[np.ndarray, "height width"],
+    seen_in_other: UInt8[np.ndarray, "height width"],
+) -> Stretch:
+    """So that the gaps look as they do in the other date. With too few to go by, all is white."""
+    if gaps.sum() >= LEAST_GAPS * gaps.size:
+        (low, high), (dark, light) = (np.percentile(band[gaps], (25, 75)).tolist() for band in (own, seen_in_other))
+        if low < high and dark < light:
+            gain = (high - low) / (light - dark)
+            return Stretch(low - dark * gain, low + (255 - dark) * gain)
+    return Stretch(-1, 0)
 
 
 def _brightness(date: Float[np.ndarray, "3 pixels"]) -> Float[np.ndarray, "pixels"]:

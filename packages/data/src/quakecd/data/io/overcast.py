@@ -1,0 +1,66 @@
+"""Whether a date is mostly cloud. It is judged by contrast, which needs no scale that the dates share."""
+
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Bool, Float
+from scipy import ndimage
+
+FINEST, COARSEST = 3, 7
+"""Detail is the difference between means over squares of these sides. The smaller removes the sensor's noise."""
+EDGES = 98
+"""The percentile of detail that stands for a date's edges. Contrast is their share of its brightness."""
+MOST_CONTRAST, MOST_OF_GROUND = 0.035, 1 / 4
+"""A cloud deck's contrast is under the first, and under the second times the other date's."""
+NOISE, MOST_OF_RANGE = 0.004, 0.08
+"""Past this contrast, its edges are under this share of its range. Ground with an offset is faint, but not smooth."""
+MOST_CORRELATION = 0.15
+"""Ground under haze is more correlated than this with the other date's detail."""
+GAP_SIDE, GAP_CONTRAST = 15, 0.02
+"""In a gap, detail averages over this share of the brightness, across a square of this side."""
+
+
+class _Layers(NamedTuple):
+    level: Float[np.ndarray, "height width"]
+    detail: Float[np.ndarray, "height width"]
+
+
+def gaps_if_overcast(
+    own: Float[np.ndarray, "3 height width"],
+    other: Float[np.ndarray, "3 height width"],
+    valid: Bool[np.ndarray, "height width"],
+    blur: float,
+) -> Bool[np.ndarray, "height width"] | None:
+    """Where ground shows through, if the brighter half of `own` has no edges and nothing of `other`.
+
+    `blur` is the side of the coarser date's pixel, in these pixels.
+    """
+    finest, coarsest, gap_side = (round(side * max(1, blur / 2)) | 1 for side in (FINEST, COARSEST, GAP_SIDE))
+    inside = ndimage.minimum_filter(valid, finest + coarsest - 1, mode="constant")
+    if inside.sum() < gap_side**2:
+        return None
+    cloud, ground = (_layers(np.where(valid, date, 0).mean(0), finest, coarsest) for date in (own, other))
+    darkest, middle, brightest = np.percentile(cloud.level[inside], (1, 50, 99))
+    deck = inside & (cloud.level >= middle)
+    if middle <= 0 or not _contrast(cloud, deck) < min(
+        MOST_CONTRAST, MOST_OF_GROUND * _contrast(ground, deck), NOISE + MOST_OF_RANGE * (brightest - darkest) / middle
+    ):
+        return None
+    (variance, covariance), (_, grounds_variance) = np.cov(cloud.detail[deck], ground.detail[deck])
+    if covariance > MOST_CORRELATION * np.sqrt(variance * grounds_variance):
+        return None
+    is_textured = ndimage.uniform_filter(abs(cloud.detail) * inside, gap_side) > GAP_CONTRAST * cloud.level
+    # A cloud's rim has detail too, so a gap keeps its distance from anything half as bright.
+    return inside & is_textured & (ndimage.maximum_filter(cloud.level * inside, gap_side) < (darkest + middle) / 2)
+
+
+def _layers(grey: Float[np.ndarray, "height width"], finest: int, coarsest: int) -> _Layers:
+    fine = ndimage.uniform_filter(grey, finest)
+    level = ndimage.uniform_filter(fine, coarsest)
+    return _Layers(level, fine - level)
+
+
+def _contrast(date: _Layers, where: Bool[np.ndarray, "height width"]) -> float:
+    """Zero for values that are not amounts of light, such as decibels."""
+    level = np.median(date.level[where])
+    return float(np.percentile(abs(date.detail[where]), EDGES) / level) if level > 0 else 0

@@ -1,0 +1,96 @@
+import numpy as np
+import pytest
+import rasterio
+from rasterio import Affine
+from scipy import ndimage
+
+from quakecd.data.io.options import ReadOptions
+from quakecd.data.io.pairs import Pair
+
+SIDE = 192
+DEPTHS = {
+    "8-bit": lambda values: np.uint8(values.clip(0, 255).round()),
+    "16-bit": lambda values: np.uint16(values * 8 + 200),
+    "float": lambda values: np.float32(values / 1000),
+}
+
+
+def smooth(seed, sigma):
+    field = ndimage.gaussian_filter(np.random.default_rng(seed).normal(size=(SIDE, SIDE)), sigma)
+    return np.tile(field / field.std(), (3, 1, 1))
+
+
+def town(seed):
+    """Plots of 8 px, each of its own colour."""
+    return np.random.default_rng(seed).uniform(30, 150, (3, SIDE // 8, SIDE // 8)).repeat(8, 1).repeat(8, 2)
+
+
+GRAIN = np.random.default_rng(0).normal(0, 0.5, (3, SIDE, SIDE))
+TOWN, CLOUD = town(1), 220 + 10 * smooth(2, 12) + GRAIN
+
+
+@pytest.fixture
+def read(tmp_path):
+    """Each date is its values, its depth, and how many times coarser its file is."""
+
+    def write(name, values, depth, coarser):
+        side = SIDE // coarser
+        bands = DEPTHS[depth](values.reshape(3, side, coarser, side, coarser).mean((2, 4)))
+        place = {"crs": "EPSG:32633", "transform": Affine(coarser, 0, 500_000, 0, -coarser, 5_000_000)}
+        with rasterio.open(tmp_path / name, "w", width=side, height=side, count=3, dtype=bands.dtype, **place) as file:
+            file.write(bands)
+        return tmp_path / name
+
+    def read(before, after):
+        pair = Pair.find(write("a.tif", *before), write("b.tif", *after), ReadOptions.parse(register=False))
+        return pair.read_whole().images
+
+    return read
+
+
+@pytest.mark.parametrize("order", [1, -1], ids=["later", "earlier"])
+@pytest.mark.parametrize(
+    ("clear", "cloudy"),
+    [
+        (("16-bit", 1), ("16-bit", 1)),
+        (("8-bit", 1), ("16-bit", 1)),
+        (("16-bit", 1), ("8-bit", 1)),
+        (("16-bit", 1), ("float", 1)),
+        (("16-bit", 4), ("16-bit", 1)),
+        (("float", 1), ("8-bit", 4)),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("cloud", [CLOUD, 220 + GRAIN], ids=["billows", "flat"])
+def test_an_overcast_date_is_white_at_any_depth_and_pixel_size(read, cloud, clear, cloudy, order):
+    ground, overcast = read(*[(TOWN, *clear), (cloud, *cloudy)][::order])[::order]
+    assert (overcast == 255).all()
+    assert np.percentile(ground, [1, 99]).tolist() == [0, 255]
+
+
+@pytest.mark.parametrize("width", [40, 64])
+@pytest.mark.parametrize("depths", [("16-bit", "16-bit"), ("8-bit", "16-bit"), ("16-bit", "float")], ids=str)
+def test_a_gap_in_an_overcast_date_looks_as_it_does_in_the_other(read, depths, width):
+    cover = ((np.arange(SIDE) - width) / 16).clip(0, 1)
+    cloudy = TOWN + cover * (3 * CLOUD - TOWN)
+    ground, overcast = read((TOWN, depths[0], 1), (cloudy, depths[1], 1))
+    assert (overcast[:, width + 16 :] == 255).all()
+    np.testing.assert_allclose(overcast[:, :width], ground[:, :width].astype(int), atol=6)
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "coarser"),
+    [
+        pytest.param(TOWN, town(3) + 2000, 1, id="other ground with an offset"),
+        pytest.param(TOWN, TOWN / 50 + CLOUD, 1, id="haze"),
+        pytest.param(TOWN, 120 + 8 * smooth(3, 1) + 20 * smooth(4, 12), 1, id="a bare field"),
+        pytest.param(TOWN, 90 + 12 * smooth(3, 6), 8, id="a coarser date"),
+        pytest.param(220 + GRAIN[:, ::-1], CLOUD, 1, id="no ground in either"),
+        pytest.param(TOWN, town(3) - 5000, 1, id="values below zero"),
+        pytest.param(3 * TOWN - 150, np.linspace(0, 200, SIDE) + 8 * smooth(3, 1), 1, id="a field on a slope"),
+    ],
+)
+def test_a_date_that_is_faint_or_smooth_for_another_reason_keeps_its_own_stretch(read, before, after, coarser):
+    for stretched in read((before, "float", 1), (after, "float", coarser)):
+        assert 0.01 < np.mean(stretched == 0) < 0.05
+        assert 0.01 < np.mean(stretched == 255) < 0.05
