@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import rasterio
 from scipy import ndimage
 from typer.testing import CliRunner
 
@@ -141,6 +142,20 @@ def test_cloud_that_is_clipped_to_flat_white_gets_no_answer(find, side, radius, 
     for found in (detector(ground, clouded), detector(clouded, ground)):
         assert not found.change.any()
         assert found.answered[ndimage.distance_transform_edt(depth > 2) > 8].mean() < 0.02  # Less a leaf at its rim.
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("slant", [0, 0.4])
+def test_an_overcast_date_gets_no_answer_up_to_the_edge_of_its_imagery(tmp_path, order, slant):
+    ground, (rows, columns) = four_scenes()[1][:344, :344].transpose(2, 0, 1).clip(1), np.indices((344, 344))
+    cloud = np.tile(2400 + 100 * np.sin(rows / 40) * np.sin(columns / 30), (3, 1, 1))
+    dates = {tmp_path / "clear.tif": ground, tmp_path / "overcast.tif": cloud.astype(np.uint16)}
+    place = {"crs": "EPSG:32633", "transform": rasterio.Affine(0.5, 0, 500_000, 0, -0.5, 5_000_000)}
+    for name, bands in dates.items():
+        with rasterio.open(name, "w", "GTiff", 344, 344, 3, dtype=bands.dtype, nodata=0, **place) as file:
+            file.write(bands * (rows >= slant * columns))
+    assert not Detector.load()(*[*dates][::order]).answered.any()
 
 
 @pytest.mark.slow

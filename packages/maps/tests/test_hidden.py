@@ -67,6 +67,20 @@ def test_a_roof_is_known_by_the_windows_that_see_its_outline():
     assert not (read() == 127).any()
 
 
+@pytest.mark.parametrize("overlap", [False, True])
+def test_cloud_that_the_scenes_edge_cuts_is_no_roof(overlap):
+    class MisledByBlack(SeesCloud):
+        def __call__(self, pairs, prompts):
+            answer = super().__call__(pairs, prompts)
+            return answer._replace(hidden=answer.hidden * pairs.all((1, 2, 3, 4))[:, None, None])
+
+    write_dates(np.pad(np.full((40, 84), 120), [(0, 60), (0, 0)]) + np.pad(np.full((20, 12), 80), [(80, 0), (72, 0)]))
+    predict(MisledByBlack(), overlap=overlap)
+    assert (read()[:36] == 127).all()
+    assert (read()[82:, 74:] == 255).all()  # A roof there stays one.
+    assert not read()[48:76].any()
+
+
 def test_hiding_change_does_not_raise_a_score():
     predict(SeesCloud())
     with rasterio.open("label.tif", "w", "GTiff", 192, 128, 1, dtype="uint8", **UTM) as raster:

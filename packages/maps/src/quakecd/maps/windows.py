@@ -13,8 +13,9 @@ from quakecd.data.io.options import ImageryProfile, ReadOptions
 from quakecd.data.io.review_settings import ReviewSettings
 from quakecd.maps.blending import blended
 from quakecd.maps.calibration import Calibration
+from quakecd.maps.cut_cloud import may_cut_cloud, mirrored, with_cloud_of
 from quakecd.maps.overlap import with_shifted_windows
-from quakecd.maps.prediction import Prediction, SceneWindow, Window, upsampled
+from quakecd.maps.prediction import Images, Prediction, SceneWindow, Window, upsampled
 
 MOST_WAITING = 4
 """In batches. Windows that need no answer wait behind those that do, and would fill the memory."""
@@ -138,11 +139,17 @@ def _answered(model: Model, windows: Iterable[SceneWindow[Any]]) -> Iterator[Sce
 
 
 def _with_answers(model: Model, windows: list[SceneWindow[Any]], asked: Sequence[int]) -> list[SceneWindow[Any]]:
-    if asked:
-        answers = model(np.stack([windows[at].window.seen[0] for at in asked]), [windows[at].prompt for at in asked])
-        for index, at in enumerate(asked):
-            windows[at] = windows[at]._replace(answer=answers.at(index))
-    return windows
+    def ask(images: dict[int, Images]) -> dict[int, Prediction]:
+        if not images:
+            return {}
+        answers = model(np.stack([*images.values()]), [windows[at].prompt for at in images])
+        return {at: answers.at(index) for index, at in enumerate(images)}
+
+    seen = {at: windows[at].window.seen for at in asked}
+    answers = ask({at: images for at, (images, _) in seen.items()})
+    cut = [at for at, answer in answers.items() if answer.hidden is not None and may_cut_cloud(*seen[at])]
+    answers |= {at: with_cloud_of(it, answers[at]) for at, it in ask({at: mirrored(*seen[at]) for at in cut}).items()}
+    return [each._replace(answer=answers.get(at, each.answer)) for at, each in enumerate(windows)]
 
 
 def _finished(answer: Prediction, window: Window, model: Model, options: MaskOptions) -> Prediction:
