@@ -4,6 +4,7 @@ import rasterio
 from rasterio import Affine
 from scipy import ndimage
 
+from quakecd.data.io.notes import notes_on_findings
 from quakecd.data.io.options import ReadOptions
 from quakecd.data.io.pairs import Pair
 
@@ -34,16 +35,16 @@ def read(tmp_path):
     """Each date is its values, its depth, and how many times coarser its file is."""
 
     def write(name, values, depth, coarser):
-        side = SIDE // coarser
+        side = len(values[0]) // coarser
         bands = DEPTHS[depth](values.reshape(3, side, coarser, side, coarser).mean((2, 4)))
         place = {"crs": "EPSG:32633", "transform": Affine(coarser, 0, 500_000, 0, -coarser, 5_000_000)}
         with rasterio.open(tmp_path / name, "w", width=side, height=side, count=3, dtype=bands.dtype, **place) as file:
             file.write(bands)
         return tmp_path / name
 
-    def read(before, after):
+    def read(before, after, on_finding=lambda finding: None):
         pair = Pair.find(write("a.tif", *before), write("b.tif", *after), ReadOptions.parse(register=False))
-        return pair.read_whole().images
+        return pair.read_whole(on_finding).images
 
     return read
 
@@ -68,6 +69,29 @@ def test_an_overcast_date_is_white_at_any_depth_and_pixel_size(read, cloud, clea
     assert np.percentile(ground, [1, 99]).tolist() == [0, 255]
 
 
+@pytest.mark.parametrize(("order", "name"), [(1, "b.tif"), (-1, "a.tif")])
+def test_a_warning_names_the_overcast_date(read, order, name):
+    read(*[(TOWN, "8-bit", 1), (CLOUD, "16-bit", 1)][::order], (findings := []).append)
+    [warning] = notes_on_findings(findings)
+    assert f"{name} looks overcast" in warning
+
+
+def test_the_edges_of_missing_imagery_are_not_the_clouds(read):
+    missing = np.indices((SIDE, SIDE)).sum(0) % 64 < 8
+    _, overcast = read((TOWN, "float", 1), (np.where(missing, np.nan, CLOUD), "float", 1))
+    assert (overcast[~missing] == 255).all()
+
+
+def test_an_overcast_date_is_found_in_a_sample_of_a_large_scene(read, monkeypatch):
+    monkeypatch.setattr("quakecd.data.io.pairs.SAMPLE", (SIDE // 2) ** 2)
+    assert (read((TOWN, "16-bit", 2), (CLOUD, "16-bit", 1))[1] == 255).all()
+
+
+def test_a_chip_too_small_to_judge_keeps_its_own_stretch(read):
+    _, chip = read((TOWN[:, :8, :8], "float", 1), (CLOUD[:, :8, :8], "float", 1))
+    assert chip.min() == 0
+
+
 @pytest.mark.parametrize("width", [40, 64])
 @pytest.mark.parametrize("depths", [("16-bit", "16-bit"), ("8-bit", "16-bit"), ("16-bit", "float")], ids=str)
 def test_a_gap_in_an_overcast_date_looks_as_it_does_in_the_other(read, depths, width):
@@ -84,6 +108,7 @@ def test_a_gap_in_an_overcast_date_looks_as_it_does_in_the_other(read, depths, w
         pytest.param(TOWN, town(3) + 2000, 1, id="other ground with an offset"),
         pytest.param(TOWN, TOWN / 50 + CLOUD, 1, id="haze"),
         pytest.param(TOWN, 120 + 8 * smooth(3, 1) + 20 * smooth(4, 12), 1, id="a bare field"),
+        pytest.param(TOWN, 220 + 10 * np.stack([smooth(seed, 4)[0] for seed in range(3)]), 1, id="coloured fields"),
         pytest.param(TOWN, 90 + 12 * smooth(3, 6), 8, id="a coarser date"),
         pytest.param(220 + GRAIN[:, ::-1], CLOUD, 1, id="no ground in either"),
         pytest.param(TOWN, town(3) - 5000, 1, id="values below zero"),

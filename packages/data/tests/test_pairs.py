@@ -147,6 +147,15 @@ def test_land_beside_a_dark_sea_is_not_taken_for_cloud():
     assert max(np.mean(before == 255), np.mean(after == 255)) < 0.03
 
 
+@pytest.mark.parametrize("order", [1, -1])
+def test_nor_is_it_when_the_sea_is_turbid_in_the_other_date(order):
+    rng, is_sea = np.random.default_rng(0), np.arange(200)[None, None] >= 80
+    lands, ripples = rng.normal(1000, 200, (2, 3, 160, 200)), rng.normal(0, 30, (2, 3, 160, 200))
+    dates = np.uint16(np.where(is_sea, np.reshape([200, 1100], (2, 1, 1, 1)) + ripples, lands))
+    *images, _ = read(*(write(f"{number}.tif", date) for number, date in enumerate(dates[::order])))
+    assert all(np.mean(image[..., :80] % 255 == 0) < 0.15 for image in images)
+
+
 @pytest.mark.parametrize("opaque", [np.uint8(1), np.uint8(100), np.uint16(2047), np.uint16(65535), np.float32(1)])
 def test_alpha_hides_a_hole_whatever_its_opaque_value(opaque):
     bands = np.concatenate([RGB.astype(opaque.dtype), ~HOLE[None] * opaque])

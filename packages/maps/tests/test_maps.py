@@ -407,6 +407,13 @@ def test_fill_is_not_change_and_is_reported():
     np.testing.assert_array_equal(read()[0].filled(), np.where(np.arange(150) < 110, 255 * CHANGE, 127))
 
 
+def test_a_date_that_is_white_all_over_is_refused_with_the_cause():
+    write_dates()
+    write("after.tif", np.full_like(CHANGE, 255, int))
+    with pytest.raises(InputError, match=r"255 in after\.tif is taken for fill"):
+        predict()
+
+
 def test_geojson_of_a_sites_own_coordinates_stays_in_them():
     write_dates(place=UTM | {"crs": 'LOCAL_CS["site",UNIT["metre",1]]'})
     assert "in its own coordinates" in predict(polygons=Path("change.geojson"))["notes"][-1]

@@ -127,7 +127,7 @@ def predict_files(
             result = summarise(scenes)
             if not any(count for status, count in result["windows"].items() if status != NO_IMAGERY):
                 cause = f"{before} and {after} have no pixel with imagery in common" if after else f"{before} is empty"
-                raise InputError(f"{cause}. Check the nodata values.")
+                raise InputError(" ".join([f"{cause}. Check the nodata values.", *result["notes"]]))
             judged = [review.carried_to(it, features, settings) for it in scenes] if review and features else scenes
             result["verdicts"] = review.counts() if review else None
             result["notes"] += [review.in_words()] if review else []

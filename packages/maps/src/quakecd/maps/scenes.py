@@ -19,6 +19,7 @@ from quakecd.data.errors import InputError, listing
 from quakecd.data.io.files import staged
 from quakecd.data.io.fill import Fill
 from quakecd.data.io.grids import Grid
+from quakecd.data.io.overcast import Overcast
 from quakecd.data.io.pairs import Cutout, Finding, Pair
 from quakecd.data.io.rasters import files_read_by
 from quakecd.data.io.registration import Offset, UnevenOffsetError
@@ -34,7 +35,7 @@ NO_IMAGERY = "NO_IMAGERY"
 STATUSES = (*(status.name for status in Status), NO_IMAGERY)
 _MAP, _TRACES, _FEATURES, _SUMMARY = "map", "traces.jsonl", "features.jsonl", "summary.json"
 _CONFIDENCE, _REVISED = "confidence.tif", "revised.jsonl"
-_FINDINGS: dict[str, type[Finding]] = {each.__name__: each for each in (Fill, Offset)}
+_FINDINGS: dict[str, type[Finding]] = {each.__name__: each for each in (Fill, Offset, Overcast)}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

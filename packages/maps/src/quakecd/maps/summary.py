@@ -30,8 +30,8 @@ def summarise(scenes: Sequence[Scene]) -> dict[str, Any]:
         share, name = max(swamped)
         others = f", and over {TOO_MUCH:.0%} of {len(swamped) - 1} more map(s)" if len(swamped) > 1 else ""
         notes.append(
-            f"warning: {share:.0%} of {name} is marked as change{others}. Cloud, snow, season or an offset is the "
-            "likelier cause of so much. Look at the dates before you trust it."
+            f"warning: {share:.0%} of the answered ground in {name} is marked as change{others}. Cloud, snow, season "
+            "or an offset is the likelier cause of so much. Look at the dates before you trust it."
         )
     if clouded:
         share, name = max(clouded)
@@ -64,7 +64,9 @@ def in_words(summary: dict[str, Any]) -> str:
     if not summary["hidden"]["pixels"]:
         return _found_in_words(summary)
     hidden = f"Cloud hides {_size(summary['hidden'])}, where the map has no answer."
-    return f"{_found_in_words(summary)} {hidden}" if summary["regions"] else f"{hidden} Nothing was found elsewhere."
+    if summary["regions"]:
+        return f"{_found_in_words(summary)} {hidden}"
+    return f"{hidden} No region was found outside it."
 
 
 def _size(of: dict[str, Any]) -> str:

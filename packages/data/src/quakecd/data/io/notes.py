@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from quakecd.data.io.fill import Fill
 from quakecd.data.io.options import ImageryProfile, PixelRange
+from quakecd.data.io.overcast import Overcast
 from quakecd.data.io.pairs import Finding, Pair
 from quakecd.data.io.registration import Offset
 from quakecd.data.io.resampling import CLOSE, coarser_date, finer_date
@@ -60,6 +61,12 @@ def notes_on_imagery(pairs: Sequence[Pair]) -> Iterator[str]:
 def notes_on_findings(findings: Sequence[Finding]) -> Iterator[str]:
     yield from _notes_on_fill([each for each in findings if isinstance(each, Fill)])
     yield from _notes_on_offsets([each for each in findings if isinstance(each, Offset)])
+    if overcast := [each.file for each in findings if isinstance(each, Overcast)]:
+        others = f" So do {len(overcast) - 1} more file(s)." if len(overcast) > 1 else ""
+        yield (
+            f"warning: {overcast[0]} looks overcast, as its brighter half has no edges.{others} It is stretched for "
+            "the ground in its gaps, and the rest is white. If it is clear, scale both dates to 8 bits yourself."
+        )
 
 
 def _notes_on_offsets(offsets: Sequence[Offset]) -> Iterator[str]:

@@ -1,5 +1,6 @@
 """Whether a date is mostly cloud. It is judged by contrast, which needs no scale that the dates share."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -12,12 +13,22 @@ EDGES = 98
 """The percentile of detail that stands for a date's edges. Contrast is their share of its brightness."""
 MOST_CONTRAST, MOST_OF_GROUND = 0.035, 1 / 4
 """A cloud deck's contrast is under the first, and under the second times the other date's."""
-NOISE, MOST_OF_RANGE = 0.004, 0.08
-"""Past this contrast, its edges are under this share of its range. Ground with an offset is faint, but not smooth."""
+NOISE = 0.004
+"""The contrast of a sensor's noise. The next two limits hold only for a date with more."""
+MOST_OF_RANGE = 0.08
+"""A deck's edges are under this share of its date's range. Ground with an offset is faint, but not smooth."""
+MOST_COLOUR = 1 / 8
+"""Cloud is lighter or darker in all bands at once. At most this share of its variation is of another kind."""
 MOST_CORRELATION = 0.15
 """Ground under haze is more correlated than this with the other date's detail."""
 GAP_SIDE, GAP_CONTRAST = 15, 0.02
 """In a gap, detail averages over this share of the brightness, across a square of this side."""
+
+
+class Overcast(NamedTuple):
+    """A date that was taken for overcast, to be reported."""
+
+    file: str
 
 
 class _Layers(NamedTuple):
@@ -35,6 +46,7 @@ def gaps_if_overcast(
 
     `blur` is the side of the coarser date's pixel, in these pixels.
     """
+    # Up to two pixels of blur leave edges within the smallest square. Beyond that, the squares grow with it.
     finest, coarsest, gap_side = (round(side * max(1, blur / 2)) | 1 for side in (FINEST, COARSEST, GAP_SIDE))
     inside = ndimage.minimum_filter(valid, finest + coarsest - 1, mode="constant")
     if inside.sum() < gap_side**2:
@@ -42,9 +54,12 @@ def gaps_if_overcast(
     cloud, ground = (_layers(np.where(valid, date, 0).mean(0), finest, coarsest) for date in (own, other))
     darkest, middle, brightest = np.percentile(cloud.level[inside], (1, 50, 99))
     deck = inside & (cloud.level >= middle)
-    if middle <= 0 or not _contrast(cloud, deck) < min(
-        MOST_CONTRAST, MOST_OF_GROUND * _contrast(ground, deck), NOISE + MOST_OF_RANGE * (brightest - darkest) / middle
-    ):
+    contrast = _contrast(cloud, deck)
+    if middle <= 0 or not contrast < min(MOST_CONTRAST, MOST_OF_GROUND * _contrast(ground, deck)):
+        return None
+    if contrast > NOISE + MOST_OF_RANGE * (brightest - darkest) / middle:
+        return None
+    if contrast > NOISE and _colour(np.where(valid, own, 0), deck, coarsest) > MOST_COLOUR:
         return None
     (variance, covariance), (_, grounds_variance) = np.cov(cloud.detail[deck], ground.detail[deck])
     if covariance > MOST_CORRELATION * np.sqrt(variance * grounds_variance):
@@ -64,3 +79,10 @@ def _contrast(date: _Layers, where: Bool[np.ndarray, "height width"]) -> float:
     """Zero for values that are not amounts of light, such as decibels."""
     level = np.median(date.level[where])
     return float(np.percentile(abs(date.detail[where]), EDGES) / level) if level > 0 else 0
+
+
+def _colour(date: Float[np.ndarray, "3 height width"], where: Bool[np.ndarray, "height width"], side: int) -> float:
+    """The deviation off the first principal axis of the standardised bands, so no gain or offset changes it."""
+    bands = ndimage.uniform_filter(date, (1, side, side))[:, where].astype(np.float64)
+    bands = (bands - bands.mean(1, keepdims=True)) / bands.std(1, keepdims=True).clip(1e-30)
+    return math.sqrt(max(np.linalg.eigvalsh(np.cov(bands))[:2].sum() / 3, 0))

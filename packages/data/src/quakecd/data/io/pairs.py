@@ -23,6 +23,7 @@ from quakecd.data.io.grids import Grid, in_one_space
 from quakecd.data.io.identity import imagery_id
 from quakecd.data.io.names import is_remote
 from quakecd.data.io.options import AS_IS, ReadOptions
+from quakecd.data.io.overcast import Overcast
 from quakecd.data.io.polygons import burn, read_polygons
 from quakecd.data.io.rasters import require_readable_size
 from quakecd.data.io.registration import BLOCKS, Offset, measure_offset, pyramid, spread_blocks
@@ -38,7 +39,7 @@ MANY_BLOCKS = 16
 """A pass over fewer is too brief for a progress bar."""
 
 type Bounds = Sequence[float]
-type Finding = Fill | Offset
+type Finding = Fill | Offset | Overcast
 """What reading the pixels shows, and the user should hear of."""
 type OnFinding = Callable[[Finding], object]
 type Read = Callable[[Grid], Seen]
@@ -212,7 +213,9 @@ class Pair:
             if self.is_stretched:
                 surveyed = _survey(read_dates, self.overlap) if needed != self.overlap else None
                 sample = surveyed or _lattice(read_dates, self.images, needed, track)
-                stretches = fit_stretches(*sample, self._coarseness / (1 if surveyed else _step(needed)))
+                stretches, overcast = fit_stretches(*sample, self._coarseness / (1 if surveyed else _step(needed)))
+                if overcast is not None:
+                    on_finding(Overcast(self.dates[overcast].name))
 
             def read(grid: Grid) -> Seen:
                 bands, valid = _bands_and_mask(read_dates(grid))

@@ -1,0 +1,74 @@
+"""The ground that a stretch is fitted on: that which is under cloud in neither date."""
+
+import math
+
+import numpy as np
+from jaxtyping import Bool, Float
+from scipy import ndimage
+
+FAR = 1.4
+"""Most of a cloud lies above the ground's ninth decile by so many times the range of its deciles."""
+LEAST_CLOUD = 0.005
+"""As a share of the pixels. Less hardly moves a percentile."""
+MARGIN = 1 / 16
+"""Cloud is looked for this far across, around each pixel, as a share of the scene's side."""
+TEXTURE_SIDE = 15
+"""In pixels. Texture is the mean detail over a square of this side."""
+
+type _Values = Float[np.ndarray, "pixels"]
+
+
+def clear_ground(
+    sample: Float[np.ndarray, "2 3 height width"], valid: Bool[np.ndarray, "height width"]
+) -> Bool[np.ndarray, "height width"]:
+    """Cloud is left out only as long as a tenth of the imagery remains."""
+    (before, after), cloud = map(_brightness, sample[..., valid]), np.zeros_like(valid)
+    textures = [_texture(date, valid) for date in sample]
+    cloud[valid] = _cloud(before, after, textures) | _cloud(after, before, textures)
+    # A cloud's thin edge is as dim as the ground's brightest, and is known only by where it lies.
+    nearby = ndimage.uniform_filter(cloud.astype(np.float32), round(MARGIN * math.sqrt(valid.sum())) + 1) > 0.05
+    return next((it for it in (valid & ~cloud & ~nearby, valid & ~cloud) if it.sum() > valid.sum() / 10), valid)
+
+
+def _brightness(date: Float[np.ndarray, "3 pixels"]) -> _Values:
+    """That of a pixel's dimmest band, since cloud is bright in all. Each is scaled by its darker half."""
+    low, middle = np.percentile(date, (2, 50), axis=1, keepdims=True)
+    return ((date - middle) / np.where(middle > low, middle - low, 1)).min(0)
+
+
+def _texture(date: Float[np.ndarray, "3 height width"], valid: Bool[np.ndarray, "height width"]) -> _Values:
+    grey = np.where(valid, date, 0).mean(0)
+    detail = abs(grey - ndimage.uniform_filter(grey, 3)) * ndimage.minimum_filter(valid, 3)
+    return ndimage.uniform_filter(detail, TEXTURE_SIDE)[valid]
+
+
+def _cloud(own: _Values, other: _Values, textures: list[_Values]) -> Bool[np.ndarray, "pixels"]:
+    """Pixels far brighter than the rest of their date, unless they are land beside a dark sea.
+
+    Cloud, snow and glint come and go. Land is the other date's brightest too or, if the sea is turbid then, has the
+    most texture in both. The rest grows from the darker half, to take in whatever lies above its ninth decile by less
+    than the range of its deciles.
+    """
+
+    def is_land(some: Bool[np.ndarray, "pixels"]) -> bool:
+        return _are_highest(some, other) or all(_are_highest(some, texture) for texture in textures)
+
+    ordered = np.sort(own)
+    count = len(own) // 2 + 1
+    while count < (1 - LEAST_CLOUD) * len(own):
+        low, high = (ordered[count * percent // 100] for percent in (10, 90))
+        if (reach := int(np.searchsorted(ordered, high + (high - low), "right"))) > count:
+            count = reach
+            continue
+        bright, count = own > ordered[count - 1], (count + len(own) + 1) // 2
+        far = high + FAR * (high - low)
+        if low < high and ordered[count - 1] > far and bright.any() and not is_land(bright):
+            above_white_roofs = max(far, high + (ordered[count - 1] - high) / 3)
+            return bright & (own > above_white_roofs)
+    return np.zeros(len(own), bool)
+
+
+def _are_highest(some: Bool[np.ndarray, "pixels"], values: _Values) -> bool:
+    """Whether they agree with as many of the highest values, by a Cohen's kappa of a half or more."""
+    share = some.mean()
+    return bool(np.mean(values[some] >= np.quantile(values, 1 - share)) >= (1 + share) / 2)
