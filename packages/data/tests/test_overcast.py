@@ -17,7 +17,7 @@ DEPTHS = {
 
 
 def smooth(seed, sigma):
-    field = ndimage.gaussian_filter(np.random.default_rng(seed).normal(size=(SIDE, SIDE)), sigma)
+    field = ndimage.gaussian_filter(np.random.default_rng(seed).normal(size=(SIDE, SIDE)), sigma, mode="wrap")
     return np.tile(field / field.std(), (3, 1, 1))
 
 
@@ -82,9 +82,29 @@ def test_the_edges_of_missing_imagery_are_not_the_clouds(read):
     assert (overcast[~missing] == 255).all()
 
 
-def test_an_overcast_date_is_found_in_a_sample_of_a_large_scene(read, monkeypatch):
-    monkeypatch.setattr("quakecd.data.io.pairs.SAMPLE", (SIDE // 2) ** 2)
-    assert (read((TOWN, "16-bit", 2), (CLOUD, "16-bit", 1))[1] == 255).all()
+@pytest.mark.parametrize("coarser", [1, 4])
+def test_the_verdict_does_not_depend_on_the_scenes_size(read, monkeypatch, coarser):
+    monkeypatch.setattr("quakecd.data.io.samples.SAMPLE", SIDE**2)
+    ground, cloud, field = (np.tile(it, (6, 6)) for it in (TOWN, CLOUD, 120 + 8 * smooth(3, 1)))
+    assert (read((ground, "16-bit", coarser), (cloud, "16-bit", 1))[1] == 255).all()
+    assert np.mean(read((ground, "16-bit", 1), (field, "16-bit", 1))[1] == 255) < 0.05
+
+
+@pytest.mark.parametrize("depth", ["8-bit", "16-bit"])
+def test_a_deck_that_saturates_one_band_is_overcast(read, depth):
+    deck = (CLOUD + 2 * smooth(5, 2) + [[[0]], [[8]], [[30]]]).clip(0, 255)
+    assert (read((TOWN, "float", 1), (deck, depth, 1))[1] == 255).all()
+
+
+def test_so_is_a_tinted_deck_that_outshines_the_ground(read):
+    tint = 1 + 0.02 * np.stack([smooth(seed, 20)[0] for seed in range(3)])
+    assert (read((TOWN, "16-bit", 1), (2 * tint * (CLOUD + smooth(5, 2)), "16-bit", 1))[1] == 255).all()
+
+
+def test_cloud_in_the_other_date_stays_out_of_its_stretch(read):
+    cover = ((40 - np.hypot(*np.indices((SIDE, SIDE)) - 96)) / 6).clip(0, 1)
+    plain, clouded = (read((it, "16-bit", 1), (CLOUD, "16-bit", 1))[0] for it in (TOWN, TOWN + cover * (700 - TOWN)))
+    np.testing.assert_allclose(clouded[cover == 0], plain[cover == 0].astype(int), atol=6)
 
 
 def test_a_chip_too_small_to_judge_keeps_its_own_stretch(read):
@@ -92,7 +112,7 @@ def test_a_chip_too_small_to_judge_keeps_its_own_stretch(read):
     assert chip.min() == 0
 
 
-@pytest.mark.parametrize("width", [40, 64])
+@pytest.mark.parametrize("width", [24, 40, 64])
 @pytest.mark.parametrize("depths", [("16-bit", "16-bit"), ("8-bit", "16-bit"), ("16-bit", "float")], ids=str)
 def test_a_gap_in_an_overcast_date_looks_as_it_does_in_the_other(read, depths, width):
     cover = ((np.arange(SIDE) - width) / 16).clip(0, 1)

@@ -126,7 +126,7 @@ def test_a_stretch_is_that_of_the_whole_scene():
 
 def test_a_stretch_from_a_sample_is_close(monkeypatch):
     ramp = write("a.tif", np.linspace(1, 2, 300 * 4200, dtype=np.float32).reshape(1, 4200, 300).mT.copy())
-    monkeypatch.setattr("quakecd.data.io.pairs.SAMPLE", 150_000)
+    monkeypatch.setattr("quakecd.data.io.samples.SAMPLE", 150_000)
     assert read(ramp)[0][0, 150, [70, 2100, 4130]].tolist() == [0, 128, 255]
 
 

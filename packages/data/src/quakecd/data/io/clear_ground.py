@@ -19,12 +19,13 @@ type _Values = Float[np.ndarray, "pixels"]
 
 
 def clear_ground(
-    sample: Float[np.ndarray, "2 3 height width"], valid: Bool[np.ndarray, "height width"]
+    sample: Float[np.ndarray, "dates 3 height width"], valid: Bool[np.ndarray, "height width"]
 ) -> Bool[np.ndarray, "height width"]:
     """Cloud is left out only as long as a tenth of the imagery remains."""
-    (before, after), cloud = map(_brightness, sample[..., valid]), np.zeros_like(valid)
+    dates, cloud = [*map(_brightness, sample[..., valid])], np.zeros_like(valid)
     textures = [_texture(date, valid) for date in sample]
-    cloud[valid] = _cloud(before, after, textures) | _cloud(after, before, textures)
+    for own in dates:
+        cloud[valid] |= _cloud(own, [other for other in dates if other is not own], textures)
     # A cloud's thin edge is as dim as the ground's brightest, and is known only by where it lies.
     nearby = ndimage.uniform_filter(cloud.astype(np.float32), round(MARGIN * math.sqrt(valid.sum())) + 1) > 0.05
     return next((it for it in (valid & ~cloud & ~nearby, valid & ~cloud) if it.sum() > valid.sum() / 10), valid)
@@ -42,16 +43,16 @@ def _texture(date: Float[np.ndarray, "3 height width"], valid: Bool[np.ndarray, 
     return ndimage.uniform_filter(detail, TEXTURE_SIDE)[valid]
 
 
-def _cloud(own: _Values, other: _Values, textures: list[_Values]) -> Bool[np.ndarray, "pixels"]:
+def _cloud(own: _Values, others: list[_Values], textures: list[_Values]) -> Bool[np.ndarray, "pixels"]:
     """Pixels far brighter than the rest of their date, unless they are land beside a dark sea.
 
     Cloud, snow and glint come and go. Land is the other date's brightest too or, if the sea is turbid then, has the
-    most texture in both. The rest grows from the darker half, to take in whatever lies above its ninth decile by less
+    most texture in each. The rest grows from the darker half, to take in whatever lies above its ninth decile by less
     than the range of its deciles.
     """
 
     def is_land(some: Bool[np.ndarray, "pixels"]) -> bool:
-        return _are_highest(some, other) or all(_are_highest(some, texture) for texture in textures)
+        return any(_are_highest(some, it) for it in others) or all(_are_highest(some, it) for it in textures)
 
     ordered = np.sort(own)
     count = len(own) // 2 + 1

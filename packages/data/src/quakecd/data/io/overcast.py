@@ -14,11 +14,15 @@ EDGES = 98
 MOST_CONTRAST, MOST_OF_GROUND = 0.035, 1 / 4
 """A cloud deck's contrast is under the first, and under the second times the other date's."""
 NOISE = 0.004
-"""The contrast of a sensor's noise. The next two limits hold only for a date with more."""
+"""The contrast of a sensor's noise. The range and the colour of a date with no more than that say nothing."""
 MOST_OF_RANGE = 0.08
 """A deck's edges are under this share of its date's range. Ground with an offset is faint, but not smooth."""
 MOST_COLOUR = 1 / 8
 """Cloud is lighter or darker in all bands at once. At most this share of its variation is of another kind."""
+MOST_OF_GROUNDS_EDGES, MOST_TINT = 1 / 3, 0.55
+"""A date that is brighter than all of the other, with edges this much weaker, may have this much colour."""
+MOST_SATURATED = 0.02
+"""A band that is at its maximum in more of the deck has stopped following the others."""
 MOST_CORRELATION = 0.15
 """Ground under haze is more correlated than this with the other date's detail."""
 GAP_SIDE, GAP_CONTRAST = 15, 0.02
@@ -59,7 +63,8 @@ def gaps_if_overcast(
         return None
     if contrast > NOISE + MOST_OF_RANGE * (brightest - darkest) / middle:
         return None
-    if contrast > NOISE and _colour(np.where(valid, own, 0), deck, coarsest) > MOST_COLOUR:
+    most_colour = MOST_TINT if _outshines(cloud, ground, deck) else MOST_COLOUR
+    if contrast > NOISE and _colour(np.where(valid, own, 0), deck, coarsest) > most_colour:
         return None
     (variance, covariance), (_, grounds_variance) = np.cov(cloud.detail[deck], ground.detail[deck])
     if covariance > MOST_CORRELATION * np.sqrt(variance * grounds_variance):
@@ -81,8 +86,18 @@ def _contrast(date: _Layers, where: Bool[np.ndarray, "height width"]) -> float:
     return float(np.percentile(abs(date.detail[where]), EDGES) / level) if level > 0 else 0
 
 
+def _outshines(cloud: _Layers, ground: _Layers, where: Bool[np.ndarray, "height width"]) -> bool:
+    """Brighter than all the ground, with far weaker edges. A larger scale of values would strengthen them too."""
+    edges, grounds_edges = (np.percentile(abs(date.detail[where]), EDGES) for date in (cloud, ground))
+    is_brighter = cloud.level[where].min() > np.percentile(ground.level[where], 98)
+    return bool(is_brighter and edges < MOST_OF_GROUNDS_EDGES * grounds_edges)
+
+
 def _colour(date: Float[np.ndarray, "3 height width"], where: Bool[np.ndarray, "height width"], side: int) -> float:
     """The deviation off the first principal axis of the standardised bands, so no gain or offset changes it."""
-    bands = ndimage.uniform_filter(date, (1, side, side))[:, where].astype(np.float64)
+    unsaturated = [band for band in date if np.mean(band[where] == band.max()) <= MOST_SATURATED]
+    if len(unsaturated) < 2:
+        return 0
+    bands = np.array([ndimage.uniform_filter(band, side)[where] for band in unsaturated], np.float64)
     bands = (bands - bands.mean(1, keepdims=True)) / bands.std(1, keepdims=True).clip(1e-30)
-    return math.sqrt(max(np.linalg.eigvalsh(np.cov(bands))[:2].sum() / 3, 0))
+    return math.sqrt(max(np.linalg.eigvalsh(np.cov(bands))[:-1].sum() / len(bands), 0))

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -11,13 +10,13 @@ from typing import NamedTuple, Self
 
 import numpy as np
 import shapely
-from jaxtyping import Bool, Float, Int, Shaped, UInt8
+from jaxtyping import Bool, Int, UInt8
 from rasterio import Affine
 from rasterio.windows import Window
 
 from quakecd.data.errors import InputError
 from quakecd.data.io.bands import Pixels
-from quakecd.data.io.dates import BLOCK, Date, DateReader
+from quakecd.data.io.dates import Date, DateReader
 from quakecd.data.io.fill import Fill
 from quakecd.data.io.grids import Grid, in_one_space
 from quakecd.data.io.identity import imagery_id
@@ -26,25 +25,20 @@ from quakecd.data.io.options import AS_IS, ReadOptions
 from quakecd.data.io.overcast import Overcast
 from quakecd.data.io.polygons import burn, read_polygons
 from quakecd.data.io.rasters import require_readable_size
-from quakecd.data.io.registration import BLOCKS, Offset, measure_offset, pyramid, spread_blocks
+from quakecd.data.io.registration import Offset, measure_offset, pyramid
 from quakecd.data.io.resampling import choose_resolution, coarser_date, finer_date, resampled
+from quakecd.data.io.samples import bands_and_mask, lattices, survey
 from quakecd.data.io.stretch import Stretch, fit_stretches
 from quakecd.data.io.windows import padded
 from quakecd.data.work import Track, quietly
 
 WINDOWS_PER_READ = 8
-SAMPLE = 2**20
-"""The most pixels that a stretch is fitted on."""
-MANY_BLOCKS = 16
-"""A pass over fewer is too brief for a progress bar."""
 
 type Bounds = Sequence[float]
 type Finding = Fill | Offset | Overcast
 """What reading the pixels shows, and the user should hear of."""
 type OnFinding = Callable[[Finding], object]
 type Read = Callable[[Grid], Seen]
-type _Sample = tuple[Float[np.ndarray, "images 3 height width"], Bool[np.ndarray, "height width"]]
-type _ReadDates = Callable[[Grid], list[Pixels]]
 
 
 class Seen(NamedTuple):
@@ -211,14 +205,14 @@ class Pair:
                 motions = [~motion, motions[1]] if self.options.labels_on == "after" else [motions[0], motion]
             stretches = [Stretch()] * (3 * self.images)
             if self.is_stretched:
-                surveyed = _survey(read_dates, self.overlap) if needed != self.overlap else None
-                sample = surveyed or _lattice(read_dates, self.images, needed, track)
-                stretches, overcast = fit_stretches(*sample, self._coarseness / (1 if surveyed else _step(needed)))
+                surveyed = survey(read_dates, self.overlap) if needed != self.overlap else None
+                samples = surveyed or lattices(read_dates, self.images, needed, self._coarseness, track)
+                stretches, overcast = fit_stretches(samples, self._coarseness)
                 if overcast is not None:
                     on_finding(Overcast(self.dates[overcast].name))
 
             def read(grid: Grid) -> Seen:
-                bands, valid = _bands_and_mask(read_dates(grid))
+                bands, valid = bands_and_mask(read_dates(grid))
                 images = np.empty((self.images, *grid.shape, 3), np.uint8)
                 for index, (stretch, band) in enumerate(zip(stretches, bands, strict=True)):
                     images[index // 3, ..., index % 3] = stretch(band) * valid
@@ -238,39 +232,6 @@ class Pair:
         )
         on_finding(offset)
         return offset.motion(self.overlap)
-
-
-def _bands_and_mask(
-    dates: Sequence[Pixels],
-) -> tuple[list[Shaped[np.ndarray, "height width"]], Bool[np.ndarray, "height width"]]:
-    """Each date's red, green and blue in turn, and where all of them have imagery."""
-    return [band for date in dates for band in date.values], np.all([date.valid for date in dates], axis=0)
-
-
-def _step(grid: Grid) -> int:
-    return math.ceil(math.sqrt(math.prod(grid.shape) / SAMPLE))
-
-
-def _lattice(read: _ReadDates, images: int, grid: Grid, track: Track) -> _Sample:
-    """Some of the pixels, so that memory does not grow with the scene."""
-    blocks, step = list(grid.blocks(*BLOCK)), _step(grid)
-    shape = [-(-length // step) for length in grid.shape]
-    sample, valid = np.zeros((3 * images, *shape), np.float32), np.zeros(shape, bool)
-    for block in track(blocks, len(blocks), "measuring") if len(blocks) > MANY_BLOCKS else blocks:
-        bands, own = _bands_and_mask(read(grid.part(block)))
-        lattice = np.s_[-block.row_off % step :: step, -block.col_off % step :: step]
-        rows, columns = (slice(-(-start // step), -(-end // step)) for start, end in block.toranges())
-        sample[:, rows, columns], valid[rows, columns] = [band[lattice] for band in bands], own[lattice]
-    return sample.reshape(images, 3, *shape), valid
-
-
-def _survey(read: _ReadDates, grid: Grid) -> _Sample | None:
-    """For a small area of a URL, from the blocks that registration fetches. The area alone would look harsh."""
-    blocks = (_bands_and_mask(read(grid.part(place))) for place in spread_blocks(grid.shape))
-    if not (some := list(itertools.islice((block for block in blocks if block[1].any()), BLOCKS))):
-        return None
-    sample, valid = (np.concatenate(part, axis=-1) for part in zip(*some, strict=True))
-    return sample.astype(np.float32).reshape(-1, 3, *valid.shape), valid
 
 
 def _read_area(aoi: str | Path | Bounds, grid: Grid, first: Date) -> shapely.STRtree:

@@ -7,6 +7,7 @@ from jaxtyping import Bool, Float, Shaped, UInt8
 
 from quakecd.data.io.clear_ground import clear_ground
 from quakecd.data.io.overcast import gaps_if_overcast
+from quakecd.data.io.samples import Samples
 
 PERCENTILES = (2, 98)
 LEAST_GAPS = 0.002
@@ -37,18 +38,18 @@ class Fitted(NamedTuple):
     """Which date is."""
 
 
-def fit_stretches(
-    sample: Float[np.ndarray, "images 3 height width"], valid: Bool[np.ndarray, "height width"], blur: float
-) -> Fitted:
+def fit_stretches(samples: Samples, blur: float) -> Fitted:
     """All bands count the same pixels, or equal ground would look different.
 
     An overcast date is not stretched by its percentiles, which would make the cloud's billows look like ground.
-    `blur` is the side of the coarser date's pixel, in the sample's.
+    `blur` is the side of the coarser date's pixel, in the map's.
     """
+    (sample, valid), patches = samples
     if len(sample) == 2 and valid.any():
-        for date, (own, other) in enumerate((sample, sample[::-1])):
-            if (gaps := gaps_if_overcast(own, other, valid, blur)) is not None:
-                clear = [_fit(band[valid]) for band in other]
+        for date, (own, other) in enumerate((patches.values, patches.values[::-1])):
+            if (gaps := gaps_if_overcast(own, other, patches.valid, blur)) is not None:
+                valid = clear_ground(sample[1 - date, None], valid)
+                clear = [_fit(band[valid]) for band in sample[1 - date]]
                 seen = (stretch(band) for stretch, band in zip(clear, other, strict=True))
                 cloudy = [_fit_overcast(band, gaps, twin) for band, twin in zip(own, seen, strict=True)]
                 return Fitted(clear + cloudy if date else cloudy + clear, date)

@@ -1,0 +1,78 @@
+"""Some of a scene's pixels to fit a stretch on, so that memory does not grow with the scene."""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Bool, Float, Int, Shaped
+
+from quakecd.data.io.bands import Pixels
+from quakecd.data.io.dates import BLOCK
+from quakecd.data.io.grids import Grid
+from quakecd.data.io.registration import BLOCKS, spread_blocks
+from quakecd.data.work import Track
+
+SAMPLE = 2**20
+"""About the most pixels in a sample."""
+PATCH = 64
+"""A patch's side, in pixels. It grows with the coarser date's pixel, as the squares that measure detail do."""
+MANY_BLOCKS = 16
+"""A pass over fewer is too brief for a progress bar."""
+
+type ReadDates = Callable[[Grid], list[Pixels]]
+
+
+class Sample(NamedTuple):
+    values: Float[np.ndarray, "images 3 height width"]
+    valid: Bool[np.ndarray, "height width"]
+
+
+class Samples(NamedTuple):
+    spread: Sample
+    """For percentiles."""
+    patches: Sample
+    """For detail, which needs each pixel's true neighbours. A line that is not valid lies between patches."""
+
+
+def bands_and_mask(
+    dates: Sequence[Pixels],
+) -> tuple[list[Shaped[np.ndarray, "height width"]], Bool[np.ndarray, "height width"]]:
+    """Each date's red, green and blue in turn, and where all of them have imagery."""
+    return [band for date in dates for band in date.values], np.all([date.valid for date in dates], axis=0)
+
+
+def lattices(read: ReadDates, images: int, grid: Grid, blur: int, track: Track) -> Samples:
+    """One of single pixels and one of patches, from one pass. A small scene is taken whole."""
+    blocks, step = list(grid.blocks(*BLOCK)), math.ceil(math.sqrt(math.prod(grid.shape) / SAMPLE))
+    sides = (1, round(PATCH * max(1, blur / 2))) if step > 1 else (1,)
+    taken = [[np.flatnonzero(np.arange(length) // side % step == 0) for length in grid.shape] for side in sides]
+    shapes = [(len(rows), len(columns)) for rows, columns in taken]
+    samples = [Sample(np.zeros((images, 3, *shape), np.float32), np.zeros(shape, bool)) for shape in shapes]
+    for block in track(blocks, len(blocks), "measuring") if len(blocks) > MANY_BLOCKS else blocks:
+        bands, valid = bands_and_mask(read(grid.part(block)))
+        for sample, lines in zip(samples, taken, strict=True):
+            (rows, in_rows), (columns, in_columns) = map(_between, lines, block.toranges())
+            for to, plane in zip([*itertools.chain(*sample.values), sample.valid], [*bands, valid], strict=True):
+                to[rows, columns] = plane[np.ix_(in_rows, in_columns)]
+    if step > 1:
+        samples[1].valid[:: sides[1]] = samples[1].valid[:, :: sides[1]] = False
+    return Samples(samples[0], samples[-1])
+
+
+def survey(read: ReadDates, grid: Grid) -> Samples | None:
+    """For a small area of a URL, from the blocks that registration fetches. The area alone would look harsh."""
+    blocks = (bands_and_mask(read(grid.part(place))) for place in spread_blocks(grid.shape))
+    if not (some := list(itertools.islice((block for block in blocks if block[1].any()), BLOCKS))):
+        return None
+    bands, valid = (np.concatenate(part, axis=-1) for part in zip(*some, strict=True))
+    values, is_seam = bands.astype(np.float32).reshape(-1, 3, *valid.shape), np.zeros_like(valid)
+    is_seam[:, :: valid.shape[1] // len(some)] = True
+    return Samples(Sample(values, valid), Sample(values, valid & ~is_seam))
+
+
+def _between(lines: Int[np.ndarray, "taken"], ends: tuple[int, int]) -> tuple[slice, Int[np.ndarray, "inside"]]:
+    """Which of a sample's rows or columns a block holds, and where in the block they are."""
+    inside = slice(*np.searchsorted(lines, ends))
+    return inside, lines[inside] - ends[0]
