@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from quakecd.maps.cut_cloud import may_cut_cloud, mirrored
+from quakecd.maps.cut_cloud import may_cut_cloud, mirrored, with_cloud_of
+from quakecd.maps.prediction import Prediction
 
 ROWS, COLUMNS = np.indices((64, 64))
 GROUND = np.random.default_rng(0).integers(1, 256, (2, 64, 64, 3), np.uint8)
@@ -37,3 +38,11 @@ def test_nor_may_rough_ground_or_cloud_that_keeps_clear_of_the_edge():
     valid, images = IMAGERY["a side"], GROUND // 4 + 180
     images[1, :, :20] = 255
     assert not may_cut_cloud(images * valid[..., None], valid)
+
+
+def test_what_the_mirrored_answer_hides_is_no_change_and_the_rest_stays():
+    cloud, blank = np.float32(COLUMNS > 40), dict.fromkeys(Prediction._fields)
+    answer = Prediction(**blank | {"confidence": np.ones_like(cloud), "hidden": 0 * cloud})
+    merged = with_cloud_of(answer._replace(confidence=0 * cloud, hidden=cloud), answer)
+    np.testing.assert_array_equal(merged.hidden, cloud)
+    np.testing.assert_array_equal(merged.confidence, 1 - cloud)

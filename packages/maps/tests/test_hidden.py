@@ -28,6 +28,7 @@ def test_it_is_nodata_and_no_region_and_its_area_is_given(overlap):
     np.testing.assert_array_equal(np.isnan(read("chance.tif")), CLOUD)
     assert result["kinds"]["built"]["pixels"] < 3200
     assert result["hidden"] == {"pixels": 32 * 80, "area_m2": pytest.approx(640, rel=1e-3)}
+    assert result["answered_pixels"] == (~CLOUD).sum()
     assert "Cloud hides 641 m²" in in_words(result)
     assert "Cloud" not in in_words(predict())
     assert in_words(result | {"regions": 0}).startswith("Cloud hides 641 m²")
@@ -36,8 +37,9 @@ def test_it_is_nodata_and_no_region_and_its_area_is_given(overlap):
 @pytest.mark.parametrize("shape", [(100, 96), (64, 76)])
 def test_it_reaches_the_edge_of_a_scene_that_ends_within_a_block(shape):
     write_dates(np.full(shape, 120))
-    predict(SeesCloud())
+    result = predict(SeesCloud())
     assert (read() == 127).all()
+    assert in_words(result).endswith("Nothing could be mapped.")
 
 
 def test_ground_that_some_windows_mark_and_others_hide_is_not_unchanged():

@@ -48,4 +48,7 @@ def _missing(images: Images, valid: Bool[np.ndarray, "side side"]) -> Bool[np.nd
     """Never all of the window. A shifted window's overhang is not valid either, but is mirrored already."""
     black = ~valid & ~images.any((0, 3))
     with_fringe = ndimage.maximum_filter(black, 2 * FRINGE + 1)
-    return black & valid.any() if with_fringe.all() else with_fringe
+    if not with_fringe.all():
+        return with_fringe
+    # A sliver keeps its fringe, or there would be nothing to mirror.
+    return black if valid.any() else np.zeros_like(black)

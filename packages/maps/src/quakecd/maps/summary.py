@@ -43,6 +43,7 @@ def summarise(scenes: Sequence[Scene]) -> dict[str, Any]:
     return {
         "dates": scenes[0].pair.images,
         "changed_share": tally["changed"] / max(tally["answered"], 1),
+        "answered_pixels": tally["answered"],
         "windows": {status: tally[status] for status in STATUSES},
         "regions": tally["regions"],
         "kinds": {
@@ -66,6 +67,8 @@ def in_words(summary: dict[str, Any]) -> str:
     hidden = f"Cloud hides {_size(summary['hidden'])}, where the map has no answer."
     if summary["regions"]:
         return f"{_found_in_words(summary)} {hidden}"
+    if not summary["answered_pixels"]:
+        return f"{hidden} Nothing could be mapped."
     return f"{hidden} No region was found outside it."
 
 
