@@ -57,7 +57,7 @@ def lattices(read: ReadDates, images: int, grid: Grid, blur: int, track: Track) 
             for to, plane in zip([*itertools.chain(*sample.values), sample.valid], [*bands, valid], strict=True):
                 to[rows, columns] = plane[np.ix_(in_rows, in_columns)]
     if step > 1:
-        samples[1].valid[:: sides[1]] = samples[1].valid[:, :: sides[1]] = False
+        samples[-1].valid[:: sides[-1]] = samples[-1].valid[:, :: sides[-1]] = False
     return Samples(samples[0], samples[-1])
 
 
