@@ -28,6 +28,7 @@ def town(seed):
 
 GRAIN = np.random.default_rng(0).normal(0, 0.5, (3, SIDE, SIDE))
 TOWN, CLOUD = town(1), 220 + 10 * smooth(2, 12) + GRAIN
+TINT = 1 + 0.02 * np.stack([smooth(seed, 20)[0] for seed in range(3)])
 
 
 @pytest.fixture
@@ -97,14 +98,40 @@ def test_a_deck_that_saturates_one_band_is_overcast(read, depth):
 
 
 def test_so_is_a_tinted_deck_that_outshines_the_ground(read):
-    tint = 1 + 0.02 * np.stack([smooth(seed, 20)[0] for seed in range(3)])
-    assert (read((TOWN, "16-bit", 1), (2 * tint * (CLOUD + smooth(5, 2)), "16-bit", 1))[1] == 255).all()
+    assert (read((TOWN, "16-bit", 1), (2 * TINT * (CLOUD + smooth(5, 2)), "16-bit", 1))[1] == 255).all()
 
 
 def test_cloud_in_the_other_date_stays_out_of_its_stretch(read):
     cover = ((40 - np.hypot(*np.indices((SIDE, SIDE)) - 96)) / 6).clip(0, 1)
     plain, clouded = (read((it, "16-bit", 1), (CLOUD, "16-bit", 1))[0] for it in (TOWN, TOWN + cover * (700 - TOWN)))
     np.testing.assert_allclose(clouded[cover == 0], plain[cover == 0].astype(int), atol=6)
+
+
+def with_a_gap(ground, cloud, centre, radius):
+    cover = ((np.hypot(*np.indices(ground.shape[1:]) - centre) - radius) / 4).clip(0, 1)
+    return ground + cover * (2 * cloud - ground), cover == 0
+
+
+def test_a_gap_that_no_patch_falls_on_is_not_white(read, monkeypatch):
+    monkeypatch.setattr("quakecd.data.io.samples.SAMPLE", SIDE**2)
+    ground = np.tile(TOWN, (3, 3))
+    cloudy, gap = with_a_gap(ground, np.tile(CLOUD, (3, 3)), 128, 24)
+    _, seen = read((ground, "16-bit", 1), (cloudy, "16-bit", 1))
+    assert np.corrcoef(seen[gap].ravel(), ground[:, gap].T.ravel())[0, 1] > 0.99
+    assert np.mean(seen[~gap] == 255) > 0.99
+
+
+def test_a_speck_of_ground_is_too_little_to_fit_on(read):
+    cloudy, gap = with_a_gap(TOWN, CLOUD, 96, 11)
+    one, other = (read((ground, "16-bit", 1), (cloudy, "16-bit", 1))[1] for ground in (TOWN, town(3)))
+    np.testing.assert_array_equal(one[gap], other[gap])
+
+
+def test_a_collar_of_nodata_does_not_make_a_gap_too_small(read):
+    cloudy, gap = with_a_gap(TOWN, CLOUD, 96, 22)
+    framed = (np.pad(it, [(0, 0), (0, 600), (0, 600)], constant_values=np.nan) for it in (TOWN, cloudy))
+    ground, seen = read(*((it, "float", 1) for it in framed))[:, :SIDE, :SIDE]
+    np.testing.assert_allclose(seen[gap], ground[gap].astype(int), atol=6)
 
 
 def test_a_chip_too_small_to_judge_keeps_its_own_stretch(read):
@@ -129,6 +156,7 @@ def test_a_gap_in_an_overcast_date_looks_as_it_does_in_the_other(read, depths, w
         pytest.param(TOWN, TOWN / 50 + CLOUD, 1, id="haze"),
         pytest.param(TOWN, 120 + 8 * smooth(3, 1) + 20 * smooth(4, 12), 1, id="a bare field"),
         pytest.param(TOWN, 220 + 10 * np.stack([smooth(seed, 4)[0] for seed in range(3)]), 1, id="coloured fields"),
+        pytest.param(TOWN, 9 * (CLOUD + 2 * smooth(5, 2)) * TINT, 1, id="tinted fields on a larger scale"),
         pytest.param(TOWN, 90 + 12 * smooth(3, 6), 8, id="a coarser date"),
         pytest.param(220 + GRAIN[:, ::-1], CLOUD, 1, id="no ground in either"),
         pytest.param(TOWN, town(3) - 5000, 1, id="values below zero"),

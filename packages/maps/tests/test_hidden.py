@@ -112,3 +112,11 @@ def test_a_window_that_is_all_hidden_has_no_trace():
     predict(SeesCloud())
     lines = map(json.loads, Path("map.traces.jsonl").read_text().splitlines())
     assert [(bool(it["trace"]), it["trace_agrees"]) for it in lines] == [(False, None), (True, True)]
+
+
+def test_the_summary_lists_an_overcast_date():
+    ground = np.random.default_rng(0).integers(300, 1500, (3, 16, 16), np.uint16).repeat(6, 1).repeat(6, 2)
+    for name, values in {"before.tif": ground, "after.tif": np.full_like(ground, 7000)}.items():
+        with rasterio.open(name, "w", "GTiff", 96, 96, 3, dtype="uint16", **UTM) as raster:
+            raster.write(values)
+    assert predict(SeesCloud())["overcast"] == ["after.tif"]

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from quakecd.data.io.notes import notes_on_findings
+from quakecd.data.io.overcast import Overcast
 from quakecd.data.io.pairs import Finding
 from quakecd.data.io.registration import Offset
 from quakecd.maps.scenes import STATUSES, Scene
@@ -56,6 +57,7 @@ def summarise(scenes: Sequence[Scene]) -> dict[str, Any]:
         },
         "hidden": {"pixels": tally["hidden pixels"], "area_m2": tally["hidden m2"] if on_earth else None},
         "offsets": [offset._asdict() for offset in offsets],
+        "overcast": [each.file for each in findings if isinstance(each, Overcast)],
         "useful_share": tally["tokens"] / tally["positions"] if tally["positions"] else None,
         "notes": notes,
     }

@@ -10,6 +10,8 @@ FAR = 1.4
 """Most of a cloud lies above the ground's ninth decile by so many times the range of its deciles."""
 LEAST_CLOUD = 0.005
 """As a share of the pixels. Less hardly moves a percentile."""
+LEAST_GROUND = 0.05
+"""The share of the pixels that must remain, for cloud to be left out."""
 MARGIN = 1 / 16
 """Cloud is looked for this far across, around each pixel, as a share of the scene's side."""
 TEXTURE_SIDE = 15
@@ -19,19 +21,24 @@ type _Values = Float[np.ndarray, "pixels"]
 
 
 def clear_ground(
-    sample: Float[np.ndarray, "dates 3 height width"], valid: Bool[np.ndarray, "height width"]
+    sample: Float[np.ndarray, "dates 3 height width"],
+    valid: Bool[np.ndarray, "height width"],
+    known_cloud: Bool[np.ndarray, "height width"],
 ) -> Bool[np.ndarray, "height width"]:
-    """Cloud is left out only as long as a tenth of the imagery remains."""
-    dates, cloud = [*map(_brightness, sample[..., valid])], np.zeros_like(valid)
+    """Among much cloud, the margin narrows to leave enough ground."""
+    dates, cloud = [*map(brightness, sample[..., valid])], known_cloud.copy()
     textures = [_texture(date, valid) for date in sample]
     for own in dates:
         cloud[valid] |= _cloud(own, [other for other in dates if other is not own], textures)
     # A cloud's thin edge is as dim as the ground's brightest, and is known only by where it lies.
-    nearby = ndimage.uniform_filter(cloud.astype(np.float32), round(MARGIN * math.sqrt(valid.sum())) + 1) > 0.05
-    return next((it for it in (valid & ~cloud & ~nearby, valid & ~cloud) if it.sum() > valid.sum() / 10), valid)
+    nearby = ndimage.uniform_filter(cloud.astype(np.float32), round(MARGIN * math.sqrt(valid.sum())) + 1)
+    clear, least = valid & ~cloud, int(LEAST_GROUND * valid.sum())
+    if clear.sum() <= least:
+        return valid
+    return clear & (nearby <= max(0.05, np.partition(nearby[clear], least)[least]))
 
 
-def _brightness(date: Float[np.ndarray, "3 pixels"]) -> _Values:
+def brightness(date: Float[np.ndarray, "3 pixels"]) -> _Values:
     """That of a pixel's dimmest band, since cloud is bright in all. Each is scaled by its darker half."""
     low, middle = np.percentile(date, (2, 50), axis=1, keepdims=True)
     return ((date - middle) / np.where(middle > low, middle - low, 1)).min(0)
@@ -44,15 +51,15 @@ def _texture(date: Float[np.ndarray, "3 height width"], valid: Bool[np.ndarray, 
 
 
 def _cloud(own: _Values, others: list[_Values], textures: list[_Values]) -> Bool[np.ndarray, "pixels"]:
-    """Pixels far brighter than the rest of their date, unless they are land beside a dark sea.
+    """Pixels far brighter than their date's ground, unless they are land beside a dark sea.
 
     Cloud, snow and glint come and go. Land is the other date's brightest too or, if the sea is turbid then, has the
-    most texture in each. The rest grows from the darker half, to take in whatever lies above its ninth decile by less
-    than the range of its deciles.
+    most texture in each. The ground starts as the darker half, and takes in whatever lies above its ninth decile by
+    less than the range of its deciles.
     """
 
     def is_land(some: Bool[np.ndarray, "pixels"]) -> bool:
-        return any(_are_highest(some, it) for it in others) or all(_are_highest(some, it) for it in textures)
+        return any(are_highest(some, it) for it in others) or all(are_highest(some, it) for it in textures)
 
     ordered = np.sort(own)
     count = len(own) // 2 + 1
@@ -61,7 +68,8 @@ def _cloud(own: _Values, others: list[_Values], textures: list[_Values]) -> Bool
         if (reach := int(np.searchsorted(ordered, high + (high - low), "right"))) > count:
             count = reach
             continue
-        bright, count = own > ordered[count - 1], (count + len(own) + 1) // 2
+        bright = own > ordered[count - 1]
+        count = (count + len(own) + 1) // 2  # To the bright pixels' median, where the search goes on if they are land.
         far = high + FAR * (high - low)
         if low < high and ordered[count - 1] > far and bright.any() and not is_land(bright):
             above_white_roofs = max(far, high + (ordered[count - 1] - high) / 3)
@@ -69,7 +77,7 @@ def _cloud(own: _Values, others: list[_Values], textures: list[_Values]) -> Bool
     return np.zeros(len(own), bool)
 
 
-def _are_highest(some: Bool[np.ndarray, "pixels"], values: _Values) -> bool:
+def are_highest(some: Bool[np.ndarray, "pixels"], values: _Values) -> bool:
     """Whether they agree with as many of the highest values, by a Cohen's kappa of a half or more."""
     share = some.mean()
     return bool(np.mean(values[some] >= np.quantile(values, 1 - share)) >= (1 + share) / 2)

@@ -65,7 +65,7 @@ def notes_on_findings(findings: Sequence[Finding]) -> Iterator[str]:
         others = f" So do {len(overcast) - 1} more file(s)." if len(overcast) > 1 else ""
         yield (
             f"warning: {overcast[0]} looks overcast, as its brighter half has no edges.{others} It is stretched for "
-            "the ground in its gaps, and the rest is white. If it is clear, scale both dates to 8 bits yourself."
+            "the ground under the cloud. If it is clear, scale both dates to 8 bits yourself."
         )
 
 

@@ -44,14 +44,13 @@ def gaps_if_overcast(
     own: Float[np.ndarray, "3 height width"],
     other: Float[np.ndarray, "3 height width"],
     valid: Bool[np.ndarray, "height width"],
-    blur: float,
+    scale: float,
 ) -> Bool[np.ndarray, "height width"] | None:
     """Where ground shows through, if the brighter half of `own` has no edges and nothing of `other`.
 
-    `blur` is the side of the coarser date's pixel, in these pixels.
+    Edges are `scale` times as wide as those of sharp imagery.
     """
-    # Up to two pixels of blur leave edges within the smallest square. Beyond that, the squares grow with it.
-    finest, coarsest, gap_side = (round(side * max(1, blur / 2)) | 1 for side in (FINEST, COARSEST, GAP_SIDE))
+    finest, coarsest, gap_side = (round(side * scale) | 1 for side in (FINEST, COARSEST, GAP_SIDE))
     inside = ndimage.minimum_filter(valid, finest + coarsest - 1, mode="constant")
     if inside.sum() < gap_side**2:
         return None

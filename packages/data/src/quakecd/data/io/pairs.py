@@ -206,8 +206,9 @@ class Pair:
             stretches = [Stretch()] * (3 * self.images)
             if self.is_stretched:
                 surveyed = survey(read_dates, self.overlap) if needed != self.overlap else None
-                samples = surveyed or lattices(read_dates, self.images, needed, self._coarseness, track)
-                stretches, overcast = fit_stretches(samples, self._coarseness)
+                scale = max(1, self._coarseness / 2)  # A sharp image's edges are about two pixels wide already.
+                samples = surveyed or lattices(read_dates, self.images, needed, scale, track)
+                stretches, overcast = fit_stretches(samples, scale)
                 if overcast is not None:
                     on_finding(Overcast(self.dates[overcast].name))
 

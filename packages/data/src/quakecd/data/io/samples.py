@@ -43,10 +43,10 @@ def bands_and_mask(
     return [band for date in dates for band in date.values], np.all([date.valid for date in dates], axis=0)
 
 
-def lattices(read: ReadDates, images: int, grid: Grid, blur: int, track: Track) -> Samples:
+def lattices(read: ReadDates, images: int, grid: Grid, scale: float, track: Track) -> Samples:
     """One of single pixels and one of patches, from one pass. A small scene is taken whole."""
     blocks, step = list(grid.blocks(*BLOCK)), math.ceil(math.sqrt(math.prod(grid.shape) / SAMPLE))
-    sides = (1, round(PATCH * max(1, blur / 2))) if step > 1 else (1,)
+    sides = (1, round(PATCH * scale)) if step > 1 else (1,)
     taken = [[np.flatnonzero(np.arange(length) // side % step == 0) for length in grid.shape] for side in sides]
     shapes = [(len(rows), len(columns)) for rows, columns in taken]
     samples = [Sample(np.zeros((images, 3, *shape), np.float32), np.zeros(shape, bool)) for shape in shapes]

@@ -8,6 +8,7 @@ from jaxtyping import Bool, Float, Shaped, UInt8
 from quakecd.data.io.clear_ground import clear_ground
 from quakecd.data.io.overcast import gaps_if_overcast
 from quakecd.data.io.samples import Samples
+from quakecd.data.io.soft_cloud import soft_cloud
 
 PERCENTILES = (2, 98)
 LEAST_GAPS = 0.002
@@ -27,10 +28,6 @@ class Stretch(NamedTuple):
         return (inside * (255 / (self.high - self.low or 1))).round().astype(np.uint8)
 
 
-WHITE = Stretch(-1, 0)
-"""For amounts of light, which are never below zero."""
-
-
 class Fitted(NamedTuple):
     stretches: list[Stretch]
     """For each date's red, green and blue."""
@@ -38,23 +35,37 @@ class Fitted(NamedTuple):
     """Which date is."""
 
 
-def fit_stretches(samples: Samples, blur: float) -> Fitted:
+def fit_stretches(samples: Samples, scale: float) -> Fitted:
     """All bands count the same pixels, or equal ground would look different.
 
     An overcast date is not stretched by its percentiles, which would make the cloud's billows look like ground.
-    `blur` is the side of the coarser date's pixel, in the map's.
+    Edges are `scale` times as wide as those of sharp imagery.
     """
     (sample, valid), patches = samples
     if len(sample) == 2 and valid.any():
         for date, (own, other) in enumerate((patches.values, patches.values[::-1])):
-            if (gaps := gaps_if_overcast(own, other, patches.valid, blur)) is not None:
-                valid = clear_ground(sample[1 - date, None], valid)
-                clear = [_fit(band[valid]) for band in sample[1 - date]]
+            if (gaps := gaps_if_overcast(own, other, patches.valid, scale)) is not None:
+                clear = _fit_on_clear_ground(samples, [1 - date], scale)
                 seen = (stretch(band) for stretch, band in zip(clear, other, strict=True))
-                cloudy = [_fit_overcast(band, gaps, twin) for band, twin in zip(own, seen, strict=True)]
+                cloudy = [
+                    _fit_overcast(band[patches.valid], gaps[patches.valid], twin[patches.valid])
+                    for band, twin in zip(own, seen, strict=True)
+                ]
                 return Fitted(clear + cloudy if date else cloudy + clear, date)
-        valid = clear_ground(sample, valid)
+        return Fitted(_fit_on_clear_ground(samples, [0, 1], scale))
     return Fitted([_fit(band[valid]) for date in sample for band in date])
+
+
+def _fit_on_clear_ground(samples: Samples, dates: list[int], scale: float) -> list[Stretch]:
+    """Soft cloud is found in the patches, so if there is any, they are the sample."""
+    values, valid = samples.patches
+    cloud = np.zeros_like(valid)
+    for date in dates:
+        cloud |= soft_cloud(values[date], values[1 - date], valid, scale)
+    if not cloud.any():
+        (values, valid), cloud = samples.spread, np.zeros_like(samples.spread.valid)
+    clear = clear_ground(values[dates], valid, cloud)
+    return [_fit(band[clear]) for date in dates for band in values[date]]
 
 
 def _fit(values: Float[np.ndarray, "pixels"]) -> Stretch:
@@ -65,14 +76,14 @@ def _fit(values: Float[np.ndarray, "pixels"]) -> Stretch:
 
 
 def _fit_overcast(
-    own: Float[np.ndarray, "height width"],
-    gaps: Bool[np.ndarray, "height width"],
-    seen_in_other: UInt8[np.ndarray, "height width"],
+    own: Float[np.ndarray, "pixels"], gaps: Bool[np.ndarray, "pixels"], seen_in_other: UInt8[np.ndarray, "pixels"]
 ) -> Stretch:
-    """So that the gaps look as they do in the other date. With too few to go by, all is white."""
+    """So that the gaps look as they do in the other date. With too few to go by, it is guessed from the deck."""
     if gaps.sum() >= LEAST_GAPS * gaps.size:
         (low, high), (dark, light) = (np.percentile(band[gaps], (25, 75)).tolist() for band in (own, seen_in_other))
         if low < high and dark < light:
             gain = (high - low) / (light - dark)
             return Stretch(low - dark * gain, low + (255 - dark) * gain)
-    return WHITE
+    # Ground is seldom half as bright as thick cloud, so a gap that the sample missed still shows.
+    darkest, middle = np.percentile(own, (1, 50)).tolist()
+    return Stretch(0, min(darkest, middle / 2))

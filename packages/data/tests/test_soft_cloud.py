@@ -1,0 +1,76 @@
+import numpy as np
+import pytest
+from rasterio import Affine
+from scipy import ndimage
+
+from quakecd.data.io.bands import Pixels
+from quakecd.data.io.grids import Grid
+from quakecd.data.io.samples import lattices, survey
+from quakecd.data.io.soft_cloud import soft_cloud
+from quakecd.data.io.stretch import fit_stretches
+from quakecd.data.work import quietly
+
+SIDE = 384
+TOWN = np.random.default_rng(0).uniform(300, 1500, (1, SIDE // 6, SIDE // 6)).repeat(6, 1).repeat(6, 2).repeat(3, 0)
+EVERYWHERE = np.ones((SIDE, SIDE), bool)
+
+
+def cumulus(share):
+    """Its opacity, which rises from nothing at its rim."""
+    noise = np.random.default_rng(1).normal(size=(SIDE, SIDE))
+    field = sum(sigma**2 * ndimage.gaussian_filter(noise, sigma, mode="wrap") for sigma in (3, 9, 27))
+    depth = ((field - np.quantile(field, 1 - share)) / field.std()).clip(0)
+    return depth / (depth + 1)
+
+
+def reader(*dates):
+    def read(part):
+        top, left = round(part.transform.f), round(part.transform.c)
+        window = np.s_[:, top : top + part.shape[0], left : left + part.shape[1]]
+        return [Pixels(date[window], np.ones(part.shape, bool)) for date in dates]
+
+    return read, Grid(shape=dates[0].shape[1:], transform=Affine.identity(), crs=None)
+
+
+@pytest.mark.parametrize("order", [1, -1], ids=["later", "earlier"])
+@pytest.mark.parametrize("tiles", [1, 4], ids=["whole", "in patches"])
+@pytest.mark.parametrize("share", [0.3, 0.45])
+def test_broken_cloud_leaves_the_stretch_of_clear_ground_alone(share, tiles, order):
+    dates = [np.tile(it, (tiles, tiles)) for it in (TOWN, TOWN + cumulus(share) * (9000 - TOWN))]
+    read, grid = reader(*dates[::order])
+    stretches, overcast = fit_stretches(lattices(read, 2, grid, 1, quietly), 1)
+    assert overcast is None
+    np.testing.assert_allclose(stretches, [np.percentile(TOWN, (2, 98))] * 6, atol=250)
+
+
+def test_most_of_a_scene_may_be_cloud_and_its_thick_parts_are_still_white():
+    read, grid = reader(TOWN, cloudy := TOWN + cumulus(0.6) * (9000 - TOWN))
+    stretch = fit_stretches(lattices(read, 2, grid, 1, quietly), 1).stretches[3]
+    assert (stretch(cloudy[0])[cumulus(0.6) > 0.25] == 255).all()
+    assert np.mean(stretch(TOWN) == 255) < 0.05
+
+
+@pytest.mark.parametrize("scale", [1, 3])
+def test_a_vast_white_roof_has_too_steep_a_rim(scale):
+    roofed = TOWN.copy()
+    roofed[:, 60:260, 60:300] = 4000
+    assert not soft_cloud(ndimage.gaussian_filter(roofed, (0, 2 * scale, 2 * scale)), TOWN, EVERYWHERE, scale).any()
+
+
+def test_a_gentle_rise_within_the_grounds_range_is_no_cloud():
+    assert not soft_cloud(TOWN + 1200 * cumulus(0.4), TOWN, EVERYWHERE, 1).any()
+
+
+def test_dunes_are_in_both_dates():
+    dunes = TOWN + cumulus(0.45) * (9000 - TOWN)
+    assert soft_cloud(dunes, TOWN, EVERYWHERE, 1).any()
+    assert not soft_cloud(dunes, dunes / 2 + 100, EVERYWHERE, 1).any()
+
+
+@pytest.mark.parametrize("scale", [None, 1, 2], ids=["surveyed", "sharp", "coarse"])
+def test_neighbours_in_patches_are_neighbours_on_the_ground(scale):
+    read, grid = reader(np.indices((3, 2100, 2100), np.float32)[1:].sum(0))
+    (values,), valid = (lattices(read, 1, grid, scale, quietly) if scale else survey(read, grid)).patches
+    for axis in (0, 1):
+        assert (np.diff(values[0], axis=axis)[np.delete(valid, 0, axis) & np.delete(valid, -1, axis)] == 1).all()
+    assert ndimage.minimum_filter(valid, 60 * (scale or 1), mode="constant").any()
