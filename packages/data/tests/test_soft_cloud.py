@@ -57,8 +57,34 @@ def test_a_vast_white_roof_has_too_steep_a_rim(scale):
     assert not soft_cloud(ndimage.gaussian_filter(roofed, (0, 2 * scale, 2 * scale)), TOWN, EVERYWHERE, scale).any()
 
 
-def test_a_gentle_rise_within_the_grounds_range_is_no_cloud():
-    assert not soft_cloud(TOWN + 1200 * cumulus(0.4), TOWN, EVERYWHERE, 1).any()
+def test_a_patch_of_soil_that_is_not_much_brighter_than_the_town_is_no_cloud():
+    cover = ((110 - np.hypot(*np.indices((SIDE, SIDE)) - 192)) / 30).clip(0, 1)
+    soil, cloud = (soft_cloud(TOWN + cover * (level - TOWN), TOWN, EVERYWHERE, 1) for level in (2800, 6000))
+    assert not soil.any()
+    assert cloud[cover > 0.2].all()
+
+
+def test_nor_are_blurred_fields_of_every_shade():
+    fields = TOWN.copy()
+    fields[:, 120:], fields[:, 330:] = np.linspace(2000, 3500, SIDE), 7000
+    assert not soft_cloud(ndimage.gaussian_filter(fields, (0, 3, 3)), TOWN, EVERYWHERE, 1).any()
+
+
+def test_ground_in_the_sun_is_no_part_of_a_cloud_whose_shadow_is_darker():
+    cover, shaded = (
+        ((np.arange(SIDE) - 240) / 30).clip(0, 1),
+        (TOWN / 4 + 700) * np.where(np.arange(SIDE) < 130, 0.4, 1),
+    )
+    cloud = soft_cloud(shaded + cover * (9000 - shaded), TOWN, EVERYWHERE, 1)
+    assert cloud[:, 250:].all()
+    assert not cloud[:, :240].any()
+
+
+def test_broken_cloud_is_left_out_beside_an_overcast_date_too():
+    read, grid = reader(TOWN + cumulus(0.45) * (9000 - TOWN), np.full_like(TOWN, 7000))
+    stretches, overcast = fit_stretches(lattices(read, 2, grid, 1, quietly), 1)
+    assert overcast == 1
+    np.testing.assert_allclose(stretches[:3], [np.percentile(TOWN, (2, 98))] * 3, atol=250)
 
 
 def test_dunes_are_in_both_dates():

@@ -10,7 +10,7 @@ SIDE = 15
 """In pixels. Ground has something dark in most squares of this side, and cloud lifts their minimum, the veil."""
 CLEAREST = 25
 """The percentile of the veil below which pixels stand for the ground."""
-LEAST_HEIGHT = 1
+LEAST_HEIGHT = 1.5
 """A cloud's core lies above the ground's ninth decile by so many times the ground's range."""
 STEEPEST = 0.12
 """The share of its height that a cloud's rim climbs in a pixel. A roof's or a field's is steeper."""
@@ -19,6 +19,8 @@ MOST_OF_GROUNDS_DETAIL = 0.7
 THIN = (0.1, 0.15)
 """Cloud starts at the ground's ninth decile, but within these shares of its height: that ground may be in shadow,
 or hold wisps."""
+MOST_SPREAD = 2
+"""A cloud's area over that of its part above half its height. Blurred fields come in every shade, and spread wider."""
 
 
 def soft_cloud(
@@ -52,4 +54,5 @@ def soft_cloud(
     if not is_soft or are_highest(veil[inside] > halfway, brightness(other[:, inside])):
         return np.zeros_like(valid)
     thin = np.clip(high, *(middle + share * (core - middle) for share in THIN))
-    return valid & ndimage.maximum_filter(valid & (veil > thin), side)
+    cloud, thick = (valid & ndimage.maximum_filter(valid & (veil > level), side) for level in (thin, halfway))
+    return cloud & (cloud.sum() < MOST_SPREAD * thick.sum())
