@@ -37,7 +37,7 @@ def server(tmp_path, monkeypatch):
 
 
 def test_only_the_area_of_interest_and_the_blocks_that_register_it_are_fetched(tmp_path, server, monkeypatch):
-    for module in ("registration", "pairs"):
+    for module in ("registration", "samples"):
         monkeypatch.setattr(f"quakecd.data.io.{module}.BLOCKS", 2)
     url, scene = server, np.random.default_rng(0).integers(1, 4000, (3172, 3172), np.uint16)
     dates = scene[50:-50, 50:-50], scene[43:-57, 41:-59]
