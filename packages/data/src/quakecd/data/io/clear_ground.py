@@ -30,11 +30,11 @@ def clear_ground(
     textures = [_texture(date, valid) for date in sample]
     for own in dates:
         cloud[valid] |= _cloud(own, [other for other in dates if other is not own], textures)
+    clear, least = valid & ~cloud, int(LEAST_GROUND * valid.sum())
+    if not cloud.any() or clear.sum() <= least:
+        return valid
     # A cloud's thin edge is as dim as the ground's brightest, and is known only by where it lies.
     nearby = ndimage.uniform_filter(cloud.astype(np.float32), round(MARGIN * math.sqrt(valid.sum())) + 1)
-    clear, least = valid & ~cloud, int(LEAST_GROUND * valid.sum())
-    if clear.sum() <= least:
-        return valid
     return clear & (nearby <= max(0.05, np.partition(nearby[clear], least)[least]))
 
 

@@ -41,19 +41,16 @@ def fit_stretches(samples: Samples, scale: float) -> Fitted:
     An overcast date is not stretched by its percentiles, which would make the cloud's billows look like ground.
     Edges are `scale` times as wide as those of sharp imagery.
     """
-    (sample, valid), patches = samples
-    if len(sample) == 2 and valid.any():
-        for date, (own, other) in enumerate((patches.values, patches.values[::-1])):
-            if (gaps := gaps_if_overcast(own, other, patches.valid, scale)) is not None:
-                clear = _fit_on_clear_ground(samples, [1 - date], scale)
-                seen = (stretch(band) for stretch, band in zip(clear, other, strict=True))
-                cloudy = [
-                    _fit_overcast(band[patches.valid], gaps[patches.valid], twin[patches.valid])
-                    for band, twin in zip(own, seen, strict=True)
-                ]
-                return Fitted(clear + cloudy if date else cloudy + clear, date)
-        return Fitted(_fit_on_clear_ground(samples, [0, 1], scale))
-    return Fitted([_fit(band[valid]) for date in sample for band in date])
+    (sample, valid), (patches, in_patches) = samples
+    if len(sample) != 2 or not valid.any():
+        return Fitted([_fit(band[valid]) for date in sample for band in date])
+    for date, (own, other) in enumerate((patches, patches[::-1])):
+        if (gaps := gaps_if_overcast(own, other, in_patches, scale)) is not None:
+            clear, gaps = _fit_on_clear_ground(samples, [1 - date], scale), gaps[in_patches]
+            seen = (stretch(band) for stretch, band in zip(clear, other[:, in_patches], strict=True))
+            cloudy = [_fit_overcast(band, gaps, twin) for band, twin in zip(own[:, in_patches], seen, strict=True)]
+            return Fitted(clear + cloudy if date else cloudy + clear, date)
+    return Fitted(_fit_on_clear_ground(samples, [0, 1], scale))
 
 
 def _fit_on_clear_ground(samples: Samples, dates: list[int], scale: float) -> list[Stretch]:
