@@ -24,10 +24,12 @@ def cumulus(share):
 
 
 def reader(*dates):
+    """NaN is nodata."""
+
     def read(part):
         top, left = round(part.transform.f), round(part.transform.c)
         window = np.s_[:, top : top + part.shape[0], left : left + part.shape[1]]
-        return [Pixels(date[window], np.ones(part.shape, bool)) for date in dates]
+        return [Pixels(date[window], ~np.isnan(date[window][0])) for date in dates]
 
     return read, Grid(shape=dates[0].shape[1:], transform=Affine.identity(), crs=None)
 
@@ -41,6 +43,28 @@ def test_broken_cloud_leaves_the_stretch_of_clear_ground_alone(share, tiles, ord
     stretches, overcast = fit_stretches(lattices(read, 2, grid, 1, quietly), 1)
     assert overcast is None
     np.testing.assert_allclose(stretches, [np.percentile(TOWN, (2, 98))] * 6, atol=250)
+
+
+NODATA = {
+    "lost lines": lambda rows, columns: rows % 8 == 0,
+    "scan gaps": lambda rows, columns: (rows + columns // 7) % 32 < 2 + columns % SIDE // 40,
+    "specks": lambda rows, columns: np.random.default_rng(2).random(rows.shape) < 0.1,
+}
+
+
+@pytest.mark.parametrize("tiles", [1, 4], ids=["whole", "in patches"])
+@pytest.mark.parametrize("nodata", NODATA)
+def test_cloud_is_found_among_narrow_nodata(nodata, tiles):
+    def fitted(later):
+        before, after = (np.tile(it, (tiles, tiles)) for it in (TOWN, later))
+        read, grid = reader(before, np.where(NODATA[nodata](*np.indices(after.shape[1:])), np.nan, after))
+        return fit_stretches(lattices(read, 2, grid, 1, quietly), 1)
+
+    assert fitted(7000 + 2000 * np.tile(cumulus(1), (3, 1, 1))).overcast == 1
+    for later in (TOWN + cumulus(0.3) * (9000 - TOWN), TOWN[:, ::-1]):
+        stretches, overcast = fitted(later)
+        assert overcast is None
+        np.testing.assert_allclose(stretches, [np.percentile(TOWN, (2, 98))] * 6, atol=250)
 
 
 def test_most_of_a_scene_may_be_cloud_and_its_thick_parts_are_still_white():
@@ -96,7 +120,18 @@ def test_dunes_are_in_both_dates():
 @pytest.mark.parametrize("scale", [None, 1, 2], ids=["surveyed", "sharp", "coarse"])
 def test_neighbours_in_patches_are_neighbours_on_the_ground(scale):
     read, grid = reader(np.indices((3, 2100, 2100), np.float32)[1:].sum(0))
-    (values,), valid = (lattices(read, 1, grid, scale, quietly) if scale else survey(read, grid)).patches
+    (values,), valid = (lattices(read, 1, grid, scale, quietly) if scale else survey(read, grid, 1)).patches
     for axis in (0, 1):
         assert (np.diff(values[0], axis=axis)[np.delete(valid, 0, axis) & np.delete(valid, -1, axis)] == 1).all()
     assert ndimage.minimum_filter(valid, 60 * (scale or 1), mode="constant").any()
+
+
+def test_nodata_is_interpolated_within_its_own_patch_and_only_if_narrow():
+    scene = np.indices((3, 2100, 2100), np.float32)[1].copy()
+    scene[:, 59:64] = scene[:, 200:230] = np.nan
+    read, grid = reader(scene)
+    spread, (values, valid) = lattices(read, 1, grid, 1, quietly)
+    assert valid[59:64, 1:64].all()
+    assert (values[..., 59:64, :] == 58).all()
+    assert not valid[72:102].any()  # The second patch starts at row 192.
+    np.testing.assert_array_equal(spread.valid, ~np.isnan(scene[0, ::3, ::3]))

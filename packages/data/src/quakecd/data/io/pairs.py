@@ -205,8 +205,8 @@ class Pair:
                 motions = [~motion, motions[1]] if self.options.labels_on == "after" else [motions[0], motion]
             stretches = [Stretch()] * (3 * self.images)
             if self.is_stretched:
-                surveyed = survey(read_dates, self.overlap) if needed != self.overlap else None
                 scale = max(1, self._coarseness / 2)  # A sharp image's edges are about two pixels wide already.
+                surveyed = survey(read_dates, self.overlap, scale) if needed != self.overlap else None
                 samples = surveyed or lattices(read_dates, self.images, needed, scale, track)
                 stretches, overcast = fit_stretches(samples, scale)
                 if overcast is not None:

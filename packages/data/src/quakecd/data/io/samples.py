@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float, Int, Shaped
+from scipy import ndimage
 
 from quakecd.data.io.bands import Pixels
 from quakecd.data.io.dates import BLOCK
@@ -18,6 +19,8 @@ SAMPLE = 2**20
 """About the most pixels in a sample."""
 PATCH = 64
 """A patch's side, in pixels. It grows with the coarser date's pixel, as the squares that measure detail do."""
+NARROW = 15
+"""In a patch, nodata under this many pixels across is interpolated. It grows as a patch's side does."""
 MANY_BLOCKS = 16
 """A pass over fewer is too brief for a progress bar."""
 
@@ -56,20 +59,31 @@ def lattices(read: ReadDates, images: int, grid: Grid, scale: float, track: Trac
             (rows, in_rows), (columns, in_columns) = map(_between, lines, block.toranges())
             for to, plane in zip([*itertools.chain(*sample.values), sample.valid], [*bands, valid], strict=True):
                 to[rows, columns] = plane[np.ix_(in_rows, in_columns)]
-    if step > 1:
-        samples[-1].valid[:: sides[-1]] = samples[-1].valid[:, :: sides[-1]] = False
-    return Samples(samples[0], samples[-1])
+    return Samples(samples[0], _as_patches(samples[-1], (sides[-1], sides[-1]) if step > 1 else grid.shape, scale))
 
 
-def survey(read: ReadDates, grid: Grid) -> Samples | None:
+def survey(read: ReadDates, grid: Grid, scale: float) -> Samples | None:
     """For a small area of a URL, from the blocks that registration fetches. The area alone would look harsh."""
     blocks = (bands_and_mask(read(grid.part(place))) for place in spread_blocks(grid.shape))
     if not (some := list(itertools.islice((block for block in blocks if block[1].any()), BLOCKS))):
         return None
     bands, valid = (np.concatenate(part, axis=-1) for part in zip(*some, strict=True))
-    values, is_seam = bands.astype(np.float32).reshape(-1, 3, *valid.shape), np.zeros_like(valid)
-    is_seam[:, :: valid.shape[1] // len(some)] = True
-    return Samples(Sample(values, valid), Sample(values, valid & ~is_seam))
+    sample = Sample(bands.astype(np.float32).reshape(-1, 3, *valid.shape), valid)
+    return Samples(sample, _as_patches(sample, some[0][1].shape, scale))
+
+
+def _as_patches(mosaic: Sample, shape: tuple[int, int], scale: float) -> Sample:
+    """Narrow nodata takes its patch's nearest pixel, or scan gaps and specks would leave no square to measure."""
+    (height, width), side = shape, round(NARROW * scale) | 1
+    values, valid = mosaic.values.copy(), mosaic.valid.copy()
+    for top, left in itertools.product(range(0, valid.shape[0], height), range(0, valid.shape[1], width)):
+        patch = np.s_[..., top : top + height, left : left + width]
+        closed = ndimage.grey_closing(valid[patch], side)
+        if (closed & ~valid[patch]).any():
+            nearest = ndimage.distance_transform_edt(~valid[patch], return_distances=False, return_indices=True)
+            values[patch], valid[patch] = values[patch][..., *nearest], closed
+    valid[height::height] = valid[:, width::width] = False
+    return Sample(values, valid)
 
 
 def _between(lines: Int[np.ndarray, "taken"], ends: tuple[int, int]) -> tuple[slice, Int[np.ndarray, "inside"]]:
