@@ -126,12 +126,12 @@ def test_neighbours_in_patches_are_neighbours_on_the_ground(scale):
     assert ndimage.minimum_filter(valid, 60 * (scale or 1), mode="constant").any()
 
 
-def test_nodata_is_interpolated_within_its_own_patch_and_only_if_narrow():
+def test_only_narrow_nodata_is_filled_and_only_in_patches():
     scene = np.indices((3, 2100, 2100), np.float32)[1].copy()
-    scene[:, 59:64] = scene[:, 200:230] = np.nan
+    scene[:, 57:63] = scene[:, 200:230] = np.nan
     read, grid = reader(scene)
     spread, (values, valid) = lattices(read, 1, grid, 1, quietly)
-    assert valid[59:64, 1:64].all()
-    assert (values[..., 59:64, :] == 58).all()
+    assert valid[:64, :64].all()
+    assert values[0, 0, 56:64, 0].tolist() == [56] * 4 + [63] * 4
     assert not valid[72:102].any()  # The second patch starts at row 192.
     np.testing.assert_array_equal(spread.valid, ~np.isnan(scene[0, ::3, ::3]))

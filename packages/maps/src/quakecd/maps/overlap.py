@@ -11,6 +11,7 @@ import numpy as np
 from jaxtyping import Bool
 
 from quakecd.data.io.windows import resized
+from quakecd.maps.filling import with_gaps_filled
 from quakecd.maps.prediction import Corner, Images, Prediction, SceneWindow, extent
 
 type Turn = tuple[int, bool]
@@ -116,7 +117,7 @@ def _shifted_windows(
                 (max(-at, 0), max(at + span - max(end, side), 0))
                 for at, end in zip(corner, (height, width), strict=True)
             ]
-            inside = images[:, *(slice(before, span - after) for before, after in beyond)]
+            inside = with_gaps_filled(images, valid)[:, *(slice(before, span - after) for before, after in beyond)]
             images = np.pad(inside, [(0, 0), *beyond, (0, 0)], "reflect")
             yield SceneWindow(first.scene, Shifted.of(square, images, valid, turn, side), first.prompt)
 

@@ -14,7 +14,8 @@ from quakecd.data.io.review_settings import ReviewSettings
 from quakecd.maps.blending import blended
 from quakecd.maps.calibration import Calibration
 from quakecd.maps.cut_cloud import may_cut_cloud, mirrored, with_cloud_of
-from quakecd.maps.overlap import with_shifted_windows
+from quakecd.maps.filling import with_gaps_filled
+from quakecd.maps.overlap import Shifted, with_shifted_windows
 from quakecd.maps.prediction import Images, Prediction, SceneWindow, Window, upsampled
 
 MOST_WAITING = 4
@@ -145,11 +146,18 @@ def _with_answers(model: Model, windows: list[SceneWindow[Any]], asked: Sequence
         answers = model(np.stack([*images.values()]), [windows[at].prompt for at in images])
         return {at: answers.at(index) for index, at in enumerate(images)}
 
-    seen = {at: windows[at].window.seen for at in asked}
+    seen = {at: _shown(windows[at].window) for at in asked}
     answers = ask({at: images for at, (images, _) in seen.items()})
     cut = [at for at, answer in answers.items() if answer.hidden is not None and may_cut_cloud(*seen[at])]
     answers |= {at: with_cloud_of(it, answers[at]) for at, it in ask({at: mirrored(*seen[at]) for at in cut}).items()}
     return [each._replace(answer=answers.get(at, each.answer)) for at, each in enumerate(windows)]
+
+
+def _shown(window: Window) -> tuple[Images, Bool[np.ndarray, "side side"]]:
+    """A shifted window's gaps are filled as it is cut, before a close-up blurs their edges."""
+    assert window.seen is not None
+    images, valid = window.seen
+    return images if isinstance(window, Shifted) else with_gaps_filled(images, valid), valid
 
 
 def _finished(answer: Prediction, window: Window, model: Model, options: MaskOptions) -> Prediction:

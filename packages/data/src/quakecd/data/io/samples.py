@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float, Int, Shaped
-from scipy import ndimage
 
 from quakecd.data.io.bands import Pixels
 from quakecd.data.io.dates import BLOCK
+from quakecd.data.io.gaps import find_gaps, nearest_imagery
 from quakecd.data.io.grids import Grid
 from quakecd.data.io.registration import BLOCKS, spread_blocks
 from quakecd.data.work import Track
@@ -20,7 +20,7 @@ SAMPLE = 2**20
 PATCH = 64
 """A patch's side, in pixels. It grows with the coarser date's pixel, as the squares that measure detail do."""
 NARROW = 15
-"""In a patch, nodata under this many pixels across is interpolated. It grows as a patch's side does."""
+"""In pixels. In a patch, nodata that is less wide is filled. It grows as the patch does."""
 MANY_BLOCKS = 16
 """A pass over fewer is too brief for a progress bar."""
 
@@ -73,15 +73,13 @@ def survey(read: ReadDates, grid: Grid, scale: float) -> Samples | None:
 
 
 def _as_patches(mosaic: Sample, shape: tuple[int, int], scale: float) -> Sample:
-    """Narrow nodata takes its patch's nearest pixel, or scan gaps and specks would leave no square to measure."""
-    (height, width), side = shape, round(NARROW * scale) | 1
-    values, valid = mosaic.values.copy(), mosaic.valid.copy()
+    """Gaps are filled from their own patch, or they would leave no whole square in which to measure detail."""
+    (height, width), values, valid = shape, mosaic.values.copy(), mosaic.valid.copy()
     for top, left in itertools.product(range(0, valid.shape[0], height), range(0, valid.shape[1], width)):
         patch = np.s_[..., top : top + height, left : left + width]
-        closed = ndimage.grey_closing(valid[patch], side)
-        if (closed & ~valid[patch]).any():
-            nearest = ndimage.distance_transform_edt(~valid[patch], return_distances=False, return_indices=True)
-            values[patch], valid[patch] = values[patch][..., *nearest], closed
+        if (gaps := find_gaps(valid[patch], NARROW * scale)).any():
+            values[patch] = values[patch][..., *nearest_imagery(valid[patch])]
+            valid[patch] |= gaps
     valid[height::height] = valid[:, width::width] = False
     return Sample(values, valid)
 

@@ -1,0 +1,51 @@
+"""Gaps of nodata, which a model is not shown."""
+
+import numpy as np
+import pytest
+import rasterio
+
+from quakecd.maps.filling import with_gaps_filled
+from stand_in import Brightening, predict, read, write_dates
+
+ROWS, COLUMNS = np.indices((128, 128))
+GROUND = np.random.default_rng(0).integers(1, 256, (2, 128, 128, 3), np.uint8)
+GAPS = {
+    "lost lines": ROWS % 8 == 4,
+    "scan gaps": abs(ROWS % 64 - 24 - COLUMNS // 16) < 6,
+    "specks": np.random.default_rng(1).random((128, 128)) < 0.1,
+}
+
+
+@pytest.mark.parametrize("gaps", GAPS.values(), ids=GAPS)
+def test_both_dates_take_the_same_pixel_and_imagery_keeps_its_own(gaps):
+    filled = with_gaps_filled(GROUND * ~gaps[..., None], ~gaps)
+    np.testing.assert_array_equal(filled[:, ~gaps], GROUND[:, ~gaps])
+    assert {*map(bytes, np.hstack(filled[:, 4:-4, 4:-4].reshape(2, -1, 3)))} <= {
+        *map(bytes, np.hstack(GROUND[:, ~gaps]))
+    }
+
+
+@pytest.mark.parametrize("valid", [COLUMNS > 2, ROWS > COLUMNS / 2, np.maximum(abs(ROWS - 64), abs(COLUMNS - 64)) > 20])
+def test_the_edge_of_a_scene_and_a_wide_hole_stay_black(valid):
+    np.testing.assert_array_equal(with_gaps_filled(GROUND * valid[..., None], valid), GROUND * valid[..., None])
+
+
+def test_black_imagery_and_unlabelled_ground_are_no_gaps():
+    lines = GAPS["lost lines"]
+    for images, valid in ((GROUND * ~lines[..., None], ROWS < 126), (GROUND, ~lines)):
+        np.testing.assert_array_equal(with_gaps_filled(images, valid), images)
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize("gaps", GAPS.values(), ids=GAPS)
+def test_change_is_found_between_gaps_which_stay_nodata(tmp_path, monkeypatch, gaps, overlap):
+    class Careful(Brightening):
+        close_ups = True
+
+    monkeypatch.chdir(tmp_path)
+    write_dates(np.full(gaps.shape, 55))
+    with rasterio.open("after.tif", "r+") as raster:
+        raster.write_mask(~gaps)
+    predict(Careful(), overlap=overlap)
+    assert (read()[gaps] == 127).all()
+    assert np.mean(read()[~gaps] == 255) > 0.99
