@@ -63,6 +63,15 @@ def test_it_is_found_through_change_and_another_depth(tmp_path):
     assert registered(tmp_path, seen_from(ground(0)), after)[1][1:3] == (12, -20)
 
 
+@pytest.mark.parametrize("shift", [(0, 0), (12, -20)])
+@pytest.mark.parametrize("gaps", ["lines", "specks"])
+def test_it_is_found_among_gaps_and_is_not_their_own(tmp_path, gaps, shift):
+    missing = np.arange(320)[:, None] % 6 == 0 if gaps == "lines" else np.random.default_rng(0).random((320, 320)) < 0.2
+    dates = (np.where(missing, np.nan, seen_from(ground(0), *at))[:256, :256] for at in ((0, 0), shift))
+    offset = registered(tmp_path, *dates)[1]
+    assert (offset.is_measured, offset[1:3]) == (True, shift)
+
+
 def test_a_pixel_or_two_are_left_alone_in_silence(tmp_path):
     seen, _, note = registered(tmp_path, seen_from(ground(0)), after := seen_from(ground(0), 1, -2))
     assert (note, (seen.images[1, ..., 0] == after).all()) == ("", True)

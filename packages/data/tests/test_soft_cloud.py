@@ -126,6 +126,13 @@ def test_neighbours_in_patches_are_neighbours_on_the_ground(scale):
     assert ndimage.minimum_filter(valid, 60 * (scale or 1), mode="constant").any()
 
 
+@pytest.mark.parametrize("sample", [survey, lambda read, grid, scale: lattices(read, 1, grid, scale, quietly)])
+def test_a_coarser_date_has_wider_gaps(sample):
+    scene = TOWN.copy()
+    scene[:, 150:170] = np.nan
+    assert [sample(*reader(scene), scale).patches.valid[:, 10].all() for scale in (1, 2)] == [False, True]
+
+
 def test_only_narrow_nodata_is_filled_and_only_in_patches():
     scene = np.indices((3, 2100, 2100), np.float32)[1].copy()
     scene[:, 57:63] = scene[:, 200:230] = np.nan

@@ -8,6 +8,7 @@ from jaxtyping import Bool, Complex, Float
 from scipy import fft, ndimage
 
 from quakecd.data.io.bands import Pixels
+from quakecd.data.io.gaps import find_gaps, nearest_imagery
 
 CUT_OFF = 0.2
 """In cycles a pixel. Finer detail is mostly noise and compression."""
@@ -74,8 +75,10 @@ def correlate(before: Pixels, after: Pixels) -> Correlation:
 def _directions(date: Pixels) -> Field:
     """The gradient, with its length squashed below 1. So depth and contrast do not count, nor does one bright edge."""
     grey = np.where(date.valid, date.values.mean(0, dtype=np.float32), 0).clip(-1e15, 1e15)
+    if (gaps := find_gaps(date.valid)).any():  # Or the margins around them would leave no gradient.
+        grey = grey[*nearest_imagery(date.valid)]
     down, right = np.gradient(ndimage.gaussian_filter(grey, 0.8, radius=2))
-    gradient = (right + 1j * down) * (date.valid.all() or ndimage.minimum_filter(date.valid, 7))
+    gradient = (right + 1j * down) * (date.valid.all() or ndimage.minimum_filter(date.valid | gaps, 7))
     length = np.abs(gradient)
     return gradient * (1 / (length + np.median(length[length > 0][::7]))) if length.any() else gradient
 

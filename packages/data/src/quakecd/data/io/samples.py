@@ -10,7 +10,7 @@ from jaxtyping import Bool, Float, Int, Shaped
 
 from quakecd.data.io.bands import Pixels
 from quakecd.data.io.dates import BLOCK
-from quakecd.data.io.gaps import find_gaps, nearest_imagery
+from quakecd.data.io.gaps import NARROW, find_gaps, nearest_imagery
 from quakecd.data.io.grids import Grid
 from quakecd.data.io.registration import BLOCKS, spread_blocks
 from quakecd.data.work import Track
@@ -19,8 +19,6 @@ SAMPLE = 2**20
 """About the most pixels in a sample."""
 PATCH = 64
 """A patch's side, in pixels. It grows with the coarser date's pixel, as the squares that measure detail do."""
-NARROW = 15
-"""In pixels. In a patch, nodata that is less wide is filled. It grows as the patch does."""
 MANY_BLOCKS = 16
 """A pass over fewer is too brief for a progress bar."""
 
@@ -73,7 +71,7 @@ def survey(read: ReadDates, grid: Grid, scale: float) -> Samples | None:
 
 
 def _as_patches(mosaic: Sample, shape: tuple[int, int], scale: float) -> Sample:
-    """Gaps are filled from their own patch, or they would leave no whole square in which to measure detail."""
+    """With a seam between patches, and gaps filled: they would leave no whole square in which to measure detail."""
     (height, width), values, valid = shape, mosaic.values.copy(), mosaic.valid.copy()
     for top, left in itertools.product(range(0, valid.shape[0], height), range(0, valid.shape[1], width)):
         patch = np.s_[..., top : top + height, left : left + width]

@@ -55,4 +55,4 @@ def soft_cloud(
         return np.zeros_like(valid)
     thin = np.clip(high, *(middle + share * (core - middle) for share in THIN))
     cloud, thick = (valid & ndimage.maximum_filter(valid & (veil > level), side) for level in (thin, halfway))
-    return cloud & (cloud.sum() < MOST_SPREAD * thick.sum())
+    return cloud if cloud.sum() < MOST_SPREAD * thick.sum() else np.zeros_like(valid)
