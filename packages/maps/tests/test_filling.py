@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import rasterio
 
-from quakecd.maps.filling import with_gaps_filled
-from stand_in import Brightening, predict, read, write_dates
+from quakecd.maps.filling import across_gaps, with_gaps_filled
+from stand_in import Brightening, predict, read, read_features, write_dates
 
 ROWS, COLUMNS = np.indices((128, 128))
 GROUND = np.random.default_rng(0).integers(1, 256, (2, 128, 128, 3), np.uint8)
@@ -30,6 +30,11 @@ def test_the_edge_of_a_scene_and_a_wide_hole_stay_black(valid):
     np.testing.assert_array_equal(with_gaps_filled(GROUND * valid[..., None], valid), GROUND * valid[..., None])
 
 
+def test_a_hole_of_40_px_is_filled_and_then_so_is_nodata_at_the_edge():
+    valid = (np.maximum(abs(ROWS - 63.5), abs(COLUMNS - 63.5)) > 20) & (ROWS > 0)
+    assert with_gaps_filled(GROUND * valid[..., None], valid).all()
+
+
 def test_black_imagery_and_unlabelled_ground_are_no_gaps():
     lines = GAPS["lost lines"]
     for images, valid in ((GROUND * ~lines[..., None], ROWS < 126), (GROUND, ~lines)):
@@ -49,3 +54,25 @@ def test_change_is_found_between_gaps_which_stay_nodata(tmp_path, monkeypatch, g
     predict(Careful(), overlap=overlap)
     assert (read()[gaps] == 127).all()
     assert np.mean(read()[~gaps] == 255) > 0.99
+
+
+@pytest.mark.parametrize("gaps", [ROWS % 8 == 0, GAPS["specks"]], ids=["lines, one on a border of windows", "specks"])
+def test_a_region_is_whole_across_gaps_and_its_neighbour_stays_apart(tmp_path, monkeypatch, gaps):
+    monkeypatch.chdir(tmp_path)
+    difference = np.zeros(gaps.shape)
+    difference[36:92, 20:40] = difference[36:92, 48:84] = 100
+    write_dates(difference)
+    with rasterio.open("after.tif", "r+") as raster:
+        raster.write_mask(~gaps)
+    summary = predict(polygons="change.gpkg", min_area=200)
+    shapes, fields = read_features("change.gpkg")
+    assert summary["regions"] == 2
+    assert sorted(fields["pixels"]) == pytest.approx([56 * 20, 56 * 36], rel=0.02)
+    assert not any(shape.interiors for shape in shapes)
+    assert (read()[gaps] == 127).all()
+
+
+@pytest.mark.parametrize("scale", [1, 2])
+def test_a_region_crosses_only_narrow_gaps_and_does_not_grow_into_one(scale):
+    valid, roof = (ROWS // 20 != 2) & (ROWS // 4 != 25), (ROWS > 10) & (ROWS < 100) & (COLUMNS // 40 == 1)
+    np.testing.assert_array_equal(across_gaps(roof & valid, valid, scale), roof if scale == 2 else roof & valid)

@@ -26,6 +26,7 @@ from quakecd.data.io.registration import Offset, UnevenOffsetError
 from quakecd.data.io.review_settings import ReviewSettings
 from quakecd.data.work import Track, ahead
 from quakecd.maps.features import Feature, Features, areas_of
+from quakecd.maps.filling import across_gaps
 from quakecd.maps.prediction import Prediction, SceneWindow
 from quakecd.maps.rasters import FORMAT, open_confidence, open_map
 from quakecd.maps.regions import Region, RegionFinder
@@ -121,14 +122,13 @@ def predict_scenes(model: Model, scenes: Sequence[Scene], products: Products, tr
         counted = track(flat(answered), sum(pair.count_windows(model.window) for pair in pairs), "predicting")
         for number, windows in itertools.groupby(counted, key=lambda each: int(each.scene)):
             scene, pair = scenes[number], pairs[number]
-            grain = model.grain * pair.grid.shape[1] / pair.model_grid.shape[1]
             # The reader is past this scene's first window, so it has measured the offset.
             names = [date.name for date in pair.dates]
             moved = [(it.right, it.down) for it in [*findings] if isinstance(it, Offset) and it.file in names]
             offset = {"offset": moved[-1]} if moved and any(moved[-1]) else {}
             settings = products.settings.to_json(imagery=pair.imagery_id, **offset) if products.features else ""
             with staged(scene.folder) as draft:
-                tally = _write(dataclasses.replace(scene, folder=draft), windows, products, grain, settings)
+                tally = _write(dataclasses.replace(scene, folder=draft), windows, products, model.grain, settings)
                 own = [(type(it).__name__, *it) for it in [*findings] if it.file in names]
                 (draft / _SUMMARY).write_text(json.dumps([tally, own], default=float))
     if refused:
@@ -141,7 +141,8 @@ def _write(
 ) -> Counter[str]:
     tally, grid, features, image = Counter[str](), scene.pair.grid, products.features, scene.map.stem
     finder = RegionFinder(grid.shape, outlined=features is not None)
-    outliner = features.outliner(grid, grain, products.settings.question) if features else None
+    scale = grid.shape[1] / scene.pair.model_grid.shape[1]  # The map's pixels in one of the model's.
+    outliner = features.outliner(grid, grain * scale, products.settings.question) if features else None
     scene.map.parent.mkdir(parents=True)
     with (
         open_map(scene.map, grid) as raster,
@@ -172,6 +173,8 @@ def _write(
             tally.update({status: 1, "tokens": tokens, "positions": positions})
             line = {"format": FORMAT, "top": top, "left": left, "height": height, "width": width}
             traces.write(json.dumps(line | {"status": status, "trace": answer.trace, "trace_agrees": agrees}) + "\n")
+            if seen and not seen.valid.all():
+                answer = answer._replace(mask=across_gaps(answer.mask, seen.valid[np.ix_(*cutout.in_window)], scale))
             regions = _counted(finder.add(place, answer, agrees), grid, products.min_area, tally)
             if features:
                 own = features.of_window(image, grid.part(place), status, answer.trace, agrees)

@@ -157,7 +157,7 @@ def _shown(window: Window) -> tuple[Images, Bool[np.ndarray, "side side"]]:
     """A shifted window's gaps are filled as it is cut, before a close-up blurs their edges."""
     assert window.seen is not None
     images, valid = window.seen
-    return images if isinstance(window, Shifted) else with_gaps_filled(images, valid), valid
+    return (images if isinstance(window, Shifted) else with_gaps_filled(images, valid)), valid
 
 
 def _finished(answer: Prediction, window: Window, model: Model, options: MaskOptions) -> Prediction:
