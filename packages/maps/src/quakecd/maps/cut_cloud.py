@@ -4,6 +4,7 @@ import numpy as np
 from jaxtyping import Bool
 from scipy import ndimage
 
+from quakecd.data.corpus.tiling import has_imagery
 from quakecd.maps.prediction import Images, Prediction
 
 RIM = 8
@@ -46,7 +47,7 @@ def with_cloud_of(mirror: Prediction, answer: Prediction) -> Prediction:
 
 def _missing(images: Images, valid: Bool[np.ndarray, "side side"]) -> Bool[np.ndarray, "side side"]:
     """Never all of the window. A shifted window's overhang is not valid either, but is mirrored already."""
-    black = ~valid & ~images.any((0, 3))
+    black = ~has_imagery(images, valid)
     with_fringe = ndimage.maximum_filter(black, 2 * FRINGE + 1)
     if not with_fringe.all():
         return with_fringe

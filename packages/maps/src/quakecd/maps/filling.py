@@ -4,6 +4,7 @@ import numpy as np
 from jaxtyping import Bool
 from scipy import ndimage
 
+from quakecd.data.corpus.tiling import has_imagery
 from quakecd.data.io.gaps import NARROW, find_gaps, nearest_imagery
 from quakecd.maps.prediction import Images
 
@@ -15,7 +16,7 @@ def with_gaps_filled(images: Images, valid: Bool[np.ndarray, "side side"]) -> Im
     """A model misses a building that black lines cross. All dates take the same pixel, so no change is made up."""
     if valid.all():
         return images
-    shown = valid | images.any((0, 3))  # A corpus's unlabelled ground is not valid, but has its pixels.
+    shown = has_imagery(images, valid)
     gaps = find_gaps(shown, FILLED)
     return np.where(gaps[..., None], images[:, *nearest_imagery(shown)], images) if gaps.any() else images
 

@@ -10,6 +10,13 @@ BUILT, REMOVED = 1, -1
 KINDS = {"built": BUILT, "removed": REMOVED}
 
 
+def has_imagery(
+    images: UInt8[np.ndarray, "images side side 3"], known: Bool[np.ndarray, "side side"]
+) -> Bool[np.ndarray, "side side"]:
+    """Missing imagery is black. Other ground that is not known, such as unlabelled ground, keeps its pixels."""
+    return known | images.any((0, -1))
+
+
 class LabelledWindow(NamedTuple):
     """One window of a labelled pair, or a batch of them."""
 
@@ -29,7 +36,7 @@ class LabelledWindow(NamedTuple):
 
     @property
     def has_imagery(self) -> Bool[np.ndarray, "side side"]:
-        return self.known | self.pair.any((0, -1))
+        return has_imagery(self.pair, self.known)
 
     @property
     def has_unknown_ground(self) -> bool:
