@@ -13,6 +13,7 @@ from quakecd.data.io.names import match_dates
 from quakecd.data.io.notes import notes_on_findings
 from quakecd.data.io.options import ReadOptions, SinglePair
 from quakecd.data.io.pairs import Pair
+from quakecd.data.io.registration import Offset
 
 UTM = {"crs": "EPSG:32633", "transform": rasterio.Affine(0.5, 0, 500_000, 0, -0.5, 6_650_000)}
 
@@ -70,6 +71,44 @@ def test_it_is_found_among_gaps_and_is_not_their_own(tmp_path, gaps, shift):
     dates = (np.where(missing, np.nan, seen_from(ground(0), *at))[:256, :256] for at in ((0, 0), shift))
     offset = registered(tmp_path, *dates)[1]
     assert (offset.is_measured, offset[1:3]) == (True, shift)
+
+
+FILLS = [
+    (np.uint8, 0, {}),
+    (np.uint8, 255, {"nodata": 255}),
+    (np.uint16, 0, {}),
+    (np.int16, -9999, {}),
+    (np.float32, -3e38, {}),
+]
+
+
+def offset_among_fill(folder, dates, missing, dtype, value, options):
+    files = [write(folder / f"{n}.tif", np.where(missing, value, it.astype(dtype))) for n, it in enumerate(dates)]
+    Pair.find(*files, ReadOptions.parse(register=True, **options)).read_whole((findings := []).append)
+    return next(it for it in findings if isinstance(it, Offset))
+
+
+def outside_a_parcel(side):
+    rows, columns = np.mgrid[:side, :side] - side / 2
+    return np.hypot(rows, columns) > side * (0.4 + 0.08 * np.sin(9 * np.arctan2(rows, columns)))
+
+
+@pytest.mark.parametrize(
+    ("where", "dtype", "value", "options"),
+    [(where, *fill) for where in ("outside", "specks") for fill in FILLS] + [("outside", np.uint8, 255, {})],
+)
+def test_untagged_fill_that_the_dates_share_does_not_hide_it(tmp_path, where, dtype, value, options):
+    missing = outside_a_parcel(320) if where == "outside" else np.random.default_rng(0).random((320, 320)) < 0.15
+    after = seen_from(ground(0), 12, -20) // 4 + seen_from(ground(1)) // 2  # As faint a match as real dates give.
+    offset = offset_among_fill(tmp_path, (seen_from(ground(0)), after), missing, dtype, value, options)
+    assert offset[1:3] == (12, -20)
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize(("dtype", "value", "options"), FILLS)
+def test_untagged_fill_is_no_match_at_a_coarse_level(tmp_path, dtype, value, options):
+    offset = offset_among_fill(tmp_path, (ground(0), ground(1)), outside_a_parcel(420), dtype, value, options)
+    assert not offset.is_measured
 
 
 def test_a_pixel_or_two_are_left_alone_in_silence(tmp_path):

@@ -72,9 +72,14 @@ def correlate(before: Pixels, after: Pixels) -> Correlation:
     return Correlation(aperiodic, (noise**2 * overlap / overlap.mean()).clip(1e-12), repeats)
 
 
+def grey_of(date: Pixels) -> Float[np.ndarray, "height width"]:
+    """0 where it is missing, since fill may be large enough to overflow a sum."""
+    return np.where(date.valid, date.values, 0).mean(0, dtype=np.float32).clip(-1e15, 1e15)
+
+
 def _directions(date: Pixels) -> Field:
     """The gradient, with its length squashed below 1. So depth and contrast do not count, nor does one bright edge."""
-    grey = np.where(date.valid, date.values.mean(0, dtype=np.float32), 0).clip(-1e15, 1e15)
+    grey = grey_of(date)
     if (gaps := find_gaps(date.valid)).any():  # Or the margins around them would leave no gradient.
         grey = grey[*nearest_imagery(date.valid)]
     down, right = np.gradient(ndimage.gaussian_filter(grey, 0.8, radius=2))

@@ -16,6 +16,7 @@ import rasterio
 from jaxtyping import Bool, Shaped
 from rasterio.enums import Resampling
 from rasterio.windows import Window, intersect, intersection
+from scipy import ndimage
 
 from quakecd.data.errors import InputError, listing
 from quakecd.data.io.bands import Bands, Pixels, colour_bands
@@ -107,6 +108,7 @@ class DateReader:
         self._seeks_sentinels = options.nodata != "none" and not date.is_8_bit
         self._reported: set[float] = set()
         self._borders: list[Border] = []
+        self._is_survey = False
         is_small = math.prod(date.grid.shape) <= SMALL and not is_remote(date.name)
         self._whole = self._read_tagged(window=date.grid.frame) if is_small else None
         if options.nodata != "none":
@@ -116,11 +118,15 @@ class DateReader:
     def most_shrink(self) -> int:
         return MOST_AVERAGED * min(max(bands.raster.overviews(1), default=1) for bands in self._bands)
 
-    def as_tagged(self) -> Self:
-        """For a survey of the whole scene. It looks for no fill, so GDAL can read it from overviews."""
-        plain = copy.copy(self)
-        plain._borders, plain._nodata, plain._seeks_sentinels = [], None, False
-        return plain
+    def for_registration(self) -> Self:
+        """An outline of fill that both dates share would match at no offset, so pure black is left out too.
+
+        It surveys the whole scene, so it lets GDAL shrink from overviews, and reports no fill.
+        """
+        survey = copy.copy(self)
+        survey._is_survey, survey._on_fill, survey._reported = True, lambda fill: None, set()
+        survey._borders = [border for border in self._borders if border.frame == self._date.grid.frame]
+        return survey
 
     def read(self, target: Grid) -> Pixels:
         own = self._date.grid
@@ -163,6 +169,12 @@ class DateReader:
             values, valid = self._whole.values[:, rows, columns], self._whole.valid[rows, columns].copy()
         else:
             values, valid = self._read_tagged(window=window)
+        return self._without_fill(Pixels(values, valid), window)
+
+    def _without_fill(self, pixels: Pixels, window: Window) -> Pixels:
+        values, valid = pixels
+        if self._is_survey:
+            valid &= values.any(0)
         if self._nodata is not None:
             valid &= ~holding(values, self._nodata)
         untagged = not self._bands[0].marks_missing
@@ -171,11 +183,15 @@ class DateReader:
                 valid &= ~fill
                 self._report(value)
         for border in self._borders:
-            valid &= ~border.covers(window)
+            valid &= ~border.covers(window, valid.shape)
         return Pixels(values, valid)
 
     def _averaged(self, window: Window, shape: tuple[int, int]) -> Pixels:
         """GDAL averages fastest, but it leaves out only what is tagged, and would blend fill into the imagery."""
+        if self._is_survey:
+            values, valid = self._read_tagged(window=window, out_shape=shape)
+            fill = ~self._without_fill(Pixels(values, valid.copy()), window).valid & valid
+            return Pixels(values, valid & ~ndimage.maximum_filter(fill, 3))  # With the rim that it is blended into.
         if not (self._borders or self._nodata is not None or self._seeks_sentinels):
             return self._read_tagged(window=window, out_shape=shape)
         rows, columns = (

@@ -10,6 +10,7 @@ from rasterio.windows import Window
 from scipy import ndimage
 
 from quakecd.data.io.bands import Pixels
+from quakecd.data.io.windows import centres
 
 SENTINELS = (-999, -9999, -99999, -32767, -32768)
 """Values that mean "missing" wherever they stand, as does any beyond `HUGE`."""
@@ -42,10 +43,12 @@ class Border:
     bottom: Int[np.ndarray, "width"]
     left: Int[np.ndarray, "height"]
 
-    def covers(self, window: Window) -> Bool[np.ndarray, "rows columns"]:
+    def covers(self, window: Window, shape: tuple[int, ...]) -> Bool[np.ndarray, "rows columns"]:
+        """The centres of the window's pixels, when it is read at that shape."""
         height, width = len(self.left), len(self.top)
-        rows = (np.arange(window.height) + window.row_off - self.frame.row_off).clip(0, height - 1)[:, None]
-        columns = (np.arange(window.width) + window.col_off - self.frame.col_off).clip(0, width - 1)[None]
+        down, right = map(centres, shape, (window.height, window.width))
+        rows = (down + window.row_off - self.frame.row_off).clip(0, height - 1)[:, None]
+        columns = (right + window.col_off - self.frame.col_off).clip(0, width - 1)[None]
         from_above_or_below = (rows < self.top[columns]) | (rows >= height - self.bottom[columns])
         return from_above_or_below | (columns < self.left[rows]) | (columns >= width - self.right[rows])
 

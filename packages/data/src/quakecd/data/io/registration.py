@@ -21,7 +21,7 @@ from scipy import ndimage
 
 from quakecd.data.errors import InputError
 from quakecd.data.io.bands import Pixels
-from quakecd.data.io.correlation import NEAR, SIGNIFICANT, Peak, Shift, common_peak, correlate
+from quakecd.data.io.correlation import NEAR, SIGNIFICANT, Peak, Shift, common_peak, correlate, grey_of
 from quakecd.data.io.grids import Grid
 
 SIDE, SMALLEST_SIDE = 256, 64
@@ -216,10 +216,7 @@ def _factor_by_trial(search: _Search) -> complex:
     if not (block := next(search.blocks(search.shrinks[-1]), None)):
         return 1
     before, after = block[1]
-    grey, centre = (
-        np.where(after.valid, after.values.mean(0, dtype=np.float32), np.nan),
-        np.divide(after.valid.shape, 2),
-    )
+    grey, centre = np.where(after.valid, grey_of(after), np.nan), np.divide(after.valid.shape, 2)
 
     @functools.cache
     def height(factor: complex) -> float:
