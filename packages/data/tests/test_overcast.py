@@ -107,31 +107,31 @@ def test_cloud_in_the_other_date_stays_out_of_its_stretch(read):
     np.testing.assert_allclose(clouded[cover == 0], plain[cover == 0].astype(int), atol=6)
 
 
-def with_a_gap(ground, cloud, centre, radius):
+def with_an_opening(ground, cloud, centre, radius):
     cover = ((np.hypot(*np.indices(ground.shape[1:]) - centre) - radius) / 4).clip(0, 1)
     return ground + cover * (2 * cloud - ground), cover == 0
 
 
-def test_a_gap_that_no_patch_falls_on_is_not_white(read, monkeypatch):
+def test_an_opening_that_no_patch_falls_on_is_not_white(read, monkeypatch):
     monkeypatch.setattr("quakecd.data.io.samples.SAMPLE", SIDE**2)
     ground = np.tile(TOWN, (3, 3))
-    cloudy, gap = with_a_gap(ground, np.tile(CLOUD, (3, 3)), 128, 24)
+    cloudy, opening = with_an_opening(ground, np.tile(CLOUD, (3, 3)), 128, 24)
     _, seen = read((ground, "16-bit", 1), (cloudy, "16-bit", 1))
-    assert np.corrcoef(seen[gap].ravel(), ground[:, gap].T.ravel())[0, 1] > 0.99
-    assert np.mean(seen[~gap] == 255) > 0.99
+    assert np.corrcoef(seen[opening].ravel(), ground[:, opening].T.ravel())[0, 1] > 0.99
+    assert np.mean(seen[~opening] == 255) > 0.99
 
 
 def test_a_speck_of_ground_is_too_little_to_fit_on(read):
-    cloudy, gap = with_a_gap(TOWN, CLOUD, 96, 11)
+    cloudy, opening = with_an_opening(TOWN, CLOUD, 96, 11)
     one, other = (read((ground, "16-bit", 1), (cloudy, "16-bit", 1))[1] for ground in (TOWN, town(3)))
-    np.testing.assert_array_equal(one[gap], other[gap])
+    np.testing.assert_array_equal(one[opening], other[opening])
 
 
-def test_a_collar_of_nodata_does_not_make_a_gap_too_small(read):
-    cloudy, gap = with_a_gap(TOWN, CLOUD, 96, 22)
+def test_a_collar_of_nodata_does_not_make_an_opening_too_small(read):
+    cloudy, opening = with_an_opening(TOWN, CLOUD, 96, 22)
     framed = (np.pad(it, [(0, 0), (0, 600), (0, 600)], constant_values=np.nan) for it in (TOWN, cloudy))
     ground, seen = read(*((it, "float", 1) for it in framed))[:, :SIDE, :SIDE]
-    np.testing.assert_allclose(seen[gap], ground[gap].astype(int), atol=6)
+    np.testing.assert_allclose(seen[opening], ground[opening].astype(int), atol=6)
 
 
 def test_a_chip_too_small_to_judge_keeps_its_own_stretch(read):
@@ -141,7 +141,7 @@ def test_a_chip_too_small_to_judge_keeps_its_own_stretch(read):
 
 @pytest.mark.parametrize("width", [24, 40, 64])
 @pytest.mark.parametrize("depths", [("16-bit", "16-bit"), ("8-bit", "16-bit"), ("16-bit", "float")], ids=str)
-def test_a_gap_in_an_overcast_date_looks_as_it_does_in_the_other(read, depths, width):
+def test_an_opening_in_an_overcast_date_looks_as_it_does_in_the_other(read, depths, width):
     cover = ((np.arange(SIDE) - width) / 16).clip(0, 1)
     cloudy = TOWN + cover * (3 * CLOUD - TOWN)
     ground, overcast = read((TOWN, depths[0], 1), (cloudy, depths[1], 1))
@@ -167,3 +167,8 @@ def test_a_date_that_is_faint_or_smooth_for_another_reason_keeps_its_own_stretch
     for stretched in read((before, "float", 1), (after, "float", coarser)):
         assert 0.01 < np.mean(stretched == 0) < 0.05
         assert 0.01 < np.mean(stretched == 255) < 0.05
+
+
+def test_the_dim_parts_of_a_deck_are_white_too(read):
+    deck = np.linspace(150, 800, SIDE) + GRAIN
+    assert np.mean(read((TOWN, "16-bit", 1), (deck, "16-bit", 1))[1] == 255) > 0.98

@@ -25,8 +25,8 @@ MOST_SATURATED = 0.02
 """A band that is at its maximum in more of the deck has stopped following the others."""
 MOST_CORRELATION = 0.15
 """Ground under haze is more correlated than this with the other date's detail."""
-GAP_SIDE, GAP_CONTRAST = 15, 0.02
-"""In a gap, detail averages over this share of the brightness, across a square of this side."""
+OPENING_SIDE, OPENING_CONTRAST = 15, 0.02
+"""In an opening, detail averages over this share of the brightness, across a square of this side."""
 
 
 class Overcast(NamedTuple):
@@ -40,7 +40,7 @@ class _Layers(NamedTuple):
     detail: Float[np.ndarray, "height width"]
 
 
-def gaps_if_overcast(
+def openings_if_overcast(
     own: Float[np.ndarray, "3 height width"],
     other: Float[np.ndarray, "3 height width"],
     valid: Bool[np.ndarray, "height width"],
@@ -50,9 +50,9 @@ def gaps_if_overcast(
 
     Edges are `scale` times as wide as those of sharp imagery.
     """
-    finest, coarsest, gap_side = (round(side * scale) | 1 for side in (FINEST, COARSEST, GAP_SIDE))
+    finest, coarsest, opening_side = (round(side * scale) | 1 for side in (FINEST, COARSEST, OPENING_SIDE))
     inside = ndimage.minimum_filter(valid, finest + coarsest - 1, mode="constant")
-    if inside.sum() < gap_side**2:
+    if inside.sum() < opening_side**2:
         return None
     cloud, ground = (_layers(np.where(valid, date, 0).mean(0), finest, coarsest) for date in (own, other))
     darkest, middle, brightest = np.percentile(cloud.level[inside], (1, 50, 99))
@@ -68,9 +68,9 @@ def gaps_if_overcast(
     (variance, covariance), (_, grounds_variance) = np.cov(cloud.detail[deck], ground.detail[deck])
     if covariance > MOST_CORRELATION * np.sqrt(variance * grounds_variance):
         return None
-    is_textured = ndimage.uniform_filter(abs(cloud.detail) * inside, gap_side) > GAP_CONTRAST * cloud.level
-    # A cloud's rim has detail too, so a gap keeps its distance from anything half as bright.
-    return inside & is_textured & (ndimage.maximum_filter(cloud.level * inside, gap_side) < (darkest + middle) / 2)
+    is_textured = ndimage.uniform_filter(abs(cloud.detail) * inside, opening_side) > OPENING_CONTRAST * cloud.level
+    # A cloud's rim has detail too, so an opening keeps its distance from anything half as bright.
+    return inside & is_textured & (ndimage.maximum_filter(cloud.level * inside, opening_side) < (darkest + middle) / 2)
 
 
 def _layers(grey: Float[np.ndarray, "height width"], finest: int, coarsest: int) -> _Layers:

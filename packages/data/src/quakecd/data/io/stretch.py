@@ -6,12 +6,12 @@ import numpy as np
 from jaxtyping import Bool, Float, Shaped, UInt8
 
 from quakecd.data.io.clear_ground import clear_ground
-from quakecd.data.io.overcast import gaps_if_overcast
+from quakecd.data.io.overcast import openings_if_overcast
 from quakecd.data.io.samples import Samples
 from quakecd.data.io.soft_cloud import soft_cloud
 
 PERCENTILES = (2, 98)
-LEAST_GAPS = 0.002
+LEAST_OPEN = 0.002
 """The share of an overcast date that must show ground, for a stretch to be fitted on it."""
 
 
@@ -45,10 +45,10 @@ def fit_stretches(samples: Samples, scale: float) -> Fitted:
     if len(sample) != 2 or not valid.any():
         return Fitted([_fit(band[valid]) for date in sample for band in date])
     for date, (own, other) in enumerate((patches, patches[::-1])):
-        if (gaps := gaps_if_overcast(own, other, in_patches, scale)) is not None:
-            clear, gaps = _fit_on_clear_ground(samples, [1 - date], scale), gaps[in_patches]
+        if (openings := openings_if_overcast(own, other, in_patches, scale)) is not None:
+            clear, openings = _fit_on_clear_ground(samples, [1 - date], scale), openings[in_patches]
             seen = (stretch(band) for stretch, band in zip(clear, other[:, in_patches], strict=True))
-            cloudy = [_fit_overcast(band, gaps, twin) for band, twin in zip(own[:, in_patches], seen, strict=True)]
+            cloudy = [_fit_overcast(band, openings, twin) for band, twin in zip(own[:, in_patches], seen, strict=True)]
             return Fitted(clear + cloudy if date else cloudy + clear, date)
     return Fitted(_fit_on_clear_ground(samples, [0, 1], scale))
 
@@ -73,14 +73,14 @@ def _fit(values: Float[np.ndarray, "pixels"]) -> Stretch:
 
 
 def _fit_overcast(
-    own: Float[np.ndarray, "pixels"], gaps: Bool[np.ndarray, "pixels"], seen_in_other: UInt8[np.ndarray, "pixels"]
+    own: Float[np.ndarray, "pixels"], openings: Bool[np.ndarray, "pixels"], seen_in_other: UInt8[np.ndarray, "pixels"]
 ) -> Stretch:
-    """So that the gaps look as they do in the other date. With too few to go by, it is guessed from the deck."""
-    if gaps.sum() >= LEAST_GAPS * gaps.size:
-        (low, high), (dark, light) = (np.percentile(band[gaps], (25, 75)).tolist() for band in (own, seen_in_other))
+    """So that the openings look as they do in the other date. With too few to go by, it is guessed from the deck."""
+    if openings.sum() >= LEAST_OPEN * openings.size:
+        (low, high), (dark, light) = (np.percentile(band[openings], (25, 75)).tolist() for band in (own, seen_in_other))
         if low < high and dark < light:
             gain = (high - low) / (light - dark)
             return Stretch(low - dark * gain, low + (255 - dark) * gain)
-    # Ground is seldom half as bright as thick cloud, so a gap that the sample missed still shows.
+    # Ground is seldom half as bright as thick cloud, so an opening that the sample missed still shows.
     darkest, middle = np.percentile(own, (1, 50)).tolist()
     return Stretch(0, min(darkest, middle / 2))
