@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 import rasterio
 from PIL import Image
+from scipy import ndimage
 
 from quakecd.data.io import dates
-from quakecd.data.io.notes import notes_on_findings
+from quakecd.data.io.notes import notes_on_findings, notes_on_imagery
 from quakecd.data.io.options import ReadOptions
 from quakecd.data.io.pairs import Pair
 
@@ -19,6 +20,10 @@ BORDERS = {
     "a turned scene": abs(ROWS - 48) / 50 + abs(COLUMNS - 64) / 66 > 1,
     "a wedge": ROWS + COLUMNS < 40,
     "a line": ROWS == 95,
+    "a cutline": (abs(ROWS - 14) / np.where(ROWS < 14, 15, 84) + abs(COLUMNS - 12) / np.where(COLUMNS < 12, 13, 118))
+    > 1,
+    "a creek": (COLUMNS >= 116) | ((abs(ROWS - 44 + COLUMNS // 12) < 10) & (COLUMNS > 20)),
+    "a bay": (COLUMNS >= 116) | ((abs(ROWS - 19) < 10) & (COLUMNS > 30)) | (np.hypot(ROWS - 50, COLUMNS - 50) < 30),
 }
 FILLS = [np.uint8(255), np.uint8(0), np.float32(-999), np.float32(0), np.int16(-1), np.uint16(65535)]
 
@@ -76,6 +81,61 @@ def test_a_value_that_no_imagery_has_is_fill_wherever_it_is(fill):
     _, valid, fills = read(write("a.tif", dtype=fill.dtype), write("b.tif", fill, hole))
     np.testing.assert_array_equal(valid, ~hole)
     assert fills == [("b.tif", fill)]
+
+
+MASKS = {
+    "lines": (ROWS + COLUMNS // 8) % 16 == 5,
+    "specks": np.random.default_rng(1).random((96, 128)) < 0.02,
+    "a hole": np.hypot(ROWS - 48, COLUMNS - 64) < 20,
+}
+
+
+@pytest.mark.parametrize("black", [np.uint8(0), np.int16(0), np.float32(0)], ids=repr)
+@pytest.mark.parametrize("mask", MASKS.values(), ids=MASKS)
+def test_black_that_was_painted_over_the_ground_is_fill(mask, black):
+    files = write("a.tif", dtype=black.dtype), write("b.tif", black, mask)
+    _, valid, fills = read(*files)
+    np.testing.assert_array_equal(valid, ~mask)
+    assert fills == [("b.tif", 0)]
+    assert read(*files, nodata="none")[1].all()
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        pytest.param(np.uint8(GROUND * ((np.hypot(ROWS - 48, COLUMNS - 64) - 20) / 4).clip(0, 1)), id="a shadow"),
+        pytest.param(np.uint8(np.where(abs(COLUMNS - 64) < 56, (GROUND[0] % 24).clip(8) - 8, GROUND)), id="a dark sea"),
+        pytest.param(np.int16(GROUND[:1].repeat(3, 0)) // 16 - 8, id="signed values"),
+        pytest.param(GROUND[:1].repeat(3, 0) % 40, id="grain"),
+        pytest.param(GROUND * ~(MASKS["specks"] & (ROWS < 24)), id="a few pixels"),
+    ],
+)
+def test_other_black_is_imagery(values):
+    assert np.mean(~values.any(0)) > 0.003
+    file = write("a.tif", values, True)
+    assert read(file, file)[1].all()
+
+
+def test_so_is_black_in_a_file_that_tags_what_is_missing():
+    file = write("a.tif", np.uint8(0), MASKS["a hole"], nodata=255)
+    assert read(file, file)[1].all()
+
+
+@pytest.mark.parametrize(("tag", "options"), [(None, {}), (0, {}), (None, {"nodata": 0})], ids=str)
+@pytest.mark.parametrize("border", ["a turned scene", "a bay"])
+def test_the_rim_of_a_jpegs_border_is_left_out_however_it_is_marked(border, tag, options):
+    file = write("a.tif", np.uint8(0), BORDERS[border], nodata=tag, compress="jpeg")
+    _, valid, _ = read(file, file, **options)
+    assert valid[BORDERS[border]].mean() < 0.002
+    assert valid[ndimage.distance_transform_edt(~BORDERS[border]) > 10].mean() > 0.99
+    notes = " ".join(notes_on_imagery([Pair.find(file, None)]))
+    assert ("blurs the nodata value in a.tif" in notes) == (tag is not None)
+
+
+def test_a_mask_band_of_a_jpeg_is_exact():
+    with rasterio.open(write("a.tif", np.uint8(0), BORDERS["a side"], compress="jpeg"), "r+") as raster:
+        raster.write_mask(~BORDERS["a side"])
+    np.testing.assert_array_equal(read("a.tif", "a.tif")[1], ~BORDERS["a side"])
 
 
 def test_the_border_of_a_jpeg_is_found_through_its_noise():

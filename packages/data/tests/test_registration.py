@@ -80,6 +80,12 @@ FILLS = [
     (np.int16, -9999, {}),
     (np.float32, -3e38, {}),
 ]
+FILLED = [(where, *fill) for where in ("parcel", "specks") for fill in FILLS] + [("parcel", np.uint8, 255, {})]
+PLACE = np.add.outer(1j * np.arange(-160, 160), np.arange(-160, 160))
+MISSING = {
+    "parcel": (abs(PLACE) > 135 + 20 * np.sin(9 * np.angle(PLACE))) | (abs(PLACE) < 45),
+    "specks": np.random.default_rng(0).random((320, 320)) < 0.15,
+}
 
 
 def offset_among_fill(folder, dates, missing, dtype, value, options):
@@ -88,27 +94,28 @@ def offset_among_fill(folder, dates, missing, dtype, value, options):
     return next(it for it in findings if isinstance(it, Offset))
 
 
-def outside_a_parcel(side):
-    rows, columns = np.mgrid[:side, :side] - side / 2
-    return np.hypot(rows, columns) > side * (0.4 + 0.08 * np.sin(9 * np.arctan2(rows, columns)))
-
-
-@pytest.mark.parametrize(
-    ("where", "dtype", "value", "options"),
-    [(where, *fill) for where in ("outside", "specks") for fill in FILLS] + [("outside", np.uint8, 255, {})],
-)
+@pytest.mark.parametrize(("where", "dtype", "value", "options"), FILLED)
 def test_untagged_fill_that_the_dates_share_does_not_hide_it(tmp_path, where, dtype, value, options):
-    missing = outside_a_parcel(320) if where == "outside" else np.random.default_rng(0).random((320, 320)) < 0.15
     after = seen_from(ground(0), 12, -20) // 4 + seen_from(ground(1)) // 2  # As faint a match as real dates give.
-    offset = offset_among_fill(tmp_path, (seen_from(ground(0)), after), missing, dtype, value, options)
+    offset = offset_among_fill(tmp_path, (seen_from(ground(0)), after), MISSING[where], dtype, value, options)
     assert offset[1:3] == (12, -20)
 
 
 @pytest.mark.filterwarnings("error::RuntimeWarning")
-@pytest.mark.parametrize(("dtype", "value", "options"), FILLS)
-def test_untagged_fill_is_no_match_at_a_coarse_level(tmp_path, dtype, value, options):
-    offset = offset_among_fill(tmp_path, (ground(0), ground(1)), outside_a_parcel(420), dtype, value, options)
+@pytest.mark.parametrize(("where", "dtype", "value", "options"), FILLED)
+def test_untagged_fill_is_no_match_at_a_coarse_level(tmp_path, where, dtype, value, options):
+    offset = offset_among_fill(tmp_path, (ground(0, 320), ground(1, 320)), MISSING[where], dtype, value, options)
     assert not offset.is_measured
+
+
+def test_a_border_that_was_found_around_an_area_does_not_reach_beyond_it(tmp_path, monkeypatch):
+    monkeypatch.setattr("quakecd.data.io.dates.MAX_PIXELS", 0)
+    white = np.arange(320) < 60
+    dates = (np.where(white, 255, seen_from(ground(0), *at)) for at in ((0, 0), (4, 21)))
+    files = [write(tmp_path / f"{n}.tif", date) for n, date in enumerate(dates)]
+    pair = Pair.find(*files, ReadOptions.parse(register=True), (500_000, 6_649_950, 500_025, 6_650_000))
+    pair.read_whole((findings := []).append)
+    assert findings[-1][1:3] == (4, 21)
 
 
 def test_a_pixel_or_two_are_left_alone_in_silence(tmp_path):

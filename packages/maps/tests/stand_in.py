@@ -78,7 +78,7 @@ CLOUD[40:72, 40:120] = True  # Across two borders of windows.
 
 def predict(model=None, dates=("before.tif", "after.tif"), output="map.tif", threshold=None, overlap=False, **options):
     options = {name: Path(value) if isinstance(value, str) else value for name, value in options.items()}
-    load, reading = lambda: model or Brightening(), ReadOptions(register=False)
+    load, reading = lambda: model or Brightening(), options.pop("reading", ReadOptions(register=False))
     return predict_files(
         load,
         *dates,

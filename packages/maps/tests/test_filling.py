@@ -3,7 +3,9 @@
 import numpy as np
 import pytest
 import rasterio
+from scipy import ndimage
 
+from quakecd.data.io.options import ReadOptions
 from quakecd.maps.filling import across_gaps, with_gaps_filled
 from stand_in import Brightening, predict, read, read_features, write_dates
 
@@ -76,3 +78,20 @@ def test_a_region_is_whole_across_gaps_and_its_neighbour_stays_apart(tmp_path, m
 def test_a_region_crosses_only_narrow_gaps_and_does_not_grow_into_one(scale):
     valid, roof = (ROWS // 20 != 2) & (ROWS // 4 != 25), (ROWS > 10) & (ROWS < 100) & (COLUMNS // 40 == 1)
     np.testing.assert_array_equal(across_gaps(roof & valid, valid, scale), roof if scale == 2 else roof & valid)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_gap_never_becomes_a_region_of_its_own(seed):
+    noise = np.random.default_rng(seed).normal(size=(2, 128, 128))
+    valid, mask = noise[0] > 1, ndimage.gaussian_filter(noise[1], 3) > 0.05
+    regions, count = ndimage.label(across_gaps(mask & valid, valid, 1))
+    assert len(np.unique(regions[mask & valid])) == count
+
+
+@pytest.mark.parametrize(("resolution", "regions"), [(None, 2), (1.0, 1)])
+def test_a_gap_is_measured_in_the_models_pixels(tmp_path, monkeypatch, resolution, regions):
+    monkeypatch.chdir(tmp_path)
+    write_dates(100 * ((ROWS < 60) & (ROWS > 3) & (COLUMNS // 20 == 1)))
+    with rasterio.open("after.tif", "r+") as raster:
+        raster.write_mask(ROWS // 20 != 1)
+    assert predict(reading=ReadOptions(resolution=resolution, register=False))["regions"] == regions

@@ -110,10 +110,11 @@ def test_a_scene_is_read_in_small_parts_as_the_model_asks_for_them(monkeypatch):
 
     monkeypatch.setattr(Bands, "values", spy)
     monkeypatch.setattr("quakecd.data.io.dates.SMALL", 0)
+    monkeypatch.setattr("quakecd.data.io.dates.BLOCKS", 2)
     write_dates(np.zeros((64, 1024), bool))
     predict(model=model)
-    corners, windows = reads[:8], reads[8:]
-    assert corners == [(16 * 16, 0)] * 8
+    for_fill, windows = reads[:10], reads[10:]
+    assert for_fill == [(16 * 16, 0)] * 4 + [(64 * 256, 0)] * 2 + [(16 * 16, 0)] * 4  # The later date has a mask.
     assert [size for size, _ in windows] == [8 * 32 * 32] * 16
     assert all(0 <= number // 2 - batches_done <= 1 for number, (_, batches_done) in enumerate(windows))
 

@@ -7,24 +7,25 @@ import glob
 import itertools
 import math
 import re
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 import rasterio
 from jaxtyping import Bool, Shaped
-from rasterio.enums import Resampling
+from rasterio.enums import MaskFlags, Resampling
 from rasterio.windows import Window, intersect, intersection
-from scipy import ndimage
 
 from quakecd.data.errors import InputError, listing
 from quakecd.data.io.bands import Bands, Pixels, colour_bands
-from quakecd.data.io.fill import Border, Fill, find_borders, holding, sentinels_in
+from quakecd.data.io.borders import Border, find_borders
+from quakecd.data.io.fill import Fill, holding, is_black_fill, sentinels_in, without_black
 from quakecd.data.io.grids import Grid
 from quakecd.data.io.names import is_raster, is_remote
 from quakecd.data.io.options import AS_IS, ReadOptions
 from quakecd.data.io.rasters import MAX_PIXELS, held_open, is_lossy, open_raster, reading
+from quakecd.data.io.registration import BLOCKS, spread_blocks
 from quakecd.data.redaction import redacted
 
 BLOCK = (256, 4096)
@@ -47,6 +48,8 @@ class Source(NamedTuple):
     band_count: int
     named: tuple[str, ...]
     """The names that chose its bands. Empty if the file itself did."""
+    blurs_nodata: bool
+    """Whether it marks missing pixels by a value, and is compressed lossily."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -108,25 +111,26 @@ class DateReader:
         self._seeks_sentinels = options.nodata != "none" and not date.is_8_bit
         self._reported: set[float] = set()
         self._borders: list[Border] = []
-        self._is_survey = False
+        self._omits_black = self._registers = False
         is_small = math.prod(date.grid.shape) <= SMALL and not is_remote(date.name)
         self._whole = self._read_tagged(window=date.grid.frame) if is_small else None
         if options.nodata != "none":
-            self._borders = self._find_borders(needed)
+            self._find_fill(needed)
 
     @property
     def most_shrink(self) -> int:
         return MOST_AVERAGED * min(max(bands.raster.overviews(1), default=1) for bands in self._bands)
 
     def for_registration(self) -> Self:
-        """An outline of fill that both dates share would match at no offset, so pure black is left out too.
+        """A reader of the whole scene that reports nothing, and also leaves out what only may be fill.
 
-        It surveys the whole scene, so it lets GDAL shrink from overviews, and reports no fill.
+        An outline that both dates share would match where it lies, and hide their offset.
         """
-        survey = copy.copy(self)
-        survey._is_survey, survey._on_fill, survey._reported = True, lambda fill: None, set()
-        survey._borders = [border for border in self._borders if border.frame == self._date.grid.frame]
-        return survey
+        reader = copy.copy(self)
+        reader._omits_black = reader._registers = True
+        reader._on_fill, reader._reported = lambda fill: None, self._reported.copy()
+        reader._borders = [it.with_enclaves() for it in self._borders if it.frame == self._date.grid.frame]
+        return reader
 
     def read(self, target: Grid) -> Pixels:
         own = self._date.grid
@@ -148,20 +152,30 @@ class DateReader:
             values = near.resample(marked, target, Resampling.bilinear)
         return Pixels(values, np.isfinite(values).all(0))
 
-    def _find_borders(self, needed: Grid) -> list[Border]:
+    def _find_fill(self, needed: Grid) -> None:
         own = self._date.grid
         frame = own.frame
         if math.prod(own.shape) > MAX_PIXELS or is_remote(self._date.name):  # Too dear for the sake of one part.
             frame = own.window_around(own.outline_of(needed.outline, needed.crs)) or frame
 
-        def blocks() -> Iterator[Window]:
-            for block in own.part(frame).blocks(*BLOCK):
+        def in_file(blocks: Iterable[Window]) -> Iterator[Window]:
+            for block in blocks:
                 yield Window(frame.col_off + block.col_off, frame.row_off + block.row_off, block.width, block.height)
 
-        borders = list(find_borders(self._read, frame, blocks, lossy=is_lossy(self._bands[0].raster)))
-        for border in borders:
+        lossy = is_lossy(self._bands[0].raster)
+        is_blurred = self._date.sources[0].blurs_nodata or (lossy and self._nodata is not None)
+
+        def read(window: Window) -> Pixels:
+            values, valid = self._read(window)
+            return Pixels(values, valid | is_blurred)  # The value misses a border's rim, so that is still looked for.
+
+        self._borders = list(find_borders(read, frame, lambda: in_file(own.part(frame).blocks(*BLOCK)), lossy=lossy))
+        for border in self._borders:
             self._report(border.value)
-        return borders
+        sample = in_file(itertools.islice(spread_blocks((frame.height, frame.width)), BLOCKS))
+        if not self._bands[0].marks_missing and is_black_fill(map(self._read, sample)):
+            self._omits_black = True
+            self._report(0)
 
     def _read(self, window: Window) -> Pixels:
         if self._whole:
@@ -169,12 +183,6 @@ class DateReader:
             values, valid = self._whole.values[:, rows, columns], self._whole.valid[rows, columns].copy()
         else:
             values, valid = self._read_tagged(window=window)
-        return self._without_fill(Pixels(values, valid), window)
-
-    def _without_fill(self, pixels: Pixels, window: Window) -> Pixels:
-        values, valid = pixels
-        if self._is_survey:
-            valid &= values.any(0)
         if self._nodata is not None:
             valid &= ~holding(values, self._nodata)
         untagged = not self._bands[0].marks_missing
@@ -183,16 +191,17 @@ class DateReader:
                 valid &= ~fill
                 self._report(value)
         for border in self._borders:
-            valid &= ~border.covers(window, valid.shape)
-        return Pixels(values, valid)
+            valid &= ~border.covers(window, values)
+        return without_black(Pixels(values, valid)) if self._omits_black else Pixels(values, valid)
 
     def _averaged(self, window: Window, shape: tuple[int, int]) -> Pixels:
         """GDAL averages fastest, but it leaves out only what is tagged, and would blend fill into the imagery."""
-        if self._is_survey:
-            values, valid = self._read_tagged(window=window, out_shape=shape)
-            fill = ~self._without_fill(Pixels(values, valid.copy()), window).valid & valid
-            return Pixels(values, valid & ~ndimage.maximum_filter(fill, 3))  # With the rim that it is blended into.
-        if not (self._borders or self._nodata is not None or self._seeks_sentinels):
+        has_fill = bool(self._reported) or self._nodata is not None
+        if self._registers:  # It reads far more ground than a map needs, so overviews serve unless fill was met.
+            has_fill &= window.height <= MOST_AVERAGED * shape[0]
+        else:
+            has_fill |= self._seeks_sentinels
+        if not has_fill:
             return self._read_tagged(window=window, out_shape=shape)
         rows, columns = (
             np.linspace(0, fine, coarse + 1).round().astype(int)
@@ -267,7 +276,8 @@ def _source(file: str, options: ReadOptions) -> Source:
         dtypes = {raster.dtypes[index - 1] for index in indexes}
         if len(dtypes) > 1 or min(dtypes).startswith("complex"):
             raise InputError(f"{file} holds {' and '.join(sorted(dtypes))}. Save its bands as one type of real number.")
-        return Source(file, indexes, Grid.of(raster), dtypes == {"uint8"}, raster.count, bands)
+        blurs_nodata = raster.mask_flag_enums[indexes[0] - 1] == [MaskFlags.nodata] and is_lossy(raster)
+        return Source(file, indexes, Grid.of(raster), dtypes == {"uint8"}, raster.count, bands, blurs_nodata)
 
 
 def _trained_bands(options: ReadOptions, count: int, offered: Collection[str] | None = None) -> tuple[str, ...]:

@@ -44,6 +44,12 @@ def notes_on_imagery(pairs: Sequence[Pair]) -> Iterator[str]:
         (low, high), has_8_bit = PERCENTILES, any(pair.is_8_bit for pair in stretched)
         subject = "As the model's own was, this imagery" if has_8_bit else "Imagery that is not 8-bit"
         yield f"{subject} is stretched, band by band, from {low}% to {high}% of its values."
+    if blurred := [date.name for pair in pairs for date in pair.dates if date.sources[0].blurs_nodata]:
+        others = f" and {len(blurred) - 1} more file(s)" if len(blurred) > 1 else ""
+        yield (
+            f"warning: lossy compression blurs the nodata value in {blurred[0]}{others}. Lines and specks of it are "
+            "taken for dark ground, and hide change. If there are any, save the original with a mask band."
+        )
     if apart := [pair for pair in pairs if not pair.before.grid.matches(pair.after.grid)]:
         first, (height, width) = apart[0], apart[0].overlap.shape
         others = f" So are {len(apart) - 1} more pair(s)." if len(apart) > 1 else ""

@@ -29,7 +29,7 @@ from quakecd.data.io.registration import Offset, measure_offset, pyramid
 from quakecd.data.io.resampling import choose_resolution, coarser_date, finer_date, resampled
 from quakecd.data.io.samples import bands_and_mask, lattices, survey
 from quakecd.data.io.stretch import Stretch, fit_stretches
-from quakecd.data.io.windows import centres, padded
+from quakecd.data.io.windows import padded
 from quakecd.data.work import Track, quietly
 
 WINDOWS_PER_READ = 8
@@ -169,8 +169,8 @@ class Pair:
 
     def cut(self, read: Read, side: int) -> Iterator[Cutout]:
         """In raster order. A pixel of the map belongs to the window that holds its centre."""
-        rows, columns = map(centres, self.grid.shape, self.model_grid.shape)
-        map_rows, map_columns = map(centres, self.model_grid.shape, self.grid.shape)
+        rows, columns = map(_centres, self.grid.shape, self.model_grid.shape)
+        map_rows, map_columns = map(_centres, self.model_grid.shape, self.grid.shape)
         for block in self.model_grid.blocks(side, WINDOWS_PER_READ * side):
             (images, valid), top = read(self.model_grid.part(block)), block.row_off
             first_row, in_rows = _within(rows, top, side)
@@ -224,7 +224,7 @@ class Pair:
     def _measure_offset(self, readers: Sequence[DateReader], on_finding: OnFinding) -> Affine:
         """In the map's coordinates. A shift is whole pixels, so it does not blur a date.
 
-        It depends on the files and their nodata, and not on the area or the model, so every command finds the same.
+        It is measured over the whole overlap, at the files' own pixel size, so every command finds the same.
         """
         before, after = (reader.for_registration() for reader in readers)
         shrinks = pyramid(self.overlap.shape, self._coarseness, min(before.most_shrink, after.most_shrink))
@@ -248,7 +248,12 @@ def _read_area(aoi: str | Path | Bounds, grid: Grid, first: Date) -> shapely.STR
     raise InputError(f"--aoi is {aoi}. Give a file of polygons, or XMIN,YMIN,XMAX,YMAX in the imagery's coordinates.")
 
 
-def _within(places: Int[np.ndarray, "pixels"], start: int, side: int) -> tuple[int, Int[np.ndarray, "inside"]]:
+def _centres(count: int, other_count: int) -> Int[np.ndarray, "pixels"]:
+    """Along one axis of two grids on the same ground, the other's pixel that holds the centre of each of this one's."""
+    return (2 * np.arange(count) + 1) * other_count // (2 * count)
+
+
+def _within(centres: Int[np.ndarray, "pixels"], start: int, side: int) -> tuple[int, Int[np.ndarray, "inside"]]:
     """The first of the map's pixels in a window, and where in the window each of them lies."""
-    first, end = np.searchsorted(places, [start, start + side]).tolist()
-    return first, places[first:end] - start
+    first, end = np.searchsorted(centres, [start, start + side]).tolist()
+    return first, centres[first:end] - start

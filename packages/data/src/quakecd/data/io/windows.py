@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Int, Shaped
+from jaxtyping import Bool, Shaped
 from PIL import Image
 
 WINDOW = 256
@@ -39,8 +39,3 @@ def padded(part: Shaped[np.ndarray, "height width *bands"], side: int) -> Shaped
 def resized(image: np.ndarray, side: int) -> np.ndarray:
     """A square of RGB bytes, or of float32."""
     return np.asarray(Image.fromarray(image).resize((side, side), Image.Resampling.BICUBIC))
-
-
-def centres(count: int, other_count: int) -> Int[np.ndarray, "pixels"]:
-    """Along one axis of two grids on the same ground, the other's pixel that holds the centre of each of this one's."""
-    return (2 * np.arange(count) + 1) * other_count // (2 * count)
