@@ -6,7 +6,6 @@ import rasterio
 from PIL import Image
 from scipy import ndimage
 
-from quakecd.data.io import dates
 from quakecd.data.io.notes import notes_on_findings, notes_on_imagery
 from quakecd.data.io.options import ReadOptions
 from quakecd.data.io.pairs import Pair
@@ -31,7 +30,7 @@ FILLS = [np.uint8(255), np.uint8(0), np.float32(-999), np.float32(0), np.int16(-
 @pytest.fixture(autouse=True)
 def in_a_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(dates, "BLOCK", (40, 48))
+    monkeypatch.setattr("quakecd.data.io.fill_search.BLOCK", (40, 48))
 
 
 def write(name, fill=None, where=False, dtype=None, **profile):

@@ -109,7 +109,7 @@ def test_untagged_fill_is_no_match_at_a_coarse_level(tmp_path, where, dtype, val
 
 
 def test_a_border_that_was_found_around_an_area_does_not_reach_beyond_it(tmp_path, monkeypatch):
-    monkeypatch.setattr("quakecd.data.io.dates.MAX_PIXELS", 0)
+    monkeypatch.setattr("quakecd.data.io.date_reader.MAX_PIXELS", 0)
     white = np.arange(320) < 60
     dates = (np.where(white, 255, seen_from(ground(0), *at)) for at in ((0, 0), (4, 21)))
     files = [write(tmp_path / f"{n}.tif", date) for n, date in enumerate(dates)]

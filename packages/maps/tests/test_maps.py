@@ -109,8 +109,8 @@ def test_a_scene_is_read_in_small_parts_as_the_model_asks_for_them(monkeypatch):
         return values(bands, window=window)
 
     monkeypatch.setattr(Bands, "values", spy)
-    monkeypatch.setattr("quakecd.data.io.dates.SMALL", 0)
-    monkeypatch.setattr("quakecd.data.io.dates.BLOCKS", 2)
+    monkeypatch.setattr("quakecd.data.io.date_reader.SMALL", 0)
+    monkeypatch.setattr("quakecd.data.io.fill_search.BLOCKS", 2)
     write_dates(np.zeros((64, 1024), bool))
     predict(model=model)
     for_fill, windows = reads[:10], reads[10:]

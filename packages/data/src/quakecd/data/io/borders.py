@@ -53,6 +53,8 @@ class Border:
         columns = (np.arange(window.width) + window.col_off - self.frame.col_off).clip(0, self.frame.width - 1)
         straight = _within(self.depths, rows, columns)
         nearby = self.cells[np.ix_(rows // CELL, columns // CELL)]
+        if not nearby.any():
+            return straight
         return straight | (nearby & _is_near(values, self.value, JPEG_RINGING * self.lossy))
 
 

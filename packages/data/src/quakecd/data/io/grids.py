@@ -21,6 +21,8 @@ from quakecd.data.io.rasters import require_same_size
 
 ALIGNED = 0.05
 """Grids whose pixels agree to this share of a pixel need no resampling."""
+BLOCK = (256, 4096)
+"""The pixels that are read at once, in a pass over a whole scene."""
 _ANY_PLANE = "EPSG:3857"  # GDAL will not warp without a CRS, even between two grids that share their coordinates.
 
 

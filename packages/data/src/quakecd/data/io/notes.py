@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from quakecd.data.io.fill import Fill
 from quakecd.data.io.options import ImageryProfile, PixelRange
@@ -45,10 +45,9 @@ def notes_on_imagery(pairs: Sequence[Pair]) -> Iterator[str]:
         subject = "As the model's own was, this imagery" if has_8_bit else "Imagery that is not 8-bit"
         yield f"{subject} is stretched, band by band, from {low}% to {high}% of its values."
     if blurred := [date.name for pair in pairs for date in pair.dates if date.sources[0].blurs_nodata]:
-        others = f" and {len(blurred) - 1} more file(s)" if len(blurred) > 1 else ""
         yield (
-            f"warning: lossy compression blurs the nodata value in {blurred[0]}{others}. Lines and specks of it are "
-            "taken for dark ground, and hide change. If there are any, save the original with a mask band."
+            f"warning: lossy compression blurs the nodata value in {_first_and_count(blurred)}. Lines and specks of it "
+            "are taken for dark ground, and hide change. If there are any, save the original with a mask band."
         )
     if apart := [pair for pair in pairs if not pair.before.grid.matches(pair.after.grid)]:
         first, (height, width) = apart[0], apart[0].overlap.shape
@@ -100,9 +99,13 @@ def _notes_on_offsets(offsets: Sequence[Offset]) -> Iterator[str]:
 
 def _notes_on_fill(fills: Sequence[Fill]) -> Iterator[str]:
     for value in dict.fromkeys(fill.value for fill in fills):
-        first, *others = dict.fromkeys(fill.file for fill in fills if fill.value == value)
-        files = f"{first} and {len(others)} more file(s)" if others else first
+        files = _first_and_count(fill.file for fill in fills if fill.value == value)
         yield f"The value {value:g} in {files} is taken for fill, and left out. If it is imagery, add --nodata none."
+
+
+def _first_and_count(files: Iterable[str]) -> str:
+    first, *others = dict.fromkeys(files)
+    return f"{first} and {len(others)} more file(s)" if others else first
 
 
 def _pixel_size(pair: Pair) -> float | None:

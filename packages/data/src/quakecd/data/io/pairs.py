@@ -16,7 +16,8 @@ from rasterio.windows import Window
 
 from quakecd.data.errors import InputError
 from quakecd.data.io.bands import Pixels
-from quakecd.data.io.dates import Date, DateReader
+from quakecd.data.io.date_reader import DateReader, open_date
+from quakecd.data.io.dates import Date
 from quakecd.data.io.fill import Fill
 from quakecd.data.io.grids import Grid, in_one_space
 from quakecd.data.io.identity import imagery_id
@@ -194,7 +195,7 @@ class Pair:
         is_local = not any(is_remote(date.name) for date in self.dates)
         needed = self.overlap if is_local and self.is_stretched else self.grid
         with contextlib.ExitStack() as files:
-            readers = [files.enter_context(date.open(needed, self.options, on_finding)) for date in self.dates]
+            readers = [files.enter_context(open_date(date, needed, self.options, on_finding)) for date in self.dates]
             motions = [Affine.identity()] * self.images
 
             def read_dates(grid: Grid) -> list[Pixels]:
@@ -224,7 +225,7 @@ class Pair:
     def _measure_offset(self, readers: Sequence[DateReader], on_finding: OnFinding) -> Affine:
         """In the map's coordinates. A shift is whole pixels, so it does not blur a date.
 
-        It is measured over the whole overlap, at the files' own pixel size, so every command finds the same.
+        It is measured over the whole overlap, at the files' own pixel size, so no area or model changes it.
         """
         before, after = (reader.for_registration() for reader in readers)
         shrinks = pyramid(self.overlap.shape, self._coarseness, min(before.most_shrink, after.most_shrink))

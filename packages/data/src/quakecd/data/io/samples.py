@@ -9,9 +9,8 @@ import numpy as np
 from jaxtyping import Bool, Float, Int, Shaped
 
 from quakecd.data.io.bands import Pixels
-from quakecd.data.io.dates import BLOCK
 from quakecd.data.io.gaps import NARROW, find_gaps, nearest_imagery
-from quakecd.data.io.grids import Grid
+from quakecd.data.io.grids import BLOCK, Grid
 from quakecd.data.io.registration import BLOCKS, spread_blocks
 from quakecd.data.work import Track
 
