@@ -139,7 +139,7 @@ def test_replanted_rows_move_nothing(tmp_path, period, share):
         np.uint8(share * seen_from(ground(0)) + 0.1 * seen_from(ground(n + 1)) + 90 * it) for n, it in enumerate(trees)
     )
     _, offset, note = registered(tmp_path, *dates)
-    assert (offset.down, offset.right, note) == (0, 0, "")
+    assert (offset.down, offset.right, "warning" in note) == (0, 0, False)
 
 
 def test_an_orchard_does_not_hide_the_offset_of_the_ground_beside_it(tmp_path):
@@ -164,6 +164,7 @@ def test_other_ground_is_not_moved_and_is_warned_of_if_it_is_too_large_to_have_a
     before[:, :border] = after[:, :border] = 0
     seen, _, note = registered(tmp_path, before, after)
     assert ("may not show the same ground" in note) == (side == 420)
+    assert ("Not registered: too little" in note) == (side == 260)
     assert (seen.images[1, ..., 0] == after).all()
 
 

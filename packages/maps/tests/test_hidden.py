@@ -40,6 +40,7 @@ def test_it_reaches_the_edge_of_a_scene_that_ends_within_a_block(shape):
     result = predict(SeesCloud())
     assert (read() == 127).all()
     assert in_words(result).endswith("Nothing could be mapped.")
+    assert result["changed_share"] is None
 
 
 def test_ground_that_some_windows_mark_and_others_hide_is_not_unchanged():

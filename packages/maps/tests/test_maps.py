@@ -32,6 +32,7 @@ from quakecd.maps.detection import cut_arrays, detect
 from quakecd.maps.folders import predict_files
 from quakecd.maps.prediction import Prediction
 from quakecd.maps.regions import RegionFinder
+from quakecd.maps.summary import in_words
 
 UTM = {"crs": "EPSG:32633", "transform": Affine(0.5, 0, 500_000, 0, -0.5, 6_650_000)}
 CHANGE = np.zeros((100, 150), bool)
@@ -172,6 +173,12 @@ def test_no_answer_is_nodata_and_a_score_counts_failures_but_not_missing_imagery
     assert score_files(Path(name), write("label.tif", CHANGE, place)) == expected
     monkeypatch.setattr(scoring, "PIXELS_AT_ONCE", 4000)
     assert score_files(Path(name), Path("label.tif")) == expected
+
+
+def test_a_map_whose_windows_all_failed_does_not_say_that_nothing_changed():
+    write_dates()
+    result = predict(model=Differences(fails=range(20)))
+    assert (result["changed_share"], in_words(result)) == (None, "Nothing could be mapped.")
 
 
 def test_the_nodata_of_another_program_is_no_change_and_a_later_format_is_refused():

@@ -120,8 +120,8 @@ def _describe_prediction(result: dict[str, Any]) -> str:
 
     windows = ", ".join(f"{count} {status}" for status, count in result["windows"].items() if count)
     polygons = "" if result["polygons"] is None else f" {result['polygons']} polygon(s)."
-    changed = f"{result['changed_share']:.2%} {'changed' if result['dates'] == 2 else 'marked'}"
-    changed = changed if result["answered_pixels"] else "no pixel answered"
+    share, verb = result["changed_share"], "changed" if result["dates"] == 2 else "marked"
+    changed = "no pixel answered" if share is None else f"{share:.2%} {verb}"
     return (
         f"{result['pairs']} map(s) in {result['output']}: {changed}.{polygons} Windows: {windows}.\n{in_words(result)}"
     )

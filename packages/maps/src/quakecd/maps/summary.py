@@ -14,6 +14,7 @@ from quakecd.maps.scenes import STATUSES, Scene
 CHANGE_TYPES = {"built": "built", "removed": "removed", "other": "changed"}
 TOO_MUCH, SOME_CLOUD = 0.25, 0.005
 """Of a scene's pixels."""
+NO_ANSWER = "Nothing could be mapped."
 
 
 def summarise(scenes: Sequence[Scene]) -> dict[str, Any]:
@@ -43,7 +44,7 @@ def summarise(scenes: Sequence[Scene]) -> dict[str, Any]:
     on_earth = all(scene.pair.grid.resolution for scene in scenes) and math.isfinite(tally.total())
     return {
         "dates": scenes[0].pair.images,
-        "changed_share": tally["changed"] / max(tally["answered"], 1),
+        "changed_share": tally["changed"] / tally["answered"] if tally["answered"] else None,
         "answered_pixels": tally["answered"],
         "windows": {status: tally[status] for status in STATUSES},
         "regions": tally["regions"],
@@ -65,13 +66,11 @@ def summarise(scenes: Sequence[Scene]) -> dict[str, Any]:
 
 def in_words(summary: dict[str, Any]) -> str:
     if not summary["hidden"]["pixels"]:
-        return _found_in_words(summary)
+        return _found_in_words(summary) if summary["answered_pixels"] else NO_ANSWER
     hidden = f"Cloud hides {_size(summary['hidden'])}, where the map has no answer."
     if summary["regions"]:
         return f"{_found_in_words(summary)} {hidden}"
-    if not summary["answered_pixels"]:
-        return f"{hidden} Nothing could be mapped."
-    return f"{hidden} No region was found outside it."
+    return f"{hidden} {'No region was found outside it.' if summary['answered_pixels'] else NO_ANSWER}"
 
 
 def _size(of: dict[str, Any]) -> str:

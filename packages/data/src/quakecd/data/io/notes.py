@@ -95,6 +95,11 @@ def _notes_on_offsets(offsets: Sequence[Offset]) -> Iterator[str]:
             f"warning: nothing in {files(unrelated)} matches the earlier date at any offset, so nothing is moved. "
             "It may not show the same ground, or cloud may cover either date."
         )
+    if unmeasured := [it for it in offsets if it.is_related and not it.is_measured]:
+        yield (
+            f"Not registered: too little in {files(unmeasured)} matches the earlier date to measure an offset. "
+            "If the dates are not aligned, their edges may be marked as change."
+        )
 
 
 def _notes_on_fill(fills: Sequence[Fill]) -> Iterator[str]:
