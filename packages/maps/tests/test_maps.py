@@ -354,6 +354,12 @@ def test_dates_with_no_imagery_in_common_are_refused():
     assert not Path("map.tif").exists()
 
 
+def test_an_area_with_no_imagery_is_named_as_the_cause():
+    write_dates(seen=np.indices(CHANGE.shape)[0] >= 40)
+    with pytest.raises(InputError, match=r"in common within --aoi\. Check the nodata values\.$"):
+        predict(aoi=(500_000, 6_649_990, 500_010, 6_650_000))
+
+
 @pytest.mark.parametrize("name", ["map.tif", "map.traces.jsonl", "change.gpkg"])
 def test_an_output_is_overwritten_only_when_asked(name):
     write_dates()

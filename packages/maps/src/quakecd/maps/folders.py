@@ -11,8 +11,9 @@ from typing import Any
 from quakecd.data.errors import InputError
 from quakecd.data.io.dates import UnnamedBandsError
 from quakecd.data.io.files import PARTIAL, require_unused, staged_together
+from quakecd.data.io.fill import Fill
 from quakecd.data.io.names import is_folder, match_dates
-from quakecd.data.io.notes import notes_on_imagery
+from quakecd.data.io.notes import notes_on_findings, notes_on_imagery
 from quakecd.data.io.options import AS_IS, ReadOptions
 from quakecd.data.io.pairs import Bounds, Pair
 from quakecd.data.io.rasters import gdal_settings
@@ -127,7 +128,9 @@ def predict_files(
             result = summarise(scenes)
             if not any(count for status, count in result["windows"].items() if status != NO_IMAGERY):
                 cause = f"{before} and {after} have no pixel with imagery in common" if after else f"{before} is empty"
-                raise InputError(" ".join([f"{cause}. Check the nodata values.", *result["notes"]]))
+                fills = [each for scene in scenes for each in scene.summary()[1] if isinstance(each, Fill)]
+                area = "" if aoi is None else " within --aoi"
+                raise InputError(" ".join([f"{cause}{area}. Check the nodata values.", *notes_on_findings(fills)]))
             judged = [review.carried_to(it, features, settings) for it in scenes] if review and features else scenes
             result["verdicts"] = review.counts() if review else None
             result["notes"] += [review.in_words()] if review else []
