@@ -127,8 +127,36 @@ def test_the_rim_of_a_jpegs_border_is_left_out_however_it_is_marked(border, tag,
     _, valid, _ = read(file, file, **options)
     assert valid[BORDERS[border]].mean() < 0.002
     assert valid[ndimage.distance_transform_edt(~BORDERS[border]) > 10].mean() > 0.99
-    notes = " ".join(notes_on_imagery([Pair.find(file, None)]))
-    assert ("blurs the nodata value in a.tif" in notes) == (tag is not None)
+    notes = " ".join(notes_on_imagery([Pair.find(file, None, ReadOptions.parse(**options))]))
+    assert ("blurs the nodata value in a.tif" in notes) == (tag is not None or bool(options))
+
+
+@pytest.mark.parametrize(("tag", "options"), [(None, {}), (0, {}), (None, {"nodata": 0})], ids=str)
+@pytest.mark.parametrize("column", [64, 120], ids=["a hole", "a notch"])
+def test_solid_black_in_a_jpeg_is_fill_with_its_rim(column, tag, options):
+    distance = np.hypot(ROWS - 48, COLUMNS - column)
+    file = write("a.tif", np.uint8(0), distance < 30, nodata=tag, compress="jpeg")
+    _, valid, _ = read(file, file, **options)
+    assert not valid[distance < 30].any()
+    assert valid[distance > 30].mean() > 0.99
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        pytest.param(GROUND * ((np.hypot(ROWS - 48, COLUMNS - 64) - 25) / 8).clip(0, 1), id="a shadow"),
+        pytest.param(np.where(np.hypot(ROWS - 48, COLUMNS - 64) < 30, 1 + ROWS // 8 % 3, GROUND), id="a pond"),
+    ],
+)
+def test_other_black_in_a_jpeg_is_imagery(values):
+    file = write("a.tif", np.uint8(values), True, compress="jpeg")
+    assert read(file, file)[1].all()
+
+
+@pytest.mark.parametrize("value", [3, 255])
+def test_shadows_or_roofs_in_a_row_along_a_jpegs_frame_are_no_border(value):
+    file = write("a.tif", np.uint8(value), (ROWS < 16) & (COLUMNS % 32 < 24), compress="jpeg")
+    assert read(file, file)[1].all()
 
 
 def test_a_mask_band_of_a_jpeg_is_exact():

@@ -108,6 +108,22 @@ def test_untagged_fill_is_no_match_at_a_coarse_level(tmp_path, where, dtype, val
     assert not offset.is_measured
 
 
+@pytest.mark.parametrize(("later", "expected"), [(0, (True, 6, -9)), (1, (False, 0, 0))])
+def test_a_parcel_that_fills_no_quarter_of_a_block_is_measured(tmp_path, later, expected):
+    dates = seen_from(ground(0)), seen_from(ground(later), 6, -9)
+    offset = offset_among_fill(tmp_path, dates, abs(PLACE) > 60, np.uint8, 0, {})
+    assert (offset.is_measured, offset.down, offset.right) == expected
+
+
+@pytest.mark.parametrize("value", [0, 255])
+def test_a_thin_border_of_a_jpeg_is_no_match(tmp_path, value):
+    turned = (PLACE * np.exp(0.03j)).view(float).reshape(320, 320, 2)
+    dates = (np.where(abs(turned).max(-1) > 158, value, ground(seed, 320)) for seed in (0, 1))
+    files = [write(tmp_path / f"{n}.tif", it, compress="jpeg") for n, it in enumerate(dates)]
+    Pair.find(*files, ReadOptions.parse(register=True)).read_whole((findings := []).append)
+    assert not findings[-1].is_measured
+
+
 def test_a_border_that_was_found_around_an_area_does_not_reach_beyond_it(tmp_path, monkeypatch):
     monkeypatch.setattr("quakecd.data.io.date_reader.MAX_PIXELS", 0)
     white = np.arange(320) < 60
@@ -164,7 +180,7 @@ def test_other_ground_is_not_moved_and_is_warned_of_if_it_is_too_large_to_have_a
     before[:, :border] = after[:, :border] = 0
     seen, _, note = registered(tmp_path, before, after)
     assert ("may not show the same ground" in note) == (side == 420)
-    assert ("Not registered: too little" in note) == (side == 260)
+    assert ("Not registered" in note) == (side == 260)
     assert (seen.images[1, ..., 0] == after).all()
 
 

@@ -21,7 +21,7 @@ from quakecd.data.io.fill_search import FillMask, find_fill
 from quakecd.data.io.grids import Grid
 from quakecd.data.io.names import is_remote
 from quakecd.data.io.options import ReadOptions
-from quakecd.data.io.rasters import MAX_PIXELS, held_open, is_lossy, reading
+from quakecd.data.io.rasters import MAX_PIXELS, held_open, reading
 
 SMALL = 2**21
 """A date of no more pixels is read in one call, since each call to GDAL costs as much as decoding a window."""
@@ -42,9 +42,9 @@ class DateReader:
     ) -> None:
         self._date, self._on_fill = date, on_fill
         self._bands = [Bands(raster, source.indexes) for raster, source in zip(rasters, date.sources, strict=True)]
-        self._met: set[float] = set()
+        self._fill_values: set[float] = set()
         """The values that were taken for fill so far."""
-        self._registers = False
+        self._is_for_registration = False
         is_small = math.prod(date.grid.shape) <= SMALL and not is_remote(date.name)
         self._whole = self._read_files(window=date.grid.frame) if is_small else None
         self._fill = FillMask(is_tagged=self._bands[0].marks_missing)
@@ -54,9 +54,9 @@ class DateReader:
                 dataclasses.replace(self._fill, nodata=options.nodata, seeks_sentinels=not date.is_8_bit),
                 date.grid,
                 _frame_to_search(date, needed),
-                self._meet,
-                lossy=is_lossy(rasters[0]),
-                blurs_nodata=date.sources[0].blurs_nodata,
+                self._record_fill,
+                lossy=date.sources[0].is_lossy,
+                blurs_nodata=date.blurs_nodata(options),
             )
 
     @property
@@ -66,8 +66,8 @@ class DateReader:
     def for_registration(self) -> Self:
         """A reader of the whole scene that reports nothing, and also leaves out what only may be fill."""
         reader = copy.copy(self)
-        reader._fill, reader._registers = self._fill.for_registration(self._date.grid.frame), True
-        reader._on_fill, reader._met = lambda fill: None, self._met.copy()
+        reader._fill, reader._is_for_registration = self._fill.for_registration(self._date.grid.frame), True
+        reader._on_fill, reader._fill_values = lambda fill: None, self._fill_values.copy()
         return reader
 
     def read(self, target: Grid) -> Pixels:
@@ -91,12 +91,13 @@ class DateReader:
         return Pixels(values, np.isfinite(values).all(0))
 
     def _read(self, window: Window) -> Pixels:
-        return self._fill.apply(window, self._read_tagged(window), self._meet)
+        return self._fill.apply(window, self._read_tagged(window), self._record_fill)
 
     def _averaged(self, window: Window, shape: tuple[int, int]) -> Pixels:
         """GDAL averages fastest, but it leaves out only what is tagged, and would blend fill into the imagery."""
-        has_fill = bool(self._met) or self._fill.nodata is not None
-        if self._registers:  # It reads far more ground than a map needs, so overviews serve unless fill was met.
+        has_fill = bool(self._fill_values or self._fill.borders) or self._fill.nodata is not None
+        if self._is_for_registration:
+            # It reads far more ground than a map needs, so overviews serve unless fill was met.
             has_fill &= window.height <= MOST_AVERAGED * shape[0]
         else:
             has_fill |= self._fill.seeks_sentinels
@@ -131,9 +132,9 @@ class DateReader:
             valid &= np.isfinite(values).all(0)
         return Pixels(np.broadcast_to(values, (3, *valid.shape)), valid)
 
-    def _meet(self, value: float) -> None:
-        if value not in self._met:
-            self._met.add(value)
+    def _record_fill(self, value: float) -> None:
+        if value not in self._fill_values:
+            self._fill_values.add(value)
             self._on_fill(Fill(self._date.name, value))
 
 

@@ -31,8 +31,9 @@ class Source(NamedTuple):
     band_count: int
     named: tuple[str, ...]
     """The names that chose its bands. Empty if the file itself did."""
-    blurs_nodata: bool
-    """Whether it marks missing pixels by a value, and is compressed lossily."""
+    is_lossy: bool
+    tags_a_value: bool
+    """Whether it marks missing pixels by a value, and not by a mask."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,6 +61,11 @@ class Date:
     @property
     def is_8_bit(self) -> bool:
         return all(source.is_8_bit for source in self.sources)
+
+    def blurs_nodata(self, options: ReadOptions) -> bool:
+        """Whether a value marks its missing pixels, and compression has changed some of them."""
+        source = self.sources[0]
+        return source.is_lossy and (source.tags_a_value or options.nodata not in (None, "none"))
 
     @property
     def bands(self) -> str:
@@ -114,8 +120,8 @@ def _source(file: str, options: ReadOptions) -> Source:
         dtypes = {raster.dtypes[index - 1] for index in indexes}
         if len(dtypes) > 1 or min(dtypes).startswith("complex"):
             raise InputError(f"{file} holds {' and '.join(sorted(dtypes))}. Save its bands as one type of real number.")
-        blurs_nodata = raster.mask_flag_enums[indexes[0] - 1] == [MaskFlags.nodata] and is_lossy(raster)
-        return Source(file, indexes, Grid.of(raster), dtypes == {"uint8"}, raster.count, bands, blurs_nodata)
+        is_8_bit, tags_a_value = dtypes == {"uint8"}, raster.mask_flag_enums[indexes[0] - 1] == [MaskFlags.nodata]
+        return Source(file, indexes, Grid.of(raster), is_8_bit, raster.count, bands, is_lossy(raster), tags_a_value)
 
 
 def _trained_bands(options: ReadOptions, count: int, offered: Collection[str] | None = None) -> tuple[str, ...]:

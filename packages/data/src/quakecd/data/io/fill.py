@@ -15,9 +15,13 @@ HUGE = 1e30
 LEAST_BLACK = 0.01
 """The share of a date that must be pure black, for that to be fill."""
 SPIKE = 4
-"""And it must be so many times as common as the next value up, or it is only the darkest of a grainy image."""
+"""And it must be so many times as common as the next darkest value, or it is only the darkest of a grainy image."""
 MOST_DIM = 0.5
 """Of the pixels beside black, the share that may be dim: a quarter are by chance, and nearly all by a shadow."""
+JPEG_NOISE, JPEG_RINGING, JPEG_BLOCK = 4, 40, 8
+"""How far compression moves a flat value; how far it does beside imagery; and how many pixels that reaches."""
+SOLID = 25
+"""The side of a square that black must fill in a lossy file, where less of it cannot be told from shadow."""
 
 
 class Fill(NamedTuple):
@@ -57,8 +61,30 @@ def is_black_fill(sample: Iterable[Pixels]) -> bool:
         own = pixels.valid & ~ground
         black, total = black + own.sum(), total + pixels.valid.sum()
         if own.any() and ground.any():
-            brightness, rim = pixels.values.max(0), ground & ndimage.maximum_filter(own, 3)
-            dark, light = np.percentile(brightness[ground], (25, 98))
-            next_darkest += np.sum(brightness[ground] == brightness[ground].min())
-            dim, beside = dim + np.sum(brightness[rim] <= max(dark, light / 10)), beside + rim.sum()
+            brightness = pixels.values.max(0)[ground]
+            next_darkest += np.sum(brightness == brightness.min())
+            rim = _is_dim(brightness)[ndimage.maximum_filter(own, 3)[ground]]
+            dim, beside = dim + rim.sum(), beside + len(rim)
     return bool(black >= max(LEAST_BLACK * total, SPIKE * next_darkest) and dim < MOST_DIM * beside)
+
+
+def is_blurred_black_fill(sample: Iterable[Pixels]) -> bool:
+    """The same for a lossy file, in which only solid areas stay black, and ringing lies between them and the ground."""
+    black = total = dim = beside = 0
+    for values, valid in sample:
+        if values.dtype != np.uint8:  # JPEG_NOISE is on that scale.
+            return False
+        brightness = values.max(0)
+        flat = valid & (brightness <= JPEG_NOISE)
+        is_uniform = ndimage.morphological_gradient(brightness, SOLID, mode="constant", cval=255) == 0  # A pond is not.
+        own = ndimage.binary_propagation(flat & is_uniform, mask=flat)
+        black, total = black + own.sum(), total + valid.sum()
+        if own.any() and (ground := valid & ~ndimage.maximum_filter(own, 7)).any():
+            rim = _is_dim(brightness[ground])[ndimage.maximum_filter(own, 9)[ground]]
+            dim, beside = dim + rim.sum(), beside + len(rim)
+    return bool(black >= LEAST_BLACK * total and dim < MOST_DIM * beside)
+
+
+def _is_dim(brightness: Shaped[np.ndarray, "pixels"]) -> Bool[np.ndarray, "pixels"]:
+    dark, light = np.percentile(brightness, (25, 98))
+    return brightness <= max(dark, light / 10)

@@ -1,15 +1,17 @@
 """Searches one date for fill of every kind, and leaves what it finds out of the pixels that are read."""
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Self
 
+import numpy as np
 from rasterio.windows import Window
 
 from quakecd.data.io.bands import Pixels
-from quakecd.data.io.borders import Border, find_borders
-from quakecd.data.io.fill import holding, is_black_fill, sentinels_in, without_black
+from quakecd.data.io.borders import Border, find_borders, find_solid_black, suspect_thin_border
+from quakecd.data.io.fill import holding, is_black_fill, is_blurred_black_fill, sentinels_in, without_black
 from quakecd.data.io.grids import BLOCK, Grid
 from quakecd.data.io.registration import BLOCKS, spread_blocks
 
@@ -25,6 +27,8 @@ class FillMask:
     """The value that the user named."""
     seeks_sentinels: bool = False
     borders: tuple[Border, ...] = ()
+    suspects: tuple[Border, ...] = ()
+    """These may be imagery, so only registration leaves them out."""
     omits_black: bool = False
 
     def apply(self, window: Window, pixels: Pixels, on_sentinel: OnValue) -> Pixels:
@@ -44,7 +48,7 @@ class FillMask:
 
         A border that was followed in only a part of the `frame` says nothing of the rest.
         """
-        borders = tuple(border.with_enclaves() for border in self.borders if border.frame == frame)
+        borders = tuple(border.with_enclaves() for border in self.borders + self.suspects if border.frame == frame)
         return dataclasses.replace(self, borders=borders, omits_black=True)
 
 
@@ -64,19 +68,30 @@ def find_fill(
         for block in blocks:
             yield Window(frame.col_off + block.col_off, frame.row_off + block.row_off, block.width, block.height)
 
-    # A blurred value misses its border's rim, so that border is still looked for.
-    is_blurred = blurs_nodata or (lossy and known.nodata is not None)
+    def blocks() -> Iterator[Window]:
+        return in_file(grid.part(frame).blocks(*BLOCK))
 
-    def unmarked(window: Window) -> Pixels:
-        values, valid = known.apply(window, read(window), on_value)
-        return Pixels(values, valid | is_blurred)
+    def unexplained(mask: FillMask, window: Window) -> Pixels:
+        """Compression changes the value at the rim of nodata, so a blurred value explains nothing."""
+        if blurs_nodata:
+            return dataclasses.replace(mask, nodata=None).apply(window, _all_valid(read(window)), on_value)
+        return mask.apply(window, read(window), on_value)
 
-    borders = tuple(find_borders(unmarked, frame, lambda: in_file(grid.part(frame).blocks(*BLOCK)), lossy=lossy))
-    for border in borders:
+    read_rest = functools.partial(unexplained, known)
+    found = dataclasses.replace(known, borders=tuple(find_borders(read_rest, frame, blocks, lossy=lossy)))
+    if lossy:
+        found = dataclasses.replace(found, suspects=tuple(suspect_thin_border(read_rest, frame)))
+    places = list(in_file(itertools.islice(spread_blocks((frame.height, frame.width)), BLOCKS)))
+    may_blur_black = lossy and (blurs_nodata or not known.is_tagged)
+    if may_blur_black and is_blurred_black_fill(unexplained(found, place) for place in places):
+        found = dataclasses.replace(found, borders=(*found.borders, find_solid_black(read_rest, frame, blocks())))
+    for border in found.borders:
         on_value(border.value)
-    found = dataclasses.replace(known, borders=borders)
-    sample = in_file(itertools.islice(spread_blocks((frame.height, frame.width)), BLOCKS))
-    if known.is_tagged or not is_black_fill(found.apply(block, read(block), on_value) for block in sample):
+    if known.is_tagged or not is_black_fill(found.apply(place, read(place), on_value) for place in places):
         return found
     on_value(0)
     return dataclasses.replace(found, omits_black=True)
+
+
+def _all_valid(pixels: Pixels) -> Pixels:
+    return Pixels(pixels.values, np.ones_like(pixels.valid))

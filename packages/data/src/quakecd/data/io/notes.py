@@ -44,10 +44,10 @@ def notes_on_imagery(pairs: Sequence[Pair]) -> Iterator[str]:
         (low, high), has_8_bit = PERCENTILES, any(pair.is_8_bit for pair in stretched)
         subject = "As the model's own was, this imagery" if has_8_bit else "Imagery that is not 8-bit"
         yield f"{subject} is stretched, band by band, from {low}% to {high}% of its values."
-    if blurred := [date.name for pair in pairs for date in pair.dates if date.sources[0].blurs_nodata]:
+    if blurred := [date.name for pair in pairs for date in pair.dates if date.blurs_nodata(pair.options)]:
         yield (
             f"warning: lossy compression blurs the nodata value in {_first_and_count(blurred)}. Lines and specks of it "
-            "are taken for dark ground, and hide change. If there are any, save the original with a mask band."
+            "are taken for ground, and hide change. If there are any, save the original with a mask band."
         )
     if apart := [pair for pair in pairs if not pair.before.grid.matches(pair.after.grid)]:
         first, (height, width) = apart[0], apart[0].overlap.shape
@@ -97,8 +97,8 @@ def _notes_on_offsets(offsets: Sequence[Offset]) -> Iterator[str]:
         )
     if unmeasured := [it for it in offsets if it.is_related and not it.is_measured]:
         yield (
-            f"Not registered: too little in {files(unmeasured)} matches the earlier date to measure an offset. "
-            "If the dates are not aligned, their edges may be marked as change."
+            f"Not registered: {files(unmeasured)} has too little in common with the earlier date to measure an offset. "
+            "If the dates are not aligned, edges may be marked as change: give a larger scene, and choose with --aoi."
         )
 
 

@@ -159,7 +159,16 @@ class _Search:
             )
             for at in itertools.islice(spread_blocks(level.shape), count)
         )
-        return itertools.islice((block for block in blocks if all(map(_is_usable, block[1]))), BLOCKS)
+        sparse, full = list[tuple[complex, Sequence[Pixels]]](), 0
+        for place, dates in blocks:
+            if all(_is_usable(date, date.valid.size / 4) for date in dates):
+                yield place, dates
+                if (full := full + 1) == BLOCKS:
+                    return
+            elif len(sparse) < BLOCKS and all(_is_usable(date, SMALLEST_SIDE**2) for date in dates):
+                sparse.append((place, dates))
+        if not full:  # A small parcel or a corridor fills no block.
+            yield from sparse
 
     def _level(self, shrink: int) -> Grid:
         height, width = self.scene.shape
@@ -266,5 +275,5 @@ def spread_blocks(shape: tuple[int, int]) -> Iterator[Window]:
             yield Window(left, top, width, height)
 
 
-def _is_usable(date: Pixels) -> bool:
-    return bool(date.valid.mean() > 0.25 and date.values[1][date.valid].min() < date.values[1][date.valid].max())
+def _is_usable(date: Pixels, least: float) -> bool:
+    return bool(date.valid.sum() > least and date.values[1][date.valid].min() < date.values[1][date.valid].max())
