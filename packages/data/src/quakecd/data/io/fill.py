@@ -74,11 +74,12 @@ def is_blurred_black_fill(sample: Iterable[Pixels]) -> bool:
     for values, valid in sample:
         if values.dtype != np.uint8:  # JPEG_NOISE is on that scale.
             return False
-        brightness = values.max(0)
-        flat = valid & (brightness <= JPEG_NOISE)
+        brightness, total = values.max(0), total + valid.sum()
+        if not (flat := valid & (brightness <= JPEG_NOISE)).any():
+            continue
         is_uniform = ndimage.morphological_gradient(brightness, SOLID, mode="constant", cval=255) == 0  # A pond is not.
         own = ndimage.binary_propagation(flat & is_uniform, mask=flat)
-        black, total = black + own.sum(), total + valid.sum()
+        black += own.sum()
         if own.any() and (ground := valid & ~ndimage.maximum_filter(own, 7)).any():
             rim = _is_dim(brightness[ground])[ndimage.maximum_filter(own, 9)[ground]]
             dim, beside = dim + rim.sum(), beside + len(rim)
