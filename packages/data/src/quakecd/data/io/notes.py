@@ -98,7 +98,7 @@ def _notes_on_offsets(offsets: Sequence[Offset]) -> Iterator[str]:
     if unmeasured := [it for it in offsets if it.is_related and not it.is_measured]:
         yield (
             f"Not registered: {files(unmeasured)} has too little in common with the earlier date to measure an offset. "
-            "If the dates are not aligned, edges may be marked as change: give a larger scene, and choose with --aoi."
+            "If the dates are not aligned, edges may be marked as change. A larger scene has more to match."
         )
 
 
