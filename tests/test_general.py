@@ -44,7 +44,7 @@ def four_scenes():
 def test_it_is_small_and_its_recipe_is_the_built_in_one():
     assert sum(file.stat().length for file in locate("general").iterdir()) < 45e6
     assert sum(file.stat().length for file in locate("general-1").iterdir()) < 16e6
-    assert Recipe.load(locate("general") / "recipe.toml") == Recipe.load("general")
+    assert Recipe.load(locate("general") / "recipe.toml") == Recipe.load("general", ["compute.dtype=bfloat16"])
 
 
 def test_tune_is_told_of_a_key_that_its_base_overrules_and_of_no_other(capsys):
