@@ -44,6 +44,7 @@ def four_scenes():
 def test_it_is_small_and_its_recipe_is_the_built_in_one():
     assert sum(file.stat().length for file in locate("general").iterdir()) < 45e6
     assert sum(file.stat().length for file in locate("general-1").iterdir()) < 16e6
+    # The card trains in bfloat16, which is no default since many CPUs lack it.
     assert Recipe.load(locate("general") / "recipe.toml") == Recipe.load("general", ["compute.dtype=bfloat16"])
 
 
